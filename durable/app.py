@@ -25,7 +25,7 @@ from durable.services.joining import SessionLike, joined
 from durable.services.leasing import RESERVED_PREFIX
 from durable.services.queueing import QueueStats
 from durable.services.reading import Filters
-from durable.tasks import Batching, CommonOptions, Task, TaskOptions, TaskRef, declare
+from durable.tasks import OMITTED, Batching, CommonOptions, Task, TaskOptions, TaskRef, declare
 from durable.values import names
 from durable.values.calendar import CatchUp
 from durable.values.durations import Duration, duration, optional_duration, positive_duration
@@ -68,7 +68,7 @@ class Durable(Application):
         source: Source = None,
         *,
         schema: str = SCHEMA,
-        event_retention: Duration | None = "30d",
+        event_retention: Duration | None = None,
     ) -> None:
         retention = optional_duration(event_retention, "event_retention")
         super().__init__(Database(source, schema), retention)
@@ -131,7 +131,7 @@ class Durable(Application):
     def invoke(
         self,
         task: TaskRef,
-        payload: Any = None,
+        payload: Any = OMITTED,
         *,
         session: SessionLike | None = None,
         **options: Unpack[InvokeOptions],
@@ -242,7 +242,7 @@ class Durable(Application):
         self,
         name: str,
         task: TaskRef,
-        payload: Any = None,
+        payload: Any = OMITTED,
         *,
         cron: str,
         timezone: str = "UTC",

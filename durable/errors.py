@@ -1,5 +1,7 @@
 """Every error that a user's code can meet."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, ClassVar
 from uuid import UUID
 from weakref import WeakValueDictionary
@@ -25,8 +27,28 @@ class InvalidValue(DurableError, ValueError, TypeError):
     """A payload or result has the wrong type, or would not come back whole from storage."""
 
 
-class UsageError(DurableError, RuntimeError):
-    """A call that cannot work where it was made. It fails an execution without retries."""
+ON_MISUSE: ContextVar[Callable[[Exception], None]] = ContextVar("durable_on_misuse")
+
+
+class Misuse(DurableError):
+    """A fault in the calling code. The run that is under way hears of it even if it is caught."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        if report := ON_MISUSE.get(None):
+            report(self)
+
+
+class InvalidDuration(Misuse, InvalidValue):
+    """A duration or a moment is malformed."""
+
+
+class UsageError(Misuse, RuntimeError):
+    """A call that cannot work where it was made. It blocks the execution that made it."""
+
+
+CODE_FAULTS = (Misuse, InvalidValue, ConfigurationError)
+"""What a retry cannot cure and a deploy can, so it never counts as a failure of the work."""
 
 
 class PermanentError(DurableError):
@@ -90,6 +112,18 @@ class ExecutionNotFound(DurableError, LookupError):
             f"execution {self.execution_id} does not exist: the id is wrong, the transaction "
             "that invoked it has not committed, or retention has removed it"
         )
+
+
+class ExecutionEnded(DurableError):
+    """The execution has ended, so it can no longer be sent an event."""
+
+    def __init__(self, execution_id: UUID, status: str) -> None:
+        super().__init__(execution_id, status)
+        self.execution_id = execution_id
+        self.status = status
+
+    def __str__(self) -> str:
+        return f"execution {self.execution_id} is {self.status}, so it will never read the event"
 
 
 class ExecutionBusy(DurableError):

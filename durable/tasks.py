@@ -20,6 +20,15 @@ R = TypeVar("R", covariant=True)
 DEFAULT_QUEUE = "default"
 
 
+class _Omitted:
+    def __repr__(self) -> str:
+        return "<no payload>"
+
+
+OMITTED: Any = _Omitted()
+"""No payload was given, so the parameter's default applies. It is stored as SQL's NULL."""
+
+
 @dataclass(frozen=True)
 class Retry:
     """How often to try in all, and how long to back off in between."""
@@ -130,10 +139,14 @@ class Task(Generic[P, R]):
         parameter = self.payload_parameter
         return parameter is None or parameter.default is not parameter.empty
 
-    def store_payload(self, payload: Any) -> str:
-        if payload is None and self.payload_is_optional:
-            return "null"
+    def store_payload(self, payload: Any) -> str | None:
+        if payload is OMITTED:
+            if self.payload_is_optional:
+                return None
+            payload = None
         if self.payload_parameter is None:
+            if payload is None:
+                return None
             raise InvalidValue(f'task "{self.name}" takes no payload: add a parameter after ctx')
         return self.payload_codec.store(payload, f'the payload of "{self.name}"').text
 

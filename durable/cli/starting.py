@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from durable.cli import apps, parameters
 from durable.cli.failing import Command
@@ -49,9 +50,12 @@ def invoke(
     PAYLOAD is JSON, or - to read JSON from standard input.
     """
     from durable.cli import terminal
+    from durable.tasks import OMITTED
 
     app, task = apps.current_app(), task.strip()
     fields = {key: _typed(value) for key, value in unique_fields(meta).items()}
+    if click.get_current_context().get_parameter_source("payload") is ParameterSource.DEFAULT:
+        payload = OMITTED
     handle = app.invoke(task, payload, meta=fields, **options)
     if not handle.created:
         terminal.note("An execution holds that key already, so none was started.")

@@ -53,7 +53,7 @@ class FlaskDurable(Durable):
         app: Flask | None = None,
         *,
         schema: str = SCHEMA,
-        event_retention: Duration | None = "30d",
+        event_retention: Duration | None = None,
     ) -> None:
         super().__init__(_not_initialised, schema=schema, event_retention=event_retention)
         self._latest: Flask | None = None

@@ -65,7 +65,7 @@ class BatchContext(Context):
 
     def sleep(self, key: str, duration: Duration) -> None:
         """Suspend every member. The handler then reruns, with those that have slept."""
-        self._sleep(key, durations.duration(duration, "duration", milliseconds=True))
+        self._sleep(key, durations.duration(duration, "duration"))
 
     def sleep_until(self, key: str, when: datetime) -> None:
         self._sleep(key, durations.moment(when, "when"))

@@ -16,7 +16,7 @@ from durable.runtime.handle import Handle
 from durable.runtime.run import Run
 from durable.runtime.waits import EventSubscription, Winner
 from durable.services.invocations import Invocation, InvokeOptions
-from durable.tasks import Retry, Task, TaskRef
+from durable.tasks import OMITTED, Retry, Task, TaskRef
 from durable.values import durations
 from durable.values.durations import Duration
 from durable.values.names import ExecutionRef
@@ -132,7 +132,7 @@ class Context:
 
     def sleep(self, key: str, duration: Duration) -> None:
         """Suspend for this long, holding no thread."""
-        stepping.sleep(self._run, key, durations.duration(duration, "duration", milliseconds=True))
+        stepping.sleep(self._run, key, durations.duration(duration, "duration"))
 
     def sleep_until(self, key: str, when: datetime) -> None:
         stepping.sleep(self._run, key, durations.moment(when, "when"))
@@ -170,7 +170,7 @@ class Context:
         self,
         key: str,
         task: TaskRef,
-        payload: Any = None,
+        payload: Any = OMITTED,
         *,
         cancel_with_parent: bool = False,
         **options: Unpack[InvokeOptions],
@@ -245,7 +245,7 @@ class Context:
         self,
         key: str,
         task: TaskRef,
-        payload: Any = None,
+        payload: Any = OMITTED,
         *,
         timeout: Duration | None = None,
         **options: Unpack[InvokeOptions],

@@ -40,10 +40,10 @@ def through_middleware(ctx: Context, call: Callable[[], Any]) -> Any:
 
 def read_payload(run: Run) -> tuple[Any, ...]:
     task, claim = run.task, run.claim
-    if task.payload_parameter is None or (claim.payload == "null" and task.payload_is_optional):
+    if task.payload_parameter is None or (claim.payload is None and task.payload_is_optional):
         return ()
     try:
-        return (task.payload_codec.load(claim.payload),)
+        return (task.payload_codec.load(claim.payload or "null").value,)
     except InvalidValue as error:
         # It suited some code once, so the fault is the deploy's and not the caller's.
         if claim.payload_checked or run.steps:

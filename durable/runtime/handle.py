@@ -70,7 +70,7 @@ def unsuccessful(execution_id: UUID, status: str, error: str) -> Exception:
 
 def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
     execution_id = names.execution_id(execution)
-    limit = optional_duration(timeout, "timeout", milliseconds=True)
+    limit = optional_duration(timeout, "timeout")
     if (run := CURRENT_RUN.get(None)) and run.current_step is None:
         raise UsageError(
             "a handler must not block on a result, which would hold its thread and not be "
@@ -83,7 +83,8 @@ def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration
     if row.status != Status.COMPLETED:
         raise unsuccessful(execution_id, row.status, json.loads(row.value or '""'))
     try:
-        return app.result_codec(task_of(execution, row.task)).load(row.value or "null")
+        codec = app.result_codec(task_of(execution, row.task))
+        return codec.load(row.value or "null", classes=True).value
     except InvalidValue as error:
         raise InvalidValue(f"the result of execution {execution_id} {error}") from None
 

@@ -158,7 +158,7 @@ class Run:
 
     def load(self, key: str, codec: Codec, text: str) -> Any:
         try:
-            return codec.load(text)
+            return codec.load(text).value
         except InvalidValue as error:
             self.unreadable(f'step "{key}" {error}')
 

@@ -60,7 +60,7 @@ def _unwrapped(outcome: Any) -> Any:
 
 
 def _limit(timeout: Duration | None) -> timedelta | None:
-    return optional_duration(timeout, "timeout", milliseconds=True)
+    return optional_duration(timeout, "timeout")
 
 
 def _interest(

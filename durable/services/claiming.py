@@ -42,7 +42,7 @@ class Claim(NamedTuple):
     id: UUID
     token: int
     task: str
-    payload: str
+    payload: str | None  # None if it was omitted
     payload_checked: bool
     meta: dict[str, Any] | None
     origin: dict[str, Any] | None
@@ -140,8 +140,7 @@ def _claim() -> Query:
         .cte("claimed")
     )
     c = claimed.c
-    payload = sa.func.coalesce(c.payload, inline("null"))
-    fields = (c.id, _TOKEN, c.task, payload, *(c[name] for name in copied), c.run_at, NOW)
+    fields = (c.id, _TOKEN, c.task, c.payload, *(c[name] for name in copied), c.run_at, NOW)
     return sa.select(*fields).order_by(c.rank, c.run_at, c.id)
 
 

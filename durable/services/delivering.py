@@ -196,7 +196,7 @@ def start_triggered(conn: sa.Connection, tasks: Mapping[str, Task[Any, Any]]) ->
                 "id": new_id(),
                 "task": task.name,
                 "queue": task.queue,
-                "payload": event.payload,
+                "payload": None if event.payload == "null" else event.payload,
                 "meta": event.meta,
                 "origin": (event.origin or {}) | {"event": event.id},
             }

@@ -85,7 +85,7 @@ _INSERT_IF_KEY_IS_FREE = _INSERT.on_conflict_do_nothing(
 def chunks(
     rows: Sequence[Mapping[str, Any]], value: str = "payload"
 ) -> list[Sequence[Mapping[str, Any]]]:
-    largest = max((len(row[value]) for row in rows), default=1)
+    largest = max((len(row[value] or " ") for row in rows), default=1)
     size = min(CHUNK, _CHUNK_CHARACTERS // largest + 1)
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 

@@ -9,7 +9,7 @@ from uuid import UUID
 from uuid_utils.compat import uuid7
 
 from durable.errors import ConfigurationError, InvalidValue
-from durable.tasks import Task, TaskRef, task_name
+from durable.tasks import OMITTED, Task, TaskRef, task_name
 from durable.values import names
 from durable.values.codec import MESSAGE
 from durable.values.durations import Duration, duration, moment, optional_duration
@@ -83,13 +83,22 @@ def requests(
         if isinstance(item, Invocation):
             template, payload = _template(base, {**options, **item.options}), item.payload
         row = {**template.row, "id": uuid7(), "payload": store_payload(task, payload)}
+        merges = template.debounce or template.throttle is not None
+        if merges and not row.get("dedupe_key") and row["payload"] not in (None, "null"):
+            option = "debounce" if template.debounce else "throttle"
+            raise ConfigurationError(
+                f"{option}= would merge calls that have different payloads: give a dedupe_key= "
+                "that says which calls are the same, such as the tenant's id"
+            )
         made.append(Request(row, *template[1:]))
     return made
 
 
-def store_payload(task: TaskRef, payload: Any) -> str:
+def store_payload(task: TaskRef, payload: Any) -> str | None:
     if isinstance(task, Task):
         return task.store_payload(payload)
+    if payload is OMITTED:
+        return None
     return MESSAGE.store(payload, f'the payload of "{task}"').text
 
 

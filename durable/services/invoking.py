@@ -36,14 +36,14 @@ from durable.services.sql import (
     throttles,
     unindexed,
 )
-from durable.tasks import TaskRef
+from durable.tasks import OMITTED, TaskRef
 from durable.values.failures import Failure
 
 SUPERSEDED = "superseded by reinvoke"
 
 
 def invoke(
-    session: SessionLike, task: TaskRef, payload: Any = None, **options: Unpack[InvokeOptions]
+    session: SessionLike, task: TaskRef, payload: Any = OMITTED, **options: Unpack[InvokeOptions]
 ) -> Invoked:
     """Add an execution to the session's transaction."""
     return invoke_many(session, task, [payload], **options)[0]

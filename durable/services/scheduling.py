@@ -29,7 +29,7 @@ from durable.services.sql import (
     schedules,
     unindexed,
 )
-from durable.tasks import Task, TaskRef, task_name
+from durable.tasks import OMITTED, Task, TaskRef, task_name
 from durable.values import names
 from durable.values.calendar import CatchUp, Cron
 
@@ -41,7 +41,7 @@ def schedule(
     session: SessionLike,
     name: str,
     task: TaskRef,
-    payload: Any = None,
+    payload: Any = OMITTED,
     *,
     cron: str,
     timezone: str = "UTC",
@@ -158,7 +158,7 @@ def _fire(conn: sa.Connection, row: Row, cron: Cron, defined_at: datetime) -> da
     if (next_at := cron.next_after(after)) > row.now:
         return next_at
     ticks, through = cron.due(after, row.now, BATCH)
-    shared = {"task": row.task, "queue": row.queue, "payload": row.payload or "null"}
+    shared = {"task": row.task, "queue": row.queue, "payload": row.payload}
     shared["dedupe_key"] = _tick_key(row.name, row.declared)
     insert_executions(
         conn,

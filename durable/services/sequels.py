@@ -53,7 +53,7 @@ def _sequel(source: Row, task: str, role: Role, origin: dict[str, Any]) -> dict[
     return {
         "id": new_id(),
         "task": task,
-        "payload": source.payload or "null",
+        "payload": source.payload,
         "priority": source.priority,
         "group": source.group,
         "meta": source.meta,

@@ -29,7 +29,8 @@ class Stored(NamedTuple):
 class Codec:
     """For unannotated values."""
 
-    def store(self, value: Any, what: str) -> Stored:
+    def store(self, value: Any, what: str, *, classes: bool = False) -> Stored:
+        """Validate a value, and write it. With `classes`, it may record them by name."""
         try:
             stored = self._store(value)
         except Unstorable as error:
@@ -43,7 +44,18 @@ class Codec:
             )
         return stored
 
-    def load(self, text: str) -> Any:
+    def load(self, text: str, *, classes: bool = False) -> Stored:
+        """Rebuild what `store` wrote. Another text comes back if that is to replace this one."""
+        return Stored(text, self._load(text))
+
+    def accept(self, text: str, what: str) -> Stored:
+        """Validate a message from a sender that did not know this type."""
+        try:
+            return Stored(text, self._load(text))
+        except InvalidValue as error:
+            raise InvalidValue(f"{what} {error}") from None
+
+    def _load(self, text: str) -> Any:
         """Raises InvalidValue if the text does not suit the type."""
         return tagged.loads(text)
 
@@ -82,7 +94,7 @@ class TypedCodec(Codec):
         self._serializer = adapter.serializer
         self._annotation = annotation
 
-    def load(self, text: str) -> Any:
+    def _load(self, text: str) -> Any:
         try:
             if TAG not in text:
                 try:
@@ -124,7 +136,7 @@ class TypedCodec(Codec):
         return text
 
     def _proved(self, valid: Any, text: str) -> Stored:
-        decoded = self.load(text)
+        decoded = self._load(text)
         if decoded != valid and (place := _first_difference(valid, decoded)) is not None:
             raise Unstorable(
                 "would not come back whole. Annotate its exact type, or use plain data", place

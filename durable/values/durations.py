@@ -2,11 +2,12 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from typing import Literal
 
-from durable.errors import InvalidValue
+from durable.errors import InvalidDuration
 
-Duration = timedelta | str | int
-"""A timedelta or a string such as "1h30m". An int is 0, or milliseconds for sleeps and waits."""
+Duration = timedelta | str | Literal[0]
+"""A timedelta or a string such as "1h30m". The only number that needs no unit is 0."""
 
 LONGEST = timedelta(days=365_000)  # now plus this is still a datetime
 _EARLIEST, _LATEST = datetime(2, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
@@ -27,34 +28,34 @@ _PART = r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*+([a-z]++)(?:\s|,(?![0-9])|and\s)*+"
 _EXAMPLES = 'write it like "30s", "1h30m" or "2 days", or pass a timedelta'
 
 
-def duration(value: Duration, option: str, *, milliseconds: bool = False) -> timedelta:
-    """Read a duration. With `milliseconds`, a bare whole number is allowed and means those."""
+def duration(value: Duration, option: str) -> timedelta:
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, str):
         seconds = _seconds_in(value, option)
     elif isinstance(value, bool) or not isinstance(value, int | float):
-        raise InvalidValue(f"{option}={value!r} is not a duration: {_EXAMPLES}")
+        raise InvalidDuration(f"{option}={value!r} is not a duration: {_EXAMPLES}")
     elif not 0 <= value <= LONGEST.total_seconds() * 1000:
-        raise InvalidValue(f"{option}={value!r} must be finite and not negative: {_EXAMPLES}")
-    elif isinstance(value, float) or (value and not milliseconds):
-        raise InvalidValue(f'{option}={value!r} needs a unit: for seconds, write "{value}s"')
+        raise InvalidDuration(f"{option}={value!r} must be finite and not negative: {_EXAMPLES}")
+    elif value:
+        raise InvalidDuration(
+            f'{option}={value!r} needs a unit: write "{value}s" for seconds, '
+            f'or "{value}ms" for milliseconds'
+        )
     else:
-        seconds = value / 1000
+        seconds = 0
     if not 0 <= seconds <= LONGEST.total_seconds():
-        raise InvalidValue(f"{option}={value!r} must be between zero and 1,000 years")
+        raise InvalidDuration(f"{option}={value!r} must be between zero and 1,000 years")
     return value if isinstance(value, timedelta) else timedelta(seconds=seconds)
 
 
-def optional_duration(
-    value: Duration | None, option: str, *, milliseconds: bool = False
-) -> timedelta | None:
-    return None if value is None else duration(value, option, milliseconds=milliseconds)
+def optional_duration(value: Duration | None, option: str) -> timedelta | None:
+    return None if value is None else duration(value, option)
 
 
 def positive_duration(value: Duration, option: str) -> timedelta:
     if not (length := duration(value, option)):
-        raise InvalidValue(f"{option}={value!r} must be longer than zero")
+        raise InvalidDuration(f"{option}={value!r} must be longer than zero")
     return length
 
 
@@ -64,7 +65,7 @@ def _seconds_in(text: str, option: str) -> float:
         return 0
     parts = re.findall(_PART, cleaned) if re.fullmatch(f"(?:{_PART})+", cleaned) else []
     if not parts or any(unit not in _SECONDS_IN for _, unit in parts):
-        raise InvalidValue(
+        raise InvalidDuration(
             f"{option}={text!r} is not a duration: {_EXAMPLES}. The units are ms, s, m, h, d and w"
         )
     return float(sum(float(amount) * _SECONDS_IN[unit] for amount, unit in parts))
@@ -81,8 +82,10 @@ def spell(length: timedelta) -> str:
 
 def moment(value: datetime, option: str) -> datetime:
     if not isinstance(value, datetime):
-        raise InvalidValue(f"{option}={value!r} must be a datetime, such as datetime.now(UTC)")
+        raise InvalidDuration(f"{option}={value!r} must be a datetime, such as datetime.now(UTC)")
     if value.utcoffset() is None:
-        raise InvalidValue(f"{option}={value!r} has no time zone: give it one, such as tzinfo=UTC")
+        raise InvalidDuration(
+            f"{option}={value!r} has no time zone: give it one, such as tzinfo=UTC"
+        )
     # datetime.min and max mean "always" and "never", but would not read back in every time zone.
     return min(max(value, _EARLIEST), _LATEST).astimezone(UTC)

@@ -32,6 +32,10 @@ def describe(error: BaseException) -> Failure:
     )
 
 
+def is_permanent(error: BaseException) -> bool:
+    return isinstance(error, PermanentError)
+
+
 def dump_failure(error: BaseException) -> str:
     """The result of a failed step."""
     stored: dict[str, Any] = describe(error)._asdict()
@@ -87,10 +91,10 @@ def _dump_part(part: Any) -> dict[str, str]:
 
 def _load_part(part: dict[str, str]) -> Any:
     if "of" not in part:
-        return PLAIN.load(part["json"])
+        return PLAIN.load(part["json"]).value
     module, _, path = part["of"].partition(":")
     try:
         kind = reduce(getattr, path.split("."), sys.modules[module])
     except (KeyError, AttributeError):
         raise InvalidValue(f"holds a {part['of']}, which this worker has not imported") from None
-    return codec_for(kind).load(part["json"])
+    return codec_for(kind).load(part["json"]).value

@@ -23,15 +23,15 @@ def test_spellings_of_one_duration_agree(text):
 )
 def test_a_malformed_duration_is_refused_by_its_option(value):
     with pytest.raises(ValueError, match="delay="):
-        duration(value, "delay", milliseconds=True)
+        duration(value, "delay")
 
 
 def test_a_bare_number_needs_its_unit_unless_it_is_zero():
     assert duration(0, "keep") == timedelta(0)
-    with pytest.raises(ValueError, match='write "7s"'):
+    with pytest.raises(ValueError, match='write "7s" for seconds, or "7ms"'):
         duration(7, "keep")
     with pytest.raises(ValueError, match=r'write "0\.5s"'):
-        duration(0.5, "timeout", milliseconds=True)
+        duration(0.5, "timeout")
 
 
 @given(st.integers(0, 10**12))

@@ -193,7 +193,7 @@ values = st.recursive(
 @given(values)
 def test_any_plain_value_comes_back_as_itself(value):
     stored = PLAIN.store(value, "it")
-    assert repr(stored.value) == repr(PLAIN.load(stored.text)) == repr(value)
+    assert repr(stored.value) == repr(PLAIN.load(stored.text).value) == repr(value)
 
 
 fields = st.dictionaries(

@@ -334,7 +334,7 @@ def test_waiting_from_outside_keeps_its_timeout_when_the_read_is_blocked(
     with engine.connect() as holder:
         holder.execute(sa.text(f"LOCK TABLE {Execution.__table__} IN ACCESS EXCLUSIVE MODE"))
         with pytest.raises(TimeoutError, match="100ms"):
-            app.wait_for_result(handle, timeout=100)
+            app.wait_for_result(handle, timeout="100ms")
         assert blocked_by(engine, backend_pid(holder)) == []
 
     assert app.get_execution(handle).status == "pending"

@@ -37,7 +37,7 @@ def node(ctx, plan):
         return rng.choice(TASKS), (rng.getrandbits(32), depth - 1, stranger)
 
     for key in map(str, range(rng.randint(1, 4))):
-        move, timeout = rng.randrange(9), rng.choice([None, None, 0, 30])
+        move, timeout = rng.randrange(9), rng.choice([None, None, 0, "30ms"])
         with suppress(*UNSUCCESSFUL if rng.random() < 0.7 else ()):
             if move <= 1 and depth:
                 children.append(ctx.invoke(key, *child(), cancel_with_parent=rng.random() < 0.8))
@@ -47,7 +47,7 @@ def node(ctx, plan):
                 ctx.wait_for_all(key, children, timeout=timeout)
             elif move == 5:
                 branches = {"event": ctx.subscribe(f"s{key}", "ping", match={"n": seed % 4})}
-                ctx.wait_for_any(key, branches | {str(c): c for c in children}, timeout=200)
+                ctx.wait_for_any(key, branches | {str(c): c for c in children}, timeout="200ms")
             elif move == 6 and stranger:
                 ctx.wait_for_result(key, stranger, timeout=timeout)
             elif move == 7 and children:

@@ -24,7 +24,7 @@ from durable.values.durations import optional_duration
 DEFAULTS: dict[str, Any] = {
     "DATABASE": DEFAULT_DB_ALIAS,
     "SCHEMA": SCHEMA,
-    "EVENT_RETENTION": "30d",
+    "EVENT_RETENTION": None,
     "DISCOVER": ["tasks"],
 }
 
