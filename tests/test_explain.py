@@ -324,7 +324,7 @@ def test_a_stored_step_that_the_deployed_code_cannot_read_is_named(app, url, dra
         Worker(deployed).drain()
     reads(
         handle,
-        '"pay" is put off because the deployed code cannot read it: step "quote" is not a valid '
+        '"pay" is blocked because the deployed code cannot read it: step "quote" is not a valid '
         "<any>(currency: Field required); it is tried again at <time>.",
     )
 

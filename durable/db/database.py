@@ -3,34 +3,26 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
 
 import psycopg
 import sqlalchemy as sa
-from psycopg.errors import ReadOnlySqlTransaction
-from sqlalchemy.orm import Session
 
 from durable.db import urls
 from durable.db.bell import Bell
 from durable.db.pool import Bounds, Pool, look_after
 from durable.db.sockets import NETWORK_BOUNDS, Raw, ReplyBound
-from durable.errors import ConfigurationError, DatabaseUnavailable, UsageError
+from durable.errors import ConfigurationError, DatabaseUnavailable
 from durable.models import SCHEMA
 from durable.services.joining import check_schema, require_psycopg
 
 Source = sa.Engine | sa.URL | str | Callable[[], sa.Engine | sa.URL | str] | None
-SessionOn = Callable[[sa.Connection], AbstractContextManager[Session]]
 
 _connecting_for_us: ContextVar[bool] = ContextVar("connecting_for_us", default=False)
 _databases: "WeakSet[Database]" = WeakSet()
-
-
-class TransactionLost(Exception):
-    """A step's transaction lost its connection, or never got one. It may have committed."""
 
 
 def schema_name(schema: str) -> str:
@@ -39,11 +31,6 @@ def schema_name(schema: str) -> str:
             f"schema={schema!r} must be up to 55 letters, digits, underscores and hyphens"
         )
     return schema
-
-
-def step_session(conn: sa.Connection) -> Session:
-    # In a savepoint, so that the step's own commit() and rollback() stay inside ours.
-    return Session(conn, join_transaction_mode="create_savepoint", expire_on_commit=False)
 
 
 class Database:
@@ -105,40 +92,6 @@ class Database:
         lent.detach()
         raw.commit()  # whatever the host's connect hooks have set
         return raw  # type: ignore[no-any-return]
-
-    @contextmanager
-    def step_transaction(
-        self, session_on: SessionOn = step_session
-    ) -> Iterator[tuple[Session, Callable[[], sa.Connection]]]:
-        """A Session for a step, and a call that flushes it and gives the connection under it."""
-        try:
-            conn = self.engine.connect()
-        except (sa.exc.OperationalError, sa.exc.TimeoutError) as error:
-            raise TransactionLost(urls.without_password(str(error), self.engine.url)) from error
-        raw: Any = conn.connection.dbapi_connection
-        with conn:
-            if raw.autocommit:
-                conn.execution_options(isolation_level="READ COMMITTED")
-            try:
-                outer = conn.begin()
-
-                def flushed() -> sa.Connection:
-                    if not outer.is_active:
-                        raise UsageError(
-                            "a transactional step must not end its own connection's transaction"
-                        )
-                    session.commit()
-                    return conn
-
-                with session_on(conn) as session:
-                    yield session, flushed
-                outer.commit()
-            except Exception as error:
-                if isinstance(getattr(error, "orig", None), ReadOnlySqlTransaction):
-                    conn.invalidate()  # it leads to a standby: connect afresh
-                if raw.closed:
-                    raise TransactionLost("the connection was lost") from error
-                raise
 
     def close(self) -> None:
         """Close idle connections. A later call opens new ones."""

@@ -25,6 +25,7 @@ from durable import cli
 from durable.app import Durable
 from durable.db import urls
 from durable.db.database import Database
+from durable.db.steps import step_transaction
 from durable.errors import ConfigurationError, UsageError
 from durable.models import SCHEMA
 from durable.runtime.application import StepTransaction
@@ -110,9 +111,9 @@ class FlaskDurable(Durable):
     def _step_transaction(self) -> StepTransaction:
         db: SQLAlchemy | None = current_app.extensions.get("sqlalchemy")
         if db is None:
-            return self.database.step_transaction()
+            return step_transaction(self.database.engine)
         _release_connection(db.session())
-        return self.database.step_transaction(partial(_held_to, db.session()))
+        return step_transaction(self.database.engine, partial(_held_to, db.session()))
 
 
 def _not_initialised() -> sa.URL:

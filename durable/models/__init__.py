@@ -12,11 +12,12 @@ from durable.models.execution import (
     Step,
     StepKind,
     StepStatus,
-    Subscription,
 )
 from durable.models.lease import LeaseRecord, WorkerRecord
-from durable.models.registry import Queue, RegisteredTask, Schedule, Start, Throttle
+from durable.models.registry import Queue, RegisteredTask, Start, Throttle
+from durable.models.schedule import Schedule
 from durable.models.settings import Settings
+from durable.models.subscription import Subscription
 
 __all__ = [
     "ENDED",

@@ -60,8 +60,9 @@ class TextEnum(TypeDecorator[Any]):
 
 # Byte order: cheaper to compare than a locale's, and it cannot change under an index.
 Name = sa.Text(collation="C")
+Timestamp = sa.DateTime(timezone=True)
 
 
 class Base(DeclarativeBase):
     metadata = sa.MetaData(schema=SCHEMA)
-    type_annotation_map: ClassVar = {str: sa.Text, datetime: sa.DateTime(timezone=True)}
+    type_annotation_map: ClassVar = {str: sa.Text, datetime: Timestamp}

@@ -1,18 +1,21 @@
-"""An execution, and what it has stored: its steps and subscriptions."""
+"""An execution, and what it has stored: its steps."""
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy import CheckConstraint as Check
 from sqlalchemy import Index, and_, column
-from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.orm import Mapped, foreign, mapped_column, relationship, remote
 
 from durable.models.base import Base, Name, TextEnum, Value
 from durable.models.registry import Queue
+
+if TYPE_CHECKING:
+    from durable.models.subscription import Subscription
 
 
 class Status(StrEnum):
@@ -42,9 +45,11 @@ class Cause(StrEnum):
 
     PARENT = "parent"
     SUPERSEDE = "supersede"
+    REPLACED = "replaced"  # it ended otherwise, and another has since taken over its work
 
 
 class StepStatus(StrEnum):
+    STARTED = "started"  # its function may have been called, and its outcome is not known
     WAITING = "waiting"
     COMPLETED = "completed"
     FAILED = "failed"
@@ -69,11 +74,11 @@ class StepKind(StrEnum):
     CANCEL = "cancel"
 
 
-def _is_set(name: str) -> sa.ColumnElement[bool]:
+def is_set(name: str) -> sa.ColumnElement[bool]:
     return column(name).is_not(None)
 
 
-def _same(left: sa.ColumnElement[bool], right: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+def same(left: sa.ColumnElement[bool], right: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
     return left.self_group(sa.sql.operators.eq) == right.self_group(sa.sql.operators.eq)
 
 
@@ -110,6 +115,8 @@ class Execution(Base):
     started_at: Mapped[datetime | None]
     ended_at: Mapped[datetime | None]
     remove_at: Mapped[datetime | None]
+    # An operator has asked for its removal, so `remove_at` no longer follows its task.
+    discarded: Mapped[bool] = mapped_column(server_default=sa.false())
 
     ready: Mapped[bool] = mapped_column(server_default=sa.false())  # claimable now
     resuming: Mapped[bool] = mapped_column(server_default=sa.false())  # next run is not a start
@@ -118,9 +125,10 @@ class Execution(Base):
     runs: Mapped[int] = mapped_column(server_default="0")
     attempts: Mapped[int] = mapped_column(server_default="0")  # failures in a row
     losses: Mapped[int] = mapped_column(server_default="0")  # workers lost in a row
+    reruns: Mapped[int] = mapped_column(server_default="0")  # transactions lost in a row
     step_key: Mapped[str | None] = mapped_column(Name)  # where it waits, backs off or failed
     awaiting: Mapped[int | None]  # outcomes that the wait at step_key still needs
-    obstacle: Mapped[str | None]  # why it was put off without spending an attempt
+    blocked_reason: Mapped[str | None]  # why the deployed code cannot go on with it
 
     parent_id: Mapped[UUID | None]
     role: Mapped[Role | None] = mapped_column(TextEnum(Role))
@@ -130,9 +138,15 @@ class Execution(Base):
     # Set on a running execution: how it will end, whatever its handler does.
     stop_status: Mapped[Status | None] = mapped_column(TextEnum(Status))
     stop_cause: Mapped[Cause | None] = mapped_column(TextEnum(Cause))
+    # It is stopping, and runs only to learn the outcome of a step in doubt.
+    last_try: Mapped[bool] = mapped_column(server_default=sa.false())
+    # The linked children that its ending cancelled. Retention may remove their rows.
+    cancelled_children: Mapped[list[UUID] | None] = mapped_column(ARRAY(sa.Uuid))
 
     result: Mapped[Any] = mapped_column(Value, nullable=True)
     error: Mapped[str | None]
+    # When `error` is the reason that it was stopped: the failure that the next two describe.
+    last_error: Mapped[str | None]
     error_type: Mapped[str | None]
     traceback: Mapped[str | None]
 
@@ -157,15 +171,18 @@ class Execution(Base):
 
     __table_args__ = (
         Check(_status.in_([*map(str, Status)]), "status_is_known"),
-        Check(_same(_status == "running", _is_set("claim_token")), "claimed_while_running"),
-        Check(_same(_is_set("worker_id"), _is_set("claim_token")), "claim_has_an_owner"),
-        Check(_same(_status.in_([*map(str, ENDED)]), _is_set("ended_at")), "stamped_once_ended"),
+        Check(same(_status == "running", is_set("claim_token")), "claimed_while_running"),
+        Check(same(is_set("worker_id"), is_set("claim_token")), "claim_has_an_owner"),
+        Check(same(_status.in_([*map(str, ENDED)]), is_set("ended_at")), "stamped_once_ended"),
         Check(
-            ~_ready | and_(_status == "pending", _is_set("run_at"), ~_is_set("after_id")),
+            ~_ready | and_(_status == "pending", is_set("run_at"), ~is_set("after_id")),
             "ready_only_if_due",
         ),
-        Check(~_is_set("stop_status") | _is_set("claim_token"), "flagged_only_while_running"),
-        Check(~_is_set("result") | (_status == "completed"), "result_only_if_completed"),
+        Check(
+            ~is_set("stop_status") | is_set("claim_token") | column("last_try", sa.Boolean),
+            "flagged_only_while_running",
+        ),
+        Check(~is_set("result") | (_status == "completed"), "result_only_if_completed"),
         Index(
             "executions_ready",
             *("queue", "task", "resuming", _rank, "run_at", "id"),
@@ -174,21 +191,21 @@ class Execution(Base):
         Index(
             "executions_ready_by_group",
             *("task", "queue", "group", _rank, "run_at", "id"),
-            postgresql_where=_ready & _is_set("group"),
+            postgresql_where=_ready & is_set("group"),
         ),
         Index(
             "executions_timers",
             *("run_at", "queue", "status"),  # the last two let sleepers be counted from it alone
             postgresql_where=and_(
-                ~_ready, _status.in_(["pending", "waiting"]), ~_is_set("after_id")
+                ~_ready, _status.in_(["pending", "waiting"]), ~is_set("after_id")
             ),
         ),
-        Index("executions_running", "task", postgresql_where=_is_set("worker_id")),
-        Index("executions_children", "parent_id", postgresql_where=_is_set("parent_id")),
-        Index("executions_successors", "after_id", postgresql_where=_is_set("after_id")),
-        Index("executions_obstructed", "task", postgresql_where=_is_set("obstacle")),
-        Index("executions_removable", "remove_at", "id", postgresql_where=_is_set("remove_at")),
-        Index("executions_ended", "ended_at", postgresql_where=_is_set("ended_at")),
+        Index("executions_running", "task", postgresql_where=is_set("worker_id")),
+        Index("executions_children", "parent_id", postgresql_where=is_set("parent_id")),
+        Index("executions_successors", "after_id", postgresql_where=is_set("after_id")),
+        Index("executions_blocked", "task", postgresql_where=is_set("blocked_reason")),
+        Index("executions_removable", "remove_at", "id", postgresql_where=is_set("remove_at")),
+        Index("executions_ended", "ended_at", postgresql_where=is_set("ended_at")),
         Index(
             "executions_unsuccessful", "id", postgresql_where=_status.in_(["failed", "cancelled"])
         ),
@@ -196,10 +213,10 @@ class Execution(Base):
             "executions_dedupe",
             *("dedupe_key", "task", "holds_key"),
             unique=True,
-            postgresql_where=_is_set("dedupe_key"),
+            postgresql_where=is_set("dedupe_key"),
         ),
         # Not jsonb_path_ops, which cannot find a value under an unknown key.
-        Index("executions_meta", "meta", postgresql_using="gin", postgresql_where=_is_set("meta")),
+        Index("executions_meta", "meta", postgresql_using="gin", postgresql_where=is_set("meta")),
     )
 
     def __repr__(self) -> str:
@@ -212,7 +229,7 @@ def execution_key() -> Mapped[UUID]:
 
 
 class Step(Base):
-    """What one keyed `ctx` call decided. Only a `waiting` step ever changes."""
+    """What one keyed `ctx` call decided. Only a `started` or `waiting` step is still undecided."""
 
     __tablename__ = "steps"
 
@@ -221,7 +238,8 @@ class Step(Base):
     position: Mapped[int]
     kind: Mapped[StepKind] = mapped_column(TextEnum(StepKind))
     result: Mapped[Any] = mapped_column(Value, nullable=True)
-    compensate: Mapped[str | None]  # the task that undoes it
+    # The task that undoes it. On a step that did not complete, the effect may stand all the same.
+    compensate: Mapped[str | None]
     started_at: Mapped[datetime]
     ended_at: Mapped[datetime | None]
     deadline: Mapped[datetime | None]  # a sleep's end, or a wait's timeout
@@ -233,46 +251,11 @@ class Step(Base):
 
     __table_args__ = (
         Check(_status.in_([*map(str, StepStatus)]), "step_status_is_known"),
-        Check(_same(_status != "waiting", _is_set("ended_at")), "step_stamped_once_decided"),
-        Check(~_is_set("compensate") | (_status == "completed"), "only_success_is_compensated"),
+        Check(
+            same(_status.not_in(["started", "waiting"]), is_set("ended_at")),
+            "step_stamped_once_decided",
+        ),
     )
 
     def __repr__(self) -> str:
         return f"<Step {self.key!r} {self.kind} {self.status}>"
-
-
-class Subscription(Base):
-    """An open execution's interest in another's outcome, or in events."""
-
-    __tablename__ = "subscriptions"
-
-    execution_id: Mapped[UUID] = execution_key()
-    key: Mapped[str] = mapped_column(Name, primary_key=True)
-    # The awaited execution's id, or the fingerprint of the awaited events.
-    source_id: Mapped[UUID] = mapped_column(primary_key=True)
-    wait_key: Mapped[str | None] = mapped_column(Name)  # the wait that is watching it
-
-    event: Mapped[str | None] = mapped_column(Name)
-    match: Mapped[Any] = mapped_column(Value, nullable=True)
-    tags: Mapped[dict[str, str] | None] = mapped_column(JSONB(none_as_null=True))
-    shape: Mapped[str | None] = mapped_column(Name)
-    since: Mapped[datetime | None]
-
-    # The awaited execution's outcome, copied here so that retention may remove the original.
-    task: Mapped[str | None]
-    status: Mapped[Status | None] = mapped_column(TextEnum(Status))
-    outcome: Mapped[Any] = mapped_column(Value, nullable=True)
-    ended_at: Mapped[datetime | None]
-
-    execution: Mapped[Execution] = relationship(back_populates="subscriptions")
-    target: Mapped[Execution | None] = relationship(
-        primaryjoin=lambda: foreign(Subscription.source_id) == Execution.id, viewonly=True
-    )
-
-    __table_args__ = (
-        Check(_same(_is_set("event"), _is_set("since")), "only_events_look_back"),
-        Check(_same(_is_set("status"), _is_set("ended_at")), "outcome_is_stamped"),
-        Check(~_is_set("event") | ~_is_set("status"), "only_results_are_copied"),
-        Index("subscriptions_source", "source_id"),
-        Index("subscriptions_shapes", "event", "shape", postgresql_where=_is_set("event")),
-    )

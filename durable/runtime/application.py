@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 
 from durable.db.database import Database
+from durable.db.steps import step_transaction
 from durable.tasks import Task, TaskRef
 from durable.values.codec import PLAIN, Codec
 
@@ -30,11 +31,13 @@ class Application:
         # The rest is for integrations.
         self.middlewares: list[Middleware] = []  # outermost first
         self.step_wrappers: list[StepWrapper] = []  # around running a step and saving it
+        self.call_wrappers: list[StepWrapper] = []  # around a plain step's function alone
+        self.keyed_call_checks: list[Callable[[Run, str], None]] = []  # may raise UsageError
         self.outcome_observers: list[OutcomeObserver] = []  # told of each run; must not raise
         self.thread_cleanups: list[Callable[[], object]] = []  # a handler thread's last acts
         self.trace_carrier: Callable[[], dict[str, str]] | None = None  # stored as origin["trace"]
-        self.step_transaction: Callable[[], StepTransaction] = lambda: (
-            self.database.step_transaction()
+        self.step_transaction: Callable[[], StepTransaction] = lambda: step_transaction(
+            self.database.engine
         )
 
     def for_worker(self) -> "Application":

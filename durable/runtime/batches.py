@@ -1,6 +1,6 @@
 """Batch tasks: one call of a handler for many executions, which still settle one by one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -9,9 +9,9 @@ from uuid import UUID
 
 from durable.errors import UsageError
 from durable.runtime import stepping
-from durable.runtime.context import Context
-from durable.runtime.executing import completed, failed, read_payload, through_middleware
-from durable.runtime.run import CURRENT_RUN, Interrupt, Run
+from durable.runtime.context import Context, keyed
+from durable.runtime.executing import completed, enter, failed, read_payload, through_middleware
+from durable.runtime.run import Interrupt, Run
 from durable.services import settling
 from durable.services.settling import Outcome
 from durable.values import durations
@@ -37,6 +37,13 @@ class BatchContext(Context):
         first = members[0]
         super().__init__(_Lead(first.store, first.task, first.claim, {}))
         self._members = members
+        for run in members:
+            run.on_stop = self._stop_with_the_last
+        self._stop_with_the_last()
+
+    def _stop_with_the_last(self) -> None:
+        if self.cancelled:
+            self._run.stop(gone=False)
 
     @property
     def members(self) -> list[Context]:
@@ -58,23 +65,23 @@ class BatchContext(Context):
 
     def checkpoint(self) -> None:
         self._run.store.await_lease(self._run)
-        if self.cancelled:
-            self._run.release(settling.INTERRUPTED)
         self._run.check()
         self._run.yield_to_shutdown()
 
+    @keyed
     def sleep(self, key: str, duration: Duration) -> None:
         """Suspend every member. The handler then reruns, with those that have slept."""
-        self._sleep(key, durations.duration(duration, "duration"))
+        self._sleep(key, lambda: durations.duration(duration, "duration"))
 
+    @keyed
     def sleep_until(self, key: str, when: datetime) -> None:
-        self._sleep(key, durations.moment(when, "when"))
+        self._sleep(key, lambda: durations.moment(when, "when"))
 
-    def _sleep(self, key: str, until: datetime | timedelta) -> None:
+    def _sleep(self, key: str, when: Callable[[], datetime | timedelta]) -> None:
         self.checkpoint()
         for run in self._members:
             with suppress(Interrupt):
-                stepping.sleep(run, key, until)
+                stepping.sleep(run, key, when)
         if any(run.outcome and not (run.stopped or run.gone) for run in self._members):
             self._run.release(settling.INTERRUPTED)
 
@@ -95,7 +102,7 @@ def execute_batch(runs: Sequence[Run]) -> list[Outcome]:
 def _call(members: list[Run], payloads: list[Any]) -> list[Outcome]:
     ctx = BatchContext(members)
     lead, task = ctx._run, members[0].task
-    CURRENT_RUN.set(lead)
+    enter(lead)
     try:
         results = through_middleware(ctx, partial(task.handler, ctx, payloads))
         results = [None] * len(members) if results is None else results
@@ -106,6 +113,10 @@ def _call(members: list[Run], payloads: list[Any]) -> list[Outcome]:
             )
     except BaseException as error:
         results = [error] * len(members)
+    if lead.misuse is not None:
+        for run in members:
+            run.note_misuse(lead.misuse)
+        return [failed(run, lead.misuse) for run in members]
     if lead.outcome is not None:
         return [run.outcome or run.released(settling.INTERRUPTED) for run in members]
     return [

@@ -68,7 +68,7 @@ class Chores:
             registering.register(conn, self._claimant.queues, self._tasks)
             defined = scheduling.register_crons(conn, self._tasks)
             if not self._register_at:
-                waking.retry_obstructed(conn, list(self._tasks))
+                waking.retry_blocked(conn, list(self._tasks))
         for name, defined_at in defined.items():
             if cron := self._tasks[name].cron:
                 self._crons.setdefault(name, (cron, defined_at))

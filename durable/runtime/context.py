@@ -5,15 +5,17 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, overload
+from functools import wraps
+from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, cast, overload
 from uuid import UUID
 
 from sqlalchemy.orm import Session
 
+from durable.errors import CODE_FAULTS
 from durable.models import StepKind
-from durable.runtime import effects, stepping, waits
+from durable.runtime import effects, stepping, transactions, waits
 from durable.runtime.handle import Handle
-from durable.runtime.run import Run
+from durable.runtime.run import Interrupt, Run
 from durable.runtime.waits import EventSubscription, Winner
 from durable.services.invocations import Invocation, InvokeOptions
 from durable.tasks import OMITTED, Retry, Task, TaskRef
@@ -24,6 +26,7 @@ from durable.values.names import ExecutionRef
 P = TypeVar("P")
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _task_log = logging.getLogger("durable.task")
 
@@ -36,6 +39,22 @@ class DeadLetter:
     task: str
     error: str
     error_type: str | None
+
+
+def keyed(method: F) -> F:
+    """A mistake in the call unwinds the handler, so that no `except` takes it for an outcome."""
+
+    @wraps(method)
+    def call(self: "Context", /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except (*CODE_FAULTS, TypeError) as error:
+            if self._run.has_stored(error):
+                raise
+            self._run.note_misuse(error)
+            raise Interrupt from error
+
+    return cast(F, call)
 
 
 class Context:
@@ -102,6 +121,7 @@ class Context:
             self._run.yield_to_shutdown()
         self._run.prove()
 
+    @keyed
     def step(
         self,
         key: str,
@@ -113,9 +133,10 @@ class Context:
     ) -> R:
         """Call `fn(*args)` and store its result, or return the result stored before."""
         call = stepping.Call(key, fn, args, returns, retry, compensate)
-        result: R = stepping.step(self, call, transactional=False)
+        result: R = stepping.step(self, call, stepping.plain)
         return result
 
+    @keyed
     def transaction(
         self,
         key: str,
@@ -127,15 +148,17 @@ class Context:
     ) -> R:
         """A step that calls `fn(session, *args)`. Its writes and the step are one commit."""
         call = stepping.Call(key, fn, args, returns, retry, compensate)
-        result: R = stepping.step(self, call, transactional=True)
+        result: R = stepping.step(self, call, transactions.transactional)
         return result
 
+    @keyed
     def sleep(self, key: str, duration: Duration) -> None:
         """Suspend for this long, holding no thread."""
-        stepping.sleep(self._run, key, durations.duration(duration, "duration"))
+        stepping.sleep(self._run, key, lambda: durations.duration(duration, "duration"))
 
+    @keyed
     def sleep_until(self, key: str, when: datetime) -> None:
-        stepping.sleep(self._run, key, durations.moment(when, "when"))
+        stepping.sleep(self._run, key, lambda: durations.moment(when, "when"))
 
     @overload
     def invoke(
@@ -166,6 +189,7 @@ class Context:
         cancel_with_parent: bool = ...,
         **options: Unpack[InvokeOptions],
     ) -> Handle[Any]: ...
+    @keyed
     def invoke(
         self,
         key: str,
@@ -199,6 +223,7 @@ class Context:
         cancel_with_parent: bool = ...,
         **options: Unpack[InvokeOptions],
     ) -> list[Handle[Any]]: ...
+    @keyed
     def invoke_many(
         self,
         key: str,
@@ -241,6 +266,7 @@ class Context:
         timeout: Duration | None = ...,
         **options: Unpack[InvokeOptions],
     ) -> Any: ...
+    @keyed
     def invoke_and_wait(
         self,
         key: str,
@@ -261,6 +287,7 @@ class Context:
     def wait_for_result(
         self, key: str, execution: ExecutionRef, *, timeout: Duration | None = ...
     ) -> Any: ...
+    @keyed
     def wait_for_result(
         self, key: str, execution: ExecutionRef, *, timeout: Duration | None = None
     ) -> Any:
@@ -285,6 +312,7 @@ class Context:
         timeout: Duration | None = ...,
         return_exceptions: bool = ...,
     ) -> list[Any]: ...
+    @keyed
     def wait_for_all(
         self,
         key: str,
@@ -296,6 +324,7 @@ class Context:
         """Once all have ended, their results in order. It raises the first failure among them."""
         return waits.wait_for_all(self._run, key, executions, timeout, return_exceptions)
 
+    @keyed
     def subscribe(
         self,
         key: str,
@@ -330,6 +359,7 @@ class Context:
         returns: Any = ...,
         timeout: Duration | None = ...,
     ) -> Any: ...
+    @keyed
     def wait_for_event(
         self,
         key: str,
@@ -343,6 +373,7 @@ class Context:
         """The payload of the oldest matching event not yet read, even if it came before."""
         return waits.wait_for_event(self._run, key, event, match, since, returns, timeout)
 
+    @keyed
     def wait_for_any(
         self,
         key: str,
@@ -353,6 +384,7 @@ class Context:
         """The branch whose outcome came first. It closes the subscriptions among them."""
         return waits.wait_for_any(self._run, key, branches, timeout)
 
+    @keyed
     def emit(
         self,
         key: str,
@@ -365,8 +397,9 @@ class Context:
     ) -> UUID:
         return effects.emit(self._run, key, name, payload, to, dedupe_key, meta)
 
+    @keyed
     def cancel(self, key: str, execution: ExecutionRef, *, reason: str | None = None) -> bool:
-        """True if this call cancelled it."""
+        """True if this call cancelled it. Raises ExecutionNotFound."""
         return effects.cancel(self._run, key, execution, reason)
 
 

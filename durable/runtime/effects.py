@@ -7,12 +7,14 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Role, StepKind
+from durable.errors import ExecutionNotFound
+from durable.models import Role, StepKind, StepStatus
 from durable.runtime.handle import Handle
 from durable.runtime.run import Run
 from durable.services import cancelling, emitting, invoking, settling
 from durable.services.fencing import Verdict
 from durable.services.invocations import InvokeOptions, Request, requests
+from durable.services.locking import exists
 from durable.services.recording import StoredStep, perform
 from durable.tasks import TaskRef
 from durable.values.names import ExecutionRef
@@ -51,10 +53,11 @@ def invoke(
             run.save(write._replace(children=[request.row for request in wanted]))
         else:
 
-            def submit(conn: sa.Connection) -> Any:
-                return [[str(each.id), each.created] for each in invoking.try_submit(conn, wanted)]
+            def submit(conn: sa.Connection) -> dict[str, Any]:
+                invoked = invoking.try_submit(conn, wanted)
+                return _result([[str(each.id), each.created] for each in invoked])
 
-            started = _once(run, key, kind, submit)
+            started = _once(run, key, kind, submit).result
     app = run.store.app
     return [Handle(UUID(id_), created, app, task) for id_, created in json.loads(started)]
 
@@ -72,29 +75,40 @@ def emit(
         return UUID(json.loads(stored.result))
     event = emitting.new_event(name, payload, to, dedupe_key, meta) | run.store.app.origin()
     event["meta"] = (run.claim.meta or {}) | (event["meta"] or {}) or None
-    emitted = _once(run, key, StepKind.EMIT, lambda conn: str(emitting.try_publish(conn, event)))
-    return UUID(json.loads(emitted))
+    step = _once(
+        run, key, StepKind.EMIT, lambda conn: _result(str(emitting.try_publish(conn, event)))
+    )
+    return UUID(json.loads(step.result))
 
 
 def cancel(run: Run, key: str, execution: ExecutionRef, reason: str | None) -> bool:
-    if (stored := run.begin(key, StepKind.CANCEL)) is not None:
-        return bool(json.loads(stored.result))
-    ending = cancelling.cancellation(execution, reason)
-    done = _once(run, key, StepKind.CANCEL, lambda conn: cancelling.try_cancel(conn, ending))
-    return bool(json.loads(done))
+    step, ending = run.begin(key, StepKind.CANCEL), cancelling.cancellation(execution, reason)
+
+    def act(conn: sa.Connection) -> dict[str, Any]:
+        if (done := cancelling.try_cancel(conn, ending)) or exists(conn, ending.id):
+            return _result(done)
+        return {"status": StepStatus.FAILED.value, "detail": {"not_found": str(ending.id)}}
+
+    step = step or _once(run, key, StepKind.CANCEL, act)
+    if step.status == StepStatus.FAILED:
+        raise run.stored_failure(key, ExecutionNotFound(ending.id))
+    return bool(json.loads(step.result))
 
 
-def _once(run: Run, key: str, kind: StepKind, action: Callable[[sa.Connection], Any]) -> str:
-    """Commit `action` with its step, and return its result as JSON."""
+def _result(value: Any) -> dict[str, Any]:
+    return {"result": json.dumps(value)}
+
+
+def _once(
+    run: Run, key: str, kind: StepKind, action: Callable[[sa.Connection], dict[str, Any]]
+) -> StoredStep:
+    """Commit `action` with its step, whose fields it returns."""
     if run.task.limits.window:
         run.prove()
     write = run.new_step(key, kind, entangles=True)
-    answer = run.store.alone(
-        run, lambda conn: perform(conn, write, lambda conn: {"result": json.dumps(action(conn))})
-    )
-    step = accepted(run, answer)
+    step = accepted(run, run.store.alone(run, lambda conn: perform(conn, write, action)))
     run.note_step(key, step)
-    return step.result
+    return step
 
 
 def accepted(run: Run, answer: StoredStep | Verdict) -> StoredStep:

@@ -2,24 +2,29 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from durable.errors import InvalidValue, PermanentError, UsageError
+from durable.errors import CODE_FAULTS, ON_MISUSE, InvalidValue, PermanentError
 from durable.models import Status
 from durable.runtime.context import Context
-from durable.runtime.run import CURRENT_RUN, Interrupt, Run
+from durable.runtime.run import BLOCKED_DELAY, CURRENT_RUN, Interrupt, Run
 from durable.services import settling
 from durable.services.ending import Ending
 from durable.services.settling import Outcome
-from durable.values.failures import describe
+from durable.values.failures import describe, is_permanent
+from durable.values.names import storable_text
 
 log = logging.getLogger("durable")
+
+# Trying again would call the step's function again, so it mostly waits for a worker to start.
+_MISUSED_STEP_DELAY = 86_400.0
 
 
 def execute(run: Run) -> Outcome:
     """Call it in a fresh `contextvars.Context`, so that nothing leaks from run to run."""
-    CURRENT_RUN.set(run)
+    enter(run)
     ctx, task = Context(run), run.task
     try:
         arguments = read_payload(run)
@@ -32,6 +37,11 @@ def execute(run: Run) -> Outcome:
     return completed(run, result)
 
 
+def enter(run: Run) -> None:
+    CURRENT_RUN.set(run)
+    ON_MISUSE.set(run.note_misuse)
+
+
 def through_middleware(ctx: Context, call: Callable[[], Any]) -> Any:
     for middleware in reversed(ctx._run.store.app.middlewares):
         call = partial(middleware, ctx, call)
@@ -42,40 +52,49 @@ def read_payload(run: Run) -> tuple[Any, ...]:
     task, claim = run.task, run.claim
     if task.payload_parameter is None or (claim.payload is None and task.payload_is_optional):
         return ()
+    codec, stored = task.payload_codec, claim.payload or "null"
     try:
-        return (task.payload_codec.load(claim.payload or "null").value,)
+        if claim.payload_checked:
+            text, value = codec.load(stored, classes=_is_compensation(run))
+        else:
+            text, value = codec.accept(stored, f'the payload of "{task.name}"')
     except InvalidValue as error:
         # It suited some code once, so the fault is the deploy's and not the caller's.
         if claim.payload_checked or run.steps:
-            run.unreadable(f"the payload {error}")
-        raise PermanentError(f'the payload of "{task.name}" {error}') from None
+            run.unreadable(f"the payload {error}" if claim.payload_checked else str(error))
+        raise PermanentError(str(error)) from None
+    if text != stored:
+        run.revised_payload = text
+    return (value,)
+
+
+def _is_compensation(run: Run) -> bool:
+    return "compensates" in (run.claim.origin or ())
 
 
 def completed(run: Run, result: Any) -> Outcome:
-    if run.outcome is not None:
+    if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, None)
-    task, claim = run.task, run.claim
     try:
-        text = task.result_codec.store(result, "the task's result").text
+        text = run.task.result_codec.store(result, "the task's result", classes=True).text
     except Exception as error:  # the annotation itself may be at fault
-        return _failed_for_good(run, error)
-    return Ending(claim.id, Status.COMPLETED, claim.token, text, task.aftercare)
+        return _misused(run, error)
+    return run.ending(Status.COMPLETED, result=text)
 
 
 def failed(run: Run, error: BaseException) -> Outcome:
-    if run.outcome is not None:
+    with suppress(Interrupt):
+        run.store_payload()
+    if isinstance(error, CODE_FAULTS) and not run.has_stored(error):
+        run.note_misuse(error)
+    if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, error.__cause__ if isinstance(error, Interrupt) else None)
     return after_failure(run, error)
 
 
 def after_failure(run: Run, error: BaseException) -> Outcome:
     policy, failures = run.task.retry, run.attempts + 1
-    would_repeat = any(error is stored for stored, _ in run.stored_failures)
-    if (
-        would_repeat
-        or isinstance(error, PermanentError | UsageError)
-        or failures >= policy.attempts
-    ):
+    if run.has_stored(error) or is_permanent(error) or failures >= policy.attempts:
         return _failed_for_good(run, error)
     delay = policy.backoff(failures).total_seconds()
     _report(run, logging.WARNING, error, "failed, and is tried again in %.1f s", delay)
@@ -83,24 +102,37 @@ def after_failure(run: Run, error: BaseException) -> Outcome:
 
 
 def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
+    if run.misuse is not None:
+        return _misused(run, run.misuse)
     assert run.outcome is not None
     fields = getattr(run.outcome, "fields", {})
-    if "obstacle" in fields:
-        _report(run, logging.WARNING, None, "is put off: %r", fields["obstacle"])
+    if "blocked_reason" in fields:
+        _report(run, logging.WARNING, None, "is blocked: %r", fields["blocked_reason"])
     elif "error" in fields:
         message = "failed in step %r, and is tried again in %.1f s"
         _report(run, logging.WARNING, cause, message, fields["step_key"], fields["delay"])
+    elif isinstance(run.outcome, Ending) and run.outcome.status == Status.FAILED:
+        assert run.outcome.failure is not None
+        _report(run, logging.ERROR, None, "failed: %r", run.outcome.failure.error)
     return run.outcome
 
 
+def _misused(run: Run, error: Exception) -> Outcome:
+    """A fault in the code is not a failure of the work, so what has begun waits for a deploy."""
+    if not run.steps and not _is_compensation(run):
+        return _failed_for_good(run, error)
+    where = f' in step "{run.misused_step}"' if run.misused_step else ""
+    reason = storable_text(f"the deployed code has a mistake{where}: {describe(error).error}")
+    _report(run, logging.ERROR, error, "is blocked: %r", reason)
+    return run.released(settling.blocked(_MISUSED_STEP_DELAY if where else BLOCKED_DELAY, reason))
+
+
 def _failed_for_good(run: Run, error: BaseException) -> Ending:
-    key = _step_behind(run, error)
+    key = run.misused_step or _step_behind(run, error)
     attempts = max(run.attempts + 1, run.spent_attempts if key else 0)
-    failure, claim = describe(error), run.claim
+    failure = describe(error)
     _report(run, logging.ERROR, error, "failed: %r", failure.error, attempt=attempts)
-    return Ending(
-        claim.id, Status.FAILED, claim.token, None, run.task.aftercare, failure, attempts, key
-    )
+    return run.ending(Status.FAILED, failure=failure, attempts=attempts, step_key=key)
 
 
 def _step_behind(run: Run, error: BaseException | None) -> str | None:

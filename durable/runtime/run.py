@@ -2,25 +2,29 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import sqlalchemy as sa
+
 from durable.errors import InvalidValue, UsageError
-from durable.models import StepKind, StepStatus
-from durable.services import settling
+from durable.models import Status, StepKind, StepStatus
+from durable.services import amending, settling
 from durable.services.claiming import Claim
+from durable.services.ending import Ending
 from durable.services.fencing import Verdict
 from durable.services.recording import Saved, StepWrite, StoredStep
 from durable.services.settling import Outcome, Release
 from durable.tasks import Task
 from durable.values import names
-from durable.values.codec import Codec
+from durable.values.codec import Codec, Stored
 
 if TYPE_CHECKING:
     from durable.runtime.store import Store
 
 MAX_STEPS = 100_000
-UNREADABLE_DELAY = 60.0  # a worker that starts meanwhile tries at once
+BLOCKED_DELAY = 60.0  # a worker that starts meanwhile tries at once
 _FRESH = 0.001  # seconds for which the database's last answer still allows a step to start
 
 CURRENT_RUN: ContextVar["Run"] = ContextVar("durable_run")
@@ -36,8 +40,12 @@ class Run:
     outcome: Outcome | None = None  # set by an interrupt; it overrides what the handler does
     stopped = False  # cancelled or superseded
     gone = False  # the claim is no longer ours
+    on_stop: Callable[[], object] | None = None
+    misuse: Exception | None = None  # it overrides even the outcome
+    misused_step: str | None = None
     current_step: str | None = None
-    step_began = 0.0
+    last_stored: str | None = None  # each write proves that the database still has this step
+    revised_payload: str | None = None  # what validation made of it, until that is stored
     proved_at = 0.0
     proved_under: int | None = None  # the lease's token when the claim was last checked
     last_unsuccessful: str | None = None  # the latest step, if it failed or timed out
@@ -49,7 +57,7 @@ class Run:
         self, store: "Store", task: Task[Any, Any], claim: Claim, steps: dict[str, StoredStep]
     ) -> None:
         self.store, self.task, self.claim, self.steps = store, task, claim, steps
-        self.attempts, self.now = claim.attempts, claim.now
+        self.attempts, self.reruns, self.now = claim.attempts, claim.reruns, claim.now
         self.used: set[str] = set()
         self.stored_failures: list[tuple[BaseException, str]] = []
 
@@ -68,7 +76,13 @@ class Run:
             )
         self.used.add(key)
         self.last_unsuccessful = None
-        if (stored := self.steps.get(key)) is None:
+        for check in self.store.app.keyed_call_checks:
+            check(self, key)
+        self.store_payload()
+        stored = self.steps.get(key)
+        if self.claim.last_try and (stored is None or stored.status == StepStatus.WAITING):
+            self.interrupt(settling.as_flagged(self._release(settling.INTERRUPTED)))
+        if stored is None:
             if len(self.steps) >= MAX_STEPS:
                 raise UsageError(
                     f"an execution holds at most {MAX_STEPS:,} steps: hand the rest to a child"
@@ -78,11 +92,13 @@ class Run:
             self.unreadable(
                 f'step "{key}" was stored by ctx.{stored.kind}, and is now a ctx.{kind}'
             )
+        elif stored.status == StepStatus.STARTED:
+            self.yield_to_shutdown()
         return stored
 
     def check(self) -> None:
         """Interrupt the handler if we already know that it may not go on."""
-        if self.outcome is not None:
+        if self.outcome is not None or self.misuse is not None:
             raise Interrupt
         if self.stopped or self.gone:
             self.release(settling.INTERRUPTED)  # settling finds out which
@@ -96,7 +112,7 @@ class Run:
             self.check()
             self.store.await_lease(self)
             self.proved_under, is_fresh = lease.token, True
-            self.heed(self.store.save(StepWrite(self.claim.id, self.claim.token)))
+            self.heed(self.store.save(self.write()))
         self.check()
         window = self.task.limits.window
         if window and self.current_step is None and not window.is_open(self.now):
@@ -119,6 +135,8 @@ class Run:
             self.stopped = True
         if self._event:
             self._event.set()
+        if self.on_stop:
+            self.on_stop()
 
     @property
     def stop_event(self) -> threading.Event:
@@ -136,7 +154,10 @@ class Run:
 
     def new_step(self, key: str, kind: StepKind, **fields: Any) -> StepWrite:
         fields.update(key=key, kind=kind.value, position=self.next_position())
-        return StepWrite(self.claim.id, self.claim.token, fields)
+        return self.write(fields)
+
+    def write(self, fields: dict[str, Any] | None = None) -> StepWrite:
+        return StepWrite(self.claim.id, self.claim.token, fields, (), (), self.last_stored)
 
     def save(self, write: StepWrite) -> None:
         """Returns once the step is durable."""
@@ -154,13 +175,42 @@ class Run:
 
     def note_step(self, key: str, step: StoredStep) -> None:
         self.steps[key] = step
-        self.attempts = 0
+        if step.status != StepStatus.STARTED:
+            self.attempts, self.reruns, self.last_stored = 0, 0, key
 
-    def load(self, key: str, codec: Codec, text: str) -> Any:
+    def load(self, key: str, codec: Codec, step: StoredStep) -> Any:
+        """A step's result. What a changed class has added to it is stored before it is used."""
+        text, value = self.decode(key, codec, step.result)
+        if text != step.result:
+            self.revise(key, text, step.detail)
+        return value
+
+    def decode(self, key: str, codec: Codec, text: str, *, classes: bool = True) -> Stored:
         try:
-            return codec.load(text).value
+            return codec.load(text, classes=classes)
         except InvalidValue as error:
             self.unreadable(f'step "{key}" {error}')
+
+    def revise(self, key: str, text: str, detail: dict[str, Any] | None) -> None:
+        self.amend(lambda conn, claim: amending.revise_result(conn, claim, key, text, detail))
+
+    def store_payload(self) -> None:
+        """Put off until another run may follow, as most never have one."""
+        if (text := self.revised_payload) is not None:
+            self.amend(lambda conn, claim: amending.revise_payload(conn, claim, text))
+            self.revised_payload = None
+
+    def amend(self, change: Callable[[sa.Connection, StepWrite], Verdict]) -> None:
+        if self.store.alone(self, lambda conn: change(conn, self.write())) == Verdict.GONE:
+            self.stop(gone=True)
+            self.check()
+
+    def note_misuse(self, error: Exception) -> None:
+        if self.misuse is None:
+            self.misuse, self.misused_step = error, self.current_step
+
+    def has_stored(self, error: BaseException) -> bool:
+        return any(error is stored for stored, _ in self.stored_failures)
 
     def stored_failure(self, key: str, error: Exception) -> Exception:
         """Mark an error as one that every replay would raise again."""
@@ -170,12 +220,26 @@ class Run:
 
     def unreadable(self, why: str) -> NoReturn:
         """The deployed code does not suit what is stored. That spends no attempt."""
-        obstacle = names.storable_text(f"the deployed code cannot read it: {why}")
-        self.release(settling.put_off(UNREADABLE_DELAY, obstacle))
+        reason = names.storable_text(f"the deployed code cannot read it: {why}")
+        self.release(settling.blocked(BLOCKED_DELAY, reason))
 
     def release(self, fields: dict[str, Any], write: StepWrite | None = None) -> NoReturn:
-        self.outcome = self.outcome or self.released(fields, write)
-        raise Interrupt
+        self.interrupt(self.released(fields, write))
 
-    def released(self, fields: dict[str, Any], write: StepWrite | None = None) -> Release:
+    def interrupt(self, outcome: Outcome, cause: BaseException | None = None) -> NoReturn:
+        self.outcome = self.outcome or outcome
+        raise Interrupt from cause
+
+    def released(self, fields: dict[str, Any], write: StepWrite | None = None) -> Outcome:
+        release = self._release(fields, write)
+        is_over = self.claim.last_try and fields.keys() & {"waits", "error", "blocked_reason"}
+        return settling.as_flagged(release) if is_over else release
+
+    def ending(self, status: Status, **fields: Any) -> Ending:
+        claim, care = self.claim, self.task.aftercare
+        return Ending(
+            claim.id, status, claim.token, aftercare=care, after=self.last_stored, **fields
+        )
+
+    def _release(self, fields: dict[str, Any], write: StepWrite | None = None) -> Release:
         return Release(self.claim.id, self.claim.token, fields, write, self.task.aftercare)

@@ -1,34 +1,27 @@
-"""Steps, transactional steps and sleeps."""
+"""Steps and sleeps."""
 
 import inspect
+import json
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-import sqlalchemy as sa
-from psycopg.errors import SerializationFailure
-
-from durable.db.database import TransactionLost
-from durable.errors import InvalidValue, PermanentError, UsageError
-from durable.models import StepKind, StepStatus
+from durable.errors import CODE_FAULTS, InvalidValue, UsageError
+from durable.models import Status, StepKind, StepStatus
+from durable.runtime.application import StepWrapper
 from durable.runtime.run import Interrupt, Run
-from durable.services import settling
-from durable.services.contention import apply_settings, pauses
-from durable.services.fencing import Verdict
-from durable.services.joining import joined
-from durable.services.recording import Saved, StepWrite, save_steps
+from durable.services import amending, settling
+from durable.services.recording import StepWrite, StoredStep
+from durable.services.sequels import UNSTORABLE
 from durable.tasks import Retry, TaskRef, retry_policy, task_name
 from durable.values import names
 from durable.values.codec import Codec, codec_for, codec_of
-from durable.values.failures import describe, dump_failure, load_failure
+from durable.values.failures import Failure, describe, dump_failure, is_permanent, load_failure
 
 if TYPE_CHECKING:
     from durable.runtime.context import Context
-
-_FENCE_PATIENCE = 0.5
-_RECONNECT_DELAY = 1.0
 
 
 class Call(NamedTuple):
@@ -43,129 +36,151 @@ class Call(NamedTuple):
 class _Unstorable(Exception):
     """The step's function has run, so it must not be tried again."""
 
+    def __init__(self, result: Any, why: Exception) -> None:
+        self.why, self.shown = why, object.__repr__(result)
+        with suppress(Exception):
+            self.shown = names.storable_text(repr(result)) or self.shown
 
-class _NotSaved(Exception):
-    def __init__(self, verdict: Verdict) -> None:
-        self.verdict = verdict
+
+class Attempt:
+    """One try of a step."""
+
+    def __init__(self, ctx: "Context", call: Call, codec: Codec, in_doubt: bool) -> None:
+        self.ctx, self.run, self.key = ctx, ctx._run, call.key
+        self._call, self._codec = call, codec
+        self._policy = self.run.task.retry if call.retry is None else retry_policy(call.retry)
+        self._compensate = None if call.compensate is None else task_name(call.compensate)
+        self._in_doubt = in_doubt  # an earlier try may have taken effect
+        self._has_marked = False
+        self._began = time.monotonic()
+
+    def mark(self) -> None:
+        """Record that a compensable effect may be about to take place."""
+        run = self.run
+        if self._compensate and not self._in_doubt:
+            run.store.await_lease(run)
+            run.proved_under, self._has_marked = run.store.lease.token, True
+            run.save(self._write(status=StepStatus.STARTED, compensate=self._compensate))
+
+    def unmark(self) -> None:
+        if self._has_marked:
+            self.run.amend(lambda conn, claim: amending.unmark(conn, claim, self.key))
+            self.run.steps.pop(self.key, None)
+
+    def call(self, *first: Any, wrappers: Sequence[StepWrapper] = ()) -> tuple[Any, StepWrite]:
+        """Call the function, and return its result with the write that would store it."""
+        self.run.current_step = self.key
+        try:
+            result = _within(wrappers, self, self._call.fn, *first, *self._call.args)
+        finally:
+            self.run.current_step = None
+        if inspect.iscoroutine(result):
+            result.close()
+            self.unmark()
+            raise UsageError(
+                f'step "{self.key}" is `async def`: use `def`, or wrap it in asyncio.run()'
+            )
+        try:
+            text, value = self._codec.store(result, "its result", classes=True)
+        except Exception as error:
+            raise _Unstorable(result, error) from None
+        return value, self._write(result=text, compensate=self._compensate)
+
+    def fail(self, error: BaseException, *, rolled_back: bool = False) -> NoReturn:
+        """Back off, or store the failure and raise it. `rolled_back` says it had no effect."""
+        run = self.run
+        if isinstance(error, _Unstorable):
+            self._give_up(error, rolled_back)
+        if isinstance(error, CODE_FAULTS):
+            run.note_misuse(error)
+            run.misused_step = self.key
+        if isinstance(error, Interrupt):
+            raise error
+        if run.outcome or run.misuse:  # the function may have turned it into an error of its own
+            raise Interrupt from error
+        failures = run.attempts + 1
+        if failures < self._policy.attempts and not (is_permanent(error) or run.claim.last_try):
+            self.unmark()
+            delay = self._policy.backoff(failures).total_seconds()
+            backoff = settling.backing_off(delay, failures, describe(error), self.key)
+            run.interrupt(run.released(backoff), error)
+        text, owed = dump_failure(error), self._compensate if self._in_doubt else None
+        run.save(self._write(status=StepStatus.FAILED, result=text, compensate=owed))
+        run.spent_attempts = failures
+        raise _failure(run, self.key, text) from error
+
+    def _give_up(self, unstorable: _Unstorable, rolled_back: bool) -> NoReturn:
+        cause = describe(unstorable.why)
+        why = unstorable.why if isinstance(unstorable.why, InvalidValue) else cause.error
+        what = "was rolled back, as" if rolled_back else "took effect, but"
+        failure = cause._replace(error=names.storable_text(f'step "{self.key}" {what} {why}'))
+        self.run.save(
+            self._write(
+                status=StepStatus.FAILED,
+                result=json.dumps(failure._asdict()),
+                detail={UNSTORABLE: None if rolled_back else unstorable.shown},
+                compensate=None if rolled_back else self._compensate,
+            )
+        )
+        _fail_execution(self.run, self.key, failure)
+
+    def _write(self, **fields: Any) -> StepWrite:
+        took = time.monotonic() - self._began
+        return self.run.new_step(self.key, StepKind.STEP, took=took, **fields)
 
 
-def step(ctx: "Context", call: Call, *, transactional: bool) -> Any:
+def step(ctx: "Context", call: Call, perform: Callable[[Attempt], Any]) -> Any:
     run, key = ctx._run, call.key
     stored = run.begin(key, StepKind.STEP)
     if not callable(call.fn):
         raise UsageError(f'step "{key}" needs a function: write ctx.step("{key}", fn, *args)')
     codec = codec_of(call.fn) if call.returns is None else codec_for(call.returns)
-    if stored is not None:
-        if stored.status != StepStatus.COMPLETED:
-            raise _failure(run, key, stored.result)
-        return run.load(key, codec, stored.result)
-
-    if call.retry is not None:
-        retry_policy(call.retry)
-    fields = {} if call.compensate is None else {"compensate": task_name(call.compensate)}
-    attempt = _attempt_transaction if transactional else _attempt
-    run.prove()
-    run.step_began = time.monotonic()
-    if not (wrappers := run.store.app.step_wrappers):
-        return attempt(run, call, codec, fields)
-    with ExitStack() as stack:
-        for wrapper in wrappers:
-            stack.enter_context(wrapper(ctx, key))
-        return attempt(run, call, codec, fields)
+    if stored is not None and stored.status != StepStatus.STARTED:
+        return _replay(run, key, codec, stored)
+    attempt = Attempt(ctx, call, codec, in_doubt=stored is not None)
+    return _within(run.store.app.step_wrappers, attempt, perform, attempt)
 
 
-def _attempt(run: Run, call: Call, codec: Codec, fields: dict[str, Any]) -> Any:
+def plain(attempt: Attempt) -> Any:
+    run = attempt.run
     try:
-        value, write = _call(run, call, call.args, codec, fields)
+        attempt.mark()
+        run.prove()
     except Interrupt:
+        attempt.unmark()
         raise
+    try:
+        value, write = attempt.call(wrappers=run.store.app.call_wrappers)
     except BaseException as error:
-        _fail(run, call, error)
+        attempt.fail(error)
     run.save(write)
+    if run.misuse:  # the function caught it
+        raise Interrupt
     return value
 
 
-def _call(
-    run: Run, call: Call, args: tuple[Any, ...], codec: Codec, fields: dict[str, Any]
-) -> tuple[Any, StepWrite]:
-    run.current_step = call.key
-    try:
-        result = call.fn(*args)
-    finally:
-        run.current_step = None
-    try:
-        text, value = codec.store(result, "its result")
-    except InvalidValue as error:
-        if inspect.iscoroutine(result):
-            result.close()
-            raise UsageError("it is `async def`: use `def`, or wrap it in asyncio.run()") from None
-        raise _Unstorable from error
-    took = time.monotonic() - run.step_began
-    return value, run.new_step(call.key, StepKind.STEP, result=text, took=took, **fields)
+def _within(
+    wrappers: Sequence[StepWrapper], attempt: Attempt, fn: Callable[..., Any], *args: Any
+) -> Any:
+    if not wrappers:
+        return fn(*args)
+    with ExitStack() as stack:
+        for wrapper in wrappers:
+            stack.enter_context(wrapper(attempt.ctx, attempt.key))
+        return fn(*args)
 
 
-def _attempt_transaction(run: Run, call: Call, codec: Codec, fields: dict[str, Any]) -> Any:
-    while True:
-        try:
-            with run.store.app.step_transaction() as (session, flushed):
-                value, write = _call(run, call, (session, *call.args), codec, fields)
-                saved = _save_inside(run, flushed(), write)
-        except _NotSaved as refusal:
-            if refusal.verdict == Verdict.BUSY:
-                # Its holder may be waiting for the locks that we have now let go of.
-                run.heed(run.store.save(StepWrite(run.claim.id, run.claim.token, {})))
-            else:
-                run.stop(gone=True)
-            run.prove()
-        except TransactionLost as lost:
-            # Only a replay can tell whether it committed.
-            obstacle = names.storable_text(f'step "{call.key}" lost its transaction: {lost}')
-            run.release(settling.put_off(_RECONNECT_DELAY, obstacle))
-        except Interrupt:
-            raise
-        except BaseException as error:
-            _fail(run, call, error)
-        else:
-            run.note_saved(write, saved)
-            return value
+def _replay(run: Run, key: str, codec: Codec, stored: StoredStep) -> Any:
+    if stored.status == StepStatus.COMPLETED:
+        return run.load(key, codec, stored)
+    if UNSTORABLE in (stored.detail or {}):
+        _fail_execution(run, key, Failure(**json.loads(stored.result)))
+    raise _failure(run, key, stored.result)
 
 
-def _save_inside(run: Run, theirs: sa.Connection, write: StepWrite) -> Saved:
-    """Fence last, so that the execution's row is held only from here to the commit."""
-    give_up, pause = time.monotonic() + _FENCE_PATIENCE, pauses()
-    with joined(theirs, run.store.app.database.schema) as conn:
-        apply_settings(conn, run.store.commit_bound)
-        try:
-            while (saved := save_steps(conn, [write])[0]).verdict == Verdict.BUSY:
-                if time.monotonic() > give_up:
-                    break
-                time.sleep(next(pause))
-        except sa.exc.OperationalError as error:
-            if isinstance(error.orig, SerializationFailure):  # the host runs above READ COMMITTED
-                raise _NotSaved(Verdict.BUSY) from None
-            raise
-    if saved.verdict in (Verdict.BUSY, Verdict.GONE):
-        raise _NotSaved(saved.verdict)
-    return saved
-
-
-def _fail(run: Run, call: Call, error: BaseException) -> NoReturn:
-    if run.outcome is not None:  # the function turned an interrupt into an error of its own
-        raise Interrupt from error
-    is_final = isinstance(error, PermanentError | UsageError | _Unstorable)
-    if isinstance(error, _Unstorable) and error.__cause__:
-        error = error.__cause__
-    policy, failures = call.retry or run.task.retry, run.attempts + 1
-    if not is_final and failures < policy.attempts:
-        delay = policy.backoff(failures).total_seconds()
-        run.outcome = run.released(settling.backing_off(delay, failures, describe(error), call.key))
-        raise Interrupt from error
-    text, took = dump_failure(error), time.monotonic() - run.step_began
-    run.save(
-        run.new_step(call.key, StepKind.STEP, status=StepStatus.FAILED, result=text, took=took)
-    )
-    run.spent_attempts = failures
-    raise _failure(run, call.key, text) from error
+def _fail_execution(run: Run, key: str, failure: Failure) -> NoReturn:
+    """Past any `except Exception`, which would take the step for one that has not happened."""
+    run.interrupt(run.ending(Status.FAILED, failure=failure, attempts=1, step_key=key))
 
 
 def _failure(run: Run, key: str, text: str) -> Exception:
@@ -175,12 +190,13 @@ def _failure(run: Run, key: str, text: str) -> Exception:
         run.unreadable(f'step "{key}" {error}')
 
 
-def sleep(run: Run, key: str, until: datetime | timedelta) -> None:
+def sleep(run: Run, key: str, when: Callable[[], datetime | timedelta]) -> None:
+    """`when` is read only for a new sleep: what is stored replays however it was spelled."""
     if (stored := run.begin(key, StepKind.SLEEP)) is not None:
         if stored.deadline and stored.deadline > run.now:
             run.release(settling.suspended(key))
         return
-    if isinstance(until, datetime):
+    if isinstance(until := when(), datetime):
         write, is_over = run.new_step(key, StepKind.SLEEP, deadline=until), until <= run.now
     else:
         write, is_over = run.new_step(key, StepKind.SLEEP, timeout=until.total_seconds()), not until

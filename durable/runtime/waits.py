@@ -59,7 +59,9 @@ def _unwrapped(outcome: Any) -> Any:
     return outcome
 
 
-def _limit(timeout: Duration | None) -> timedelta | None:
+def _limit(run: Run, key: str, timeout: Duration | None) -> timedelta | None:
+    if key in run.steps and isinstance(timeout, int):
+        return None  # its deadline is stored, so a number that lacks a unit does no harm
     return optional_duration(timeout, "timeout")
 
 
@@ -95,7 +97,7 @@ def wait_for_event(
     returns: Any,
     timeout: Duration | None,
 ) -> Any:
-    kind, limit = StepKind.WAIT_FOR_EVENT, _limit(timeout)
+    kind, limit = StepKind.WAIT_FOR_EVENT, _limit(run, key, timeout)
     stored = run.begin(key, kind)
     wanted = _interest(key, event, match, since, returns)
     step = _decided(run, key, kind, stored, limit, {event: wanted._interest})
@@ -103,7 +105,7 @@ def wait_for_event(
 
 
 def wait_for_result(run: Run, key: str, execution: ExecutionRef, timeout: Duration | None) -> Any:
-    kind, limit = StepKind.WAIT_FOR_RESULT, _limit(timeout)
+    kind, limit = StepKind.WAIT_FOR_RESULT, _limit(run, key, timeout)
     step = _decided(run, key, kind, run.begin(key, kind), limit, {key: _target(run, execution)})
     return _unwrapped(_outcome(run, key, step, limit, execution))
 
@@ -115,24 +117,30 @@ def wait_for_all(
     timeout: Duration | None,
     return_exceptions: bool,
 ) -> list[Any]:
-    kind, limit = StepKind.WAIT_FOR_ALL, _limit(timeout)
+    kind, limit = StepKind.WAIT_FOR_ALL, _limit(run, key, timeout)
     stored = run.begin(key, kind)
     targets = [(_target(run, execution), execution) for execution in executions]
     step = _decided(run, key, kind, stored, limit, {str(id_): id_ for id_, _ in targets})
     if step.status != StepStatus.COMPLETED:
         raise _outcome(run, key, step, limit, None)
-    gathered, results = json.loads(step.result), []
+    gathered, results, is_revised = json.loads(step.result), [], False
     for id_, execution in targets:
         if (member := gathered.get(str(id_))) is None:
             run.unreadable(f'step "{key}" did not wait for execution {id_}')
         if member["status"] == StepStatus.COMPLETED:
             codec = run.store.app.result_codec(task_of(execution, member["task"]))
-            results.append(run.load(key, codec, json.dumps(member["result"])))
+            copied = json.dumps(member["result"])
+            text, value = run.decode(key, codec, copied)
+            if text != copied:
+                member["result"], is_revised = json.loads(text), True
+            results.append(value)
             continue
         error = run.stored_failure(key, unsuccessful(id_, member["status"], member["result"]))
         if not return_exceptions:
             raise error
         results.append(error)
+    if is_revised:
+        run.revise(key, json.dumps(gathered), step.detail)
     return results
 
 
@@ -142,7 +150,7 @@ def wait_for_any(
     branches: Mapping[str, EventSubscription[Any] | ExecutionRef],
     timeout: Duration | None,
 ) -> Winner:
-    kind, limit = StepKind.WAIT_FOR_ANY, _limit(timeout)
+    kind, limit = StepKind.WAIT_FOR_ANY, _limit(run, key, timeout)
     stored = run.begin(key, kind)
     if not isinstance(branches, Mapping):
         raise UsageError(f'wait_for_any "{key}" takes a dict of named branches')
@@ -176,7 +184,7 @@ def invoke_and_wait(
     timeout: Duration | None,
     options: InvokeOptions,
 ) -> Any:
-    kind, limit = StepKind.INVOKE_AND_WAIT, _limit(timeout)
+    kind, limit = StepKind.INVOKE_AND_WAIT, _limit(run, key, timeout)
     if (step := run.begin(key, kind)) is None:
         [request] = child_requests(run, task, [payload], True, options)
         step = _start_child(run, key, request, limit)
@@ -227,6 +235,7 @@ def _child_wait(run: Run, key: str, step: StoredStep, limit: timedelta | None) -
         StepKind.INVOKE_AND_WAIT,
         seconds(limit),
         {key: child},
+        after=run.last_stored,
     )
     return wait._replace(linked_child=child) if detail["linked"] else wait
 
@@ -249,7 +258,8 @@ def _decided(
         return stored
     position = run.next_position() if stored is None else stored.position
     claim = run.claim
-    return _await(run, Wait(claim.id, claim.token, key, position, kind, seconds(limit), branches))
+    wait = Wait(claim.id, claim.token, key, position, kind, seconds(limit), branches)
+    return _await(run, wait._replace(after=run.last_stored))
 
 
 def _await(run: Run, wait: Wait) -> StoredStep:
@@ -269,10 +279,10 @@ def _outcome(run: Run, key: str, step: StoredStep, limit: timedelta | None, sour
     detail = step.detail or {}
     if step.status == StepStatus.COMPLETED:
         if isinstance(source, EventSubscription):
-            source = source._codec
+            return _event_payload(run, key, step, source._codec)
         if not isinstance(source, Codec):
             source = run.store.app.result_codec(task_of(source, detail.get("task", "")))
-        return run.load(key, source, step.result)
+        return run.load(key, source, step)
     error: Exception
     if step.status == StepStatus.TIMED_OUT:
         after = "" if limit is None else f" after {spell(limit)}"
@@ -287,3 +297,18 @@ def _outcome(run: Run, key: str, step: StoredStep, limit: timedelta | None, sour
     else:
         error = unsuccessful(UUID(detail["execution"]), step.status, json.loads(step.result))
     return run.stored_failure(key, error)
+
+
+def _event_payload(run: Run, key: str, step: StoredStep, codec: Codec) -> Any:
+    """It is validated when it is first read, as its sender did not know its type."""
+    detail = step.detail or {}
+    if detail.get("checked"):
+        text, value = run.decode(key, codec, step.result, classes=False)
+    else:
+        try:
+            text, value = codec.accept(step.result, f'the event of step "{key}"')
+        except InvalidValue as error:
+            run.unreadable(str(error))
+    if text != step.result:
+        run.revise(key, text, detail | {"checked": True})
+    return value

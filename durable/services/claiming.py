@@ -8,6 +8,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import Status
+from durable.services.fencing import must_stop
 from durable.services.leasing import is_live
 from durable.services.sql import (
     NOW,
@@ -49,6 +50,8 @@ class Claim(NamedTuple):
     runs: int
     attempts: int
     losses: int
+    reruns: int
+    last_try: bool
     due_at: datetime
     now: datetime
 
@@ -121,7 +124,16 @@ def _claim() -> Query:
     both = sa.union_all(sa.select(locked), sa.select(_substitutes(lanes, locked)))
     # Staged, because an UPDATE that rechecks a changed row reruns a bare UNION, and its CTEs too.
     picked = stage(sa.select(both.subquery()), "picked")
-    copied = ("payload_checked", "meta", "origin", "runs", "attempts", "losses")
+    copied = (
+        "payload_checked",
+        "meta",
+        "origin",
+        "runs",
+        "attempts",
+        "losses",
+        "reruns",
+        "last_try",
+    )
     claimed = (
         sa.update(executions)
         .where(looked_up(_e.id, picked.c.id), is_live(parameter("lease")))
@@ -133,7 +145,7 @@ def _claim() -> Query:
             runs=_e.runs + ONE,
             started_at=sa.func.coalesce(_e.started_at, NOW),
             awaiting=sa.null(),
-            obstacle=sa.null(),
+            blocked_reason=sa.null(),
         )
         .returning(*PLACE_COLUMNS, _e.task, as_text(_e.payload).label("payload"))
         .returning(*(_e[name] for name in copied))
@@ -168,7 +180,7 @@ def claim(
     return list(map(Claim._make, rows))
 
 
-_HELD = sa.select(_e.id, _e.claim_token, _e.stop_status).where(
+_HELD = sa.select(_e.id, _e.claim_token, must_stop(executions)).where(
     _e.worker_id == parameter("worker", sa.Uuid)
 )
 
@@ -176,4 +188,4 @@ _HELD = sa.select(_e.id, _e.claim_token, _e.stop_status).where(
 def held_by(conn: sa.Connection, worker_id: UUID) -> dict[tuple[UUID, int], bool]:
     """A worker's claims by id and token, each with whether it has been told to stop."""
     rows = conn.execute(_HELD, {"p_worker": worker_id})
-    return {(id_, token): stop_status is not None for id_, token, stop_status in rows}
+    return {(id_, token): is_told for id_, token, is_told in rows}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.models import Cause, Status, StepKind, StepStatus
 from durable.services import sequels
@@ -16,6 +17,7 @@ from durable.services.pruning import remove_if_due
 from durable.services.sql import (
     NOW,
     ONE,
+    ZERO,
     Column,
     Query,
     Row,
@@ -54,6 +56,8 @@ class Ending(NamedTuple):
     attempts: int | None = None
     step_key: str | None = None
     cause: Cause | None = None
+    after: str | None = None  # the last step that the run has stored
+    last_error: str | None = None  # what `failure` traces, when its `error` is a reason to stop
 
 
 def end(conn: sa.Connection, endings: Sequence[Ending], poll: float = 0) -> list[Verdict]:
@@ -94,6 +98,7 @@ class _Plan:
         self.fates: dict[UUID, Ending] = {}
         self.rows: dict[UUID, Affected] = {}
         self.successors: dict[UUID, UUID] = {}
+        self.cancelled_children: dict[UUID, list[UUID]] = {}
 
     def add_root(self, ending: Ending, rows: list[Affected]) -> bool:
         row = next((row for row in rows if row.depth == 0), None)
@@ -105,8 +110,7 @@ class _Plan:
         elif ending.token != row.claim_token:
             return False
         elif row.stop_status:
-            stopped = Ending(row.id, row.stop_status, ending.token, None, ending.aftercare)
-            ending = stopped._replace(failure=Failure(row.error), cause=row.stop_cause)
+            ending = _overruled(ending, row, row.stop_status)
         self.fates[row.id], self.rows[row.id] = ending, row
         return True
 
@@ -121,6 +125,7 @@ class _Plan:
                 reason = Failure(parent.failure.error)
                 cancelled = Ending(row.id, Status.CANCELLED, failure=reason, cause=Cause.PARENT)
                 self.fates[row.id], self.rows[row.id] = cancelled, row
+                self.cancelled_children.setdefault(parent.id, []).append(row.id)
 
     def carry_out(self, conn: sa.Connection) -> None:
         flagged: list[Ending] = []
@@ -129,17 +134,30 @@ class _Plan:
             still_running = fate.token is None and self.rows[fate.id].claim_token is not None
             (flagged if still_running else ended).append(fate)
         if flagged:
-            conn.execute(_FLAG, packed([_record(fate) for fate in flagged]))
-        if not ended:
-            return
+            conn.execute(_FLAG, packed([self._record(fate) for fate in flagged]))
+        undone = {f.id for f in ended if f.status != Status.COMPLETED and self.rows[f.id].runs}
+        effects = sequels.compensable_steps(conn, undone)
+        in_doubt = {
+            step.id
+            for step in effects
+            if step.status == StepStatus.STARTED and not self.rows[step.id].last_try
+        }
+        if in_doubt:
+            conn.execute(
+                _GRANT_LAST_TRY, packed([self._record(self.fates[id_]) for id_ in in_doubt])
+            )
+        if ended := [fate for fate in ended if fate.id not in in_doubt]:
+            self._end(conn, ended, [step for step in effects if step.id not in in_doubt])
+
+    def _end(self, conn: sa.Connection, ended: list[Ending], effects: list[Row]) -> None:
         unknown = {self.rows[fate.id].task for fate in ended if fate.aftercare is None}
         registered = _registered_aftercare(conn, unknown)
         care = {f.id: f.aftercare or registered[self.rows[f.id].task] for f in ended}
         keep = {fate.id: _keep(fate.status, care[fate.id]) for fate in ended}
-        conn.execute(_END, packed([_record(fate) | {"keep": keep[fate.id]} for fate in ended]))
+        conn.execute(_END, packed([self._record(fate) | {"keep": keep[fate.id]} for fate in ended]))
 
-        undone = [f.id for f in ended if f.status != Status.COMPLETED and self.rows[f.id].runs]
-        last_compensations = sequels.start_compensations(conn, undone)
+        last_compensations, hopeless = sequels.start_compensations(conn, effects)
+        end(conn, [Ending(id_, Status.FAILED, failure=why) for id_, why in hopeless.items()])
         sequels.send_dead_letters(
             conn,
             {
@@ -154,18 +172,28 @@ class _Plan:
         expired = [f.id for f in ended if keep[f.id] == 0 or self.rows[f.id].remove_at]
         remove_if_due(conn, expired)
 
+    def _record(self, fate: Ending) -> dict[str, Any]:
+        if fate.failure is None:
+            return {"id": fate.id, "status": fate.status.value, "result": fate.result}
+        return {
+            "id": fate.id,
+            "status": fate.status.value,
+            "attempts": fate.attempts,
+            "step_key": fate.step_key,
+            "cause": fate.cause and fate.cause.value,
+            "last_error": fate.last_error,
+            "cancelled_children": self.cancelled_children.get(fate.id),
+            **fate.failure._asdict(),
+        }
 
-def _record(fate: Ending) -> dict[str, Any]:
-    if fate.failure is None:
-        return {"id": fate.id, "status": fate.status.value, "result": fate.result}
-    return {
-        "id": fate.id,
-        "status": fate.status.value,
-        "attempts": fate.attempts,
-        "step_key": fate.step_key,
-        "cause": fate.cause and fate.cause.value,
-        **fate.failure._asdict(),
-    }
+
+def _overruled(own: Ending, row: Affected, status: Status) -> Ending:
+    """A run's outcome gives way to its flag. If it failed, that is kept beside the reason."""
+    ending = Ending(row.id, status, own.token, None, own.aftercare, cause=row.stop_cause)
+    if row.last_try or not (own.failure and own.failure.error_type):
+        return ending._replace(failure=Failure(row.error))
+    failure = own.failure._replace(error=row.error)
+    return ending._replace(failure=failure, last_error=own.failure.error, step_key=own.step_key)
 
 
 def _keep(status: Status, care: Aftercare) -> float | None:
@@ -184,7 +212,7 @@ def _registered_aftercare(conn: sa.Connection, names: set[str]) -> dict[str, Aft
 
 def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
     cleared = (
-        *("worker_id", "claim_token", "stop_status", "awaiting", "obstacle", "step_key"),
+        *("worker_id", "claim_token", "stop_status", "awaiting", "blocked_reason", "step_key"),
         *Failure._fields,
     )
     return (
@@ -196,6 +224,7 @@ def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
                 "status": status,
                 "result": as_json(rows.c.result),
                 "ready": sa.false(),
+                "last_try": sa.false(),
                 "ended_at": NOW,
                 "remove_at": sa.func.coalesce(executions.c.remove_at, NOW + interval(rows.c.keep)),
                 **values,
@@ -205,8 +234,9 @@ def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
 
 
 def _complete_loners_statement() -> Query:
-    members = fenced(claims(result=sa.Text, keep=sa.Double), "entangled", "remove_at")
-    is_loner = may_go_on(members) & ~members.c.row_entangled & members.c.row_remove_at.is_(None)
+    members = fenced(claims(result=sa.Text, keep=sa.Double), "entangled", "remove_at", "last_try")
+    m = members.c
+    is_loner = may_go_on(members) & ~m.row_entangled & ~m.row_last_try & m.row_remove_at.is_(None)
     completed = _stamp(members, inline(Status.COMPLETED)).where(is_loner).cte("completed")
     return sa.select(members.c.n).where(is_loner.is_not(True)).add_cte(completed)
 
@@ -217,15 +247,17 @@ _COMPLETE_LONERS = _complete_loners_statement()
 def complete_loners(conn: sa.Connection, endings: Mapping[int, Ending]) -> list[int]:
     """A short cut for completions that concern no other row. Returns the keys of the rest."""
     rest, members = [], []
-    for n, (id_, status, token, result, care, *_) in endings.items():
-        if status is not Status.COMPLETED or care is None:
+    for n, ending in endings.items():
+        care = ending.aftercare
+        if (
+            ending.status is not Status.COMPLETED
+            or care is None
+            or (keep := seconds(care.remove_on_complete)) == 0
+        ):
             rest.append(n)
-        elif care.remove_on_complete is None:
-            members.append({"n": n, "id": id_, "token": token, "result": result})
-        elif keep := care.remove_on_complete.total_seconds():
-            members.append({"n": n, "id": id_, "token": token, "result": result, "keep": keep})
         else:
-            rest.append(n)
+            claim = {"n": n, "id": ending.id, "token": ending.token, "after": ending.after}
+            members.append(claim | {"result": ending.result, "keep": keep})
     return rest + list(conn.scalars(_COMPLETE_LONERS, packed(members))) if members else rest
 
 
@@ -239,13 +271,44 @@ _fates = batch(
     attempts=sa.Integer,
     step_key=sa.Text,
     cause=sa.Text,
+    last_error=sa.Text,
+    cancelled_children=ARRAY(sa.Uuid),
     keep=sa.Double,
 )
-_failure = {name: _fates.c[name] for name in Failure._fields}
+
+
+def _why_it_stops() -> dict[str, Column]:
+    """A bare reason, such as a cancel's, leaves on record the failure that was being retried."""
+    f, e = _fates.c, executions.c
+    is_reason = f.error.is_not(None) & f.error_type.is_(None)
+    was_flagged, was_failing = e.stop_status.is_not(None), e.attempts > ZERO
+
+    def kept(name: str, if_failing: Column) -> Column:
+        earlier = sa.case((was_flagged, e[name]), (was_failing, if_failing))
+        return sa.case((is_reason, earlier), else_=f[name])
+
+    return {
+        "error": f.error,
+        "last_error": kept("last_error", e.error),
+        "error_type": kept("error_type", e.error_type),
+        "traceback": kept("traceback", e.traceback),
+        "step_key": kept("step_key", sa.case((~e.resuming, e.step_key))),
+        "attempts": sa.func.coalesce(f.attempts, e.attempts),
+        "stop_cause": f.cause,
+        "cancelled_children": sa.func.array_cat(e.cancelled_children, f.cancelled_children),
+    }
+
+
 _FLAG = (
     sa.update(executions)
     .where(looked_up(executions.c.id, _fates.c.id))
-    .values(stop_status=_fates.c.status, stop_cause=_fates.c.cause, **_failure)
+    .values(stop_status=_fates.c.status, **_why_it_stops())
+)
+_GRANT_LAST_TRY = _FLAG.values(
+    **dict.fromkeys(("worker_id", "claim_token", "awaiting", "blocked_reason"), sa.null()),
+    **dict.fromkeys(("last_try", "ready", "resuming"), sa.true()),
+    status=inline(Status.PENDING),
+    run_at=NOW,
 )
 
 
@@ -256,14 +319,7 @@ def outcome_of(execution: sa.FromClause) -> Column:
 
 def _ended() -> sa.CTE:
     e = executions.c
-    stamp = _stamp(
-        _fates,
-        _fates.c.status,
-        attempts=sa.func.coalesce(_fates.c.attempts, e.attempts),
-        step_key=_fates.c.step_key,
-        stop_cause=_fates.c.cause,
-        **_failure,
-    )
+    stamp = _stamp(_fates, _fates.c.status, **_why_it_stops())
     return stamp.returning(
         e.id, e.status, e.ended_at, e.entangled, outcome_of(executions).label("outcome")
     ).cte("ended")

@@ -6,13 +6,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from durable.services.sql import (
+    ONE,
     Column,
     batch,
     each,
     executions,
+    found,
     inline,
     lock_free,
     stage,
+    steps,
 )
 
 
@@ -20,15 +23,29 @@ class Verdict(IntEnum):
     OK = 0
     STOPPED = 1  # still ours, but it has been cancelled or superseded
     BUSY = 2  # still ours, but locked by another transaction: nothing was written
-    GONE = 3  # no longer ours: nothing was written
+    GONE = 3  # no longer ours, or the database has lost the run's steps: nothing was written
 
 
 VERDICTS = list(Verdict)
 
 
 def claims(**columns: Any) -> sa.FromClause:
-    """A batch whose members each carry their index `n`, an execution's `id` and a `token`."""
-    return batch(n=sa.Integer, id=sa.Uuid, token=sa.BigInteger, **columns)
+    """A batch whose members each carry their index `n`, an execution's `id` and a `token`.
+
+    `after` is the key of the last step that the member's run has stored, if it has stored any.
+    """
+    return batch(n=sa.Integer, id=sa.Uuid, token=sa.BigInteger, after=sa.Text, **columns)
+
+
+def has_its_steps(claim: sa.FromClause) -> sa.ColumnElement[bool]:
+    """A failover may keep a claim and lose the steps stored under it, though only the latest."""
+    s = steps.c
+    last = (s.execution_id == claim.c.id) & (s.key == claim.c.after) & s.ended_at.is_not(None)
+    return claim.c.after.is_(None) | found(sa.select(ONE).where(last).correlate_except(steps))
+
+
+def must_stop(execution: sa.FromClause) -> sa.ColumnElement[bool]:
+    return execution.c.stop_status.is_not(None) & ~execution.c.last_try
 
 
 def owns(row: sa.FromClause, claim: sa.FromClause) -> sa.ColumnElement[bool]:
@@ -43,18 +60,20 @@ def fenced(members: sa.FromClause, *columns: str, only_looks: Column | None = No
     """
     looks = sa.false() if only_looks is None else only_looks
     row, seen = executions.alias("row"), executions.alias("seen")
-    wanted = sa.select(row.c.id, row.c.stop_status, *(row.c[name] for name in columns))
+    wanted = sa.select(row.c.id, must_stop(row).label("stops"), *(row.c[name] for name in columns))
     held = each(lock_free(wanted.where(~looks, owns(row, members))), "held")
 
-    def by_flag(execution: sa.FromClause) -> Column:
-        unflagged = execution.c.stop_status.is_(None)
-        return sa.case((unflagged, inline(Verdict.OK.value)), else_=inline(Verdict.STOPPED.value))
+    def by_flag(stops: Column) -> Column:
+        return sa.case((stops, inline(Verdict.STOPPED.value)), else_=inline(Verdict.OK.value))
 
-    if_ours = sa.case((looks, by_flag(seen)), else_=inline(Verdict.BUSY.value))
+    if_ours = sa.case((looks, by_flag(must_stop(seen))), else_=inline(Verdict.BUSY.value))
     unlocked = sa.select(if_ours).where(owns(seen, members)).scalar_subquery()
     locked = held.c.id.is_not(None)
+    gone = inline(Verdict.GONE.value)
     verdict = sa.case(
-        (locked, by_flag(held)), else_=sa.func.coalesce(unlocked, inline(Verdict.GONE.value))
+        (~has_its_steps(members), gone),
+        (locked, by_flag(held.c.stops)),
+        else_=sa.func.coalesce(unlocked, gone),
     )
     return stage(
         sa.select(

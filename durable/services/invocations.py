@@ -86,7 +86,7 @@ def requests(
         merges = template.debounce or template.throttle is not None
         if merges and not row.get("dedupe_key") and row["payload"] not in (None, "null"):
             option = "debounce" if template.debounce else "throttle"
-            raise ConfigurationError(
+            raise InvalidValue(
                 f"{option}= would merge calls that have different payloads: give a dedupe_key= "
                 "that says which calls are the same, such as the tenant's id"
             )

@@ -49,6 +49,7 @@ class Affected(NamedTuple):
     claim_token: int | None
     stop_status: Status | None
     stop_cause: Cause | None
+    last_try: bool
     error: str
     runs: int
     parent_id: UUID

@@ -54,6 +54,7 @@ class StepWrite(NamedTuple):
     fields: dict[str, Any] | None = None
     children: Sequence[dict[str, Any]] = ()
     subscriptions: Sequence[dict[str, Any]] = ()
+    after: str | None = None  # the last step that the run has stored
 
 
 class Saved(NamedTuple):
@@ -78,37 +79,46 @@ _writes = claims(
 
 
 def _save() -> Query:
-    members = fenced(_writes, "attempts", "losses", only_looks=_writes.c.only_looks.is_(True))
+    counters = ("attempts", "losses", "reruns")
+    members = fenced(_writes, *counters, "last_try", only_looks=_writes.c.only_looks.is_(True))
     m = members.c
     entangles = m.entangles.is_(True)
-    # A step that was under way when a cancel came is still recorded.
-    accepted = m.locked & m.key.is_not(None) & (may_go_on(members) | ~entangles)
     status = sa.func.coalesce(m.status, inline(StepStatus.COMPLETED))
+    is_mark = status == inline(StepStatus.STARTED)
+    # A step that was under way when a cancel came is still recorded.
+    was_under_way = (m.verdict == inline(Verdict.STOPPED.value)) & ~entangles & ~is_mark
+    accepted = m.locked & m.key.is_not(None) & (may_go_on(members) | was_under_way)
     values = {
         **{name: m[name] for name in ("key", "position", "kind", "compensate", "detail")},
         "execution_id": m.id,
         "status": status,
         "result": as_json(m.result),
         "started_at": NOW - interval(sa.func.coalesce(m.took, ZERO)),
-        "ended_at": sa.case((status != inline(StepStatus.WAITING), NOW)),
+        "ended_at": sa.case((~is_mark & (status != inline(StepStatus.WAITING)), NOW)),
         "deadline": sa.func.coalesce(m.deadline, NOW + interval(m.timeout)),
     }
+    new = insert(steps).from_select(list(values), sa.select(*values.values()).where(accepted))
+    outcome = ("status", "result", "compensate", "detail", "ended_at")
     saved = (
-        insert(steps)
-        .from_select(list(values), sa.select(*values.values()).where(accepted))
-        .on_conflict_do_nothing()  # it was sent before, and the reply was lost
+        new.on_conflict_do_update(
+            index_elements=["execution_id", "key"],
+            set_={name: new.excluded[name] for name in outcome},
+            # Any other step was sent before, and the reply was lost.
+            where=steps.c.status == inline(StepStatus.STARTED),
+        )
         .returning(steps.c.execution_id)
         .cte("saved")
     )
     is_new = m.id.in_(sa.select(saved.c.execution_id)) & m.locked
+    had_trouble = m.row_attempts + m.row_losses + m.row_reruns > ZERO
     progressed = (
         sa.update(executions)
         .where(
             looked_up(executions.c.id, m.id),
-            entangles | (m.row_attempts + m.row_losses > ZERO),
+            entangles | (had_trouble & ~is_mark & ~m.row_last_try),
             is_new,
         )
-        .values(attempts=ZERO, losses=ZERO, entangled=executions.c.entangled | entangles)
+        .values(dict.fromkeys(counters, ZERO) | {"entangled": executions.c.entangled | entangles})
         .cte("progressed")
     )
     return sa.select(m.n, m.verdict, entangles & is_new, NOW).add_cte(progressed)
@@ -121,7 +131,7 @@ _ONLY_LOOKS = {"only_looks": True}
 def save_steps(conn: Executor, writes: Sequence[StepWrite]) -> list[Saved]:
     """A single statement, unless a write brings children or subscriptions."""
     members = [
-        {"n": n, "id": write.id, "token": write.token}
+        {"n": n, "id": write.id, "token": write.token, "after": write.after}
         | (_ONLY_LOOKS if write.fields is None else write.fields)
         for n, write in enumerate(writes)
     ]
@@ -140,9 +150,12 @@ def save_steps(conn: Executor, writes: Sequence[StepWrite]) -> list[Saved]:
     return replies
 
 
-def hold(conn: sa.Connection, execution_id: UUID, token: int) -> Verdict:
-    """Lock a claimed execution's row."""
-    return save_steps(conn, [StepWrite(execution_id, token, {})])[0].verdict
+def hold(conn: sa.Connection, claim: StepWrite) -> Verdict:
+    """Lock a claimed execution's row. Raises Busy."""
+    [saved] = save_steps(conn, [StepWrite(claim.id, claim.token, {}, after=claim.after)])
+    if saved.verdict == Verdict.BUSY:
+        raise Busy(f"execution {claim.id}")
+    return saved.verdict
 
 
 _s = steps.c
@@ -170,10 +183,7 @@ def perform(
 ) -> Verdict | StoredStep:
     """Do `action` and record its step together, once. It returns more `fields`. Raises Busy."""
     assert write.fields is not None
-    verdict = hold(conn, write.id, write.token)
-    if verdict == Verdict.BUSY:
-        raise Busy(f"execution {write.id}")
-    if verdict != Verdict.OK:
+    if (verdict := hold(conn, write)) != Verdict.OK:
         return verdict
     this_step = {"p_id": write.id, "p_key": write.fields["key"]}
     if not (step := conn.execute(_LOAD_ONE, this_step).first()):
@@ -185,9 +195,10 @@ def perform(
     return StoredStep(*step)
 
 
-_OUTCOME = ("result", "detail")
+_OUTCOME = ("result", "detail", "status")
 _FILL_IN = (
     sa.update(steps)
     .where(_s.execution_id == parameter("id", sa.Uuid), _s.key == parameter("key"))
     .values(result=as_json(parameter("result")), detail=parameter("detail", _s.detail.type))
+    .values(status=sa.func.coalesce(parameter("status"), _s.status))
 )

@@ -83,7 +83,16 @@ def _reopen(conn: sa.Connection, row: Row, from_step: str | None) -> list[Row]:
     if compensations := [each.id for each in _compensations(conn, row.id)]:
         end_or_raise(conn, [cancellation(each, "Cancelled: retried") for each in compensations])
         conn.execute(sa.delete(executions).where(_e.id.in_(compensations)))
-    cleared = ("ended_at", "remove_at", "stop_cause", "step_key", "after_id", *Failure._fields)
+    cleared = (
+        "ended_at",
+        "remove_at",
+        "stop_cause",
+        "step_key",
+        "after_id",
+        "last_error",
+        "cancelled_children",
+        *Failure._fields,
+    )
     conn.execute(
         sa.update(executions)
         .where(_e.id == row.id)

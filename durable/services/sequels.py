@@ -1,13 +1,14 @@
 """What an ending starts: compensations, dead letters, and whatever was waiting its turn."""
 
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Role
+from durable.models import Role, StepStatus
 from durable.services.inserting import insert_executions
 from durable.services.invocations import new_id
 from durable.services.sql import (
@@ -18,22 +19,26 @@ from durable.services.sql import (
     batch,
     each,
     executions,
+    inline,
     looked_up,
     packed,
     packed_ids,
     steps,
 )
+from durable.values.failures import Failure
+
+# What a compensation that is created as failed has in `origin["lacks"]`. The first is also the key
+# in its step's `detail` for the repr of the result.
+UNSTORABLE, IN_DOUBT = "unstorable", "in doubt"
 
 _e = executions.c
 _source = sa.select(_e.id, _e.priority, _e.group, _e.meta, _e.origin).where(among(_e.id))
 _undoable = each(
-    sa.select(steps.c.key, steps.c.position, steps.c.compensate, steps.c.result).where(
-        steps.c.execution_id == _e.id, steps.c.compensate.is_not(None)
-    )
+    sa.select(steps).where(steps.c.execution_id == _e.id, steps.c.compensate.is_not(None))
 )
 _UNDOABLE_STEPS = (
-    _source.add_columns(_undoable.c.key, _undoable.c.compensate)
-    .add_columns(as_text(_undoable.c.result).label("payload"))
+    _source.add_columns(*(_undoable.c[name] for name in ("key", "compensate", "status", "detail")))
+    .add_columns(sa.func.nullif(as_text(_undoable.c.result), inline("null")).label("payload"))
     .join_from(executions, _undoable, sa.true())
     .order_by(_e.id, _undoable.c.position.desc())
 )
@@ -63,22 +68,46 @@ def _sequel(source: Row, task: str, role: Role, origin: dict[str, Any]) -> dict[
     }
 
 
-def start_compensations(conn: sa.Connection, undone: Collection[UUID]) -> dict[UUID, UUID]:
-    """Chain each execution's compensations, last step first. Returns the end of each chain."""
-    if not undone:
-        return {}
+def compensable_steps(conn: sa.Connection, ids: Collection[UUID]) -> Sequence[Row]:
+    """By execution `id`, last step first."""
+    return conn.execute(_UNDOABLE_STEPS, packed_ids(ids)).all() if ids else []
+
+
+def start_compensations(
+    conn: sa.Connection, undoable: Sequence[Row]
+) -> tuple[dict[UUID, UUID], dict[UUID, Failure]]:
+    """Chain each execution's compensations.
+
+    Returns the end of each chain, and those that must fail at once as they have no payload.
+    """
     rows: list[dict[str, Any]] = []
     last: dict[UUID, UUID] = {}
-    undoable = conn.execute(_UNDOABLE_STEPS, packed_ids(undone))
+    hopeless: dict[UUID, Failure] = {}
     for source_id, its_steps in groupby(undoable, lambda step: step.id):
         for order, step in enumerate(its_steps):
             origin = {"compensates": step.key, "order": order}
+            # As checked, a payload that a deploy cannot read blocks it rather than failing it.
             row = _sequel(step, step.compensate, Role.COMPENSATION, origin)
-            # As checked, a payload that a deploy cannot read puts it off rather than failing it.
-            rows.append(row | {"after_id": last.get(source_id), "entangled": True, "checked": True})
-            last[source_id] = row["id"]
+            row["checked"] = True
+            if step.status == StepStatus.COMPLETED:
+                row |= {"after_id": last.get(source_id), "entangled": True}
+                last[source_id] = row["id"]
+            else:
+                row["origin"]["lacks"], row["payload"], hopeless[row["id"]] = _lacking_result(step)
+            rows.append(row)
     insert_executions(conn, rows)
-    return last
+    return last, hopeless
+
+
+def _lacking_result(step: Row) -> tuple[str, str | None, Failure]:
+    """Why a step has no result to undo it with, a payload for people to read, and the failure."""
+    if shown := (step.detail or {}).get(UNSTORABLE):
+        why = f"took effect, but its result could not be stored: undo it by hand. It was {shown}"
+        return UNSTORABLE, json.dumps(shown), Failure(f'step "{step.key}" {why}')
+    why = "may have taken effect, and its result could not be learnt: check, and undo it by hand"
+    if step.payload:
+        why += f". Its last try ended in {json.loads(step.payload)['error']}"
+    return IN_DOUBT, None, Failure(f'step "{step.key}" {why}')
 
 
 def send_dead_letters(conn: sa.Connection, targets: Mapping[UUID, str]) -> None:

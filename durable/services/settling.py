@@ -1,14 +1,14 @@
 """Giving up claims: each run ends its execution, or releases it to run again later."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Status
+from durable.models import Status, StepKind
 from durable.services.ending import Ending, complete_loners, end
-from durable.services.fencing import VERDICTS, Verdict, claims, fenced, may_go_on
+from durable.services.fencing import VERDICTS, Verdict, claims, fenced, has_its_steps, may_go_on
 from durable.services.recording import StepWrite, save_steps
 from durable.services.sql import (
     NOW,
@@ -16,6 +16,7 @@ from durable.services.sql import (
     ZERO,
     Query,
     executions,
+    found,
     inline,
     interval,
     looked_up,
@@ -49,8 +50,13 @@ def backing_off(delay: float, attempts: int, failure: Failure, key: str | None) 
     return retry | failure._asdict()
 
 
-def put_off(delay: float, obstacle: str) -> dict[str, Any]:
-    return {"delay": delay, "obstacle": obstacle, "resuming": True}
+def blocked(delay: float, reason: str) -> dict[str, Any]:
+    return {"delay": delay, "blocked_reason": reason, "resuming": True}
+
+
+def rerun(delay: float, failure: Failure, key: str) -> dict[str, Any]:
+    """A step's transaction was lost. It spends no attempt, and is counted in `reruns`."""
+    return {"delay": delay, "rerun": True, "step_key": key, "resuming": True} | failure._asdict()
 
 
 def unstarted(delay: float | None = None) -> dict[str, Any]:
@@ -70,10 +76,11 @@ _releases = claims(
     error=sa.Text,
     error_type=sa.Text,
     traceback=sa.Text,
-    obstacle=sa.Text,
+    blocked_reason=sa.Text,
     resuming=sa.Boolean,
     unstarted=sa.Boolean,
     lost=sa.Boolean,
+    rerun=sa.Boolean,
 )
 
 
@@ -85,7 +92,9 @@ def _release() -> Query:
     deadline = sa.select(steps.c.deadline).where(
         steps.c.execution_id == m.id, steps.c.key == m.step_key
     )
+    its_sleep = deadline.where(steps.c.kind == inline(StepKind.SLEEP)).correlate_except(steps)
     run_at = sa.case(
+        (waits & awaiting.is_(None) & ~found(its_sleep), NOW),  # a failover has lost the wait
         (waits & (awaiting == ZERO), NOW),  # the outcome came while the handler was unwinding
         (waits, deadline.scalar_subquery()),
         (m.delay.is_not(None), NOW + interval(m.delay)),
@@ -105,16 +114,17 @@ def _release() -> Query:
             run_at=t.due_at,
             worker_id=sa.null(),
             claim_token=sa.null(),
-            step_key=t.step_key,
+            step_key=sa.case((e.last_try, e.step_key), else_=t.step_key),
             awaiting=sa.case((waits, sa.func.coalesce(t.awaiting, e.awaiting))),
-            obstacle=t.obstacle,
+            blocked_reason=t.blocked_reason,
             resuming=sa.func.coalesce(t.resuming, e.resuming),
             runs=e.runs - sa.cast(never_began, sa.Integer),
             started_at=sa.case((~(never_began & (e.runs == ONE)), e.started_at)),
             attempts=sa.func.coalesce(t.attempts, e.attempts),
             losses=e.losses + sa.cast(t.lost.is_(True), sa.Integer),
+            reruns=e.reruns + sa.cast(t.rerun.is_(True), sa.Integer),
             **{
-                name: sa.case((has_failed, t[name]), (e.attempts > ZERO, e[name]))
+                name: sa.case((has_failed, t[name]), (e.last_try | (e.attempts > ZERO), e[name]))
                 for name in Failure._fields
             },
         )
@@ -136,9 +146,14 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
     releases = {n: each for n, each in enumerate(outcomes) if isinstance(each, Release)}
 
     endings = {n: endings[n] for n in complete_loners(conn, endings)}
+    for n in _ahead_of_the_database(conn, endings):
+        releases[n] = _replay(endings.pop(n))
     if writes := {n: release.write for n, release in releases.items() if release.write}:
         for n, saved in zip(writes, save_steps(conn, list(writes.values())), strict=True):
-            verdicts[n] = saved.verdict
+            if saved.verdict == Verdict.GONE:  # the claim may still be ours
+                releases[n] = _replay(releases[n])
+            else:
+                verdicts[n] = saved.verdict
     members = [
         {"n": n, "id": release.id, "token": release.token, **release.fields}
         for n, release in releases.items()
@@ -148,7 +163,7 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
         verdicts[n] = VERDICTS[verdict]
     for n, release in releases.items():
         if verdicts[n] == Verdict.STOPPED:
-            endings[n] = as_flagged(release.id, release.token, release.aftercare)
+            endings[n] = as_flagged(release)
 
     # Last, so that a failure's cascade finds the children that were released above.
     for n, verdict in zip(endings, end(conn, list(endings.values()), poll), strict=True):
@@ -156,6 +171,26 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
     return Settled(verdicts, any(verdicts[n] == Verdict.OK for n in [*releases, *endings]))
 
 
-def as_flagged(execution_id: UUID, token: int, aftercare: Aftercare | None) -> Ending:
-    """The ending of a run that has seen its stop flag, which supplies the status and reason."""
-    return Ending(execution_id, Status.CANCELLED, token, None, aftercare, Failure("stopped"))
+_asked = claims()
+_LACKING_STEPS = sa.select(_asked.c.n).where(~has_its_steps(_asked))
+
+
+def _ahead_of_the_database(conn: sa.Connection, endings: Mapping[int, Ending]) -> Sequence[int]:
+    """The endings of runs whose last step is not stored."""
+    asked = [{"n": n, "id": e.id, "after": e.after} for n, e in endings.items() if e.after]
+    return conn.scalars(_LACKING_STEPS, packed(asked)).all() if asked else []
+
+
+def _replay(outcome: Outcome) -> Release:
+    assert outcome.token is not None
+    return Release(outcome.id, outcome.token, INTERRUPTED, None, outcome.aftercare)
+
+
+def as_flagged(release: Release) -> Ending:
+    """The ending of a run that is to stop. Its flag supplies the status and the reason."""
+    fields = release.fields
+    ending = Ending(release.id, Status.CANCELLED, release.token, None, release.aftercare)
+    if "error" not in fields:
+        return ending._replace(failure=Failure("stopped"))
+    failure = Failure._make(fields[name] for name in Failure._fields)
+    return ending._replace(failure=failure, step_key=fields["step_key"])

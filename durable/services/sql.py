@@ -12,6 +12,7 @@ from sqlalchemy.sql.selectable import LateralFromClause
 
 from durable import models
 from durable.models.base import JsonText
+from durable.models.base import Timestamp as Timestamp
 
 Column = sa.ColumnElement[Any]
 if TYPE_CHECKING:  # SQLAlchemy 2.0 cannot evaluate these
@@ -19,7 +20,6 @@ if TYPE_CHECKING:  # SQLAlchemy 2.0 cannot evaluate these
     Row = sa.Row[*tuple[Any, ...]]
 else:
     Query, Row = sa.Select, sa.Row
-Timestamp = sa.DateTime(timezone=True)
 
 
 class Result(Protocol):

@@ -52,11 +52,12 @@ class Wait(NamedTuple):
     timeout: float | None  # seconds; only the first look uses it
     branches: dict[str, UUID | Interest]
     linked_child: UUID | None = None  # cancelled on timeout
+    after: str | None = None  # the last step that the run has stored
 
     def opening(self) -> StepWrite:
         step = {"key": self.key, "position": self.position, "kind": self.kind.value}
         waiting = {"status": StepStatus.WAITING.value, "timeout": self.timeout, "entangles": True}
-        return StepWrite(self.id, self.token, step | waiting)
+        return StepWrite(self.id, self.token, step | waiting, after=self.after)
 
 
 Answer = StoredStep | Verdict

@@ -82,21 +82,21 @@ def _route() -> sa.Update:
     )
 
 
-def _retry_obstructed() -> sa.Update:
+def _retry_blocked() -> sa.Update:
     theirs = sa.select(_e.id).where(
-        _e.obstacle.is_not(None),
+        _e.blocked_reason.is_not(None),
         _e.task == sa.any_(sa.bindparam("p_tasks", type_=sa.ARRAY(sa.Text))),
         unindexed(HAS_TIMER),
     )
-    obstructed = stage(lock_free(theirs), "obstructed")
+    blocked = stage(lock_free(theirs), "blocked")
     return (
         sa.update(executions)
-        .where(looked_up(_e.id, obstructed.c.id))
+        .where(looked_up(_e.id, blocked.c.id))
         .values(ready=sa.true(), run_at=NOW)
     )
 
 
-_FIRE_TIMERS, _ROUTE, _RETRY_OBSTRUCTED = _fire_timers(), _route(), _retry_obstructed()
+_FIRE_TIMERS, _ROUTE, _RETRY_BLOCKED = _fire_timers(), _route(), _retry_blocked()
 NEXT_TIMER = (
     sa.select(_e.run_at).where(HAS_TIMER, _e.run_at.is_not(None)).order_by(_e.run_at).limit(ONE)
 )
@@ -112,6 +112,6 @@ def route(conn: sa.Connection) -> int:
     return conn.execute(_ROUTE).rowcount
 
 
-def retry_obstructed(conn: sa.Connection, task_names: list[str]) -> None:
+def retry_blocked(conn: sa.Connection, task_names: list[str]) -> None:
     """A new worker may have the code that the last one lacked."""
-    conn.execute(_RETRY_OBSTRUCTED, {"p_tasks": task_names})
+    conn.execute(_RETRY_BLOCKED, {"p_tasks": task_names})

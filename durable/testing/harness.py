@@ -110,12 +110,12 @@ class _Crash:
         try:
             yield
         finally:
-            if key in ctx._run.steps:  # as a success or as a failure
+            if key == ctx._run.last_stored:  # as a success or as a failure
                 self._stored.add(key)
                 if key == self._key:
-                    # A worker that starts takes up whatever was put off, however long for.
+                    # A worker that starts takes up whatever is blocked, however long for.
                     why = f'the test crashed its worker after step "{key}"'
-                    ctx._run.release(settling.LOST | settling.put_off(LONGEST.total_seconds(), why))
+                    ctx._run.release(settling.LOST | settling.blocked(LONGEST.total_seconds(), why))
 
     def check(self) -> None:
         if self._key is not None and self._key not in self._stored:

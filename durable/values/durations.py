@@ -84,8 +84,6 @@ def moment(value: datetime, option: str) -> datetime:
     if not isinstance(value, datetime):
         raise InvalidDuration(f"{option}={value!r} must be a datetime, such as datetime.now(UTC)")
     if value.utcoffset() is None:
-        raise InvalidDuration(
-            f"{option}={value!r} has no time zone: give it one, such as tzinfo=UTC"
-        )
+        raise InvalidDuration(f"{option}={value!r} has no time zone: add one, like tzinfo=UTC")
     # datetime.min and max mean "always" and "never", but would not read back in every time zone.
     return min(max(value, _EARLIEST), _LATEST).astimezone(UTC)

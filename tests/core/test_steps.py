@@ -198,7 +198,7 @@ def test_a_deploy_that_cannot_read_a_step_spends_nothing(app, url, clock, bad_re
 
     execution = app.get_execution(handle)
     assert (execution.status, execution.attempts, refunds) == ("pending", 0, [])
-    assert 'step "charge"' in execution.obstacle
+    assert 'step "charge"' in execution.blocked_reason
     deploy(url, good_release, refund)
     assert (handle.result(0), refunds) == (7, [])
 

@@ -107,7 +107,7 @@ def test_a_connection_to_a_demoted_primary_spends_no_attempt(app, drain, clock, 
 
     handle = app.invoke(workflow)
     drain()
-    assert "lost its transaction" in app.get_execution(handle).obstacle
+    assert "lost its transaction" in app.get_execution(handle).blocked_reason
     drain()
 
     assert (handle.result(0), orders()) == (None, {1: "new"})

@@ -17,7 +17,7 @@ from psycopg.types.json import JsonbLoader
 from sqlalchemy.orm import Session
 
 from durable.db import urls
-from durable.db.database import TransactionLost, step_session
+from durable.db.steps import TransactionLost, step_session
 from durable.errors import ConfigurationError, UsageError
 from durable.runtime.context import Context
 

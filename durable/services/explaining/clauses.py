@@ -132,9 +132,9 @@ class Narrator:
     def _pending(self, row: Row) -> str:
         at, is_due = stamp(row.run_at, self.now), row.ready or row.run_at <= self.now
         outlook = self._outlook(row) if is_due else ""
-        if row.obstacle:
+        if row.blocked_reason:
             again = "is due another try" if is_due else f"is tried again at {at}"
-            return f"is put off because {brief(row.obstacle)}; it {again}{outlook}"
+            return f"is blocked because {brief(row.blocked_reason)}; it {again}{outlook}"
         if row.attempts and row.error and not row.resuming:
             failure = f"{counted(row.attempts, 'failed attempt')}{_in_step(row)}"
             state = f"has been due a retry since {at}" if is_due else f"is backing off until {at}"

@@ -119,9 +119,9 @@ def test_a_payload_cannot_name_a_function_that_is_not_a_task(durable_drain):
     assert "is not a Django task" in app.get_execution(handle).error
 
 
-def test_a_function_that_this_worker_lacks_is_put_off_rather_than_failed(durable_drain):
+def test_a_function_that_this_worker_lacks_is_blocked_rather_than_failed(durable_drain):
     call = app.get_execution(tasks.echo.enqueue("x").id).payload | {"django_task": "notes.new.job"}
     handle = app.invoke("django.tasks:default:default", call)
     durable_drain()
     execution = app.get_execution(handle)
-    assert (execution.status, "notes.new.job" in execution.obstacle) == ("pending", True)
+    assert (execution.status, "notes.new.job" in execution.blocked_reason) == ("pending", True)
