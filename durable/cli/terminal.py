@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _STYLES = {
     "running": "blue",
+    "started": "yellow",
     "waiting": "yellow",
     "completed": "green",
     "failed": "red",

@@ -16,7 +16,7 @@ _WAITS = {StepKind.SLEEP, StepKind.INVOKE_AND_WAIT} | {
 @dataclass
 class Entry:
     label: str
-    state: str  # a step's status, or "queued", "retrying" or "abandoned"
+    state: str  # a step's status, or "queued", "running", "in doubt", "retrying" or "abandoned"
     start: datetime
     end: datetime
     step: Row | None = None
@@ -59,6 +59,9 @@ def _step_entry(step: Row, execution: Row, end: datetime) -> Entry:
     over_at = step.deadline if is_sleep else step.ended_at
     if over_at is not None and not (is_sleep and over_at > end):
         return Entry(step.key, step.status, step.started_at, over_at, step)
+    if step.status == StepStatus.STARTED:
+        state = "running" if execution.status == Status.RUNNING else "in doubt"
+        return Entry(step.key, state, step.started_at, end, step)
     if execution.ended_at:
         return Entry(step.key, "abandoned", step.started_at, end, step)
     return Entry(step.key, StepStatus.WAITING, step.started_at, end, step, step.deadline)

@@ -129,6 +129,7 @@ _this = executions.c.id == parameter("id", sa.Uuid)
 _OVERWRITE = sa.update(executions).where(looked_up(executions.c.id, new_rows.c.id))
 _OVERWRITE = _OVERWRITE.values(invoked_values(executions.c.after_id))
 _RELEASE_KEY = sa.update(executions).where(_this).values(holds_key=sa.null())
+_NOTE_REPLACEMENT = sa.update(executions).where(_this).values(stop_cause=inline(Cause.REPLACED))
 _ENTANGLE = sa.update(executions).where(_this).values(entangled=sa.true())
 _PREDECESSOR = sa.select(executions.c.ended_at, executions.c.after_id).where(_this)
 _LAST_COMPENSATION = (
@@ -162,7 +163,8 @@ def _replace_one(conn: sa.Connection, request: Request) -> Invoked:
         ending = Ending(
             holder.id, Status.FAILED, failure=Failure(SUPERSEDED), cause=Cause.SUPERSEDE
         )
-        end_or_raise(conn, [ending])
+        if not end_or_raise(conn, [ending])[0]:
+            conn.execute(_NOTE_REPLACEMENT, {"p_id": holder.id})
         row = row | {"after_id": _hold_what_is_still_stopping(conn, holder.id)}
     insert_executions(conn, [row])
     return Invoked(row["id"], True)

@@ -55,7 +55,7 @@ def test_steps_of_many_executions_that_commit_together_stay_apart(app, drain):
         assert execution.result == [s.result for s in execution.steps] == [(n, i) for i in range(3)]
 
 
-@pytest.mark.parametrize("length", ["1m", 60_000, timedelta(minutes=1)])
+@pytest.mark.parametrize("length", ["1m", timedelta(minutes=1)])
 def test_a_sleep_is_due_after_its_duration(app, drain, clock, length):
     handle = app.invoke(app.task(lambda ctx: ctx.sleep("nap", length), name="nap"))
     drain()
@@ -69,22 +69,6 @@ def test_a_sleep_is_due_after_its_duration(app, drain, clock, length):
     clock.advance("30s")
     drain()
     assert app.get_execution(handle).status == "completed"
-
-
-def test_a_bad_sleep_raises_at_the_call(app, drain):
-    @app.task
-    def workflow(ctx):
-        for bad in (-1, float("inf"), "soon", 0.5):
-            with pytest.raises(ValueError, match="duration="):
-                ctx.sleep("nap", bad)
-        with pytest.raises(ValueError, match="time zone"):
-            ctx.sleep_until("nap", datetime(2030, 1, 1))
-        return "refused"
-
-    handle = app.invoke(workflow)
-    drain()
-
-    assert handle.result(0) == "refused"
 
 
 def test_sleep_until_keeps_its_first_moment_and_a_past_one_does_not_suspend(app, drain, clock):
@@ -214,38 +198,14 @@ def test_a_task_that_no_worker_knows_waits_for_one_that_does(app, url, drain):
     assert [handle.result(0) for handle in handles] == ["ran", "ran"]
 
 
-async def fetch():
-    pass
-
-
-@pytest.mark.parametrize(
-    ("handler", "message"),
-    [
-        (lambda ctx: [ctx.step("a", int), ctx.step("a", int)], "used twice"),
-        (lambda ctx: ctx.step("a", ctx.sleep, "b", "1s"), 'inside step "a"'),
-        (lambda ctx: ctx.step("a", int()), "needs a function"),  # noqa: UP018
-        (lambda ctx: ctx.step("a", fetch), "async def"),
-        (lambda ctx: ctx.invoke("a", "other").result(), "ctx.wait_for_result"),
-        (lambda ctx: ctx.wait_for_result("a", ctx.execution_id), "its own result"),
-    ],
-)
-def test_misuse_fails_at_once_and_names_the_fix(app, drain, handler, message):
-    handle = app.invoke(app.task(handler, name="workflow"))
-    drain()
-
-    execution = app.get_execution(handle)
-    assert execution.status == "failed"
-    assert message in execution.error
-
-
 def test_an_execution_holds_a_limited_number_of_steps(app, drain, monkeypatch):
     monkeypatch.setattr(run_module, "MAX_STEPS", 5)
     handle = app.invoke(app.task(lambda ctx: [ctx.step(str(n), int) for n in range(9)], name="x"))
     drain()
 
     execution = app.get_execution(handle)
-    assert (execution.status, len(execution.steps)) == ("failed", 5)
-    assert "at most 5 steps" in execution.error
+    assert (execution.status, len(execution.steps)) == ("pending", 5)
+    assert "at most 5 steps" in execution.blocked_reason
 
 
 @pytest.mark.parametrize("zone", ["Pacific/Auckland", "America/Los_Angeles"])

@@ -1,8 +1,10 @@
 """`app.retry` reruns what failed or was cancelled, keeping what had finished."""
 
 import pytest
+import sqlalchemy as sa
 
 from durable import NotRetryable, PermanentError, Retry, StepFailed
+from durable.models import Execution
 
 
 class Supplier:
@@ -152,3 +154,154 @@ def test_a_removed_child_that_may_have_completed_is_not_rerun_unasked(app, drain
     app.retry(handle, from_step="pay")
     drain()
     assert supplier.calls == ["charge", "charge"]
+
+
+@pytest.fixture
+def shop(app, supplier):
+    """A child that charges, sleeps for its payload, and ships. Refunds have their own queue."""
+    app.task(lambda ctx, what: supplier.call("refund"), name="refund", queue="refunds")
+
+    @app.task
+    def order(ctx, nap):
+        ctx.step("charge", supplier.call, "charge", compensate="refund")
+        ctx.sleep("nap", nap)
+        return ctx.step("ship", supplier.call, "flaky" if nap == 0 else "ship")
+
+    return order
+
+
+def test_a_step_is_not_forgotten_while_its_effect_stands(app, drain, supplier, shop):
+    handle = app.invoke(shop, 0)
+    drain(queues="default")
+    with pytest.raises(NotRetryable, match="'charge' would take effect a second time"):
+        app.retry(handle, from_step="charge")
+    drain()
+
+    assert supplier.calls == ["charge", "flaky", "refund"]
+
+
+@pytest.mark.parametrize(("nap", "why"), [("1s", "has completed"), ("1d", "both would run")])
+def test_nor_is_one_whose_child_stands(app, drain, clock, supplier, shop, nap, why):
+    @app.task
+    def parent(ctx):
+        ctx.invoke("child", shop, nap)
+        raise PermanentError
+
+    handle = app.invoke(parent)
+    drain()
+    clock.advance("1m")
+    drain()
+
+    with pytest.raises(NotRetryable, match=why):
+        app.retry(handle, from_step="child")
+
+
+def test_a_child_that_was_replaced_gives_up_its_key_and_stays_ended(app, drain, supplier, shop):
+    parent = app.task(lambda ctx: ctx.invoke_and_wait("a", shop, 0, dedupe_key="k"), name="parent")
+    handle = app.invoke(parent)
+    drain(queues="default")
+    [first] = app.list_executions(task=shop)
+    supplier.is_up = True
+    app.retry(handle, from_step="a")
+    with pytest.raises(NotRetryable, match="superseded"):
+        app.retry(first)
+    drain()
+
+    assert (handle.result(0), supplier.calls.count("refund")) == ("flaky", 1)
+
+
+def gathering(app, shop, naps, wait=lambda ctx, children: ctx.wait_for_all("all", children)):
+    @app.task
+    def parent(ctx):
+        return wait(ctx, ctx.invoke_many("children", shop, naps, cancel_with_parent=True))
+
+    return app.invoke(parent)
+
+
+def test_a_wait_that_is_still_open_gets_the_outcome_of_a_retry(app, drain, clock, supplier, shop):
+    handle = gathering(app, shop, [0, "1h"])
+    drain(queues="default")
+    supplier.is_up = True
+    app.retry(app.list_executions(status="failed")[0])
+    drain()
+    clock.advance("1h")
+    drain()
+
+    assert (handle.result(0), "refund" in supplier.calls) == (["flaky", "ship"], False)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda ctx, children: ctx.wait_for_all("w", children)[0],
+        lambda ctx, children: ctx.wait_for_result("w", children[0]),
+        lambda ctx, children: ctx.wait_for_any("w", {"first": children[0]}).result(),
+    ],
+)
+def test_a_linked_child_that_failed_its_parent_runs_again(app, drain, supplier, shop, wait):
+    handle = gathering(app, shop, [0], wait)
+    drain(queues="default")
+    supplier.is_up = True
+    app.retry(handle)
+    drain()
+
+    assert (handle.result(0), supplier.calls) == ("flaky", ["charge", "flaky", "flaky"])
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_parent_does_not_go_on_without_a_child_that_it_cancelled(
+    app, engine, drain, shop, is_removed
+):
+    handle = gathering(app, shop, ["1d"], lambda ctx, children: ctx.sleep("nap", "1h"))
+    drain()
+    app.cancel(handle)
+    drain()
+    [child] = app.list_executions(task=shop)
+    if is_removed:
+        with engine.begin() as conn:
+            conn.execute(sa.delete(Execution).filter_by(id=child.id))
+
+    with pytest.raises(NotRetryable, match=f"child .*{child.id}"):
+        app.retry(handle)
+    assert app.get_execution(handle).status == "cancelled"
+
+
+def test_one_whose_key_was_taken_is_refused_by_its_holders_name(app, drain, shop):
+    first = app.invoke(shop, "1d", dedupe_key="k")
+    app.cancel(first)
+    second = app.invoke(shop, "1s", dedupe_key="k", supersede=True)
+
+    with pytest.raises(NotRetryable, match=str(second)):
+        app.retry(first)
+
+
+def test_a_cancel_keeps_the_failure_that_was_being_retried(app, drain, clock):
+    child = app.task(
+        lambda ctx: ctx.step("call", lambda: 1 / 0), name="child", retry=Retry(delay="1h")
+    )
+    app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("a", child, timeout="1m"), name="parent"))
+    drain()
+    clock.advance("1m")
+    drain()
+
+    [ended] = app.list_executions(task=child)
+    assert (ended.status, ended.error) == ("cancelled", "Cancelled: parent timed out")
+    assert (ended.step_key, ended.error_type) == ("call", "ZeroDivisionError")
+    assert ended.last_error in ended.traceback
+    assert 'had been failing in step "call": ZeroDivisionError' in app.explain(ended)
+
+
+def test_a_step_that_ends_after_a_cancel_is_not_taken_for_the_failure(app, drain, clock, supplier):
+    def call(ctx):
+        supplier.call("charge")
+        assert ctx.attempt > 1
+        return app.cancel(ctx.execution_id)
+
+    handle = app.invoke(app.task(lambda ctx: ctx.step("charge", call, ctx), name="workflow"))
+    drain()
+    clock.advance("1m")
+    drain()
+    app.retry(handle)
+    drain()
+
+    assert (handle.result(0), supplier.calls) == (True, ["charge", "charge"])

@@ -1,13 +1,13 @@
 """Cancellation, and how it and failures spread to linked children."""
 
 import threading
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 import pytest
 
 from durable import ExecutionCancelled, ExecutionNotFound, PermanentError, WaitTimeout
 from durable.services.fencing import Verdict
-from tests.support.barriers import eventually
+from tests.support.barriers import PATIENCE, eventually
 
 
 def fate(app, execution):
@@ -236,3 +236,36 @@ def test_one_batch_fails_a_parent_and_settles_its_children(app, puppeteer, paren
     assert [fate(app, c) for c in (sleeps, retries, suspends)] == [("cancelled", "boom")] * 3
     assert [fate(app, c) for c in (completes, completes_with_a_child)] == [("completed", None)] * 2
     assert (fate(app, parent), fate(app, grandchild)) == (("failed", "boom"), ("running", None))
+
+
+def test_cancelling_an_unknown_execution_raises_in_a_handler_too(app, drain):
+    @app.task
+    def workflow(ctx):
+        with pytest.raises(ExecutionNotFound):
+            ctx.cancel("stop", UUID(int=7))
+        return "raised"
+
+    handle = app.invoke(workflow)
+    drain()
+
+    assert handle.result(0) == "raised"
+
+
+def test_a_batch_hears_once_all_its_members_are_cancelled(app, start_worker, gate):
+    heard = []
+
+    @app.batch_task(size=2, wait="1h")
+    def send(ctx, addresses):
+        for member in ctx.members:
+            heard.append(ctx.cancel_event.is_set())
+            app.cancel(member.execution_id)
+            member.cancel_event.wait(PATIENCE)
+        heard.append(ctx.cancel_event.wait(PATIENCE))
+        gate.pass_through()
+
+    app.invoke_many(send, ["a", "b"])
+    start_worker()
+    gate.await_arrival()
+    gate.open()
+
+    assert heard == [False, False, True]

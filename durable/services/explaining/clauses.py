@@ -7,7 +7,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Role, Status, StepKind
+from durable.models import Role, Status, StepKind, StepStatus
 from durable.services import receiving, sql
 from durable.services.explaining.holds import why_held
 from durable.services.explaining.wording import brief, quoted, worker_name
@@ -33,6 +33,9 @@ _BRANCHES = (
     .add_columns(_s.match)
     .where(_s.execution_id == parameter("id", sa.Uuid), _s.wait_key == parameter("key"))
     .order_by(_s.key, _s.source_id)
+)
+_IN_DOUBT = sa.select(steps.c.key).where(
+    steps.c.execution_id == parameter("id", sa.Uuid), steps.c.status == StepStatus.STARTED
 )
 
 
@@ -75,6 +78,9 @@ class Narrator:
             tries = f" after {row.attempts} attempts" if row.attempts > 1 else ""
             text = f"failed{_in_step(row)} at {at}{tries}"
         text += f": {brief(row.error or 'no reason')}"
+        if row.last_error:
+            where = _in_step(row) if row.status == Status.CANCELLED else ""
+            text += f" (it had been failing{where}: {brief(row.last_error)})"
         if following and following.role == Role.COMPENSATION and following.parent_id == row.id:
             return Clause(f"{text}; undoing it falls to {_named(following)}", leads_on=True)
         return Clause(text)
@@ -83,7 +89,9 @@ class Narrator:
         owner = next((worker for worker in self._workers if worker.id == row.worker_id), None)
         if owner and owner.alive:
             text = f"is running in {worker_name(owner)}"
-            if row.stop_status:
+            if row.last_try:
+                text += f", {self._last_try(row)}"
+            elif row.stop_status:
                 text += f", and stops at its next ctx call: {brief(row.error or 'no reason')}"
             return text
         name = worker_name(owner) if owner else f"worker {row.worker_id}"
@@ -132,6 +140,8 @@ class Narrator:
     def _pending(self, row: Row) -> str:
         at, is_due = stamp(row.run_at, self.now), row.ready or row.run_at <= self.now
         outlook = self._outlook(row) if is_due else ""
+        if row.last_try:
+            return f"has been due to run since {at}, {self._last_try(row)}{outlook}"
         if row.blocked_reason:
             again = "is due another try" if is_due else f"is tried again at {at}"
             return f"is blocked because {brief(row.blocked_reason)}; it {again}{outlook}"
@@ -139,11 +149,21 @@ class Narrator:
             failure = f"{counted(row.attempts, 'failed attempt')}{_in_step(row)}"
             state = f"has been due a retry since {at}" if is_due else f"is backing off until {at}"
             return f"{state} after {failure} ({brief(row.error)}){outlook}"
+        if row.reruns and row.error:
+            lost = f"{counted(row.reruns, 'lost transaction')}{_in_step(row)} ({brief(row.error)})"
+            return (
+                f"{'has been' if is_due else 'is'} due to run again at {at} after {lost}{outlook}"
+            )
         verb = "resume" if row.runs else "start"
         if not is_due:
             return f"is due to {verb} at {at}"
         lost = f" after losing {counted(row.losses, 'worker')}" if row.losses else ""
         return f"has been due to {verb} since {at}{lost}{outlook}"
+
+    def _last_try(self, row: Row) -> str:
+        key = self._conn.scalar(_IN_DOUBT, {"p_id": row.id})
+        to = f"only to learn whether step {quoted(key)} took effect" if key else "only to stop"
+        return f"{to}, and then ends as {row.stop_status} ({brief(row.error or 'no reason')})"
 
     def _outlook(self, row: Row) -> str:
         reason = why_held(self._conn, row, self._workers, self.now)
