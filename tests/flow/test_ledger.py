@@ -33,13 +33,19 @@ ROWS = sa.text("""
 """)
 
 leaves = st.sampled_from([*["charge", "fail once", "nap"] * 4, "unstorable"])
-leaf_plans = st.lists(leaves, min_size=1, max_size=3)
+# The usual shapes are drawn more often: one that is undone when cancelled, and one that fails.
+leaf_plans = st.sampled_from(
+    [["charge", "nap"], ["fail once"], ["charge", "fail once"]]
+) | st.lists(leaves, min_size=1, max_size=3)
 
 
 def plans(children):
-    ways = st.sampled_from(["await", "await briefly", "gather", "gather", "result", "spawn"])
+    ways = st.sampled_from(["await", "await briefly", "gather", "result", "spawn"])
     family = st.tuples(ways, st.lists(children, min_size=2, max_size=2))
-    return st.lists(leaves | family, min_size=1, max_size=3)
+    family_first = st.builds(
+        lambda first, rest: [first, *rest], family, st.lists(leaves, max_size=2)
+    )
+    return family_first | st.lists(leaves | family, min_size=1, max_size=3)
 
 
 trees = plans(leaf_plans) | plans(leaf_plans | plans(leaf_plans))

@@ -7,11 +7,12 @@ import pytest
 import sqlalchemy as sa
 from psycopg.errors import SerializationFailure
 
-from durable import Durable, services
+from durable import Durable, ExecutionBusy, services
 from durable.db.urls import parse_url
 from durable.models import Execution, StepKind
 from durable.services import delivering, registering
 from durable.services.cancelling import cancellation
+from durable.services.contention import PATIENCE
 from durable.services.ending import end
 from durable.services.fencing import Verdict
 from durable.services.recording import StoredStep
@@ -350,3 +351,50 @@ def test_a_waiter_wakes_when_its_target_is_timed_out_in_the_same_batch(puppeteer
     puppeteer.settle(waiter.suspension())
 
     assert (state(child), state(waiter)) == ("cancelled", "pending")
+
+
+def test_a_retry_against_the_look_of_a_parent_that_holds_the_failure(app, race, puppeteer):
+    def set_up():
+        parent = puppeteer.running()
+        failing, slow = parent.running_child(), parent.running_child()
+        gathering = {"kind": StepKind.WAIT_FOR_ALL}
+        parent.prepare_to_suspend(failing, slow, **gathering)
+        puppeteer.settle(failing.failure())
+        puppeteer.settle(slow.completion())
+        waits = Waits(puppeteer, parent, failing, slow, **gathering)
+
+        def retry():
+            try:
+                with puppeteer.engine.connect().execution_options(**{PATIENCE: 0}) as conn:
+                    services.retry(conn, failing.id)
+                    conn.commit()
+            except ExecutionBusy:
+                return Verdict.BUSY
+
+        def check():
+            held = [each.status for each in app.get_execution(parent.id).subscriptions]
+            assert waits.is_decided or sorted(held, key=str) == [None, "completed"]
+
+        return waits, [retry], check
+
+    race(set_up)
+
+
+def test_a_start_mark_against_a_cancel(app, race, puppeteer, cancels):
+    def set_up():
+        payer, verdicts = puppeteer.running(), []
+        mark = payer.step("charge", status="started", compensate="refund")
+
+        def marks():
+            verdicts.append(payer.save(mark))
+            return verdicts[-1]
+
+        def check():
+            puppeteer.settle(payer.backoff())
+            execution = app.get_execution(payer.id)
+            may_have_charged = verdicts[-1] is Verdict.OK
+            assert (execution.last_try, len(execution.steps)) == (may_have_charged,) * 2
+
+        return [marks], cancels(payer), check
+
+    race(set_up)
