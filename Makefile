@@ -37,7 +37,7 @@ bench: bench-venv ## Measure durable beside its peers
 lint-bench: dev-venv bench-venv ## Check the benchmarks' types, which needs the peers
 	$(VENV)/bin/mypy --python-executable $(BENCH_VENV)/bin/python --cache-dir $(BENCH_VENV)/mypy benchmarks
 
-matrix: ## Run the tests on the oldest and the newest supported versions
+matrix: ## Run the tests from the lowest declared versions to the newest
 	@scripts/test-tools
 	scripts/matrix -n $(JOBS) $(ARGS)
 
