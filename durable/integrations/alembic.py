@@ -1,10 +1,11 @@
-"""Our schema as part of a host's own Alembic history."""
+"""Our schema in a host's own Alembic history. Importing this hides it from autogenerate."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import sqlalchemy as sa
 from alembic import context, op
+from alembic.autogenerate.api import AutogenContext
 from alembic.util import CommandError
 
 from durable.db import migrations
@@ -43,6 +44,25 @@ def name_filter(schema: str) -> NameFilter:
 
 
 include_name = name_filter(SCHEMA)
+
+
+_run_hosts_filters = AutogenContext.run_name_filters
+
+
+def _run_name_filters(
+    self: AutogenContext, name: str | None, type_: Any, parent_names: Any
+) -> bool:
+    """Hides our tables, in any schema that has our version table, unless the host declares them."""
+    if type_ == "table" and name in _TABLES:
+        schema = parent_names["schema_name"]
+        is_declared = (f"{schema}.{name}" if schema else name) in self.table_key_to_table
+        if not is_declared and self.inspector.has_table(VERSION_TABLE, schema):
+            return False
+    return _run_hosts_filters(self, name, type_, parent_names)
+
+
+# Alembic takes filters only from env.py. Its comparators run after it has logged each "removal".
+AutogenContext.run_name_filters = _run_name_filters  # type: ignore[method-assign]
 
 
 def _hosts_connection() -> sa.Connection:
