@@ -11,6 +11,7 @@ from durable.errors import DurableError
 from durable.models import SCHEMA, Base
 from durable.models.settings import VERSION_TABLE
 from durable.services.contention import apply_settings
+from durable.services.joining import require_utf8
 
 schema = context.get_x_argument(as_dictionary=True).get("schema", SCHEMA)
 
@@ -32,6 +33,7 @@ if context.is_offline_mode():
 try:
     pool = Database(schema=schema).new_pool(size=1, bounds=Bounds.for_migrations())
     with pool.transaction() as conn:
+        require_utf8(conn)
         prepare(conn, schema)
         apply_settings(conn, {"lock_timeout": LOCK_TIMEOUT})
         run(connection=conn)

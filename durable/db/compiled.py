@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-import psycopg
 import sqlalchemy as sa
-from psycopg.rows import tuple_row
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from durable.db.sockets import Raw
 from durable.models import SCHEMA
+from durable.services.cursors import RawCursor
 
 _DIALECT = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
@@ -32,7 +31,7 @@ class Compiled:
 
     def run(self, raw: Raw, parameters: Mapping[str, Any]) -> Rows:
         values = [parameters.get(name, default) for name, default in self._defaults]
-        cursor = psycopg.RawCursor(raw, row_factory=tuple_row).execute(self._text, values)
+        cursor = RawCursor(raw).execute(self._text, values)
         return Rows(() if cursor.rownumber is None else cursor.fetchall())
 
 

@@ -4,24 +4,22 @@ import os
 import re
 import threading
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
 
-import psycopg
 import sqlalchemy as sa
 
 from durable.db import urls
 from durable.db.bell import Bell
+from durable.db.connecting import Connector
 from durable.db.pool import Bounds, Pool, look_after
-from durable.db.sockets import NETWORK_BOUNDS, Raw, ReplyBound
-from durable.errors import ConfigurationError, DatabaseUnavailable
+from durable.db.sockets import Raw, network_bounds
+from durable.errors import ConfigurationError
 from durable.models import SCHEMA
 from durable.services.joining import check_schema, require_psycopg
 
 Source = sa.Engine | sa.URL | str | Callable[[], sa.Engine | sa.URL | str] | None
 
-_connecting_for_us: ContextVar[bool] = ContextVar("connecting_for_us", default=False)
 _databases: "WeakSet[Database]" = WeakSet()
 
 
@@ -40,7 +38,7 @@ class Database:
         self.schema = schema_name(schema)
         self._source = source if source is None or callable(source) else _checked(source)
         self._lock = threading.Lock()
-        self._engine: sa.Engine | None = None
+        self._connector: Connector | None = None
         self._owns_engine = self._schema_is_checked = False
         self._pool = self.new_pool(size=5, overflow=15)
         self.bell = Bell(self._pool, self.schema)
@@ -49,15 +47,7 @@ class Database:
     @property
     def engine(self) -> sa.Engine:
         """The host's engine, or one made from the URL. Users' own statements run on it."""
-        with self._lock:
-            if self._engine is None:
-                source = self._source() if callable(self._source) else self._source
-                given = urls.url_from_environment() if source is None else _checked(source)
-                self._owns_engine = isinstance(given, sa.URL)
-                self._engine = given if isinstance(given, sa.Engine) else _create_engine(given)
-                if not sa.event.contains(self._engine, "do_connect", _bound_our_connection):
-                    sa.event.listen(self._engine, "do_connect", _bound_our_connection)
-            return self._engine
+        return self._resolved().engine
 
     @property
     def pool(self) -> Pool:
@@ -76,29 +66,24 @@ class Database:
 
     def connect(self) -> Raw:
         """A new connection, made just as the host's are, that takes no place in its pool."""
-        engine = self.engine
-        reset = _connecting_for_us.set(True)
-        try:
-            lent = engine.pool.recreate().connect()
-        except psycopg.Error as error:
-            why = urls.without_password(" ".join(str(error).split()), engine.url)
-            raise DatabaseUnavailable(
-                f"cannot connect to PostgreSQL at {urls.describe(engine.url)}. Check the database "
-                f"URL, and that the server is running. It said: {why}"
-            ) from None
-        finally:
-            _connecting_for_us.reset(reset)
-        raw: Any = lent.dbapi_connection
-        lent.detach()
-        raw.commit()  # whatever the host's connect hooks have set
-        return raw  # type: ignore[no-any-return]
+        return self._resolved().connect()
 
     def close(self) -> None:
         """Close idle connections. A later call opens new ones."""
         self.bell.close()
         self._pool.close()
-        if self._engine and self._owns_engine:
-            self._engine.dispose()
+        if self._connector and self._owns_engine:
+            self._connector.engine.dispose()
+
+    def _resolved(self) -> Connector:
+        with self._lock:
+            if self._connector is None:
+                source = self._source() if callable(self._source) else self._source
+                given = urls.url_from_environment() if source is None else _checked(source)
+                self._owns_engine = isinstance(given, sa.URL)
+                engine = given if isinstance(given, sa.Engine) else _create_engine(given)
+                self._connector = Connector(engine)
+            return self._connector
 
 
 def _checked(source: object) -> sa.Engine | sa.URL:
@@ -114,7 +99,7 @@ def _checked(source: object) -> sa.Engine | sa.URL:
 
 
 def _create_engine(url: sa.URL) -> sa.Engine:
-    unset = {name: value for name, value in NETWORK_BOUNDS.items() if name not in url.query}
+    unset = {name: value for name, value in network_bounds().items() if name not in url.query}
     try:
         engine = sa.create_engine(
             url, connect_args=unset, pool_size=8, max_overflow=24, hide_parameters=True
@@ -125,22 +110,12 @@ def _create_engine(url: sa.URL) -> sa.Engine:
     return look_after(engine)
 
 
-def _bound_our_connection(
-    dialect: sa.Dialect, record: object, args: list[Any], params: dict[str, Any]
-) -> Any:
-    if not _connecting_for_us.get():
-        return None
-    raw: Any = dialect.connect(*args, **(NETWORK_BOUNDS | params))
-    ReplyBound.set(raw, NETWORK_BOUNDS["connect_timeout"])
-    return raw
-
-
 def _reset_after_fork() -> None:
     for database in _databases:
         database._lock = threading.Lock()
         database.bell = Bell(database._pool, database.schema)
-        if database._engine:  # even a host's: transactional steps and `session=` run on it
-            database._engine.dispose(close=False)
+        if database._connector:  # even a host's: transactional steps and `session=` run on it
+            database._connector.engine.dispose(close=False)
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)

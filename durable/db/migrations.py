@@ -16,6 +16,7 @@ from durable.errors import SchemaError
 from durable.models import SCHEMA
 from durable.models.settings import VERSION_TABLE
 from durable.services.contention import local_settings
+from durable.services.joining import require_utf8
 
 # Everything queues behind a migration that waits for a lock, so it gives up soon.
 LOCK_TIMEOUT = "5s"
@@ -44,6 +45,7 @@ def upgrade(conn: sa.Connection, revision: str = "head", *, schema: str = SCHEMA
     target = known[-1] if revision == "head" else _one_of(known, revision)
 
     def plan(reached: str) -> list[str]:
+        require_utf8(conn)
         # Revisions are numbered, so a schema newer than this release needs no step.
         return [each for each in known if reached < each <= target]
 

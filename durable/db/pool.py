@@ -22,7 +22,21 @@ from durable.services.joining import OWN, behind_pooler
 _GRACE = 2.0  # seconds for the server's own timeout to reach us
 _REPLAN_EVERY = 3.0
 _BACKEND_PID = str(sa.select(sa.func.pg_backend_pid()))
+_LONGEST_TIMEOUT = 2**31 - 1  # milliseconds, or nearly 25 days
+# How results are written as text, whatever the server, the role or the URL prefers.
+_FORMATS = {
+    "client_encoding": "UTF8",
+    "TimeZone": "UTC",
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "1",
+}
 _engines: WeakSet[sa.Engine] = WeakSet()
+
+
+def timeout_setting(seconds: float) -> str:
+    """The nearest value that PostgreSQL takes for a timeout. To it, 0 means none."""
+    return str(round(min(max(seconds * 1000, 1), _LONGEST_TIMEOUT)))
 
 
 class Bounds(NamedTuple):
@@ -38,8 +52,8 @@ class Bounds(NamedTuple):
 
     def settings(self) -> dict[str, str]:
         return {
-            "statement_timeout": str(max(round(self.statement * 1000), 1)),
-            "idle_in_transaction_session_timeout": str(max(round(self.idle * 1000), 1)),
+            "statement_timeout": timeout_setting(self.statement),
+            "idle_in_transaction_session_timeout": timeout_setting(self.idle),
         }
 
 
@@ -104,7 +118,7 @@ class Pool:
         hot: bool = False,
     ) -> None:
         self._schema, self._bounds, self._hot = schema, bounds, hot
-        self._settings = bounds.settings()
+        self._settings = _FORMATS | bounds.settings()
         if hot:
             self._settings |= INDEX_PLANS | {"plan_cache_mode": "force_generic_plan"}
         options: dict[str, Any] = {OWN: True, PATIENCE: 30.0}

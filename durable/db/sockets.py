@@ -23,6 +23,12 @@ NETWORK_BOUNDS = {
 }
 
 
+def network_bounds() -> dict[str, int]:
+    """Those that the environment leaves open. libpq has a variable for only one of them."""
+    given = {"connect_timeout"} if os.environ.get("PGCONNECT_TIMEOUT") else set()
+    return {name: value for name, value in NETWORK_BOUNDS.items() if name not in given}
+
+
 class NoReply(psycopg.OperationalError):
     """We hung up on a silent server."""
 

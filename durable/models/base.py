@@ -1,6 +1,6 @@
 """The declarative base, and the column types that the models share."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, ClassVar
 
@@ -58,9 +58,22 @@ class TextEnum(TypeDecorator[Any]):
         return self.enum._value2member_map_.get(value, value)
 
 
+class UtcDateTime(TypeDecorator[datetime]):
+    """Read in UTC. Python compares two times in the same zone by their wall clocks."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def coerce_compared_value(self, op: Any, value: Any) -> Any:
+        return self.impl_instance.coerce_compared_value(op, value)  # a timedelta is an interval
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.astimezone(UTC)
+
+
 # Byte order: cheaper to compare than a locale's, and it cannot change under an index.
 Name = sa.Text(collation="C")
-Timestamp = sa.DateTime(timezone=True)
+Timestamp = UtcDateTime()
 
 
 class Base(DeclarativeBase):

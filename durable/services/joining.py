@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,12 +14,17 @@ from sqlalchemy.orm import Session, scoped_session
 from durable.errors import ConfigurationError, SchemaError
 from durable.models import SCHEMA, Execution
 from durable.models.settings import REVISION, VERSION_TABLE
-from durable.services.sql import settings
+from durable.services.contention import apply_settings
+from durable.services.cursors import binary_cursor
+from durable.services.sql import inline, settings
 
 SessionLike = Session | scoped_session[Any] | sa.Connection
 
 OWN = "durable_own"  # an execution option: the connection is ours, and is set up already
 _versions = sa.Table(VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.Text), schema=SCHEMA)
+# A Session that routes is asked where it would send this, so that it names the primary.
+_A_WRITE = {"mapper": sa.inspect(Execution), "clause": sa.update(Execution)}
+_STREAMING = ("stream_results", "yield_per")  # a server-side cursor takes only a plain SELECT
 # For each engine: the schemas found in order, and whether it connects through a pooler.
 _checked: WeakKeyDictionary[sa.Engine, dict[str, bool]] = WeakKeyDictionary()
 
@@ -30,7 +36,21 @@ def connection_of(session: SessionLike) -> sa.Connection:
         raise ConfigurationError(
             f"session= takes a SQLAlchemy Session or Connection, not {type(session).__name__}"
         )
-    return session.connection(bind_arguments={"mapper": Execution})
+    try:
+        return session.connection(bind_arguments=dict(_A_WRITE))
+    except sa.exc.UnboundExecutionError:
+        return session.connection(bind_arguments={"bind": _only_bind(session)})
+
+
+def _only_bind(session: Session | scoped_session[Any]) -> sa.Engine | sa.Connection:
+    held = vars(session() if isinstance(session, scoped_session) else session)
+    binds = set(held.get("binds", held.get("_Session__binds", {})).values())  # private before 2.1
+    if len(binds) != 1:
+        raise ConfigurationError(
+            "this Session does not say which engine has durable's tables: "
+            "add `durable.models.Base: engine` to its binds="
+        )
+    return binds.pop()  # type: ignore[no-any-return]
 
 
 def require_psycopg(dialect: sa.Dialect) -> None:
@@ -40,6 +60,15 @@ def require_psycopg(dialect: sa.Dialect) -> None:
         raise ConfigurationError(
             f"durable needs the synchronous psycopg 3 driver, and this engine uses "
             f"{dialect.driver}: create it with a URL that starts postgresql+psycopg://"
+        )
+
+
+def require_utf8(conn: sa.Connection) -> None:
+    encoding = conn.scalar(sa.select(sa.func.current_setting(inline("server_encoding"))))
+    if encoding != "UTF8":
+        raise ConfigurationError(
+            f"the database's encoding is {encoding}, and durable needs UTF8 to store any text: "
+            "use a database made with CREATE DATABASE ... ENCODING 'UTF8' TEMPLATE template0"
         )
 
 
@@ -57,7 +86,8 @@ def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Conne
         yield conn
         return
     require_psycopg(conn.dialect)
-    raw: Any = conn.connection.dbapi_connection
+    lent: Any = conn.connection.dbapi_connection
+    raw = lent.connection  # psycopg's own, even if `lent` wraps it
     theirs = options.get("schema_translate_map")
     schema = schema or (theirs or {}).get(SCHEMA, SCHEMA)
     with ExitStack() as undo:
@@ -65,8 +95,17 @@ def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Conne
             # Replaced, not merged: a cached statement needs a map of the same shape each time.
             conn.execution_options(schema_translate_map={SCHEMA: schema})
             undo.callback(conn.execution_options, schema_translate_map=theirs)
+        if streaming := {name: options[name] for name in _STREAMING if options.get(name)}:
+            conn.execution_options(**dict.fromkeys(streaming))
+            undo.callback(conn.execution_options, **streaming)
+        if "cursor" not in vars(lent):
+            lent.cursor = partial(binary_cursor, raw)
+            undo.callback(delattr, lent, "cursor")
         if raw.autocommit and raw.info.transaction_status == TransactionStatus.IDLE:
             undo.enter_context(raw.transaction())  # or our locks would last one statement
+        if (encoding := raw.pgconn.parameter_status(b"client_encoding")) != b"UTF8":
+            apply_settings(conn, {"client_encoding": "UTF8"})
+            undo.callback(_restore_encoding, conn, raw, encoding.decode())
         known = _checked.setdefault(conn.engine, {})
         if schema not in known:
             check_schema(conn, schema)
@@ -77,8 +116,14 @@ def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Conne
         yield conn
 
 
+def _restore_encoding(conn: sa.Connection, raw: psycopg.Connection[Any], encoding: str) -> None:
+    if raw.info.transaction_status == TransactionStatus.INTRANS:  # or else the rollback does it
+        apply_settings(conn, {"client_encoding": encoding})
+
+
 def check_schema(conn: sa.Connection, schema: str) -> None:
     """Refuse a schema that this release cannot use, without aborting the transaction."""
+    require_utf8(conn)
     table = sa.func.format("%I.%I", sa.cast(schema, sa.Text), sa.cast(VERSION_TABLE, sa.Text))
     command = "durable migrate" + (f" --schema {schema}" if schema != SCHEMA else "")
     installed = conn.scalar(sa.select(sa.func.to_regclass(table).is_not(None)))
