@@ -1,10 +1,11 @@
 """Opening connections as the host's engine does, without ever keeping one of the host's."""
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 import psycopg
 import sqlalchemy as sa
@@ -22,58 +23,82 @@ _BAD_PARAMETER = re.compile(
     r"invalid (connection option|integer value|port number|\S+ value)|bad value for"
     r"|could not match \d+ (port numbers|host names)"
 )
+_SHARING_POOLS = (sa.StaticPool, sa.SingletonThreadPool)
 
+_create_afresh: WeakSet[sa.Dialect] = WeakSet()  # of engines seen to open a connection each time
 _connecting_for_us: ContextVar[bool] = ContextVar("connecting_for_us", default=False)
 
 
-class Connector:
-    """Its connections pass through the engine's hooks, and take no place in the engine's pool."""
+def add_hook(engine: sa.Engine) -> sa.Engine:
+    """Ready an engine for `connect_like`. Its own connections are made as before."""
+    if not sa.event.contains(engine, "do_connect", _connect_with_bounds):
+        sa.event.listen(engine, "do_connect", _connect_with_bounds)
+    return engine
 
-    def __init__(self, engine: sa.Engine) -> None:
-        self.engine = engine
-        self._creates_afresh = False
-        if not sa.event.contains(engine, "do_connect", _connect_with_bounds):
-            sa.event.listen(engine, "do_connect", _connect_with_bounds)
 
-    def connect(self) -> Raw:
-        reset = _connecting_for_us.set(True)
+def connect_like(engine: sa.Engine) -> Raw:
+    """A connection of ours. It passes through the engine's hooks, but is not in its pool."""
+    reset = _connecting_for_us.set(True)
+    try:
+        lent = _pool_apart(engine).connect()
+        raw: Any = lent.dbapi_connection
+        lent.detach()
+        ReplyBound.set(raw, _HOOK_REPLY)
+        raw.commit()  # whatever the host's connect hooks have set
+    except DurableError:
+        raise
+    except Exception as error:  # a hook that fetches a token may fail in any way
+        raise _explained(error, engine.url) from None
+    finally:
+        _connecting_for_us.reset(reset)
+    raw.cursor_factory, raw.row_factory = Cursor, tuple_row
+    return raw  # type: ignore[no-any-return]
+
+
+@contextmanager
+def exclusive_connection(engine: sa.Engine) -> Iterator[sa.Connection]:
+    """One of the engine's own, on which nobody else can commit or roll back meanwhile."""
+    with ExitStack() as stack:
+        pool = engine.pool
+        if isinstance(pool, _SHARING_POOLS) and engine.driver == "psycopg":
+            pool = _pool_apart(engine)
+            stack.callback(pool.dispose)
         try:
-            return self._open()
+            conn = (
+                engine.connect() if pool is engine.pool else sa.Connection(engine, pool.connect())
+            )
         except DurableError:
             raise
-        except Exception as error:  # a hook that fetches a token may fail in any way
-            raise _explained(error, self.engine.url) from None
-        finally:
-            _connecting_for_us.reset(reset)
+        except Exception as error:
+            raise _explained(error, engine.url) from error
+        with conn:
+            yield conn
 
-    def _open(self) -> Raw:
-        pool: Any = self.engine.pool.recreate()
-        create = pool._invoke_creator
-        pool._creator = lambda record: self._unshared(lambda: create(record))
-        lent = pool.connect()
-        raw: Raw = lent.dbapi_connection
-        lent.detach()
-        raw.commit()  # whatever the host's connect hooks have set
-        raw.cursor_factory, raw.row_factory = Cursor, tuple_row
-        return raw
 
-    def _unshared(self, create: Callable[[], Any]) -> Raw:
-        """A `creator=` may hand out a connection that lives on in the host. That one is copied."""
-        raw: Raw = create()
+def _pool_apart(engine: sa.Engine) -> sa.Pool:
+    """An empty pool like the engine's, which never holds a connection that the host has too."""
+    pool: Any = engine.pool.recreate()
+    create = pool._invoke_creator
+
+    def create_unshared(record: Any) -> Any:
+        raw: Any = create(record)
         if isinstance(raw.wait, ReplyBound):  # `_connect_with_bounds` has just opened it
             return raw
+        # A `creator=` or a hook may lend from a pool of its own, or have only one connection.
         if give_back := _way_back(raw):
             try:
                 return _copy_of(raw)
             finally:
                 give_back()
-        if not self._creates_afresh:
-            if (second := create()) is raw:
+        if engine.dialect not in _create_afresh:
+            if (second := create(record)) is raw:
                 return _copy_of(raw)
             second.close()
-            self._creates_afresh = True
-        ReplyBound.set(raw, _HOOK_REPLY)
+            _create_afresh.add(engine.dialect)
         return raw
+
+    pool._creator = create_unshared
+    return pool  # type: ignore[no-any-return]
 
 
 def _way_back(raw: Any) -> Callable[[], object] | None:
@@ -94,9 +119,8 @@ def _copy_of(theirs: Raw) -> Raw:
     login = theirs.info.get_parameters() | {"password": theirs.info.password}
     params: dict[str, Any] = network_bounds() | login | _ENCODING
     with ExitStack() as on_error:
-        raw = psycopg.connect(**params)
+        raw = psycopg.connect(context=theirs.adapters, **params)
         on_error.callback(raw.close)
-        ReplyBound.set(raw, _HOOK_REPLY)
         raw.execute("SELECT set_config('role', %s, false)", [role])
         raw.commit()
         on_error.pop_all()

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from durable.db import urls
 from durable.db.bell import Bell
-from durable.db.connecting import Connector
+from durable.db.connecting import add_hook, connect_like
 from durable.db.pool import Bounds, Pool, look_after
 from durable.db.sockets import Raw, network_bounds
 from durable.errors import ConfigurationError
@@ -38,7 +38,7 @@ class Database:
         self.schema = schema_name(schema)
         self._source = source if source is None or callable(source) else _checked(source)
         self._lock = threading.Lock()
-        self._connector: Connector | None = None
+        self._engine: sa.Engine | None = None
         self._owns_engine = self._schema_is_checked = False
         self._pool = self.new_pool(size=5, overflow=15)
         self.bell = Bell(self._pool, self.schema)
@@ -47,7 +47,14 @@ class Database:
     @property
     def engine(self) -> sa.Engine:
         """The host's engine, or one made from the URL. Users' own statements run on it."""
-        return self._resolved().engine
+        with self._lock:
+            if self._engine is None:
+                source = self._source() if callable(self._source) else self._source
+                given = urls.url_from_environment() if source is None else _checked(source)
+                self._owns_engine = isinstance(given, sa.URL)
+                engine = given if isinstance(given, sa.Engine) else _create_engine(given)
+                self._engine = add_hook(engine)
+            return self._engine
 
     @property
     def pool(self) -> Pool:
@@ -66,24 +73,14 @@ class Database:
 
     def connect(self) -> Raw:
         """A new connection, made just as the host's are, that takes no place in its pool."""
-        return self._resolved().connect()
+        return connect_like(self.engine)
 
     def close(self) -> None:
         """Close idle connections. A later call opens new ones."""
         self.bell.close()
         self._pool.close()
-        if self._connector and self._owns_engine:
-            self._connector.engine.dispose()
-
-    def _resolved(self) -> Connector:
-        with self._lock:
-            if self._connector is None:
-                source = self._source() if callable(self._source) else self._source
-                given = urls.url_from_environment() if source is None else _checked(source)
-                self._owns_engine = isinstance(given, sa.URL)
-                engine = given if isinstance(given, sa.Engine) else _create_engine(given)
-                self._connector = Connector(engine)
-            return self._connector
+        if self._engine and self._owns_engine:
+            self._engine.dispose()
 
 
 def _checked(source: object) -> sa.Engine | sa.URL:
@@ -114,8 +111,8 @@ def _reset_after_fork() -> None:
     for database in _databases:
         database._lock = threading.Lock()
         database.bell = Bell(database._pool, database.schema)
-        if database._connector:  # even a host's: transactional steps and `session=` run on it
-            database._connector.engine.dispose(close=False)
+        if database._engine:  # even a host's: transactional steps and `session=` run on it
+            database._engine.dispose(close=False)
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)

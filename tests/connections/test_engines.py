@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Session
 
 from durable import ConfigurationError, DatabaseUnavailable, Worker, models
+from durable.db.connecting import exclusive_connection
 from tests.connections.workload import assert_works
-from tests.support.barriers import PATIENCE, eventually
+from tests.support.barriers import PATIENCE, backend_pid, eventually
 
 
 def state_of(raw):
@@ -93,6 +94,15 @@ def test_a_creator_of_one_connection_does_not_share_it_with_us(url, cleanup, new
         app.close()
     assert state_of(only) == UNTOUCHED
     assert [each.status for each in app.list_executions()] == ["completed"]
+
+
+@pytest.mark.parametrize("poolclass", [sa.StaticPool, sa.SingletonThreadPool, sa.QueuePool])
+def test_an_exclusive_connection_is_nobody_elses(new_engine, poolclass):
+    engine = new_engine(poolclass=poolclass)
+    with exclusive_connection(engine) as first, exclusive_connection(engine) as second:
+        first.execution_options(isolation_level="READ COMMITTED")
+        with engine.connect() as hosts:
+            assert len({backend_pid(each) for each in (first, second, hosts)}) == 3
 
 
 def test_a_creator_of_new_connections_makes_ours_too(url, new_engine, new_app):

@@ -1,6 +1,7 @@
 """Servers, roles and drivers that are set up otherwise than ours would be."""
 
 import json
+import os
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -14,8 +15,10 @@ from psycopg.types.json import set_json_loads
 from psycopg.types.string import TextBinaryLoader, TextLoader
 from sqlalchemy.orm import Session
 
+from benchmarks.support import pgbouncer
 from durable import ConfigurationError, Durable, ExecutionNotFound, SchemaError, Worker, services
 from durable.db.pool import Bounds
+from durable.db.urls import parse_url
 from durable.models import Execution
 from durable.services.contention import apply_settings
 from tests.connections.workload import TEXT, assert_works
@@ -43,6 +46,21 @@ def odd_server(set_default):
 
 def test_everything_works_under_odd_settings(odd_server, app, engine):
     assert_works(app, engine)
+
+
+@pytest.mark.skipif(not pgbouncer.PROGRAM and not os.environ.get("CI"), reason="needs pgbouncer")
+def test_behind_a_pooler_too_and_its_other_clients_see_no_change(odd_server, url):
+    with pgbouncer.pgbouncer(url, 3) as bounced, closing(Durable(bounced)) as app:
+        engine = sa.create_engine(parse_url(bounced), poolclass=sa.NullPool)
+
+        def of_each_server_connection():
+            with engine.connect() as a, engine.connect() as b, engine.connect() as c:
+                return [conn.execute(SETTINGS).all() for conn in (a, b, c)]
+
+        before = of_each_server_connection()
+        assert_works(app, engine)
+        app.close()
+        assert of_each_server_connection() == before
 
 
 def test_migrations_work_under_odd_settings(odd_server, url):
