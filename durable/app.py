@@ -1,31 +1,40 @@
 """The front door."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 from uuid import UUID
 
 import sqlalchemy as sa
 
 from durable import services
-from durable.db.bell import ANYTHING
 from durable.db.database import Database, Source
 from durable.db.lease import Lease
 from durable.db.pool import Bounds
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA, Execution
-from durable.runtime import handle
-from durable.runtime.application import Application, Middleware
+from durable.runtime import handle, unkeyed
+from durable.runtime.application import Middleware
 from durable.runtime.batches import BatchContext
+from durable.runtime.calling import Caller
 from durable.runtime.context import Context
 from durable.runtime.handle import Handle
-from durable.services import emitting, inserting, invoking, queueing
+from durable.services import emitting, queueing
 from durable.services.invocations import Invocation, InvokeOptions, requests
-from durable.services.joining import SessionLike, joined
+from durable.services.joining import SessionLike
 from durable.services.leasing import RESERVED_PREFIX
 from durable.services.queueing import QueueStats
 from durable.services.reading import Filters
-from durable.tasks import OMITTED, Batching, CommonOptions, Task, TaskOptions, TaskRef, declare
+from durable.tasks import (
+    OMITTED,
+    Batching,
+    CommonOptions,
+    Task,
+    TaskOptions,
+    TaskRef,
+    declare,
+    task_name,
+)
 from durable.values import names
 from durable.values.calendar import CatchUp
 from durable.values.durations import Duration, duration, optional_duration, positive_duration
@@ -47,20 +56,12 @@ class BatchTaskDecorator(Protocol):
     def __call__(self, handler: Callable[[BatchContext, list[P]], Any], /) -> Task[P, Any]: ...
 
 
-class AmbientTransaction(Protocol):
-    """A framework's current transaction, which calls join without being given a `session=`."""
-
-    def join(self) -> AbstractContextManager[sa.Connection] | None:
-        """None when no transaction is open."""
-
-    def after_commit(self, callback: Callable[[], None]) -> None: ...
-
-
-class Durable(Application):
+class Durable(Caller):
     """An app's tasks, and its way to the database. It connects on first use.
 
     `source` is an Engine, a URL, a function that gives either, or None for DURABLE_DATABASE_URL.
     A call that takes `session=` joins that transaction; without it, the call commits by itself.
+    `dead_letter` is for tasks that name none; give a name if it is a task of this app.
     """
 
     def __init__(
@@ -69,10 +70,11 @@ class Durable(Application):
         *,
         schema: str = SCHEMA,
         event_retention: Duration | None = None,
+        dead_letter: TaskRef | None = None,
     ) -> None:
         retention = optional_duration(event_retention, "event_retention")
         super().__init__(Database(source, schema), retention)
-        self.ambient: AmbientTransaction | None = None
+        self.dead_letter = dead_letter
 
     @overload
     def task(
@@ -99,7 +101,7 @@ class Durable(Application):
 
     def middleware(self, middleware: M) -> M:
         """Wrap each run in `middleware(ctx, call_next)`, which must return `call_next()`."""
-        self.middlewares.append(middleware)
+        self.middlewares.append(unkeyed.on_every_run(middleware))
         return middleware
 
     @overload
@@ -186,8 +188,8 @@ class Durable(Application):
         session: SessionLike | None = None,
     ) -> bool:
         """Cancel an execution and its linked tree. True if this call cancelled it."""
-        with self._writing(session) as conn:
-            return services.cancel(conn, execution, reason=reason)
+        cancel = partial(services.cancel, execution=execution, reason=reason)
+        return self._write("app.cancel", names.execution_id(execution), session, cancel)
 
     def emit(
         self,
@@ -201,8 +203,15 @@ class Durable(Application):
     ) -> UUID:
         """Publish an event, to everyone or `to` one execution. Returns its id."""
         event = emitting.new_event(name, payload, to, dedupe_key, meta) | self.origin()
-        with self._writing(session, atomic=dedupe_key is not None) as conn:
-            return emitting.publish(conn, event)
+
+        def publish() -> str:
+            with self._writing(session, atomic=dedupe_key is not None) as conn:
+                return str(emitting.publish(conn, event))
+
+        if dedupe_key is not None:
+            return UUID(publish())
+        same_call = event["payload"], event["recipient_id"]
+        return UUID(self._once(f'app.emit("{name}")', same_call, session, publish))
 
     def retry(
         self,
@@ -212,8 +221,8 @@ class Durable(Application):
         session: SessionLike | None = None,
     ) -> None:
         """Rerun a failed or cancelled execution, keeping its finished steps."""
-        with self._writing(session) as conn:
-            services.retry(conn, execution, from_step=from_step)
+        retry = partial(services.retry, execution=execution, from_step=from_step)
+        self._write("app.retry", names.execution_id(execution), session, retry)
 
     def get_execution(
         self, execution: ExecutionRef, *, session: SessionLike | None = None
@@ -250,7 +259,8 @@ class Durable(Application):
         session: SessionLike | None = None,
     ) -> None:
         """Create or replace the schedule of this name."""
-        with self._writing(session) as conn:
+
+        def define(conn: sa.Connection) -> None:
             services.schedule(
                 conn,
                 name,
@@ -261,24 +271,24 @@ class Durable(Application):
                 catch_up=catch_up,
             )
 
+        self._write("app.schedule", name, session, define)
+
     def unschedule(self, name: str, *, session: SessionLike | None = None) -> bool:
         """Remove a schedule, and cancel its executions that have not started."""
-        with self._writing(session) as conn:
-            return services.unschedule(conn, name)
+        return self._write("app.unschedule", name, session, partial(services.unschedule, name=name))
 
     def pause_queue(self, name: str, *, session: SessionLike | None = None) -> None:
-        with self._connection(session) as conn:
-            services.pause_queue(conn, name)
+        self._write("app.pause_queue", name, session, partial(services.pause_queue, name=name))
 
     def resume_queue(self, name: str, *, session: SessionLike | None = None) -> None:
-        with self._writing(session) as conn:
-            services.resume_queue(conn, name)
+        self._write("app.resume_queue", name, session, partial(services.resume_queue, name=name))
 
     def drop_queue(
         self, name: str, *, force: bool = False, session: SessionLike | None = None
     ) -> int:
         """Remove a queue's executions, and return how many. `force` cancels open ones."""
-        return queueing.drop_in_batches(lambda: self._writing(session), name, force)
+        drop = partial(queueing.drop_in_batches, lambda: self._writing(session), name, force)
+        return self._once("app.drop_queue", name, session, drop)
 
     def queue_stats(self, *, session: SessionLike | None = None) -> dict[str | None, QueueStats]:
         with self._connection(session) as conn:
@@ -310,66 +320,23 @@ class Durable(Application):
         """Points your own queries on `durable.models`, and the services, at this app's schema."""
         return {"schema_translate_map": {SCHEMA: self.database.schema}}
 
-    def _add(self, task: Task[P, R]) -> Task[P, R]:
-        if (first := self.tasks.setdefault(task.name, task)) is not task:
-            raise ConfigurationError(
-                f'there is already a task named "{task.name}", in {first.handler.__module__}: '
-                "give one of them a name="
-            )
-        return task
-
     def _invoke(
         self,
         task: TaskRef,
         payloads: Iterable[Any],
         session: SessionLike | None,
         options: InvokeOptions,
+        same_call: object = None,
     ) -> list[Handle[Any]]:
+        """A replay knows the call again by `same_call`, or else by its payloads."""
         task = self.resolve(task)
         wanted = requests(task, payloads, options, self.origin())
-        rows = [request.row for request in wanted]
-        is_plain = all(request.is_plain for request in wanted)
-        # A timer, a supersede or an unknown queue concerns more than one queue's claims.
-        topics = {
-            row.get("queue", ANYTHING)
-            if is_plain and "delay" not in row and "run_at" not in row
-            else ANYTHING
-            for row in rows
-        }
-        atomic = not is_plain or len(inserting.chunks(rows)) > 1
-        if atomic or session is not None or self.ambient:
-            with self._writing(session, topics, atomic=atomic) as conn:
-                invoked = invoking.submit(conn, wanted)
-        else:
-            invoked = invoking.create(self.database.pool, wanted)
-            self.database.bell.ring(topics)
-        return [Handle(each.id, each.created, self, task) for each in invoked]
-
-    def _connection(self, session: SessionLike | None) -> AbstractContextManager[sa.Connection]:
-        return self._writing(session, ())
-
-    @contextmanager
-    def _writing(
-        self,
-        session: SessionLike | None,
-        topics: Collection[str] = (ANYTHING,),
-        *,
-        atomic: bool = True,
-    ) -> Iterator[sa.Connection]:
-        """The transaction that a call belongs in. Workers hear of `topics` after its commit."""
-        database = self.database
-        if session is not None:
-            with joined(session, database.schema) as conn:
-                yield conn
-            if topics:
-                database.bell.ring_after(session, topics)
-        elif self.ambient and (theirs := self.ambient.join()):
-            with theirs as lent, joined(lent, database.schema) as conn:
-                yield conn
-            if topics:
-                self.ambient.after_commit(lambda: database.bell.ring(topics))
-        else:
-            with database.pool.transaction() if atomic else database.pool.statement() as conn:
-                yield conn
-            if topics:
-                database.bell.ring(topics)
+        if unkeyed.replayed_run() and not all(each.row.get("dedupe_key") for each in wanted):
+            started = self._once(
+                f'app.invoke("{task_name(task)}")',
+                same_call or [each.row["payload"] for each in wanted],
+                session,
+                lambda: [(str(each.id), each.created) for each in self._submit(wanted, session)],
+            )
+            return [Handle(UUID(id_), created, self, task) for id_, created in started]
+        return [Handle(each.id, each.created, self, task) for each in self._submit(wanted, session)]

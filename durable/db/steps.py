@@ -1,58 +1,113 @@
-"""The transaction of a transactional step, on the host's engine."""
+"""What a transactional step needs of its host, and what keeps its transaction in one piece."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
 
+import psycopg
 import sqlalchemy as sa
-from psycopg.errors import ReadOnlySqlTransaction
+from psycopg import sql
+from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
 from sqlalchemy.orm import Session
 
-from durable.db import urls
-from durable.errors import UsageError
+from durable.errors import PermanentError, UsageError
 
-SessionOn = Callable[[sa.Connection], AbstractContextManager[Session]]
+_NO_COMMIT = "a ctx.transaction must not COMMIT"
+# COMMIT runs a held cursor's query, and this one fails. So the server itself refuses any commit
+# until we close the cursor, however it is sent.
+_ARM = (
+    "SELECT current_setting('transaction_read_only')::bool, pg_advisory_xact_lock_shared({lock:d});"
+    f"DECLARE durable_step NO SCROLL CURSOR WITH HOLD FOR SELECT current_setting('{_NO_COMMIT}')"
+)
+_LIFT = "CLOSE durable_step"
+_HAS_WRITTEN = "SELECT pg_current_xact_id_if_assigned() IS NOT NULL"
 
 
 class TransactionLost(Exception):
-    """A step's transaction lost its connection, or never got one. It may have committed."""
+    """A step's transaction lost its connection, or never got one that it could write on."""
 
 
-def step_session(conn: sa.Connection) -> Session:
-    # In a savepoint, so that the step's own commit() and rollback() stay inside ours.
-    return Session(conn, join_transaction_mode="create_savepoint", expire_on_commit=False)
+class StepTransaction(NamedTuple):
+    """What a host yields. It commits when the block ends, and rolls back on an exception."""
+
+    session: Session
+    connection: Callable[[], sa.Connection]  # for our own statements, at this point of the step
+    flush: Callable[[], None]
 
 
-@contextmanager
-def step_transaction(
-    engine: sa.Engine, session_on: SessionOn = step_session
-) -> Iterator[tuple[Session, Callable[[], sa.Connection]]]:
-    """A Session for a step, and a call that flushes it and gives the connection under it."""
-    try:
-        conn = engine.connect()
-    except (sa.exc.OperationalError, sa.exc.TimeoutError) as error:
-        raise TransactionLost(urls.without_password(str(error), engine.url)) from error
-    raw: Any = conn.connection.dbapi_connection
-    with conn:
-        if raw.autocommit:
-            conn.execution_options(isolation_level="READ COMMITTED")
+class Guard:
+    """Lets nobody but us commit a step's transaction, and notices if it was rolled back."""
+
+    raw: psycopg.Connection[Any]  # the host sets it as soon as it has a connection
+
+    def __init__(self, key: str, lock: int) -> None:
+        self._key, self._lock = key, lock
+        self._is_armed = self._has_ended = False
+
+    @property
+    def is_lost(self) -> bool:
+        return hasattr(self, "raw") and self.raw.closed
+
+    def arm(self) -> None:
+        """Call it first in the transaction. The lock is how a takeover finds it."""
+        self._is_armed = True
+        if ask(self.raw, _ARM.format(lock=self._lock))[0]:
+            self.raw.pgconn.finish()  # it leads to a standby, so the host must connect afresh
+            raise TransactionLost("its connection is read-only")
+
+    def before_statement(self, *_: object) -> None:
+        """If the function has ended the transaction, its next one must not commit either."""
+        if self._is_armed and self.raw.info.transaction_status == TransactionStatus.IDLE:
+            self._has_ended = True
+            self.arm()
+
+    def roll_back(self, *_: object) -> None:
+        self._has_ended = True
+        if not self.raw.closed:
+            self.raw.rollback()
+
+    def lift(self, settings: Mapping[str, str]) -> None:
+        """Allow the commit, under these settings."""
+        self._is_armed = False
+        if self._has_ended and not self.raw.closed:
+            self.refuse()
+        local = (
+            sql.SQL("; SET LOCAL {} = {}").format(sql.Identifier(n), v) for n, v in settings.items()
+        )
         try:
-            outer = conn.begin()
+            self.raw.execute(sql.Composed([sql.SQL(_LIFT), *local]), prepare=False)
+        except psycopg.errors.InvalidCursorName:
+            self.refuse()
 
-            def flushed() -> sa.Connection:
-                if not outer.is_active:
-                    raise UsageError(
-                        "a transactional step must not end its own connection's transaction"
-                    )
-                session.commit()
-                return conn
+    def has_stopped(self, error: BaseException) -> bool:
+        """This is the error of a commit that the server refused."""
+        return any(_NO_COMMIT in (each.diag.message_primary or "") for each in driver_errors(error))
 
-            with session_on(conn) as session:
-                yield session, flushed
-            outer.commit()
-        except Exception as error:
-            if isinstance(getattr(error, "orig", None), ReadOnlySqlTransaction):
-                conn.invalidate()  # it leads to a standby: connect afresh
-            if raw.closed:
-                raise TransactionLost("the connection was lost") from error
-            raise
+    def refuse(self) -> NoReturn:
+        raise UsageError(
+            f'the function of ctx.transaction("{self._key}") ended its own transaction, so none of '
+            "its writes were kept: leave COMMIT to the step, raise an exception to undo it all, "
+            "and undo a part with session.begin_nested() or an inner atomic()"
+        )
+
+
+def driver_errors(error: BaseException | None) -> Iterator[psycopg.Error]:
+    """What the server said, under the wrappers of SQLAlchemy, Django or the function."""
+    seen = set()
+    while error is not None and id(error) not in seen and not isinstance(error, PermanentError):
+        seen.add(id(error))
+        if isinstance(error, psycopg.Error):
+            yield error
+        error = error.__cause__
+
+
+def holds_writes(raw: psycopg.Connection[Any]) -> bool:
+    """It is in a sound transaction that has changed or locked a row."""
+    is_open = raw.info.transaction_status == TransactionStatus.INTRANS
+    return is_open and bool(ask(raw, _HAS_WRITTEN)[0])
+
+
+def ask(raw: psycopg.Connection[Any], query: str, *values: object) -> tuple[Any, ...]:
+    """One row, unseen by the host's listeners and untouched by its cursor and row factories."""
+    with psycopg.Cursor(raw, row_factory=tuple_row) as cursor:
+        return cursor.execute(query.encode(), values or None, prepare=False).fetchall()[0]

@@ -1,23 +1,55 @@
-"""Transactional steps: the function's writes and the step's record are one commit."""
+"""Transactional steps: the function's writes and the step's record are one commit.
 
+The rules are the same for every host, which only supplies `Application.step_transaction`.
+"""
+
+import logging
+import random
+import threading
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
-from psycopg.errors import SerializationFailure
+from psycopg.errors import DeadlockDetected, SerializationFailure
 
-from durable.db.steps import TransactionLost
-from durable.runtime.run import Run
+from durable.db.database import Database
+from durable.db.steps import Guard, StepTransaction, TransactionLost, driver_errors
+from durable.errors import UsageError
+from durable.runtime.run import Interrupt, Run
 from durable.runtime.stepping import Attempt
-from durable.services import settling
-from durable.services.contention import apply_settings, pauses
+from durable.services import recovering, settling
+from durable.services.contention import pauses
 from durable.services.fencing import Verdict
 from durable.services.joining import joined
 from durable.services.recording import Saved, StepWrite, save_steps
-from durable.values import names
+from durable.values.failures import describe
 
+log = logging.getLogger("durable")
+
+# How often in a row a function is rerun at no cost. After that, each failure spends an attempt.
+MAX_RERUNS_IF_LOST = 10
+MAX_RERUNS_IN_CONFLICT = 30
 _FENCE_PATIENCE = 0.5
 _RECONNECT_DELAY = 1.0
+
+_unreachable_at: WeakKeyDictionary[Database, float] = WeakKeyDictionary()
+
+
+class OpenStep(NamedTuple):
+    database: Database
+    transaction: StepTransaction
+    on_commit: list[Callable[[], None]]
+
+    def is_on(self, database: Database) -> bool:
+        return database is self.database or database.engine.url == self.database.engine.url
+
+
+OPEN_STEP: ContextVar[OpenStep | None] = ContextVar("durable_open_step", default=None)
+"""The transactional step whose function is running. Calls on an app join it."""
 
 
 class _NotSaved(Exception):
@@ -30,42 +62,132 @@ def transactional(attempt: Attempt) -> Any:
     while True:
         run.prove()
         try:
-            with run.store.app.step_transaction() as (session, flushed):
-                value, write = attempt.call(session)
-                if run.misuse:  # the function caught it
-                    raise run.misuse
-                saved = _save_inside(run, flushed(), write)
+            return _Try(attempt).perform()
         except _NotSaved as refusal:
             if refusal.verdict == Verdict.BUSY:
                 # Its holder may be waiting for the locks that we have now let go of.
                 run.heed(run.store.save(run.write({})))
             else:
                 run.stop(gone=True)
-        except TransactionLost as lost:
-            # Only a replay can tell whether it committed.
-            reason = names.storable_text(f'step "{attempt.key}" lost its transaction: {lost}')
-            run.release(settling.blocked(_RECONNECT_DELAY, reason))
+
+
+class _Try:
+    """One transaction of a step."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._run, self._key = attempt, attempt.run, attempt.key
+        claim = attempt.run.claim
+        self._guard = Guard(attempt.key, recovering.transaction_lock(claim.id, claim.token))
+        self._has_called = False
+
+    def perform(self) -> Any:
+        run, app, saved = self._run, self._run.store.app, None
+        on_commit: list[Callable[[], None]] = []
+        try:
+            with _ended_with_the_claim(run), app.step_transaction(self._guard) as transaction:
+                value, write = self._call(OpenStep(app.database, transaction, on_commit))
+                self._guard.lift(run.store.commit_bound)
+                saved = _save_inside(run, transaction.connection(), write)
+        except _NotSaved:
+            raise
         except BaseException as error:
-            attempt.fail(error, rolled_back=True)
-        else:
-            run.note_saved(write, saved)
-            return value
+            run.current_step = None
+            if saved is None or not self._has_committed():
+                self._fail(error)
+            if not self._guard.is_lost:
+                log.exception("a commit hook failed after step %r had committed", self._key)
+        finally:
+            run.current_step = None
+        assert saved is not None
+        for callback in on_commit:
+            callback()
+        run.note_saved(write, saved)
+        return value
+
+    def _call(self, step: OpenStep) -> tuple[Any, StepWrite]:
+        self._has_called, token = True, OPEN_STEP.set(step)
+        try:
+            result = self._attempt.call(step.transaction.session)
+            self._run.current_step = self._key  # the host's hooks belong to the step too
+            if self._run.misuse:  # the function caught it
+                raise self._run.misuse
+            step.transaction.flush()
+            return result
+        finally:
+            OPEN_STEP.reset(token)
+
+    def _has_committed(self) -> bool:
+        look = self._run.write()._replace(after=self._key)
+        return self._run.store.save(look).verdict != Verdict.GONE
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        run, causes = self._run, list(driver_errors(error))
+        if run.outcome or run.misuse:
+            pass
+        elif self._guard.has_stopped(error):
+            with suppress(UsageError):  # the run has heard of it
+                self._guard.refuse()
+        elif self._guard.is_lost or isinstance(error, TransactionLost):
+            why = " ".join(str(causes[0] if causes and self._guard.is_lost else error).split())
+            if not self._has_called:
+                self._await_database(TransactionLost(f"it could not begin: {why}"))
+            lost = TransactionLost(f"it lost its connection: {why}")
+            if run.reruns >= MAX_RERUNS_IF_LOST:
+                lost = TransactionLost(
+                    f"it lost its connection {run.reruns + 1} times in a row ({why}). If it "
+                    "outlasts idle_in_transaction_session_timeout, move slow work to a ctx.step"
+                )
+            lost.__cause__, error = error, lost
+            self._rerun(error, MAX_RERUNS_IF_LOST)
+        elif any(isinstance(each, SerializationFailure | DeadlockDetected) for each in causes):
+            time.sleep(random.uniform(0, min(0.002 * 2**run.reruns, 0.1)))  # so that rivals part
+            self._rerun(error, MAX_RERUNS_IN_CONFLICT)
+        self._attempt.fail(error, rolled_back=True)
+
+    def _rerun(self, error: BaseException, most: int) -> None:
+        # From the top: only a replay knows of a commit under way, or remakes a session's settings.
+        if self._run.reruns < most:
+            self._run.release(settling.rerun(0, describe(error), self._key))
+
+    def _await_database(self, error: TransactionLost) -> NoReturn:
+        """The function has not run, so this is not counted, however long it goes on."""
+        database, now = self._run.store.app.database, time.monotonic()
+        # The first sign of trouble is mostly a stale connection, and a new one will do.
+        is_first = _unreachable_at.get(database, float("-inf")) < now - 5 * _RECONNECT_DELAY
+        _unreachable_at[database] = now
+        fields = settling.rerun(0 if is_first else _RECONNECT_DELAY, describe(error), self._key)
+        self._run.release(fields | {"rerun": False})
+
+
+@contextmanager
+def _ended_with_the_claim(run: Run) -> Iterator[None]:
+    """A run that has timed out keeps its thread, but must not keep its row locks."""
+
+    def end() -> None:
+        claims = [(run.claim.id, run.claim.token)]
+        with suppress(Interrupt):  # the database is away
+            run.store.alone(run, lambda conn: recovering.end_transactions(conn, claims))
+
+    def on_stop() -> None:
+        if run.gone:
+            run.on_stop = None
+            threading.Thread(target=end, name="durable-rollback", daemon=True).start()
+
+    run.on_stop = on_stop
+    try:
+        yield
+    finally:
+        run.on_stop = None
 
 
 def _save_inside(run: Run, theirs: sa.Connection, write: StepWrite) -> Saved:
     """Fence last, so that the execution's row is held only from here to the commit."""
     give_up, pause = time.monotonic() + _FENCE_PATIENCE, pauses()
     with joined(theirs, run.store.app.database.schema) as conn:
-        apply_settings(conn, run.store.commit_bound)
-        try:
-            while (saved := save_steps(conn, [write])[0]).verdict == Verdict.BUSY:
-                if time.monotonic() > give_up:
-                    break
-                time.sleep(next(pause))
-        except sa.exc.OperationalError as error:
-            if isinstance(error.orig, SerializationFailure):  # the host runs above READ COMMITTED
-                raise _NotSaved(Verdict.BUSY) from None
-            raise
+        while (saved := save_steps(conn, [write])[0]).verdict == Verdict.BUSY:
+            if time.monotonic() > give_up:
+                break
+            time.sleep(next(pause))
     if saved.verdict in (Verdict.BUSY, Verdict.GONE):
         raise _NotSaved(saved.verdict)
     return saved

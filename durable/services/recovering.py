@@ -1,11 +1,14 @@
 """Taking over from workers whose lease has run out."""
 
+import logging
+from collections.abc import Iterable
 from uuid import UUID
 
 import sqlalchemy as sa
 
 from durable.models import Status
 from durable.services import leasing
+from durable.services.contention import apply_settings
 from durable.services.ending import Ending
 from durable.services.fencing import Verdict
 from durable.services.settling import LOST, Outcome, Release, settle
@@ -23,6 +26,8 @@ from durable.services.sql import (
     workers,
 )
 from durable.values.failures import Failure
+
+log = logging.getLogger("durable")
 
 MAX_LOSSES = 5
 MAX_SHARED_LOSSES = 10  # for one that had company at the end, and so may not be the cause
@@ -57,6 +62,42 @@ _ORPHANS = sa.select(_e.id, _e.claim_token, _e.losses).where(_e.worker_id == _wo
 _FORGET_WORKER = sa.delete(workers).where(workers.c.id == _worker)
 _FORGET_LEASE = sa.delete(leases).where(_l.name == parameter("name"))
 
+_locks = sa.table(
+    "pg_locks", *map(sa.column, ("locktype", "database", "classid", "objid", "pid"))
+).c
+_databases = sa.table("pg_database", sa.column("oid"), sa.column("datname")).c
+_this_database = sa.select(_databases.oid).where(_databases.datname == sa.func.current_database())
+_lock_key = (
+    sa.cast(_locks.classid, sa.BigInteger)
+    .bitwise_lshift(inline(32))
+    .bitwise_or(sa.cast(_locks.objid, sa.BigInteger))
+)
+_HOLDERS = sa.select(_locks.pid).where(
+    _locks.locktype == inline("advisory"),
+    _locks.database == _this_database.scalar_subquery(),
+    _lock_key == sa.any_(parameter("locks", sa.ARRAY(sa.BigInteger))),
+)
+_END_HOLDERS = _HOLDERS.with_only_columns(sa.func.pg_terminate_backend(_locks.pid))
+
+
+def transaction_lock(execution_id: UUID, token: int) -> int:
+    """The advisory lock that a transactional step holds while it runs under this claim."""
+    return (execution_id.int ^ token) & (2**63 - 1)
+
+
+def end_transactions(conn: sa.Connection, claims: Iterable[tuple[UUID, int]]) -> None:
+    """Roll back the transactional steps of claims that are over, so that their row locks go."""
+    locks = {"p_locks": [transaction_lock(*claim) for claim in claims]}
+    if not locks["p_locks"] or not conn.execute(_HOLDERS, locks).first():
+        return
+    savepoint = conn.begin_nested()
+    try:
+        apply_settings(conn, {"role": "none"})  # a backend belongs to the role that logged in
+        conn.execute(_END_HOLDERS, locks)
+    except sa.exc.ProgrammingError as error:
+        log.warning("an abandoned ctx.transaction keeps its locks: %s", error.orig)
+    savepoint.rollback()
+
 
 def dead_workers(conn: sa.Connection, connected_for: float | None) -> list[UUID]:
     """`connected_for` is the seconds since the caller last failed to reach the database."""
@@ -74,6 +115,7 @@ def recover(
     if not conn.scalar(_STILL_DEAD, {"p_worker": worker_id, "p_connected": connected_for}):
         return 0
     orphans = conn.execute(_ORPHANS, {"p_worker": worker_id}).all()
+    end_transactions(conn, [(id_, token) for id_, token, _ in orphans])
     most = MAX_LOSSES if len(orphans) == 1 else MAX_SHARED_LOSSES
     outcomes: list[Outcome] = [
         Release(id_, token, LOST)

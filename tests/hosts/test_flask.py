@@ -136,7 +136,7 @@ def test_a_handler_that_has_read_needs_no_second_connection_for_a_transaction(du
 def test_writes_left_uncommitted_before_a_transaction_are_not_dropped_in_silence(durable, site):
     @durable.task
     def sloppy(ctx):
-        ctx.step("add", lambda: db.session.add(Note(text="stray")))
+        db.session.add(Note(text="stray"))
         ctx.transaction("next", lambda session: None)
 
     handle = durable.invoke(sloppy)
@@ -210,7 +210,7 @@ def test_two_apps_of_one_factory_keep_to_their_own_databases(durable, url, empty
         with first.app_context():
             handle = durable.invoke(sign)
             with Worker(durable):
-                handle.result(timeout=PATIENCE * 1000)
+                handle.result(timeout=f"{PATIENCE}s")
 
         assert (notes(first), notes(last)) == ({"first": False}, {})
         assert durable.list_executions() == []

@@ -13,18 +13,17 @@ from django.utils.module_loading import autodiscover_modules
 
 from durable.db.database import Database
 from durable.integrations.django import app
-from durable.integrations.django.connections import (
-    DjangoTransactions,
-    engine_like,
-    with_sound_connections,
-)
+from durable.integrations.django import transactions as orm
+from durable.integrations.django.connections import DjangoTransactions, engine_like
 from durable.models import SCHEMA
+from durable.runtime import hosts
 from durable.values.durations import optional_duration
 
 DEFAULTS: dict[str, Any] = {
     "DATABASE": DEFAULT_DB_ALIAS,
     "SCHEMA": SCHEMA,
     "EVENT_RETENTION": None,
+    "DEAD_LETTER": None,
     "DISCOVER": ["tasks"],
 }
 
@@ -41,13 +40,17 @@ class DurableConfig(AppConfig):
         app.database = Database(lambda: engine_like(alias), options["SCHEMA"])
         app.event_retention = optional_duration(options["EVENT_RETENTION"], "EVENT_RETENTION")
         app.ambient = self.transactions
-        app.step_transaction = self.transactions.for_step
-        if with_sound_connections not in app.middlewares:
-            app.middlewares.insert(0, with_sound_connections)
+        app.dead_letter = options["DEAD_LETTER"]
+        host = orm.DjangoOrm(self.transactions)
+        app.step_transaction = host.for_step
+        if orm.with_sound_connections not in app.middlewares:
+            hosts.watch(app, host)
+            app.middlewares.insert(0, orm.with_sound_connections)
             app.thread_cleanups.append(connections.close_all)
         # Before Django's migrations, so that a data migration can invoke tasks.
         pre_migrate.connect(self._migrate, sender=self)
         connection_created.connect(_let_go_of_database)
+        connection_created.connect(orm.connection_created)
         _load_task_backends()
         autodiscover_modules(*options["DISCOVER"])
 

@@ -21,6 +21,7 @@ from durable.errors import (
 from durable.integrations.django import app
 from durable.models import Execution, Status
 from durable.runtime.context import Context
+from durable.services.invocations import InvokeOptions
 from durable.tasks import DEFAULT_QUEUE, Retry, TaskOptions
 from durable.values.failures import describe
 
@@ -76,7 +77,9 @@ class DurableBackend(_backends.BaseTaskBackend):  # type: ignore[misc, name-defi
         }
         names = (task.module_path, self._catch_all(task.queue_name), self._catch_all(DEFAULT_QUEUE))
         name = next(name for name in names if name in app.tasks)
-        handle = app.invoke(name, call, queue=task.queue_name, priority=priority, run_at=run_after)
+        options = InvokeOptions(queue=task.queue_name, priority=priority, run_at=run_after)
+        same_call = [call[field] for field in (_FUNCTION, "args", "kwargs")]  # whatever the time
+        [handle] = app._invoke(name, [call], None, options, same_call)
         result = _result(task, Execution(id=handle.id, payload=call, status=Status.PENDING, runs=0))
         _signals.task_enqueued.send(type(self), task_result=result)
         return result

@@ -1,27 +1,20 @@
 """Our statements on Django's connections, and our own connections made like Django's."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import psycopg
 import sqlalchemy as sa
-from django import db
 from django.core import mail
 from django.db import connections, transaction
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from psycopg.types.datetime import TimestamptzLoader
 from psycopg.types.json import JsonbLoader
-from sqlalchemy.orm import Session
 
 from durable.db import urls
-from durable.db.steps import TransactionLost, step_session
-from durable.errors import ConfigurationError, UsageError
-from durable.runtime.context import Context
-
-log = logging.getLogger("durable")
+from durable.errors import ConfigurationError
 
 # What Django adds to the user's parameters to suit its own ORM.
 _DJANGOS_OWN = ("context", "cursor_factory", "prepare_threshold")
@@ -83,7 +76,7 @@ class DjangoTransactions:
     """The transactions of one database in settings.DATABASES."""
 
     def __init__(self, alias: str) -> None:
-        self._alias = alias
+        self.alias = alias
         self._engine = sa.create_engine(
             "postgresql+psycopg://",
             creator=lambda: _Borrowed(connections[alias].connection),
@@ -93,7 +86,7 @@ class DjangoTransactions:
         )
 
     def join(self) -> AbstractContextManager[sa.Connection] | None:
-        theirs = connections[self._alias]
+        theirs = connections[self.alias]
         if hasattr(mail, "outbox"):
             # Under test. Django refuses this if it has made no test database for the test, and
             # our own connections would then lead to the real one.
@@ -103,13 +96,13 @@ class DjangoTransactions:
 
     def after_commit(self, callback: Callable[[], None]) -> None:
         # Django does not tell of a commit made by hand. Workers then find the work by polling.
-        if connections[self._alias].in_atomic_block:
-            transaction.on_commit(callback, self._alias)
+        if connections[self.alias].in_atomic_block:
+            transaction.on_commit(callback, self.alias)
 
     @contextmanager
     def borrowed(self) -> Iterator[sa.Connection]:
         """This thread's Django connection, which must be in a transaction."""
-        theirs = _postgres(self._alias)
+        theirs = _postgres(self.alias)
         theirs.validate_no_broken_transaction()
         theirs.ensure_connection()
         raw = theirs.connection
@@ -120,56 +113,3 @@ class DjangoTransactions:
             # As after a failed ORM write: if the error is caught, Django must not think it commits.
             if raw.closed or raw.info.transaction_status == TransactionStatus.INERROR:
                 theirs.errors_occurred, theirs.needs_rollback = True, theirs.in_atomic_block
-
-    @contextmanager
-    def for_step(self) -> Iterator[tuple[Session, Callable[[], sa.Connection]]]:
-        """One `atomic()` around a step's ORM writes and the step itself."""
-        theirs = connections[self._alias]
-        if theirs.in_atomic_block:
-            raise UsageError(
-                "ctx.transaction was called inside atomic(), so its step could not commit: "
-                "remove that atomic(), as ctx.transaction opens one itself"
-            )
-        _drop_if_dead(theirs)
-        try:
-            theirs.ensure_connection()
-        except db.OperationalError as error:
-            raise TransactionLost(str(error)) from error
-        raw, committed = theirs.connection, list[bool]()
-        try:
-            with transaction.atomic(self._alias), self.borrowed() as conn:
-                transaction.on_commit(lambda: committed.append(True), self._alias)
-
-                def flushed() -> sa.Connection:
-                    theirs.validate_no_broken_transaction()  # or atomic() would undo the step
-                    session.commit()
-                    return conn
-
-                with step_session(conn) as session:
-                    yield session, flushed
-            if not committed:  # AUTOCOMMIT is off, so atomic() was only a savepoint
-                theirs.commit()
-        except Exception as error:
-            if committed:
-                log.exception("an on_commit callback failed after its step had committed")
-            elif raw.closed:
-                raise TransactionLost("the connection was lost") from error
-            else:
-                raise
-
-
-def with_sound_connections(ctx: Context, call_next: Callable[[], Any]) -> Any:
-    """Middleware: what Django does around a request, and a check of kept connections."""
-    db.reset_queries()
-    db.close_old_connections()
-    for each in connections.all(initialized_only=True):
-        _drop_if_dead(each)
-    try:
-        return call_next()
-    finally:
-        db.close_old_connections()
-
-
-def _drop_if_dead(connection: Any) -> None:
-    if connection.connection is not None and not connection.is_usable():
-        connection.close()

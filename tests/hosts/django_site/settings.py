@@ -12,6 +12,8 @@ DATABASES = {
         "CONN_MAX_AGE": None,
     }
 }
+DATABASES["twin"] = DATABASES["default"] | {"TEST": {"MIRROR": "default"}}
+DATABASES["other"] = DATABASES["default"] | {"NAME": os.environ["PGDATABASE"] + "_other"}
 DURABLE = {"SCHEMA": "jobs"}
 BACKEND = "durable.integrations.django.backend.DurableBackend"
 TASKS = {

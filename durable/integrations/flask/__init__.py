@@ -10,8 +10,8 @@ def create_app():
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,18 +19,18 @@ import click
 import sqlalchemy as sa
 from flask import Flask, current_app, has_app_context
 from flask.cli import ScriptInfo
-from sqlalchemy.orm import Session
 
 from durable import cli
 from durable.app import Durable
 from durable.db import urls
 from durable.db.database import Database
-from durable.db.steps import step_transaction
-from durable.errors import ConfigurationError, UsageError
+from durable.db.sessions import on_engine
+from durable.errors import ConfigurationError
+from durable.integrations.flask.session import RunSession
 from durable.models import SCHEMA
-from durable.runtime.application import StepTransaction
+from durable.runtime import hosts
 from durable.runtime.context import Context
-from durable.services.joining import has_written
+from durable.tasks import TaskRef
 from durable.values.durations import Duration
 
 if TYPE_CHECKING:
@@ -55,10 +55,15 @@ class FlaskDurable(Durable):
         *,
         schema: str = SCHEMA,
         event_retention: Duration | None = None,
+        dead_letter: TaskRef | None = None,
     ) -> None:
-        super().__init__(_not_initialised, schema=schema, event_retention=event_retention)
+        super().__init__(
+            _not_initialised,
+            schema=schema,
+            event_retention=event_retention,
+            dead_letter=dead_letter,
+        )
         self._latest: Flask | None = None
-        self.step_transaction = self._step_transaction
         if app is not None:
             self.init_app(app)
 
@@ -90,9 +95,13 @@ class FlaskDurable(Durable):
         if (app := self._flask_app()) is None:
             return self
         pinned = self._pinned_to(app)
-        pinned.middlewares = [partial(_in_app_context, app), *self.middlewares]
+        pinned.step_transaction = lambda guard: on_engine(pinned.database.engine, guard)
         if db := app.extensions.get("sqlalchemy"):
-            pinned.step_wrappers = [partial(_undoing_a_failed_step, db), *self.step_wrappers]
+            session = RunSession(db)
+            hosts.watch(pinned, session)
+            pinned.middlewares = [session.start, *pinned.middlewares]
+            pinned.step_transaction = lambda guard: session.for_step(pinned.database.engine, guard)
+        pinned.middlewares = [partial(_in_app_context, app), *pinned.middlewares]
         return pinned
 
     def _pinned_to(self, app: Flask) -> "FlaskDurable":
@@ -107,13 +116,6 @@ class FlaskDurable(Durable):
         if owner and owner.tasks is self.tasks:
             return current_app._get_current_object()  # type: ignore[attr-defined, no-any-return]
         return self._latest
-
-    def _step_transaction(self) -> StepTransaction:
-        db: SQLAlchemy | None = current_app.extensions.get("sqlalchemy")
-        if db is None:
-            return step_transaction(self.database.engine)
-        _release_connection(db.session())
-        return step_transaction(self.database.engine, partial(_held_to, db.session()))
 
 
 def _not_initialised() -> sa.URL:
@@ -140,46 +142,6 @@ def _in_app_context(app: Flask, ctx: Context, call_next: Callable[[], Any]) -> A
         raise
     context.pop(None)
     return result
-
-
-@contextmanager
-def _undoing_a_failed_step(db: "SQLAlchemy", ctx: Context, key: str) -> Iterator[None]:
-    """Or a later step's commit would take the failed one's half-made writes along."""
-    try:
-        yield
-    except Exception:
-        db.session.rollback()
-        raise
-
-
-def _release_connection(session: Session) -> None:
-    """A handler that has read must not hold one pooled connection while it waits for another."""
-    session.flush()
-    if session.in_transaction() and has_written(session):
-        raise UsageError(
-            "db.session holds uncommitted writes from before this ctx.transaction, which a "
-            "replay would lose or repeat: make them inside a ctx.transaction"
-        )
-    session.rollback()
-
-
-@contextmanager
-def _held_to(session: Session, conn: sa.Connection) -> Iterator[Session]:
-    """Make `db.session` itself the step's, so that `Model.query` and loaded objects join in."""
-    choose, mode = session.get_bind, session.join_transaction_mode
-
-    def get_bind(*args: Any, **kwargs: Any) -> sa.Engine | sa.Connection:
-        bind = choose(*args, **kwargs)
-        return conn if bind is conn.engine else bind
-
-    vars(session).update(get_bind=get_bind, join_transaction_mode="create_savepoint")
-    try:
-        yield session
-    finally:
-        del vars(session)["get_bind"]
-        session.join_transaction_mode = mode
-        session.rollback()
-        session.expire_all()  # what it has "committed" may yet be rolled back
 
 
 class _Commands(click.Command):

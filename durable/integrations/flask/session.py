@@ -1,0 +1,151 @@
+"""Flask-SQLAlchemy's `db.session` during a run."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+from psycopg.pq import TransactionStatus
+from sqlalchemy.orm import Session, SessionTransaction
+
+from durable.db.sessions import on_engine
+from durable.db.steps import Guard, StepTransaction, ask, holds_writes
+from durable.runtime.run import CURRENT_RUN
+from durable.runtime.transactions import OPEN_STEP
+
+if TYPE_CHECKING:
+    from flask_sqlalchemy import SQLAlchemy
+
+# The name of a setting that a statement changes, or the parameter which holds that name.
+_SETTING = re.compile(
+    r"""(?:^|;)\s*(?:RE)?SET\s+(?:(?:LOCAL|SESSION)\s+)?"?([\w.]+)"""
+    r"""|\bset_config\s*\(\s*(?:'([\w.]+)'|%\((\w+)\)s)""",
+    re.IGNORECASE,
+)
+_SPELLINGS = {"schema": "search_path", "time": "timezone", "authorization": "session_authorization"}
+_READ = re.compile(r"\s*(SELECT|SHOW|PRAGMA|SET|SAVEPOINT|RELEASE|ROLLBACK)\b", re.IGNORECASE)
+
+
+class _Usage:
+    """What one run has done with `db.session`."""
+
+    def __init__(self) -> None:
+        self.connections: list[sa.Connection] = []
+        self.unchecked: set[sa.Connection] = set()  # they may have written since we last asked
+        self.settings: dict[sa.Pool, dict[str, str]] = defaultdict(dict)
+
+    def open_connections(self) -> list[sa.Connection]:
+        self.connections = [conn for conn in self.connections if not conn.closed]
+        return [conn for conn in self.connections if not conn.invalidated]
+
+    def on_postgres(self) -> list[sa.Connection]:
+        return [conn for conn in self.open_connections() if conn.dialect.driver == "psycopg"]
+
+    def note(self, conn: sa.Connection, cursor: Any, statement: str, values: Any, *_: Any) -> None:
+        if conn.dialect.driver != "psycopg":
+            if not _READ.match(statement):
+                self.unchecked.add(conn)
+            return
+        self.unchecked.add(conn)
+        if CURRENT_RUN.get().current_step is None:
+            for command, literal, parameter in _SETTING.findall(statement):
+                name = command or literal or (values[parameter] if isinstance(values, dict) else "")
+                name = _SPELLINGS.get(name.lower(), name.lower())
+                [value] = ask(cursor.connection, "SELECT current_setting(%s, true)", name)
+                if value is not None:
+                    self.settings[conn.engine.pool][name] = value
+
+
+_usage: ContextVar[_Usage] = ContextVar("durable_session_usage")
+
+
+class RunSession:
+    """Our steps end the session's transactions, so a run's settings are made again in each."""
+
+    def __init__(self, db: "SQLAlchemy") -> None:
+        self._db, registry = db, db.session.registry
+        if not sa.event.contains(db.session, "after_begin", _began):
+            sa.event.listen(db.session, "after_begin", _began)
+            registry.createfunc = partial(_steps_or_new, db, registry.createfunc)
+
+    def start(self, ctx: object, call_next: Callable[[], Any]) -> Any:
+        """Middleware."""
+        _usage.set(_Usage())
+        return call_next()
+
+    def objection(self) -> str | None:
+        if not self._holds_writes():
+            return None
+        return (
+            "while db.session holds uncommitted writes, which a replay would lose or repeat: "
+            "make them inside a ctx.transaction"
+        )
+
+    def commit(self) -> None:
+        usage = _usage.get()
+        usage.unchecked.update(usage.on_postgres())  # the driver may have been used directly
+        if self._holds_writes():
+            self._db.session.commit()
+        elif TransactionStatus.INERROR in map(_status, usage.on_postgres()):
+            self.roll_back()  # the code has caught that error
+
+    def roll_back(self) -> None:
+        if self._db.session.registry.has():
+            with suppress(sa.exc.DBAPIError):  # a lost connection has rolled back already
+                self._db.session.rollback()
+
+    @contextmanager
+    def for_step(self, engine: sa.Engine, guard: Guard) -> Iterator[StepTransaction]:
+        """`db.session` itself is the step's, so that `Model.query` and loaded objects join in."""
+        session = self._db.session()
+        self.roll_back()  # it has only read, and must not hold one connection as it awaits another
+        try:
+            with on_engine(engine, guard, session) as transaction:
+                yield transaction
+        finally:
+            session.expire_all()
+
+    def _holds_writes(self) -> bool:
+        if not self._db.session.registry.has():
+            return False
+        session, usage = self._db.session(), _usage.get()
+        if not session.is_active:  # a flush has failed, and the code has caught that
+            session.rollback()
+        if session.new or session.deleted or any(map(session.is_modified, session.dirty)):
+            return True
+        unchecked, usage.unchecked = usage.unchecked, set()
+        return any(
+            conn.dialect.driver != "psycopg" or holds_writes(_raw(conn))
+            for conn in usage.open_connections()
+            if conn in unchecked
+        )
+
+
+def _raw(conn: sa.Connection) -> Any:
+    return conn.connection.dbapi_connection
+
+
+def _status(conn: sa.Connection) -> Any:
+    return _raw(conn).info.transaction_status
+
+
+def _began(session: Session, transaction: SessionTransaction, conn: sa.Connection) -> None:
+    if (usage := _usage.get(None)) is None or transaction.nested:
+        return
+    for name, value in usage.settings.get(conn.engine.pool, {}).items():
+        ask(_raw(conn), "SELECT set_config(%s, %s, true)", name, value)
+    if conn not in usage.open_connections():
+        usage.connections.append(conn)
+        sa.event.listen(conn, "after_cursor_execute", usage.note)
+
+
+def _steps_or_new(db: "SQLAlchemy", create: Callable[[], Any]) -> Any:
+    """A new app context inside a step, or `db.session.remove()`, does not lead out of it."""
+    step = OPEN_STEP.get()
+    if step and getattr(step.transaction.session, "_db", None) is db:
+        return step.transaction.session if db.engine is step.database.engine else create()
+    return create()

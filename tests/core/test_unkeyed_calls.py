@@ -1,0 +1,129 @@
+"""A call on the app in a handler's body takes effect once, however often the handler replays."""
+
+import itertools
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from durable import Retry
+from durable.models import Event
+from durable.testing import drain
+
+
+def payloads(app, task="mail"):
+    return sorted(each.payload for each in app.list_executions(task=task))
+
+
+def naps(ctx):
+    ctx.sleep("first", "1h")
+    ctx.sleep("second", "1h")
+
+
+def test_each_call_is_made_once_and_gives_the_same_answer_on_every_replay(app, engine):
+    victim, answers = app.invoke("victim"), []
+
+    @app.task
+    def workflow(ctx):
+        started = [app.invoke("mail", 1), app.invoke("mail", 1), *app.invoke_many("mail", [2, 3])]
+        answers.append((started, app.emit("news"), app.cancel(victim)))
+        app.pause_queue("reports")
+        ctx.step("resume", app.resume_queue, "reports")
+        for month in range(2):
+            app.invoke("mail", 4)
+            ctx.sleep(f"month {month}", "1h")
+        app.invoke("mail", 1)
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    handle.result(0)
+    assert payloads(app) == [1, 1, 1, 2, 3, 4, 4]
+    assert answers == [answers[0]] * 3
+    assert not app.queue_stats()["reports"].paused
+    with engine.connect() as conn:
+        assert conn.scalars(sa.select(Event.id)).all() == [answers[0][1]]
+
+
+def test_a_call_that_differs_on_a_replay_is_refused_before_it_is_made(app):
+    numbers = itertools.count()
+
+    @app.task
+    def workflow(ctx):
+        app.invoke("mail", next(numbers))
+        naps(ctx)
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead="3h")
+
+    assert "with other arguments than before" in app.get_execution(handle).blocked_reason
+    assert payloads(app) == [0]
+
+
+def test_a_call_that_a_replay_leaves_out_does_not_stand_in_for_a_later_one(app):
+    @app.task
+    def workflow(ctx):
+        if not payloads(app):
+            app.invoke("mail", 1)
+        naps(ctx)
+        app.invoke("mail", 1)
+
+    app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert payloads(app) == [1, 1]
+
+
+@pytest.mark.parametrize("commits_first", [True, False])
+def test_a_call_in_a_session_counts_only_once_that_has_ended(app, engine, commits_first):
+    @app.task
+    def workflow(ctx):
+        with Session(engine) as session:
+            app.invoke("mail", 1, session=session)
+            if commits_first:
+                session.commit()
+            naps(ctx)
+            session.commit()
+
+    app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert payloads(app) == [1]
+
+
+def test_nothing_is_stored_for_a_dedupe_key_a_middleware_or_a_handler_with_no_keyed_call(app):
+    runs = itertools.count()
+
+    @app.middleware
+    def audit(ctx, call_next):
+        app.invoke("audit", next(runs))
+        return call_next()
+
+    @app.task
+    def keyed(ctx):
+        app.invoke("mail", 0, dedupe_key="welcome")
+        naps(ctx)
+
+    @app.task(retry=Retry(attempts=2, delay=0))
+    def simple(ctx):
+        app.invoke("mail", ctx.attempt)
+        assert ctx.attempt == 2
+
+    handles = app.invoke(keyed), app.invoke(simple)
+    drain(app, skip_ahead=True)
+
+    assert [len(app.get_execution(handle).steps) for handle in handles] == [2, 0]
+    assert (payloads(app), payloads(app, "audit")) == ([0, 1, 2], [0, 1, 2, 3, 4])
+
+
+def test_a_batch_that_calls_and_then_sleeps_is_refused(app):
+    @app.batch_task(size=1)
+    def bulk(ctx, items):
+        app.invoke("mail", 1)
+        naps(ctx)
+
+    handle = app.invoke(bulk, 1)
+    drain(app, skip_ahead=True)
+
+    assert "give the call a dedupe_key" in app.get_execution(handle).error
+    assert payloads(app) == [1]

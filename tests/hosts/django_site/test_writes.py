@@ -1,0 +1,193 @@
+"""A write through Django's ORM commits as the manual says, or is refused."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.db import connection, transaction
+from notes import tasks
+from notes.models import Note
+
+from durable import Retry
+from durable.integrations.django import app
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture
+def perform(durable_app, durable_drain, monkeypatch):
+    """Runs a handler to its end, and gives the execution."""
+    monkeypatch.setattr(app, "tasks", dict(app.tasks))
+
+    def perform(handler, attempts=3):
+        handle = app.invoke(app.task(handler, retry=Retry(attempts=attempts, delay=0)))
+        durable_drain(skip_ahead="10s")
+        return app.get_execution(handle)
+
+    return perform
+
+
+def notes(using="default"):
+    return sorted(Note.objects.using(using).values_list("text", flat=True))
+
+
+def jot(text, using="default"):
+    Note.objects.using(using).create(text=text)
+
+
+def send(statement):
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.description and cursor.fetchone()[0]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ctx: ctx.step("next", jot, "in the step"),
+        lambda ctx: ctx.sleep("next", "1s"),
+        lambda ctx: ctx.wait_for_event("next", "news"),
+    ],
+)
+def test_a_keyed_call_inside_atomic_is_refused(perform, call):
+    @perform
+    @transaction.atomic
+    def nested(ctx):
+        app.invoke("elsewhere")
+        call(ctx)
+
+    assert (nested.status, nested.steps, len(app.list_executions())) == ("failed", [], 1)
+    assert 'step "next" inside atomic()' in nested.error
+
+
+def test_with_autocommit_off_steps_and_the_handlers_end_commit(perform):
+    def write(_, ctx):
+        jot(f"try {ctx.attempt}")
+        transaction.on_commit(lambda: told.append(ctx.attempt))
+        assert ctx.attempt == 2
+
+    told = []
+
+    @perform
+    def manual(ctx):
+        transaction.set_autocommit(False)
+        ctx.step("plain", jot, "plain")
+        ctx.sleep("nap", "1s")
+        ctx.transaction("write", write, ctx)
+        jot("last")
+
+    assert (manual.status, notes(), told) == ("completed", ["last", "plain", "try 2"], [2])
+
+
+def test_with_autocommit_off_a_write_before_a_sleep_is_refused(perform):
+    @perform
+    def manual(ctx):
+        transaction.set_autocommit(False)
+        jot("stray")
+        ctx.sleep("nap", "1s")
+
+    assert (manual.status, "uncommitted writes" in manual.error, notes()) == ("failed", True, [])
+
+
+@pytest.mark.django_db(transaction=True, databases="__all__")
+def test_other_aliases_and_the_async_orm_are_undone_with_a_failed_try(perform):
+    async def ajot(text):
+        await Note.objects.acreate(text=text)
+
+    def write(_, ctx):
+        with transaction.atomic("other"):  # which is what opens that connection
+            jot(f"other {ctx.attempt}", "other")
+        jot(f"twin {ctx.attempt}", "twin")
+        asyncio.run(ajot(f"run {ctx.attempt}"))
+        async_to_sync(ajot)(f"sync {ctx.attempt}")
+        assert ctx.attempt == 3
+
+    @perform
+    def unlucky(ctx):
+        ctx.transaction("write", write, ctx)
+
+    assert unlucky.status == "completed"
+    assert (notes(), notes("other")) == (["run 3", "sync 3", "twin 3"], ["other 3"])
+    both = "SELECT xmin::text FROM notes_note UNION SELECT xmin::text FROM jobs.steps"
+    assert send(f"SELECT count(*) FROM ({both}) AS commits") == 1
+
+
+def from_a_thread():
+    try:
+        jot("stray")
+    finally:
+        connection.close()
+
+
+def commit_twice(session):
+    for text in "ab":
+        with suppress(Exception):
+            send(f"INSERT INTO notes_note VALUES ('{text}', '1'); COMMIT")
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda session: transaction.set_rollback(True), "ended its own"),
+        (lambda session: send("COMMIT"), "ended its own"),
+        (lambda session: send("ROLLBACK"), "ended its own"),
+        (lambda session: session.rollback(), "ended its own"),
+        (commit_twice, "ended its own"),
+        (lambda session: asyncio.run(asyncio.to_thread(from_a_thread)), "from another thread"),
+    ],
+)
+def test_leaving_the_steps_transaction_is_refused_and_keeps_nothing(perform, misuse, message):
+    calls = []
+
+    @perform
+    def workflow(ctx):
+        ctx.transaction("write", lambda session: calls.append(jot("first")) or misuse(session))
+
+    assert (workflow.error_type, len(calls), notes()) == ("durable.errors.UsageError", 1, [])
+    assert message in workflow.error
+
+
+def test_a_step_may_choose_its_isolation_and_is_rerun_after_a_conflict(perform):
+    levels = []
+
+    def write(_):
+        send("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")
+        jot("once")
+        levels.append(send("SHOW transaction_isolation"))
+        if len(levels) == 1:
+            send("DO $$ BEGIN RAISE serialization_failure; END $$")
+
+    done = perform(lambda ctx: ctx.transaction("write", write), attempts=1)
+
+    assert (done.status, levels, notes()) == ("completed", ["serializable"] * 2, ["once"])
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    ["SET default_transaction_read_only = on", "SELECT pg_terminate_backend(pg_backend_pid())"],
+)
+def test_a_connection_that_went_bad_is_replaced_and_the_runs_settings_are_made_again(
+    perform, spoil
+):
+    spoilers = [spoil]
+
+    def workflow(ctx):
+        send("SET shop.tenant = 'acme'")
+        if spoilers:
+            with suppress(Exception):
+                send(spoilers.pop())
+        ctx.transaction("write", lambda _: jot(send("SHOW shop.tenant")))
+
+    assert (perform(workflow, attempts=1).status, notes()) == ("completed", ["acme"])
+
+
+def test_an_enqueue_in_a_handlers_body_is_made_once(perform):
+    @perform
+    def workflow(ctx):
+        with transaction.atomic():
+            tasks.add.enqueue(1)
+        ctx.sleep("first", "1s")
+        ctx.sleep("second", "1s")
+
+    assert (workflow.status, len(app.list_executions()), notes()) == ("completed", 2, ["added 1"])
