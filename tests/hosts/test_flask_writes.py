@@ -162,12 +162,16 @@ def test_every_bind_is_undone_with_a_failed_try_and_one_database_has_one_commit(
         sa.text("set local schema 'tenant'"),
         sa.text("SELECT set_config('search_path', 'tenant', false)"),
         sa.select(sa.func.set_config("search_path", "tenant", True)),
+        None,
     ],
 )
 def test_a_middlewares_settings_last_for_the_run_and_no_longer(durable, perform, enter):
     @durable.middleware
     def enter_tenant(ctx, call_next):
-        db.session.execute(enter)
+        if enter is None:
+            db.session.connection(execution_options={"schema_translate_map": {None: "tenant"}})
+        else:
+            db.session.execute(enter)
         return call_next()
 
     @perform

@@ -26,6 +26,7 @@ _SETTING = re.compile(
     r"""|\bset_config\s*\(\s*(?:'([\w.]+)'|%\((\w+)\)s)""",
     re.IGNORECASE,
 )
+_SCHEMA_MAP = "schema_translate_map"
 _SPELLINGS = {"schema": "search_path", "time": "timezone", "authorization": "session_authorization"}
 _READ = re.compile(r"\s*(SELECT|SHOW|PRAGMA|SET|SAVEPOINT|RELEASE|ROLLBACK)\b", re.IGNORECASE)
 
@@ -37,6 +38,7 @@ class _Usage:
         self.connections: list[sa.Connection] = []
         self.unchecked: set[sa.Connection] = set()  # they may have written since we last asked
         self.settings: dict[sa.Pool, dict[str, str]] = defaultdict(dict)
+        self.schema_maps: dict[sa.Engine, Any] = {}
 
     def open_connections(self) -> list[sa.Connection]:
         self.connections = [conn for conn in self.connections if not conn.closed]
@@ -44,6 +46,11 @@ class _Usage:
 
     def on_postgres(self) -> list[sa.Connection]:
         return [conn for conn in self.open_connections() if conn.dialect.driver == "psycopg"]
+
+    def note_schema_maps(self) -> None:
+        for conn in self.open_connections():
+            if schemas := conn.get_execution_options().get(_SCHEMA_MAP):
+                self.schema_maps[conn.engine] = schemas
 
     def note(self, conn: sa.Connection, cursor: Any, statement: str, values: Any, *_: Any) -> None:
         if conn.dialect.driver != "psycopg":
@@ -78,6 +85,7 @@ class RunSession:
         return call_next()
 
     def objection(self) -> str | None:
+        _usage.get().note_schema_maps()
         if not self._holds_writes():
             return None
         return (
@@ -138,6 +146,8 @@ def _began(session: Session, transaction: SessionTransaction, conn: sa.Connectio
         return
     for name, value in usage.settings.get(conn.engine.pool, {}).items():
         ask(_raw(conn), "SELECT set_config(%s, %s, true)", name, value)
+    if conn.engine in usage.schema_maps and not conn.get_execution_options().get(_SCHEMA_MAP):
+        conn.execution_options(schema_translate_map=usage.schema_maps[conn.engine])
     if conn not in usage.open_connections():
         usage.connections.append(conn)
         sa.event.listen(conn, "after_cursor_execute", usage.note)
