@@ -34,7 +34,8 @@ def migrate() -> None:
     "--event-retention",
     type=length,
     metavar="DURATION",
-    help="Remove events older than this.  [default: the app's, or keep them all]",
+    help="Remove events older than this. Asks first if an app keeps them for longer.  "
+    "[default: the longest event_retention in use]",
 )
 @yes_option
 @json_option
@@ -47,13 +48,19 @@ def prune(
     Workers do this by themselves. What an open execution still needs is always kept.
     """
     from durable.cli import terminal
-    from durable.services import pruning, selecting
+    from durable.services import pruning, retaining, selecting
 
     app = apps.current_app()
     begin = app.database.pool.transaction
-    # A bare database does not say how long its app keeps events.
-    if event_retention is None and apps.has_code():
-        event_retention = app.event_retention
+    with begin() as conn:
+        in_use = retaining.event_retentions_in_use(conn)
+    wanted = retaining.longest(in_use | {app.event_retention} if apps.has_code() else in_use)
+    if event_retention is None:
+        event_retention = wanted
+    elif retaining.longest([wanted, event_retention]) != event_retention and not yes:
+        kept = "for ever" if wanted is None else f"for {spell(wanted)}"
+        old = f"those over {spell(event_retention)} old"
+        terminal.confirm(f"Events are kept {kept}. Remove {old}, and free their dedupe keys?")
     removed = Counter(executions=0, events=0)
     if older_than is not None:
         with begin() as conn:

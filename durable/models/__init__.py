@@ -1,7 +1,7 @@
 """The ORM models. Query and join them freely; change them only through the services."""
 
 from durable.models.base import SCHEMA, Base
-from durable.models.event import Event, Firing, Receipt, Trigger
+from durable.models.event import Bookmark, Event, EventTerm, Firing, Receipt, Trigger
 from durable.models.execution import (
     ENDED,
     OPEN,
@@ -15,6 +15,7 @@ from durable.models.execution import (
 )
 from durable.models.lease import LeaseRecord, WorkerRecord
 from durable.models.registry import Queue, RegisteredTask, Start, Throttle
+from durable.models.retention import EventRetention, RetentionChange, WorkerRetention
 from durable.models.schedule import Schedule
 from durable.models.settings import Settings
 from durable.models.subscription import Subscription
@@ -24,14 +25,18 @@ __all__ = [
     "OPEN",
     "SCHEMA",
     "Base",
+    "Bookmark",
     "Cause",
     "Event",
+    "EventRetention",
+    "EventTerm",
     "Execution",
     "Firing",
     "LeaseRecord",
     "Queue",
     "Receipt",
     "RegisteredTask",
+    "RetentionChange",
     "Role",
     "Schedule",
     "Settings",
@@ -44,4 +49,5 @@ __all__ = [
     "Throttle",
     "Trigger",
     "WorkerRecord",
+    "WorkerRetention",
 ]

@@ -13,6 +13,7 @@ from durable.models.base import Base, Name, Value
 from durable.models.execution import execution_key
 
 _is_broadcast = column("recipient_id").is_(None)
+_has_key = column("dedupe_key").is_not(None)
 
 
 class Event(Base):
@@ -27,33 +28,52 @@ class Event(Base):
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     origin: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     emitted_at: Mapped[datetime]
-    triggered: Mapped[bool] = mapped_column(server_default=sa.false())  # its firings are stored
+    size: Mapped[int] = mapped_column(server_default="0")  # of its payload, in characters
+    # When a worker first saw it and stored its firings, and last tried to wake its waiters.
+    offered_at: Mapped[datetime | None]
+    tried_at: Mapped[datetime | None]
     delivered: Mapped[bool] = mapped_column(server_default=sa.false())  # its waiters are woken
 
     __table_args__ = (
-        Index("events_undelivered", "triggered", "id", postgresql_where=~column("delivered")),
-        Index("events_by_age", "emitted_at", "id"),
-        Index("events_by_name", "name", "emitted_at", "id", postgresql_where=_is_broadcast),
-        Index("events_by_recipient", "recipient_id", postgresql_where=~_is_broadcast),
         Index(
-            "events_by_tags",
-            "tags",
-            postgresql_using="gin",
-            postgresql_ops={"tags": "jsonb_path_ops"},
-            postgresql_with={"fastupdate": "off"},
-            postgresql_where=_is_broadcast,
+            "events_undelivered",
+            *(column("tried_at").nulls_first(), "id"),
+            postgresql_where=~column("delivered"),
         ),
+        Index(
+            "events_undelivered_by_name",
+            *("name", "emitted_at", "id"),
+            postgresql_where=~column("delivered"),
+        ),
+        Index("events_broadcast", "emitted_at", "id", postgresql_where=_is_broadcast),
+        Index("events_addressed", "emitted_at", "id", postgresql_where=~_is_broadcast),
         Index(
             "events_dedupe",
             *("name", "dedupe_key"),
             unique=True,
-            postgresql_where=column("dedupe_key").is_not(None),
+            postgresql_where=_has_key & _is_broadcast,
+        ),
+        Index(
+            "events_dedupe_addressed",
+            *("recipient_id", "name", "dedupe_key"),
+            unique=True,
+            postgresql_where=_has_key & ~_is_broadcast,
         ),
     )
 
 
+class EventTerm(Base):
+    """The index that waits search: an event is listed under its name and under each field."""
+
+    __tablename__ = "event_terms"
+
+    term: Mapped[bytes] = mapped_column(primary_key=True)
+    emitted_at: Mapped[datetime] = mapped_column(primary_key=True)
+    event_id: Mapped[UUID] = mapped_column(primary_key=True)
+
+
 class Receipt(Base):
-    """An execution has taken this event at `key`; or, with no key, may still want it."""
+    """An execution has taken this event at step `key`. With no key, it has given it back."""
 
     __tablename__ = "receipts"
 
@@ -61,8 +81,28 @@ class Receipt(Base):
     event_id: Mapped[UUID] = mapped_column(primary_key=True)
     key: Mapped[str | None] = mapped_column(Name)
 
+
+class Bookmark(Base):
+    """How far an execution has read the events of one pattern, so that a loop need not go back."""
+
+    __tablename__ = "bookmarks"
+
+    execution_id: Mapped[UUID] = execution_key()
+    source_id: Mapped[UUID] = mapped_column(primary_key=True)  # the pattern's fingerprint
+    since: Mapped[datetime] = mapped_column(primary_key=True)
+    event: Mapped[str] = mapped_column(Name)
+    shape: Mapped[str] = mapped_column(Name)
+    # Searches start after this place: every delivered match up to it has been taken.
+    read_at: Mapped[datetime]
+    read_id: Mapped[UUID]
+    # Where it may move next. Delivering an untaken match from before here moves both places back.
+    ahead_at: Mapped[datetime]
+    ahead_id: Mapped[UUID]
+    moved_at: Mapped[datetime]
+
     __table_args__ = (
-        Index("receipts_unread", "event_id", postgresql_where=column("key").is_(None)),
+        Index("bookmarks_source", "source_id", "ahead_at"),
+        Index("bookmarks_shapes", "event", "shape"),
     )
 
 

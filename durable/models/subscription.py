@@ -29,6 +29,8 @@ class Subscription(Base):
     tags: Mapped[dict[str, str] | None] = mapped_column(JSONB(none_as_null=True))
     shape: Mapped[str | None] = mapped_column(Name)
     since: Mapped[datetime | None]
+    # Set while a matching event is to wake its execution. Delivering one clears it.
+    armed_at: Mapped[datetime | None]
 
     # The awaited execution's outcome, copied here so that retention may remove the original.
     task: Mapped[str | None]
@@ -47,4 +49,9 @@ class Subscription(Base):
         Check(~is_set("event") | ~is_set("status"), "only_results_are_copied"),
         Index("subscriptions_source", "source_id"),
         Index("subscriptions_shapes", "event", "shape", postgresql_where=is_set("event")),
+        Index(
+            "subscriptions_armed",
+            *("source_id", "since", "armed_at"),
+            postgresql_where=is_set("armed_at"),
+        ),
     )

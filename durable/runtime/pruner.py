@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import Counter
 from datetime import timedelta
 
@@ -9,7 +10,7 @@ from durable.db.lease import Lease
 from durable.db.pool import Pool
 from durable.errors import LeaseError
 from durable.runtime.crew import Outage
-from durable.services import pruning
+from durable.services import pruning, retaining
 from durable.services.leasing import RESERVED_PREFIX
 
 log = logging.getLogger("durable")
@@ -17,6 +18,7 @@ log = logging.getLogger("durable")
 LEASE_NAME = f"{RESERVED_PREFIX}prune"
 _LEASE = timedelta(seconds=30)
 _EVERY = 10.0
+_REST = 20  # times as long as a fruitless round took: much may have expired and still be needed
 
 
 def prune(
@@ -25,6 +27,7 @@ def prune(
     """Remove what has expired, and count it by table. Raises LeaseHeld if another is at it."""
     removed: Counter[str] = Counter()
     with pool.statement() as conn:
+        event_retention = retaining.declare_event_retention(conn, event_retention)
         if not pruning.anything_expired(conn, event_retention):
             return removed
     with Lease(pool, LEASE_NAME, _LEASE) as lease:
@@ -35,10 +38,17 @@ def prune(
 
 
 def keep_pruning(pool: Pool, event_retention: timedelta | None, stopping: threading.Event) -> None:
-    outage = Outage("pruning")
-    while not stopping.wait(_EVERY):
+    outage, pause = Outage("pruning"), _EVERY
+    try:
+        with pool.statement() as conn:  # at once, as another app's worker may be about to prune
+            retaining.declare_event_retention(conn, event_retention)
+    except Exception as error:
+        outage.pause_after(error)
+    while not stopping.wait(pause):
+        began, pause = time.monotonic(), _EVERY
         try:
-            prune(pool, event_retention, stopping)
+            if not prune(pool, event_retention, stopping):
+                pause = max(_EVERY, _REST * (time.monotonic() - began))
             outage.over()
         except LeaseError as error:
             log.debug("pruning is left for later: %r", error)

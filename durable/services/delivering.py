@@ -1,206 +1,258 @@
-"""Delivering committed events: waking those who wait, and starting `on_event=` tasks."""
+"""Delivering committed events, which only wakes those who wait: each then reads for itself.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+Events that match the same waiters are delivered as one group, and waking a waiter disarms its
+subscription, so the cost is that of the waiters plus the events. An event stays undelivered until
+no armed subscription wants it, and no bookmark has passed it by.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
-from durable.models import Status
-from durable.services.inserting import insert_executions
-from durable.services.invocations import new_id
-from durable.services.locking import lock_ids
 from durable.services.sql import (
+    BEFORE_ANY_ID,
     ONE,
+    ZERO,
+    Column,
     Query,
     Row,
     Timestamp,
     among,
-    among_names,
-    as_text,
     batch,
+    bookmarks,
     each,
     events,
     executions,
-    firings,
+    found,
     inline,
     is_taken,
     lock_free,
+    looked_up,
     packed,
     packed_ids,
     parameter,
     stage,
     subscriptions,
-    triggers,
     unindexed,
 )
+from durable.services.triggering import FIRINGS_FOR_TASKS as FIRINGS_FOR_TASKS
+from durable.services.triggering import STORE_FIRINGS
+from durable.services.triggering import start_triggered as start_triggered
 from durable.services.waking import count_down
-from durable.tasks import Task
 from durable.values.matching import fingerprint
 
-BATCH = 200
-_v, _s, _e = events.c, subscriptions.c, executions.c
+BATCH = 200  # events
+WAKES = 1000  # waiters, shared among the batch's groups
+_NAMES, _OF_EACH_NAME = 50, 10  # what a full batch takes besides, from behind a backlog
+_v, _s, _b = events.c, subscriptions.c, bookmarks.c
 
-# New events come first, so that those held up by a busy waiter cannot block them.
-UNDELIVERED = sa.select(_v.id).where(~_v.delivered).order_by(_v.triggered, _v.id)
-_LOCK_UNDELIVERED = lock_free(
-    UNDELIVERED.add_columns(_v.name, _v.tags, _v.recipient_id, _v.emitted_at, _v.triggered)
-).limit(inline(BATCH))
-
-
-def _shapes() -> Query:
-    """Which sets of fields are matched for each name, without reading every subscription."""
-    named = batch(name=sa.Text)
-
-    def first_shape(*conditions: Any) -> Any:
-        return sa.select(_s.shape).where(*conditions).order_by(_s.shape).limit(ONE).lateral()
-
-    first = first_shape(_s.event == named.c.name)
-    shapes = sa.select(named.c.name, first).join_from(named, first, sa.true())
-    walk = shapes.cte("shapes", recursive=True)
-    later = first_shape(_s.event == walk.c.name, _s.shape > walk.c.shape)
-    return sa.select(
-        walk.union_all(sa.select(walk.c.name, later).join_from(walk, later, sa.true()))
-    )
+# New events come first, and those that were held up take turns.
+UNDELIVERED = sa.select(_v.id).where(~_v.delivered).order_by(_v.tried_at.nulls_first(), _v.id)
+_HEAD = (_v.name, _v.tags, _v.recipient_id, _v.emitted_at, _v.offered_at)
 
 
-def _matches() -> Query:
-    """Subscriptions whose owner could miss the event. Any other owner has a look still to come."""
-    offered = batch(id=sa.Uuid, fingerprint=sa.Uuid, recipient_id=sa.Uuid, emitted_at=Timestamp)
-    o = offered.c
-    wanting = sa.select(_s.execution_id, _s.key, _s.source_id, _s.wait_key).correlate(offered)
-    wanting = wanting.where(_s.since <= o.emitted_at, ~is_taken(_s.execution_id, o.id))
-    is_source = _s.source_id == o.fingerprint
-    match = sa.union_all(
-        wanting.where(o.recipient_id.is_(None), is_source),
-        wanting.where(_s.execution_id == o.recipient_id, unindexed(is_source)),
-    ).lateral("match")
-    is_waiting_here = (_e.status == inline(Status.WAITING)) & (_e.step_key == match.c.wait_key)
-    owner = each(
-        sa.select(ONE.label("found")).where(
-            _e.id == match.c.execution_id, (_e.status == inline(Status.RUNNING)) | is_waiting_here
-        )
+def _distinct(values: Query, name: str) -> sa.CTE:
+    """Hops through an index from each value of one column to the next, and ends with a NULL."""
+    [column] = values.selected_columns
+    values = values.order_by(column).limit(ONE).correlate_except(column.table)
+    first = sa.select(values.scalar_subquery().label("value"))
+    walk = first.cte(name, recursive=True, nesting=True)
+    later = values.where(column > walk.c.value).scalar_subquery()
+    return walk.union_all(sa.select(later).where(walk.c.value.is_not(None)))
+
+
+def _with_shapes(locked: Query) -> Query:
+    """Each event once for each set of fields that its name is matched by, with those fields."""
+    pending = stage(locked, "pending")
+    names = sa.select(pending.c.name).distinct().subquery("names")
+
+    def shapes_in(table: sa.Table) -> Query:
+        of_name = sa.select(table.c.shape).where(table.c.event == names.c.name)
+        return sa.select(_distinct(of_name, f"{table.name}_shapes").c.value.label("shape"))
+
+    shape = sa.union(shapes_in(subscriptions), shapes_in(bookmarks)).lateral("shape")
+    used = sa.select(names, shape).join_from(names, shape, sa.true())
+    shapes = stage(used.where(shape.c.shape.is_not(None)), "shapes")
+    fields = sa.func.string_to_array(shapes.c.shape, inline(","))
+    field = sa.func.unnest(fields).column_valued("field")
+    compared = sa.select(
+        sa.func.jsonb_object_agg(field, pending.c.tags.op("->")(field), type_=JSONB)
     )
     return (
-        sa.select(o.id.label("event_id"), match.c.execution_id, match.c.key, match.c.source_id)
-        .join_from(offered, match, sa.true())
-        .join(owner, sa.true())
+        sa.select(*(column for column in pending.c if column.name != "tags"), shapes.c.shape)
+        .add_columns(compared.correlate(pending, shapes).scalar_subquery().label("tags"))
+        .outerjoin_from(pending, shapes, shapes.c.name == pending.c.name)
     )
 
 
-def _wake() -> sa.Update:
-    matched = batch(execution_id=sa.Uuid, key=sa.Text, source_id=sa.Uuid)
-    current = each(
-        sa.select(_s.execution_id, _s.wait_key).where(
-            _s.execution_id == matched.c.execution_id,
-            _s.key == matched.c.key,
-            unindexed(_s.source_id == matched.c.source_id),
+def _oldest_of_each_name() -> Query:
+    name = _distinct(sa.select(_v.name).where(~_v.delivered), "undelivered_names")
+    names = sa.select(name).limit(inline(_NAMES)).subquery("some_names")
+    its = sa.select(_v.id, *_HEAD).where(~_v.delivered, _v.name == names.c.value)
+    oldest = each(lock_free(its.order_by(_v.emitted_at, _v.id).limit(inline(_OF_EACH_NAME))))
+    return sa.select(oldest).join_from(names, oldest, sa.true())
+
+
+_LOCK_OLDEST = _with_shapes(lock_free(UNDELIVERED.add_columns(*_HEAD)).limit(inline(BATCH)))
+_LOCK_OLDEST_OF_EACH_NAME = _with_shapes(_oldest_of_each_name())
+
+
+class _Group(NamedTuple):
+    source_id: UUID
+    recipient_id: UUID | None
+    events: list[Row]  # newest first
+
+
+def _reach() -> Query:
+    """For each group, how many readers it has yet to reach, and a share of them, now locked."""
+    groups = batch(
+        n=sa.Integer,
+        source_id=sa.Uuid,
+        recipient_id=sa.Uuid,
+        ids=ARRAY(sa.Uuid),
+        times=ARRAY(Timestamp),
+        oldest=Timestamp,
+        newest=Timestamp,
+        offered_at=Timestamp,
+    )
+    g, share = groups.c, parameter("share", sa.Integer)
+    event = sa.func.unnest(g.ids, g.times).table_valued("id", "at").render_derived("event")
+
+    def readers(
+        table: sa.Table, began: Column, may_miss: Column, order: Column, *more: Any
+    ) -> list[Query]:
+        t = table.c
+        unread = sa.select(ONE).where(event.c.at >= t.since, ~is_taken(t.execution_id, event.c.id))
+        # A look that began after the events were first offered could see them.
+        could_miss = began <= sa.func.coalesce(g.offered_at, inline("infinity"))
+        wanting = could_miss & may_miss
+        missing = found(unread.where(*more).correlate_except(event))
+        query = sa.select(t.execution_id).where(missing).correlate(groups)
+        is_source = t.source_id == g.source_id
+        return [
+            query.where(g.recipient_id.is_(None), is_source, wanting).order_by(order),
+            query.where(t.execution_id == g.recipient_id, unindexed(is_source & wanting)),
+        ]
+
+    is_passed = sa.tuple_(event.c.at, event.c.id) <= sa.tuple_(_b.ahead_at, _b.ahead_id)
+    ways = [
+        *readers(subscriptions, _s.armed_at, _s.since <= g.newest, _s.since),
+        *readers(bookmarks, _b.moved_at, _b.ahead_at >= g.oldest, _b.ahead_at, is_passed),
+    ]
+    counted, reader = (sa.union_all(*(way.offset(ZERO) for way in ways)).lateral() for _ in "12")
+    some = sa.select(counted).limit(share + ONE).lateral()
+    count = each(sa.select(sa.func.count().label("wanted")).select_from(some))
+    held = each(
+        lock_free(sa.select(executions.c.id).where(executions.c.id == reader.c.execution_id))
+    )
+    free = sa.select(held).join_from(reader, held, sa.true()).where(count.c.wanted > ZERO)
+    reached = sa.func.array(free.limit(share).scalar_subquery(), type_=ARRAY(sa.Uuid))
+    return (
+        sa.select(g.n, count.c.wanted, reached)
+        .join_from(groups, count, sa.true())
+        .where(count.c.wanted > ZERO)
+    )
+
+
+def _finish() -> sa.Update:
+    """Wake the readers that were reached, move their bookmarks back, and mark the events."""
+    rows = batch(id=sa.Uuid, source_id=sa.Uuid, oldest=Timestamp)
+    r = stage(sa.select(rows), "reached").c
+    disarmed = (
+        sa.update(subscriptions)
+        .where(looked_up(_s.execution_id, r.id))
+        .where(unindexed((_s.source_id == r.source_id) & _s.armed_at.is_not(None)))
+        .values(armed_at=sa.null())
+        .returning(_s.execution_id, _s.wait_key)
+        .cte("disarmed")
+    )
+    rewound = (
+        sa.update(bookmarks)
+        .where(looked_up(_b.execution_id, r.id))
+        .where(unindexed((_b.source_id == r.source_id) & (_b.ahead_at >= r.oldest)))
+        .values(
+            read_at=sa.func.least(_b.read_at, r.oldest),
+            read_id=sa.case((_b.read_at < r.oldest, _b.read_id), else_=BEFORE_ANY_ID),
+            ahead_at=r.oldest,
+            ahead_id=BEFORE_ANY_ID,
         )
     )
-    return count_down(sa.select(current).join_from(matched, current, sa.true()).subquery())
-
-
-def _store_firings() -> sa.Insert:
-    t = triggers.c
-    fired = (
-        sa.select(t.task, _v.id, sa.func.array_agg(t.fingerprint))
-        .join_from(events, triggers, (t.event == _v.name) & _v.tags.contains(t.tags))
+    now = sa.func.statement_timestamp()
+    return (
+        sa.update(events)
         .where(among(_v.id))
-        .group_by(t.task, _v.id)
+        .values(offered_at=sa.func.coalesce(_v.offered_at, now), tried_at=now)
+        .values(delivered=~among(_v.id, "held_up"))
+        .add_cte(count_down(disarmed).cte("woken"), rewound.cte("rewound"))
+        .add_cte(STORE_FIRINGS.cte("fired"))
     )
-    return insert(firings).from_select(["task", "event_id", "fingerprints"], fired)
 
 
-_SHAPES, _MATCHES, _WAKE, _STORE_FIRINGS = _shapes(), _matches(), _wake(), _store_firings()
-_MARK = (
-    sa.update(events)
-    .where(among(_v.id))
-    .values(triggered=sa.true(), delivered=~among(_v.id, "held_up"))
-)
+_REACH, _FINISH = _reach(), _finish()
 
 
 def deliver(conn: sa.Connection) -> int:
     """Deliver a batch of events, and return how many got further."""
-    pending = conn.execute(_LOCK_UNDELIVERED).all()
-    if not pending:
+    offers = list(conn.execute(_LOCK_OLDEST))
+    if not offers:
         return 0
-    matches = _find_matches(conn, pending)
-    locked = lock_ids(conn, {match.execution_id for match in matches}) if matches else set()
-    if locked:
-        # A new statement, to see the wait that a look set up just before we got its lock.
-        reached = [match._asdict() for match in matches if match.execution_id in locked]
-        conn.execute(_WAKE, packed(reached))
-    if broadcasts := [e.id for e in pending if not e.triggered and e.recipient_id is None]:
-        conn.execute(_STORE_FIRINGS, packed_ids(broadcasts))
-    held_up = {match.event_id for match in matches if match.execution_id not in locked}
-    moved = [event.id for event in pending if event.id not in held_up or not event.triggered]
-    if moved:
-        conn.execute(_MARK, packed_ids(moved) | packed_ids(held_up, "held_up"))
-    return len(moved)
-
-
-def _find_matches(conn: sa.Connection, pending: Sequence[Row]) -> Sequence[Row]:
-    names = [{"name": name} for name in {event.name for event in pending}]
-    shapes = conn.execute(_SHAPES, packed(names)).all()
-    offered = [
-        {
-            "id": event.id,
-            "fingerprint": fingerprint(name, shape, event.tags),
-            "recipient_id": event.recipient_id,
-            "emitted_at": event.emitted_at,
-        }
-        for event in pending
-        for name, shape in shapes
-        if name == event.name
-    ]
-    return conn.execute(_MATCHES, packed(offered)).all() if offered else []
-
-
-def _take_firings() -> Query:
-    f = firings.c
-    ours = sa.select(f.task, f.event_id).where(
-        f.task == parameter("task"), parameter("fingerprint", sa.Uuid) == sa.any_(f.fingerprints)
+    if len(oldest := {offer.id for offer in offers}) == BATCH:
+        offers += [row for row in conn.execute(_LOCK_OLDEST_OF_EACH_NAME) if row.id not in oldest]
+    reached: dict[tuple[UUID, UUID], datetime] = {}
+    held_up: set[UUID] = set()
+    advanced: set[UUID] = set()
+    for group, wanted, readers in _lock_readers(conn, _grouped(offers)):
+        ids, at = [event.id for event in group.events], group.events[-1].emitted_at
+        held_up.update(ids if len(readers) < wanted else ())
+        advanced.update(ids if readers else ())
+        for reader in readers:
+            reached[reader, group.source_id] = min(at, reached.get((reader, group.source_id), at))
+    pending = {offer.id for offer in offers}
+    new = {offer.id: offer.recipient_id for offer in offers if offer.offered_at is None}
+    # A new statement, to see what a look wrote just before we got its lock.
+    conn.execute(
+        _FINISH,
+        packed([{"id": id_, "source_id": of, "oldest": at} for (id_, of), at in reached.items()])
+        | packed_ids(pending)
+        | packed_ids(held_up, "held_up")
+        | packed_ids((id_ for id_, recipient in new.items() if recipient is None), "broadcasts"),
     )
-    free = stage(
-        ours.order_by(f.event_id).limit(inline(BATCH)).with_for_update(skip_locked=True), "free"
-    )
-    taken = (
-        sa.delete(firings)
-        .where(f.task == free.c.task, f.event_id == free.c.event_id)
-        .returning(f.event_id)
-        .cte("taken")
-    )
-    event = each(sa.select(events).where(_v.id == taken.c.event_id))
-    return sa.select(
-        event.c.id, event.c.meta, event.c.origin, as_text(event.c.payload).label("payload")
-    ).join_from(taken, event, sa.true())
+    return len((pending - held_up) | advanced | new.keys())
 
 
-_TAKE_FIRINGS = _take_firings()
-FIRINGS_FOR_TASKS = sa.select(ONE).where(among_names(firings.c.task, "tasks"))
+def _grouped(offers: Sequence[Row]) -> list[_Group]:
+    groups: dict[tuple[UUID, UUID | None], list[Row]] = defaultdict(list)
+    for offer in sorted(offers, key=lambda offer: offer.emitted_at, reverse=True):
+        if offer.shape is not None:
+            source_id = fingerprint(offer.name, offer.shape, offer.tags or {})
+            groups[source_id, offer.recipient_id].append(offer)
+    return [_Group(*key, its) for key, its in groups.items()]
 
 
-def start_triggered(conn: sa.Connection, tasks: Mapping[str, Task[Any, Any]]) -> int:
-    """Turn a batch of firings into executions, for the triggers that these tasks declare."""
-    rows = []
-    for task in tasks.values():
-        if task.trigger is None:
-            continue
-        ours: dict[str, str | UUID] = {
-            "p_task": task.name,
-            "p_fingerprint": task.trigger.fingerprint,
-        }
-        rows += [
+def _lock_readers(
+    conn: sa.Connection, groups: list[_Group]
+) -> list[tuple[_Group, int, list[UUID]]]:
+    if not groups:
+        return []
+    asked = []
+    for n, group in enumerate(groups):
+        offered = [event.offered_at for event in group.events]
+        asked.append(
             {
-                "id": new_id(),
-                "task": task.name,
-                "queue": task.queue,
-                "payload": None if event.payload == "null" else event.payload,
-                "meta": event.meta,
-                "origin": (event.origin or {}) | {"event": event.id},
+                "n": n,
+                "source_id": group.source_id,
+                "recipient_id": group.recipient_id,
+                "ids": [event.id for event in group.events],
+                "times": [event.emitted_at for event in group.events],
+                "oldest": group.events[-1].emitted_at,
+                "newest": group.events[0].emitted_at,
+                "offered_at": max(offered) if all(offered) else None,
             }
-            for event in conn.execute(_TAKE_FIRINGS, ours)
-        ]
-    insert_executions(conn, rows)
-    return len(rows)
+        )
+    rows = conn.execute(_REACH, packed(asked) | {"p_share": max(WAKES // len(groups), 1)})
+    return [(groups[n], wanted, readers) for n, wanted, readers in rows]

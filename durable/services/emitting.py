@@ -1,36 +1,62 @@
 """Emitting an event. It only inserts, so it locks no execution; workers deliver it later."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB, insert
 
+from durable.errors import ExecutionEnded, ExecutionNotFound
+from durable.models import Cause, Status
+from durable.services import terms
 from durable.services.contention import Busy, patiently, without_waiting
+from durable.services.inserting import chunks
 from durable.services.invocations import new_id
 from durable.services.joining import SessionLike, joined
-from durable.services.sql import NOW, as_json, batch, events, packed, parameter
+from durable.services.sql import (
+    NOW,
+    Executor,
+    Query,
+    as_json,
+    batch,
+    events,
+    executions,
+    packed,
+    parameter,
+)
 from durable.values import matching, names
 from durable.values.codec import MESSAGE
 from durable.values.names import ExecutionRef
 
-_new = batch(
-    id=sa.Uuid,
-    name=sa.Text,
-    payload=sa.Text,
-    tags=JSONB,
-    recipient_id=sa.Uuid,
-    dedupe_key=sa.Text,
-    meta=JSONB,
-    origin=JSONB,
-)
-_values = {**_new.c, "payload": as_json(_new.c.payload), "emitted_at": NOW}
-_INSERT = insert(events).from_select(list(_values), sa.select(*_values.values()))
-_INSERT_IF_KEY_IS_FREE = _INSERT.on_conflict_do_nothing(
-    index_elements=["name", "dedupe_key"], index_where=events.c.dedupe_key.is_not(None)
-).returning(events.c.id)
-_HOLDER = sa.select(events.c.id).filter_by(name=parameter("name"), dedupe_key=parameter("key"))
+_v, _e = events.c, executions.c
+
+
+def _insert(*, if_key_is_free: bool) -> Query:
+    new = batch(
+        id=sa.Uuid,
+        name=sa.Text,
+        payload=sa.Text,
+        size=sa.Integer,
+        tags=JSONB,
+        recipient_id=sa.Uuid,
+        dedupe_key=sa.Text,
+        meta=JSONB,
+        origin=JSONB,
+    )
+    values = {**new.c, "payload": as_json(new.c.payload), "emitted_at": NOW}
+    rows = insert(events).from_select(list(values), sa.select(*values.values()))
+    if if_key_is_free:
+        rows = rows.on_conflict_do_nothing()
+    added = rows.returning(_v.id, _v.name, _v.tags, _v.recipient_id, _v.emitted_at).cte("added")
+    return sa.select(added.c.id).add_cte(terms.listing(added).cte("listed"))
+
+
+_INSERT, _INSERT_IF_KEY_IS_FREE = _insert(if_key_is_free=False), _insert(if_key_is_free=True)
+_keyed = sa.select(_v.id).filter_by(name=parameter("name"), dedupe_key=parameter("key"))
+_BROADCAST_HOLDER = _keyed.where(_v.recipient_id.is_(None))
+_ADDRESSED_HOLDER = _keyed.where(_v.recipient_id == parameter("id", sa.Uuid))
+_RECIPIENT = sa.select(_e.status, _e.ended_at, _e.stop_cause).filter_by(id=parameter("id", sa.Uuid))
 
 
 def emit(
@@ -61,6 +87,7 @@ def new_event(
         "id": new_id(),
         "name": name,
         "payload": text,
+        "size": len(text),
         "tags": matching.tags_of(name, text),
         "recipient_id": None if to is None else names.execution_id(to),
         "dedupe_key": names.optional_name(dedupe_key, "dedupe_key"),
@@ -69,22 +96,49 @@ def new_event(
 
 
 def publish(conn: sa.Connection, event: dict[str, Any]) -> UUID:
+    """For a caller, who is told if the recipient can never read it."""
+    if event["recipient_id"] and (refusal := _refusal(conn, event["recipient_id"])):
+        if event["dedupe_key"] is not None and (holder := _holder(conn, event)):
+            return holder
+        raise refusal
     if event["dedupe_key"] is None:
         return try_publish(conn, event)
     return patiently(conn, lambda: try_publish(conn, event))
+
+
+def _refusal(conn: sa.Connection, recipient_id: UUID) -> Exception | None:
+    """One that failed or was cancelled may be retried, and would then read the event."""
+    recipient = conn.execute(_RECIPIENT, {"p_id": recipient_id}).first()
+    if recipient is None:
+        return ExecutionNotFound(recipient_id)
+    if recipient.status == Status.COMPLETED:
+        return ExecutionEnded(recipient_id, recipient.status)
+    if recipient.ended_at and recipient.stop_cause in (Cause.SUPERSEDE, Cause.REPLACED):
+        return ExecutionEnded(recipient_id, f"{recipient.status} and replaced")
+    return None
 
 
 def try_publish(conn: sa.Connection, event: dict[str, Any]) -> UUID:
     """Raises Busy."""
     holder: UUID | None = event["id"]
     if event["dedupe_key"] is None:
-        conn.execute(_INSERT, packed([event]))
+        insert_events(conn, [event])
     # Read before inserting: ON CONFLICT would wait for a worker that is delivering the holder.
-    elif not (
-        holder := conn.scalar(_HOLDER, {"p_name": event["name"], "p_key": event["dedupe_key"]})
-    ):
+    elif not (holder := _holder(conn, event)):
         with without_waiting(conn, "the event's dedupe_key"):
             holder = conn.scalar(_INSERT_IF_KEY_IS_FREE, packed([event]))
     if holder is None:
         raise Busy("the event's dedupe_key")
     return holder
+
+
+def insert_events(conn: Executor, unkeyed: Sequence[Mapping[str, Any]]) -> None:
+    for chunk in chunks(unkeyed):
+        conn.execute(_INSERT, packed(chunk))
+
+
+def _holder(conn: sa.Connection, event: dict[str, Any]) -> UUID | None:
+    key = {"p_name": event["name"], "p_key": event["dedupe_key"]}
+    if event["recipient_id"] is None:
+        return conn.execute(_BROADCAST_HOLDER, key).scalar()
+    return conn.execute(_ADDRESSED_HOLDER, key | {"p_id": event["recipient_id"]}).scalar()

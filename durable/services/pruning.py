@@ -1,16 +1,18 @@
 """Retention: removing what has expired and nobody needs, a small batch at a time."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime, timedelta
-from typing import Protocol
+from typing import Any, Protocol
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Role
+from durable.models import Role, Status
+from durable.services import retaining, terms
 from durable.services.leasing import RESERVED_PREFIX
 from durable.services.sql import (
+    FIRST_ID,
     LEASE_NOW,
     NOW,
     ONE,
@@ -24,21 +26,21 @@ from durable.services.sql import (
     found,
     inline,
     interval,
-    is_taken,
     leases,
     looked_up,
     packed_ids,
     parameter,
-    receipts,
+    retention_changes,
     seconds,
     stage,
     subscriptions,
     throttles,
     unindexed,
 )
+from durable.services.waking import HAS_TIMER
 
 BATCH = 500
-EVENT_RETENTION = timedelta(days=30)
+_e, _v = executions.c, events.c
 
 
 class Transactions(Protocol):
@@ -57,41 +59,36 @@ def _is_open(execution_id: Column) -> sa.ColumnElement[bool]:
 
 
 def _execution_is_expendable() -> sa.ColumnElement[bool]:
-    e, sequel = executions.c, executions.alias("sequel").c
-    is_child = e.role.in_([inline(Role.CHILD), inline(Role.LINKED)]).is_(True)
-    is_being_undone = found(
+    sequel = executions.alias("sequel").c
+    is_child = _e.role.in_([inline(Role.CHILD), inline(Role.LINKED)]).is_(True)
+
+    # A compensation that failed or was cancelled is the only sign that something is still owed.
+    def is_owed(row: Any) -> Any:
+        return (row.role == inline(Role.COMPENSATION)) & (row.status != inline(Status.COMPLETED))
+
+    is_not_undone = found(
         sa.select(ONE).where(
-            sequel.parent_id == e.id,
-            sequel.role == inline(Role.COMPENSATION),
-            unindexed(sequel.ended_at.is_(None)),
+            sequel.parent_id == _e.id,
+            unindexed(is_owed(sequel) & (sequel.ended_at.is_(None) | ~_e.discarded)),
         )
     )
     return sa.and_(
-        unindexed(e.ended_at.is_not(None) & (e.remove_at <= NOW)),
-        ~(is_child & _is_open(e.parent_id)),
-        ~is_being_undone,
+        unindexed(_e.ended_at.is_not(None) & (retaining.DUE_AT <= NOW)),
+        ~(is_child & _is_open(_e.parent_id)),
+        _e.discarded | is_owed(_e).is_not(True),
+        ~is_not_undone,
     )
 
 
 def _event_is_expendable() -> sa.ColumnElement[bool]:
-    v, r, s = events.c, receipts.c, subscriptions.c
-
-    is_matched = sa.select(ONE).where(
-        s.event == v.name,
-        s.since <= v.emitted_at,
-        v.tags.contains(s.tags),
-        sa.func.coalesce(v.recipient_id, s.execution_id) == s.execution_id,
-        ~is_taken(s.execution_id, v.id),
-    )
-    lost_a_race = sa.select(ONE).where(
-        r.event_id == v.id, r.key.is_(None), _is_open(r.execution_id)
+    # Until it has completed, a retry may have the recipient read any of its events again.
+    may_be_read = sa.select(ONE).where(
+        _e.id == _v.recipient_id, _e.status != inline(Status.COMPLETED)
     )
     return sa.and_(
-        unindexed(v.delivered),
-        ~(_is_open(v.recipient_id) & ~is_taken(v.recipient_id, v.id)),
-        ~found(is_matched),
-        ~found(lost_a_race),
-        ~found(sa.select(ONE).where(firings.c.event_id == v.id)),
+        unindexed(_v.delivered),
+        ~found(may_be_read),
+        ~found(sa.select(ONE).where(firings.c.event_id == _v.id)),
     )
 
 
@@ -100,22 +97,48 @@ def _remove(table: sa.Table, *conditions: Column) -> sa.Delete:
     return sa.delete(table).where(looked_up(table.c.id, stage(free, "expendable").c.id))
 
 
-def _page(table: sa.Table, age: Column, cutoff: Column) -> Query:
+def _remove_events() -> Query:
+    removed = (
+        _remove(events, among(_v.id), _event_is_expendable())
+        .returning(_v.id, _v.name, _v.tags, _v.recipient_id, _v.emitted_at)
+        .cte("removed")
+    )
+    unlisted = terms.unlisting(removed).cte("unlisted")
+    return sa.select(sa.func.count()).select_from(removed).add_cte(unlisted)
+
+
+def _page(table: sa.Table, age: Column, *conditions: Column) -> Query:
     """Paged by key, so that rows which must be kept are passed only once."""
     cursor = sa.tuple_(parameter("at", Timestamp), parameter("id", sa.Uuid))
     return (
         sa.select(age, table.c.id)
-        .where(age <= cutoff, sa.tuple_(age, table.c.id) > cursor)
+        .where(*conditions, sa.tuple_(age, table.c.id) > cursor)
         .order_by(age, table.c.id)
         .limit(inline(BATCH))
     )
 
 
+def _looked_back_to() -> Query:
+    """The earliest time from which an open execution may read. Each part reads one index."""
+    kinds = (_e.ready, HAS_TIMER, _e.worker_id.is_not(None), _e.after_id.is_not(None))
+    invoked = sa.select(sa.func.min(_e.events_since)).where(unindexed(_e.ended_at.is_(None)))
+    s = subscriptions.c
+    parts = [
+        *map(invoked.where, kinds),
+        sa.select(sa.func.min(s.since)).where(s.event.is_not(None)),
+    ]
+    earliest = sa.func.least(*(part.scalar_subquery() for part in parts), NOW, type_=Timestamp)
+    return sa.select(earliest)
+
+
 _event_cutoff = NOW - interval(parameter("retention", sa.Double))
-_EXPIRED_EXECUTIONS = _page(executions, executions.c.remove_at, NOW)
-_EXPIRED_EVENTS = _page(events, events.c.emitted_at, _event_cutoff)
-_REMOVE_EXECUTIONS = _remove(executions, among(executions.c.id), _execution_is_expendable())
-_REMOVE_EVENTS = _remove(events, among(events.c.id), _event_is_expendable())
+_is_old, _is_broadcast = _v.emitted_at <= _event_cutoff, _v.recipient_id.is_(None)
+_is_out_of_reach = _v.emitted_at < parameter("looked_back_to", Timestamp)
+_EXPIRED_EXECUTIONS = _page(executions, _e.remove_at, _e.remove_at <= NOW)
+_EXPIRED_BROADCASTS = _page(events, _v.emitted_at, _is_old, _is_broadcast, _is_out_of_reach)
+_EXPIRED_ADDRESSED = _page(events, _v.emitted_at, _is_old, ~_is_broadcast)
+_REMOVE_EXECUTIONS = _remove(executions, among(_e.id), _execution_is_expendable())
+_REMOVE_EVENTS, _LOOKED_BACK_TO = _remove_events(), _looked_back_to()
 # Left by a holder that died. A worker's is removed by the recovery of its claims.
 _is_abandoned = (leases.c.expires_at <= LEASE_NOW) & ~sa.func.starts_with(
     leases.c.name, inline(RESERVED_PREFIX), type_=sa.Boolean
@@ -134,15 +157,18 @@ _REMOVE_LAPSED = {
 }
 
 
-def _oldest(age: Column) -> Column:
-    return sa.select(age).where(age.is_not(None)).order_by(age).limit(ONE).scalar_subquery()
+def _oldest(age: Column, *conditions: Column) -> Column:
+    ages = sa.select(age).where(age.is_not(None), *conditions)
+    return ages.order_by(age).limit(ONE).scalar_subquery()
 
 
 _ANYTHING_EXPIRED = sa.select(
-    (_oldest(executions.c.remove_at) <= NOW)
-    | (_oldest(events.c.emitted_at) <= _event_cutoff)
+    (_oldest(_e.remove_at) <= NOW)
+    | (_oldest(_v.emitted_at, _is_broadcast) <= _event_cutoff)
+    | (_oldest(_v.emitted_at, ~_is_broadcast) <= _event_cutoff)
     | (_oldest(throttles.c.until) <= NOW)
     | sa.select(ONE).where(_is_abandoned).exists()
+    | sa.select(retention_changes).exists()
 )
 
 
@@ -155,10 +181,15 @@ def anything_expired(conn: sa.Connection, event_retention: timedelta | None) -> 
 
 
 def prune(begin: Transactions, event_retention: timedelta | None) -> Iterator[tuple[str, int]]:
-    """Each step of the iterator removes one batch, and yields its table and size."""
-    yield from _prune(begin, executions, _EXPIRED_EXECUTIONS, _REMOVE_EXECUTIONS, None)
+    """Each step of the iterator commits one batch, and yields its table and how many it removed."""
+    while True:
+        with begin() as conn:
+            if not retaining.follow_changes(conn):
+                break
+        yield executions.name, 0
+    yield from _prune(begin, executions, _EXPIRED_EXECUTIONS, _remove_or_restamp)
     if event_retention is not None:
-        yield from _prune(begin, events, _EXPIRED_EVENTS, _REMOVE_EVENTS, event_retention)
+        yield from _prune_events(begin, event_retention)
     for table, remove in _REMOVE_LAPSED.items():
         removed = BATCH
         while removed == BATCH:
@@ -167,16 +198,38 @@ def prune(begin: Transactions, event_retention: timedelta | None) -> Iterator[tu
             yield table, removed
 
 
+def _remove_or_restamp(conn: sa.Connection, ids: Collection[UUID]) -> int:
+    if (removed := remove_if_due(conn, ids)) < len(ids):
+        retaining.restamp(conn, ids)  # a worker with the old code may have ended one
+    return removed
+
+
+def _prune_events(begin: Transactions, retention: timedelta) -> Iterator[tuple[str, int]]:
+    def remove(conn: sa.Connection, ids: Collection[UUID]) -> int:
+        return int(conn.execute(_REMOVE_EVENTS, packed_ids(ids)).scalar_one())
+
+    age = seconds(retention)
+    yield from _prune(begin, events, _EXPIRED_ADDRESSED, remove, p_retention=age)
+    with begin() as conn:
+        reach = conn.scalar(_LOOKED_BACK_TO)
+    yield from _prune(
+        begin, events, _EXPIRED_BROADCASTS, remove, p_retention=age, p_looked_back_to=reach
+    )
+
+
 def _prune(
-    begin: Transactions, table: sa.Table, page: Query, remove: sa.Delete, keep: timedelta | None
+    begin: Transactions,
+    table: sa.Table,
+    page: Query,
+    remove: Callable[[sa.Connection, Collection[UUID]], int],
+    **parameters: Any,
 ) -> Iterator[tuple[str, int]]:
-    at, last = datetime(1, 1, 2, tzinfo=UTC), UUID(int=0)
-    retention = {} if keep is None else {"p_retention": keep.total_seconds()}
+    at, last = datetime(1, 1, 2, tzinfo=UTC), FIRST_ID
     while True:
         with begin() as conn:
-            expired = conn.execute(page, {"p_at": at, "p_id": last, **retention}).all()
+            expired = conn.execute(page, {"p_at": at, "p_id": last, **parameters}).all()
             if not expired:
                 return
-            removed = conn.execute(remove, packed_ids(row.id for row in expired)).rowcount
+            removed = remove(conn, [row.id for row in expired])
         yield table.name, removed
         at, last = expired[-1]

@@ -157,6 +157,7 @@ def _drop(conn: sa.Connection, name: str, ids: list[UUID]) -> int:
     if len(lock_ids(conn, stored)) < len(stored):
         raise Busy(f'an execution of queue "{name}"')
     # One that is still stopping, or that an open parent needs, is removed once it may be.
-    conn.execute(sa.update(executions).where(among(_e.id)).values(remove_at=NOW), packed_ids(ids))
+    discard = sa.update(executions).where(among(_e.id)).values(remove_at=NOW, discarded=True)
+    conn.execute(discard, packed_ids(ids))
     remove_if_due(conn, stored)
     return len(ids)

@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
+from durable.services import retaining
 from durable.services.claiming import Claimant
 from durable.services.sql import (
     LEASE_NOW,
@@ -44,6 +45,8 @@ def register_worker(
         started_at=LEASE_NOW,
     )
     conn.execute(row.on_conflict_do_nothing())
+    care = {name: task.aftercare for name, task in declared.items()}
+    retaining.declare_for_worker(conn, claimant.worker_id, care)
 
 
 def register(conn: sa.Connection, served_queues: list[str], declared: Declared) -> None:
@@ -54,10 +57,14 @@ def register(conn: sa.Connection, served_queues: list[str], declared: Declared) 
 
     stored = {row.name: row._asdict() for row in conn.execute(sa.select(tasks))}
     for name in sorted(declared):
-        if (row := _task_row(declared[name])) != stored.get(name):
+        row, before = _task_row(declared[name]), stored.get(name, {})
+        if before and row != before:
+            row |= retaining.prevailing(conn, name, declared[name].aftercare)
+        if row != before:
             conn.execute(
                 insert(tasks).values(row).on_conflict_do_update(tasks.primary_key, set_=row)
             )
+            retaining.note_change(conn, name, before, row)
     _register_triggers(conn, declared)
 
 

@@ -98,6 +98,6 @@ def expire(conn: sa.Connection, ids: Sequence[UUID], age: timedelta) -> int:
     """Remove those still this old, and return how many. One that is needed goes when it may."""
     old = sa.select(_e.id).where(among(_e.id), unindexed(_ended_before(age)))
     free = stage(lock_free(old), "free")
-    expired = sa.update(executions).where(_e.id == free.c.id).values(remove_at=NOW)
+    expired = sa.update(executions).where(_e.id == free.c.id).values(remove_at=NOW, discarded=True)
     with local_settings(conn, INDEX_PLANS):
         return remove_if_due(conn, conn.scalars(expired.returning(_e.id), packed_ids(ids)).all())

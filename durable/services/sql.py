@@ -36,12 +36,16 @@ def _table(model: type[models.Base]) -> sa.Table:
     return cast(sa.Table, model.__table__)
 
 
+bookmarks = _table(models.Bookmark)
+event_retentions = _table(models.EventRetention)
+event_terms = _table(models.EventTerm)
 events = _table(models.Event)
 executions = _table(models.Execution)
 firings = _table(models.Firing)
 leases = _table(models.LeaseRecord)
 queues = _table(models.Queue)
 receipts = _table(models.Receipt)
+retention_changes = _table(models.RetentionChange)
 schedules = _table(models.Schedule)
 settings = _table(models.Settings)
 starts = _table(models.Start)
@@ -50,6 +54,7 @@ subscriptions = _table(models.Subscription)
 tasks = _table(models.RegisteredTask)
 throttles = _table(models.Throttle)
 triggers = _table(models.Trigger)
+worker_retentions = _table(models.WorkerRetention)
 workers = _table(models.WorkerRecord)
 
 
@@ -61,6 +66,8 @@ def inline(constant: str | int) -> Column:
 
 
 ZERO, ONE = inline(0), inline(1)
+FIRST_ID = UUID(int=0)
+BEFORE_ANY_ID = sa.cast(inline(str(FIRST_ID)), sa.Uuid)
 _CLOCK_OFFSET = sa.select(settings.c.clock_offset).where(settings.c.id == ONE).scalar_subquery()
 
 NOW: sa.ColumnElement[datetime] = sa.func.statement_timestamp(type_=Timestamp) + _CLOCK_OFFSET

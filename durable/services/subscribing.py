@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB, insert
+from sqlalchemy.dialects.postgresql import JSONB, Insert, insert
 
 from durable.services.ending import outcome_of
 from durable.services.sql import (
@@ -52,8 +52,9 @@ def child_row(execution_id: UUID, key: str, child: dict[str, Any]) -> dict[str, 
     return wait | {"source_id": child["id"], "task": child["task"]}
 
 
-def _insert() -> sa.Insert:
+def _insert() -> Insert:
     new = batch(
+        "subscribed",
         id=sa.Uuid,
         key=sa.Text,
         source_id=sa.Uuid,
@@ -73,9 +74,11 @@ def _insert() -> sa.Insert:
         "execution_id": new.id,
         "match": as_json(new.match),
         "since": sa.case((new.event.is_not(None), since)),
+        "armed_at": sa.case(
+            (new.event.is_not(None) & new.wait_key.is_not(None), sa.func.transaction_timestamp())
+        ),
     }
-    rows = sa.select(*values.values())
-    return insert(subscriptions).from_select(list(values), rows).on_conflict_do_nothing()
+    return insert(subscriptions).from_select(list(values), sa.select(*values.values()))
 
 
 def _await_results() -> Query:
@@ -109,11 +112,16 @@ def _await_results() -> Query:
     )
 
 
-_INSERT, _AWAIT_RESULTS = _insert(), _await_results()
+_new = _insert()
+_INSERT, _AWAIT_RESULTS = _new.on_conflict_do_nothing(), _await_results()
+ARM = _new.on_conflict_do_update(
+    subscriptions.primary_key, set_={name: _new.excluded[name] for name in ("wait_key", "armed_at")}
+)
+"""Has matching events wake a wait. It takes `Interest.row`s with a `wait_key`, as "subscribed"."""
 
 
 def insert_subscriptions(conn: Executor, rows: Sequence[dict[str, Any]]) -> None:
-    conn.execute(_INSERT, packed(rows))
+    conn.execute(_INSERT, packed(rows, "subscribed"))
 
 
 def await_results(

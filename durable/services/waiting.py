@@ -2,7 +2,8 @@
 
 A look runs under the waiter's lock, in statements that start after it is taken. Whoever ends a
 target or delivers an event takes that lock too, so either the look sees the outcome, or the
-outcome's writer sees the count that the look left in `awaiting`.
+outcome's writer sees the count that the look left in `awaiting`. Delivery only knows to take the
+lock once the subscription has committed, so a look that arms one is followed by another.
 """
 
 import json
@@ -37,7 +38,7 @@ from durable.services.sql import (
     steps,
     subscriptions,
 )
-from durable.services.subscribing import Interest, await_results, insert_subscriptions
+from durable.services.subscribing import ARM, Interest, await_results
 from durable.values.codec import MAX_BYTES
 
 PARENT_TIMED_OUT = "Cancelled: parent timed out"
@@ -76,9 +77,11 @@ class _Look:
     wait: Wait
     step: StoredStep
     now: datetime
+    awaiting: int | None  # the count that an earlier look of this run left for this wait
     # The wait's subscriptions by key and source, each with its outcome if there is one yet.
     sources: dict[tuple[str, UUID], _Outcome | None] = field(default_factory=dict)
-    subscribed_just_now: bool = False
+    armed: set[tuple[str, UUID]] = field(default_factory=set)
+    is_searching: bool = False  # there are more events to go through than one look may
     unknown_target: UUID | None = None
 
     def __post_init__(self) -> None:
@@ -91,12 +94,17 @@ class _Look:
     def interests(self) -> list[Interest]:
         return [on for on in self.wait.branches.values() if isinstance(on, Interest)]
 
-    def unsubscribed(self) -> dict[tuple[str, UUID], UUID | Interest]:
-        return {
-            source: self.wait.branches[name]
-            for name, source in self.branches.items()
-            if source not in self.sources
-        }
+    def unarmed(self) -> list[Interest]:
+        wanted = {self.branches[name]: on for name, on in self.wait.branches.items()}
+        return [
+            on
+            for source, on in wanted.items()
+            if isinstance(on, Interest) and source not in self.armed
+        ]
+
+    def unsubscribed_targets(self) -> set[UUID]:
+        targets = (on for on in self.wait.branches.values() if isinstance(on, UUID))
+        return {target for target in targets if (self.wait.key, target) not in self.sources}
 
     def decide(self) -> StoredStep | int:
         """The decided step, or how many more outcomes the wait needs."""
@@ -141,7 +149,7 @@ def look(conn: sa.Connection, waits: Sequence[Wait], poll: float = 0) -> list[An
     looks = _read(conn, {n: wait for n, wait in enumerate(waits) if answers[n] == Verdict.OK})
     for n in [n for n, one in looks.items() if one.step.status != StepStatus.WAITING]:
         answers[n] = looks.pop(n).step  # decided before, and the reply was lost
-    for n in _subscribe(conn, looks):
+    for n in _await_targets(conn, looks):
         answers[n] = Verdict.BUSY
         del looks[n]
     _find_events(conn, looks)
@@ -149,12 +157,14 @@ def look(conn: sa.Connection, waits: Sequence[Wait], poll: float = 0) -> list[An
     decided: dict[int, StoredStep] = {}
     needs: dict[int, int] = {}
     for n, each_look in looks.items():
-        if isinstance(decision := each_look.decide(), StoredStep):
-            decided[n] = decision
-        elif each_look.subscribed_just_now:
-            # An event that commits now would miss both this look and the subscription.
+        if each_look.is_searching:
             answers[n] = Verdict.BUSY
-        else:
+        elif isinstance(decision := each_look.decide(), StoredStep):
+            decided[n] = decision
+        elif each_look.unarmed():
+            # An event that commits now would miss both this look and the subscription.
+            answers[n], needs[n] = Verdict.BUSY, decision
+        elif decision != each_look.awaiting:
             needs[n] = decision
     # First, as a child that is cancelled below may be what another of these waits is counting on.
     _leave_counts(conn, [(looks[n], needed) for n, needed in needs.items()])
@@ -173,15 +183,19 @@ def _read_statement() -> Query:
             steps.c.execution_id == asked.c.id, steps.c.key == asked.c.key
         )
     )
+    its_count = (executions.c.id == asked.c.id) & (executions.c.step_key == asked.c.key)
+    count = each(sa.select(executions.c.awaiting).where(its_count))
+    is_armed = s.armed_at.is_not(None) & (s.wait_key == asked.c.key)
+    copied = (s.task, s.ended_at, as_text(s.status), as_text(s.outcome))
     source = each(
-        sa.select(s.key, s.source_id, s.task, s.ended_at, s.status, s.outcome).where(
+        sa.select(s.key, s.source_id, is_armed.label("is_armed"), *copied).where(
             s.execution_id == asked.c.id, s.key == sa.any_(asked.c["keys"])
         )
     )
-    copied = (source.c.task, source.c.ended_at, as_text(source.c.status), as_text(source.c.outcome))
     return (
-        sa.select(asked.c.n, NOW, source.c.key, source.c.source_id, *copied, step)
+        sa.select(asked.c.n, NOW, count, source, step)
         .join_from(asked, step, sa.true())
+        .outerjoin(count, sa.true())
         .outerjoin(source, sa.true())
     )
 
@@ -193,9 +207,11 @@ def _read(conn: sa.Connection, waits: dict[int, Wait]) -> dict[int, _Look]:
     asked = [_member(wait) | {"n": n} for n, wait in waits.items()]
     looks: dict[int, _Look] = {}
     for row in conn.execute(_READ, packed(asked)).all() if asked else ():
-        n, now, key, source_id, task, ended_at, status, value, *step = row
+        n, now, awaiting, key, source_id, is_armed, task, ended_at, status, value, *step = row
         if n not in looks:
-            looks[n] = _Look(waits[n], StoredStep(*step), now)
+            looks[n] = _Look(waits[n], StoredStep(*step), now, awaiting)
+        if is_armed:
+            looks[n].armed.add((key, source_id))
         if key is not None:
             looks[n].sources[key, source_id] = status and _Outcome(
                 ended_at, status, value, {"execution": str(source_id), "task": task}
@@ -207,20 +223,13 @@ def _subscription_keys(wait: Wait) -> list[str]:
     return [wait.key, *(on.key for on in wait.branches.values() if isinstance(on, Interest))]
 
 
-def _subscribe(conn: sa.Connection, looks: dict[int, _Look]) -> set[int]:
-    """Add the subscriptions that are missing. Returns the waits that have a busy target."""
-    targets: list[dict[str, Any]] = []
-    interests = []
-    for n, each_look in looks.items():
-        wait = each_look.wait
-        for on in each_look.unsubscribed().values():
-            if isinstance(on, UUID):
-                targets.append({"n": n, "id": wait.id, "key": wait.key, "source_id": on})
-            else:
-                interests.append(on.row(wait.id))
-                each_look.subscribed_just_now = True
-    if interests:
-        insert_subscriptions(conn, interests)
+def _await_targets(conn: sa.Connection, looks: dict[int, _Look]) -> set[int]:
+    """Subscribe to the executions that are awaited. Returns the waits that have a busy one."""
+    targets: list[dict[str, Any]] = [
+        {"n": n, "id": each_look.wait.id, "key": each_look.wait.key, "source_id": target}
+        for n, each_look in looks.items()
+        for target in each_look.unsubscribed_targets()
+    ]
     if not targets:
         return set()
     busy, unknown = await_results(conn, targets)
@@ -233,9 +242,10 @@ def _subscribe(conn: sa.Connection, looks: dict[int, _Look]) -> set[int]:
 
 def _find_events(conn: sa.Connection, looks: dict[int, _Look]) -> None:
     asked = [(each, interest) for each in looks.values() for interest in each.interests]
-    oldest = receiving.oldest_unread(conn, [(each.wait.id, interest) for each, interest in asked])
-    for (each_look, interest), event in zip(asked, oldest, strict=True):
-        if event:
+    found = receiving.search(conn, [(each.wait.id, interest) for each, interest in asked])
+    for (each_look, interest), event in zip(asked, found, strict=True):
+        each_look.is_searching |= event.is_cut_short
+        if event.id:
             each_look.sources[interest.key, interest.pattern.fingerprint] = _Outcome(
                 event.emitted_at, StepStatus.COMPLETED, event.payload, {"event": str(event.id)}
             )
@@ -259,40 +269,34 @@ def _waits(**columns: Any) -> sa.CTE:
     return stage(sa.select(members), "waits")
 
 
-def _watched_by(waits: sa.CTE) -> sa.ColumnElement[bool]:
-    s = subscriptions.c
-    return looked_up(s.execution_id, waits.c.id) & (s.key == sa.any_(waits.c["keys"]))
-
-
 def _store_statement() -> sa.Update:
-    waits = _waits(status=sa.Text, result=sa.Text, detail=JSONB)
-    w, e = waits.c, executions.c
-    closed = sa.delete(subscriptions).where(_watched_by(waits))
+    waits = _waits(status=sa.Text, result=sa.Text, detail=JSONB, event_id=sa.Uuid)
+    w, e, s = waits.c, executions.c, subscriptions.c
+    closed = sa.delete(subscriptions).where(
+        looked_up(s.execution_id, w.id), s.key == sa.any_(w["keys"])
+    )
+    # A count left at zero would end the run's next sleep at once.
     progressed = (
         sa.update(executions)
-        .where(looked_up(e.id, w.id), e.attempts + e.losses > ZERO)
-        .values(attempts=ZERO, losses=ZERO)
+        .where(looked_up(e.id, w.id), (e.attempts + e.losses > ZERO) | e.awaiting.is_not(None))
+        .values(attempts=ZERO, losses=ZERO, awaiting=sa.null())
     )
+    taken = receiving.take(sa.select(w.id, w.event_id, w.key).where(w.event_id.is_not(None)))
     return (
         sa.update(steps)
         .where(looked_up(steps.c.execution_id, w.id), steps.c.key == w.key)
         .values(status=w.status, result=as_json(w.result), detail=w.detail, ended_at=NOW)
-        .add_cte(closed.cte("closed"), progressed.cte("progressed"))
+        .add_cte(closed.cte("closed"), progressed.cte("progressed"), taken.cte("taken"))
     )
 
 
 def _leave_counts_statement() -> sa.Update:
     waits = _waits(needed=sa.Integer)
-    watched = (
-        sa.update(subscriptions)
-        .where(_watched_by(waits), subscriptions.c.wait_key.is_distinct_from(waits.c.key))
-        .values(wait_key=waits.c.key)
-    )
     return (
         sa.update(executions)
         .where(looked_up(executions.c.id, waits.c.id))
         .values(step_key=waits.c.key, awaiting=waits.c.needed, entangled=sa.true())
-        .add_cte(watched.cte("watched"))
+        .add_cte(ARM.cte("armed"))
     )
 
 
@@ -304,22 +308,12 @@ def _member(wait: Wait) -> dict[str, Any]:
 
 
 def _store(conn: sa.Connection, decisions: list[tuple[_Look, StoredStep]]) -> None:
-    if not decisions:
-        return
-    taken, left, members = [], [], []
-    for each_look, step in decisions:
-        wait, detail = each_look.wait, step.detail or {}
-        if "event" in detail:
-            taken.append({"id": wait.id, "event_id": detail["event"], "key": wait.key})
-        left += [
-            (wait.id, on)
-            for on in each_look.interests
-            if each_look.sources.get((on.key, on.pattern.fingerprint))
-        ]
-        outcome = {"status": step.status.value, "result": step.result, "detail": step.detail}
-        members.append(_member(wait) | outcome)
-    receiving.take(conn, taken)
-    receiving.keep_for_later(conn, left)
+    members = [
+        _member(each_look.wait)
+        | {"status": step.status.value, "result": step.result, "detail": step.detail}
+        | {"event_id": (step.detail or {}).get("event")}
+        for each_look, step in decisions
+    ]
     for chunk in chunks(members, "result"):
         conn.execute(_STORE, packed(chunk))
 
@@ -327,4 +321,9 @@ def _store(conn: sa.Connection, decisions: list[tuple[_Look, StoredStep]]) -> No
 def _leave_counts(conn: sa.Connection, needs: list[tuple[_Look, int]]) -> None:
     if needs:
         members = [_member(each.wait) | {"needed": needed} for each, needed in needs]
-        conn.execute(_LEAVE_COUNTS, packed(members))
+        arming = [
+            on.row(each.wait.id) | {"wait_key": each.wait.key}
+            for each, _ in needs
+            for on in each.unarmed()
+        ]
+        conn.execute(_LEAVE_COUNTS, packed(members) | packed(arming, "subscribed"))

@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import sqlalchemy as sa
 from factory.alchemy import SQLAlchemyModelFactory
 from factory.declarations import (
     LazyAttribute,
@@ -29,9 +30,11 @@ from sqlalchemy.orm import Session, scoped_session
 from durable import models
 from durable.errors import UsageError
 from durable.models import ENDED, Status, StepKind, StepStatus
-from durable.services import clock
+from durable.services import clock, terms
 from durable.services.invocations import new_id
+from durable.services.joining import joined
 from durable.services.recovering import worker_lease
+from durable.services.sql import events
 from durable.tasks import DEFAULT_QUEUE
 from durable.values import matching, tagged
 from durable.values.calendar import Cron
@@ -181,7 +184,15 @@ class EventFactory(_Factory):
     name = "event"
     payload = None
     tags = LazyAttribute(lambda e: matching.tags_of(e.name, tagged.dumps(e.payload)))
+    size = LazyAttribute(lambda e: len(tagged.dumps(e.payload)))
     emitted_at = LazyFunction(_now)
+
+    @classmethod
+    def _create(cls, *args: Any, **kwargs: Any) -> models.Event:
+        event: models.Event = super()._create(*args, **kwargs)
+        with joined(_current_session()) as conn:
+            conn.execute(terms.listing(sa.select(events).filter_by(id=event.id).subquery()))
+        return event
 
 
 class WorkerFactory(_Factory):

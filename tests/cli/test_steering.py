@@ -156,13 +156,15 @@ def test_prune_removes_only_what_it_is_sure_of(cli, app, drain, clock):
         ctx.invoke_and_wait("child", kept)
         ctx.sleep("nap", "1000d")
 
+    app.emit("audited")
     for task in (brief, kept, parent):
         app.invoke(task)
-    app.emit("audited")
+    app.emit("still in the parent's reach")
     drain()
     clock.advance("100d")
     assert cli("prune").stdout == "Removed 1 execution and 0 events.\n"
-    assert cli.json("prune", "--event-retention", "99d")["events"] == 1
+    assert "kept for ever" in cli("prune", "--event-retention", "99d", input="n\n", code=1).stderr
+    assert cli.json("prune", "--event-retention", "99d", "-y")["events"] == 1
 
     assert "Remove 2 executions" in cli("prune", "--older-than", "90d", input="n\n", code=1).stderr
     assert cli.json("prune", "--older-than", "101d", "-y")["executions"] == 0

@@ -9,9 +9,18 @@ import sqlalchemy as sa
 
 from durable import Durable, LeaseHeld, LeaseLost, PermanentError, Worker
 from durable.db.lease import Lease
-from durable.models import Event, LeaseRecord, Step
+from durable.models import Event, EventTerm, LeaseRecord, Step
 from durable.runtime import pruner
-from durable.services import leasing, pruning, recovering
+from durable.services import (
+    delivering,
+    leasing,
+    pruning,
+    recovering,
+    registering,
+    retaining,
+    selecting,
+)
+from durable.services.claiming import Claimant
 from tests.support.barriers import eventually
 
 
@@ -66,32 +75,149 @@ def test_a_child_is_kept_while_its_parent_is_open(app, drain, clock):
     assert (handle.result(0), tasks_left(app)) == ("result", ["parent"])
 
 
-def test_an_old_event_is_kept_only_while_an_open_execution_may_read_it(
-    app, drain, clock, stored_events
+def test_by_default_an_event_outlasts_a_long_sleep(app, drain, clock, stored_events):
+    @app.task
+    def trial(ctx):
+        ctx.sleep("trial", "31d")
+        return ctx.wait_for_event("w", "cancel", timeout=0)
+
+    handle = app.invoke(trial)
+    drain()
+    app.emit("cancel", "too dear")
+    for _ in range(2):
+        clock.advance("30d")
+        drain()
+
+    assert (handle.result(0), stored_events()) == ("too dear", {"cancel"})
+
+
+def test_an_old_event_is_kept_only_while_an_execution_may_read_it(
+    app, engine, drain, clock, stored_events
 ):
+    app.event_retention, began = timedelta(days=1), clock.now()
+
     @app.task
     def slow(ctx):
-        matched = ctx.subscribe("matched", "matched", match={"n": 1})
-        ctx.wait_for_any("race", {name: ctx.subscribe(name, name) for name in ("won", "lost")})
+        looked_back = ctx.subscribe("s", "looked back for", since=began + timedelta(hours=1))
         ctx.sleep("nap", "90d")
-        later = [ctx.wait_for_event(f"w {name}", name, timeout=0) for name in ("addressed", "lost")]
-        return [ctx.wait_for_any("late", {"matched": matched}, timeout=0).result(), *later]
+        later = [ctx.wait_for_event(name, name, timeout=0) for name in ("addressed", "unforeseen")]
+        return [ctx.wait_for_any("race", {"s": looked_back}, timeout=0).result(), *later]
 
-    handle = app.invoke(slow)
-    for name in ("won", "lost", "matched", "unwanted"):
+    for name in ("too early", "looked back for"):
         app.emit(name, {"n": 1})
-    app.emit("addressed", {"n": 1}, to=handle)
+        clock.advance("2h")
+    handle, retried = app.invoke(slow), app.invoke("unserved")
+    done = app.invoke(app.task(lambda ctx: None, name="done"))
+    app.cancel(retried)
+    sent = {"unforeseen": None, "addressed": handle, "for a retry": retried, "unread": done}
+    for name, recipient in sent.items():
+        app.emit(name, {"n": 1}, to=recipient)
     drain()
-    clock.advance("29d")
+    clock.advance("89d")
     drain()
-    assert len(stored_events()) == 5
-    clock.advance("2d")
-    drain()
-    assert stored_events() == {"lost", "matched", "addressed"}
-    clock.advance("60d")
+    assert stored_events() == {"looked back for", "unforeseen", "addressed", "for a retry"}
+    clock.advance("1d")
     drain()
 
-    assert (handle.result(0), stored_events()) == ([{"n": 1}] * 3, set())
+    assert (handle.result(0), stored_events()) == ([{"n": 1}] * 3, {"for a retry"})
+    with engine.connect() as conn:
+        assert set(conn.scalars(sa.select(EventTerm.event_id))) == {
+            conn.scalar(sa.select(Event.id))
+        }
+
+
+@pytest.mark.parametrize("longer", [None, timedelta(days=90)])
+def test_the_longest_event_retention_prevails_until_its_app_has_gone(
+    app, engine, clock, stored_events, longer
+):
+    pool, shorter = app.database.pool, timedelta(hours=1)
+    app.emit("paid")
+    with engine.begin() as conn:
+        delivering.deliver(conn)
+    for _ in range(2):
+        pruner.prune(pool, longer)
+        clock.advance("6d")
+        pruner.prune(pool, shorter)
+    assert stored_events() == {"paid"}
+    clock.advance("1d")
+    pruner.prune(pool, shorter)
+
+    assert stored_events() == set()
+
+
+def release(url, **retention):
+    app = Durable(url)
+    app.task(lambda ctx: None, name="report", **retention)
+    return closing(app)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("1d", "90d"), ("1d", None), ("90d", "1d"), (None, "1d")]
+)
+def test_history_follows_the_current_declaration(url, clock, monkeypatch, before, after):
+    monkeypatch.setattr(retaining, "PAGE", 2)
+    with release(url, remove_on_complete=before) as old:
+        old.invoke_many("report", [None] * 3)
+        Worker(old).drain()
+    clock.advance("2d")
+    with release(url, remove_on_complete=after) as new:
+        Worker(new).drain()
+        kept_for = [e.remove_at and e.remove_at - e.ended_at for e in new.list_executions()]
+
+    assert kept_for == {"1d": [], "90d": [timedelta(days=90)] * 3, None: [None] * 3}[after]
+
+
+def test_the_old_code_removes_nothing_while_a_deploy_lengthens_retention(url, engine, clock):
+    with release(url, remove_on_complete=0) as old, release(url, remove_on_complete="90d") as new:
+        with engine.begin() as conn:
+            registering.register(conn, [], new.tasks)
+            worker = Claimant(uuid4(), "new", ["default"])
+            registering.register_worker(conn, worker, new.tasks, 1)
+            leasing.acquire(conn, "new", uuid4(), timedelta(hours=1))
+        handle = old.invoke("report")
+        Worker(old).drain()
+        execution = new.get_execution(handle)
+
+    assert execution.remove_at - execution.ended_at == timedelta(days=90)
+
+
+def test_a_refund_that_is_still_owed_goes_only_when_an_operator_says(app, engine, drain):
+    def refund(ctx, outcome):
+        if outcome == "fails":
+            raise PermanentError
+        if outcome == "is cancelled":
+            ctx.sleep("nap", "1d")
+
+    app.task(refund, name="refund", remove_on_complete=0, remove_on_fail=0)
+
+    @app.task(remove_on_fail=0)
+    def order(ctx, outcome):
+        ctx.step("charge", lambda: outcome, compensate="refund")
+        raise PermanentError
+
+    for outcome in ("completes", "fails", "is cancelled"):
+        app.invoke(order, outcome)
+    drain()
+    app.cancel(*app.list_executions(status="waiting"))
+    pruner.prune(app.database.pool, None)
+    left = app.list_executions()
+    assert sorted(each.payload for each in left) == ["fails"] * 2 + ["is cancelled"] * 2
+
+    with engine.begin() as conn:
+        assert selecting.expire(conn, [each.id for each in left], timedelta(0)) == 4
+
+
+def test_no_declaration_brings_back_what_an_operator_discarded(app, engine, drain, clock):
+    child = app.task(lambda ctx: None, name="child", queue="q", remove_on_complete="90d")
+    app.invoke(app.task(lambda ctx: ctx.invoke("c", child) and ctx.sleep("nap", "1d"), name="p"))
+    drain()
+    app.drop_queue("q")
+    with engine.begin() as conn:
+        registering.register(conn, [], {"child": Durable().task(lambda ctx: None, name="child")})
+    clock.advance("1d")
+    drain(queues="default")
+
+    assert tasks_left(app) == ["p"]
 
 
 @pytest.mark.parametrize(("retention", "left"), [("1h", set()), (None, {"paid"})])

@@ -139,8 +139,8 @@ def test_a_timeout_stays_one_and_the_late_event_serves_the_next_wait(app, engine
 def test_a_loop_reads_each_event_once_and_in_order(app, drain):
     handle = app.invoke(app.task(lambda ctx: [or_timeout(ctx, str(n)) for n in range(6)], name="w"))
     for n in range(6):
-        app.emit("paid", n, to=handle if n % 2 else None, dedupe_key=str(n))
-        app.emit("paid", "a repeat", dedupe_key=str(n))
+        for payload in (n, "a repeat"):
+            app.emit("paid", payload, to=handle if n % 2 else None, dedupe_key=str(n))
         if n == 2:
             drain()
     drain()

@@ -10,7 +10,7 @@ from psycopg.errors import SerializationFailure
 from durable import Durable, ExecutionBusy, services
 from durable.db.urls import parse_url
 from durable.models import Execution, StepKind
-from durable.services import delivering, registering
+from durable.services import registering
 from durable.services.cancelling import cancellation
 from durable.services.contention import PATIENCE
 from durable.services.ending import end
@@ -92,24 +92,24 @@ def test_a_wait_that_registers_while_its_target_settles_wakes(
     race(set_up)
 
 
-def test_a_wait_that_registers_while_its_event_is_delivered_wakes(race, puppeteer, engine, state):
+def test_a_wait_that_registers_while_its_event_is_delivered_wakes(race, puppeteer, scene, state):
     def deliver():
-        puppeteer.do(None, delivering.deliver)
-        with engine.connect() as conn:
-            return conn.scalar(delivering.UNDELIVERED) and Verdict.BUSY
+        scene.deliver()
+        return scene.is_delivered() or Verdict.BUSY
 
     def set_up():
-        waiter, event = puppeteer.running(), f"event {next(_numbers)}"
-        waits = Waits(puppeteer, waiter, event)
+        waiter = scene.reader(event := f"event {next(_numbers)}")
+
+        def emit():
+            puppeteer.do(None, lambda conn: services.emit(conn, event))
+
+        def suspend():
+            return waiter.taken or puppeteer.settle(waiter.puppet.suspension(waiter.key))
 
         def check():
-            assert waits.is_decided or state(waiter) == "pending"
+            assert waiter.taken or state(waiter) == "pending"
 
-        return (
-            waits,
-            [lambda: puppeteer.do(None, lambda c: services.emit(c, event)), deliver],
-            check,
-        )
+        return [waiter.look, suspend], [emit, deliver], check
 
     race(set_up)
 

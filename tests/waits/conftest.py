@@ -1,0 +1,3 @@
+from tests.waits.readers import scene
+
+__all__ = ["scene"]
