@@ -1,0 +1,171 @@
+"""What events cost: a crowd of waiters, a long history, a loop, and a request with its reply.
+
+Figures are CPU time, the server's included, so a busy machine changes them little.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import psutil
+
+from benchmarks.support.database import analyze_loaded_tables
+from benchmarks.support.machine import cpu_seconds
+from benchmarks.support.sections import command
+from benchmarks.support.stage import Stage, stage
+from benchmarks.support.workers import RunFailed
+from durable import Context, Worker
+from durable.local import LocalPostgres
+from durable.runtime.shift import worker_pool
+from durable.services import delivering, emitting
+from durable.services.invocations import new_id
+
+
+class Meter:
+    """The CPU time of this process, which holds the worker, and of the database's backends."""
+
+    def __init__(self, on: Stage) -> None:
+        self._on, self._backends = on, dict[int, float]()
+        self._began = self._total()
+
+    def _total(self) -> float:
+        ours = "datname = current_database() AND backend_type = 'client backend'"
+        for pid in self._on.ask(f"SELECT array_agg(pid) FROM pg_stat_activity WHERE {ours}"):
+            with suppress(psutil.NoSuchProcess):
+                self._backends[pid] = cpu_seconds(psutil.Process(pid))
+        return time.process_time() + sum(self._backends.values())
+
+    def seconds(self) -> float:
+        return self._total() - self._began
+
+
+@contextmanager
+def _warm_worker(on: Stage, concurrency: int = 16) -> Iterator[Worker]:
+    """It has compiled and planned what a wait needs."""
+
+    @on.app.task
+    def warm_up(ctx: Context) -> None:
+        ctx.wait_for_event("warm", "warm")
+
+    with Worker(on.app, concurrency=concurrency, lease="5m") as worker:
+        on.app.invoke(warm_up)
+        worker.drain()
+        on.app.emit("warm")
+        worker.drain()
+        yield worker
+
+
+def _expect(on: Stage, count: int, condition: str) -> None:
+    if (found := on.count(condition)) != count:
+        raise RunFailed(f"{found} executions, not {count}, have {condition}")
+
+
+def _emit_many(on: Stage, count: int, name: str, payload: object = None) -> None:
+    event = emitting.new_event(name, payload, None, None, None)
+    for first in range(0, count, 5000):
+        copies = [event | {"id": new_id()} for _ in range(min(count - first, 5000))]
+        emitting.insert_events(on.app.database.pool, copies)
+
+
+def _compared(what: str, costs: dict[int, float]) -> Iterator[str]:
+    for size, cost in costs.items():
+        yield f"{size:,} {what}: {1000 * cost:,.1f} ms"
+    tenth, whole = costs.values()
+    yield f"ten times the size costs {whole / tenth:.1f} times as much"
+
+
+def crowd(postgres: LocalPostgres) -> Iterator[str]:
+    """Waking waiters on one name, when an event comes for every fifty of them."""
+    costs = {}
+    for waiters in (1000, 10_000):
+        with stage(postgres) as on:
+            on.app.task(lambda ctx: ctx.wait_for_event("tick", "tick"), name="listen")
+            with _warm_worker(on, 100) as worker:
+                on.load("listen", waiters)
+                worker.drain()
+            _emit_many(on, waiters // 50, "tick")
+            pool = worker_pool(on.app, timedelta(minutes=5))
+            meter, delivered = Meter(on), 1
+            while delivered:
+                with pool.transaction() as conn:
+                    delivered = delivering.deliver(conn)
+            costs[waiters] = meter.seconds()
+            pool.close()
+            _expect(on, waiters, "ready")
+    yield from _compared("waiters", costs)
+
+
+def history(postgres: LocalPostgres) -> Iterator[str]:
+    """One wait whose match also fits every one of many older events."""
+    costs, stored, waits = {}, 0, 200
+    with stage(postgres) as on:
+        on.app.task(lambda ctx: ctx.wait_for_event("w", "paid", match={"shop": 1}), name="listen")
+        for size in (100_000, 1_000_000):
+            _emit_many(on, size - stored, "paid", {"shop": 1})
+            on.conn.execute("UPDATE durable.events SET delivered = true WHERE NOT delivered")
+            on.conn.execute("VACUUM durable.events")
+            analyze_loaded_tables(on.conn)
+            on.app.tasks.pop("warm_up", None)
+            with _warm_worker(on) as worker:
+                meter = Meter(on)
+                on.load("listen", waits)
+                worker.drain()
+                on.app.emit("paid", {"shop": 1})
+                worker.drain()
+                costs[size], stored = meter.seconds() / waits, size
+            _expect(on, 0, "status <> 'completed'")
+    yield from _compared("older events", costs)
+
+
+def loop(postgres: LocalPostgres) -> Iterator[str]:
+    """One execution that reads the events which were sent to it."""
+    costs = {}
+    for size in (100, 1000):
+        with stage(postgres) as on:
+
+            @on.app.task
+            def read(ctx: Context, count: int) -> list[int]:
+                return [ctx.wait_for_event(str(turn), "message") for turn in range(count)]
+
+            with _warm_worker(on) as worker:
+                on.app.pause_queue("default")
+                handle = on.app.invoke(read, size)
+                for number in range(size):
+                    on.app.emit("message", number, to=handle)
+                worker.drain()
+                meter = Meter(on)
+                on.app.resume_queue("default")
+                worker.drain()
+                costs[size] = meter.seconds()
+            if handle.result(0) != list(range(size)):
+                raise RunFailed("the events were not read in order")
+    yield from _compared("events", costs)
+
+
+def request_and_reply(postgres: LocalPostgres) -> Iterator[str]:
+    """A workflow invokes a task that emits, and waits for that event by match."""
+    total = 500
+    for concurrency in (16, 100):
+        with stage(postgres) as on:
+
+            @on.app.task
+            def reply(ctx: Context, number: int) -> None:
+                ctx.emit("reply", "reply", {"number": number})
+
+            @on.app.task
+            def request(ctx: Context, number: int) -> None:
+                ctx.invoke("request", reply, number)
+                ctx.wait_for_event("reply", "reply", match={"number": number})
+
+            with _warm_worker(on, concurrency) as worker:
+                meter, began = Meter(on), time.monotonic()
+                on.app.invoke_many(request, range(total))
+                worker.drain()
+                cpu, took = meter.seconds(), time.monotonic() - began
+            _expect(on, 0, "status <> 'completed'")
+            rate = f"{total / took:,.0f} a second"
+            yield f"{concurrency} threads: {1000 * cpu / total:.2f} ms each, and {rate}"
+
+
+main = command(crowd, history, loop, request_and_reply)
