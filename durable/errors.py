@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, ClassVar
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
 from uuid import UUID
-from weakref import WeakValueDictionary
 
 
 class DurableError(Exception):
@@ -54,12 +54,30 @@ CODE_FAULTS = (Misuse, InvalidValue, ConfigurationError)
 class PermanentError(DurableError):
     """Raise this, or a subclass, to fail a step or an execution without retries."""
 
-    # Lets a replay find a subclass by its stored name without importing anything.
-    _subclasses: ClassVar[WeakValueDictionary[str, type["PermanentError"]]] = WeakValueDictionary()
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        PermanentError._subclasses[f"{cls.__module__}:{cls.__qualname__}"] = cls
+        # `@dataclass(frozen=True)` has yet to be applied, so the first instance has to see to it.
+        # An OSError would read its arguments in another way if it had a `__new__` of ours.
+        if isinstance(cls.__new__, BuiltinFunctionType) and not issubclass(cls, OSError):
+            cls.__new__ = staticmethod(blank_error)  # type: ignore[method-assign]
+
+
+_SET_BY_PYTHON = {"__traceback__", "__context__", "__cause__", "__suppress_context__", "__notes__"}
+
+
+def blank_error(cls: Any, /, *args: Any, **_: Any) -> Any:
+    """An instance that has not been through `__init__`, and can be raised even if it is frozen."""
+    frozen = cls.__setattr__
+    if isinstance(frozen, FunctionType) and frozen.__module__ != __name__:
+
+        def __setattr__(self: BaseException, name: str, value: Any) -> None:
+            (BaseException.__setattr__ if name in _SET_BY_PYTHON else frozen)(self, name, value)
+
+        cls.__setattr__ = __setattr__
+    base = cls
+    while base.__module__ != "builtins":
+        base = base.__base__
+    return base.__new__(cls, *args)
 
 
 class StepFailed(DurableError):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import time, timedelta
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, get_args, get_type_hints
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, get_args
 
 from durable.errors import ConfigurationError, InvalidValue
-from durable.values import matching, names
+from durable.values import hints, matching, names, signatures
 from durable.values.calendar import CatchUp, Cron, Window
 from durable.values.codec import PLAIN, Codec, codec_for, codec_of
 from durable.values.durations import Duration, duration, optional_duration, positive_duration
@@ -154,9 +154,9 @@ class Task(Generic[P, R]):
         if not self.limits.batching:
             return codec_of(self.handler, parameter)
         try:
-            [member] = get_args(get_type_hints(self.handler, include_extras=True)[parameter])
-        except (KeyError, NameError, ValueError):
-            return PLAIN
+            [member] = get_args(hints.of_function(self.handler, parameter))
+        except ValueError:
+            return codec_for(Any)
         # In `list[int | Exception]`, only the int is ever stored.
         kinds = get_args(member)
         kept = [k for k in kinds if not (isinstance(k, type) and issubclass(k, BaseException))]
@@ -235,7 +235,7 @@ def _payload_parameter(name: str, handler: Callable[..., Any]) -> inspect.Parame
     refuse_async(handler, f'task "{name}"')
     if inspect.isgeneratorfunction(handler):
         raise ConfigurationError(f'task "{name}" is a generator: return a value instead')
-    parameters = list(inspect.signature(handler).parameters.values())
+    parameters = signatures.parameters_of(handler)
     if not 1 <= len(parameters) <= 2 or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
         raise ConfigurationError(
             f'task "{name}" must take (ctx) or (ctx, payload): '

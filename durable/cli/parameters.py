@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 import click
@@ -53,16 +54,30 @@ def moment_or_age(text: str) -> datetime | timedelta:
 
 
 def payload(text: str) -> Any:
-    """JSON, or `-` for JSON on standard input."""
-    if text == "-":
-        text = sys.stdin.read()
+    """JSON, or `-` for JSON on standard input. It is UTF-8, whatever the locale says."""
+    from durable.values.codec import RawJson
+    from durable.values.tagged import TAG
+
     try:
-        return json.loads(text, parse_constant=_finite, parse_float=_finite)
+        if text == "-":
+            typed = sys.stdin.buffer.read()
+            text = typed.decode(json.detect_encoding(typed))
+        else:
+            text = text.encode(errors="surrogateescape").decode()
+        value = json.loads(text, parse_constant=_finite, parse_float=_finite)
+        # Only the task knows whether a number is a float or a Decimal, so it travels as typed.
+        if value is not None and TAG not in json.dumps(value):
+            return RawJson(text.strip())
+        return json.loads(text, parse_float=_exact)
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"it is not JSON ({error}): "
             """write it like '{"order": 7}', and a string like '"text"'"""
         ) from None
+
+
+def _exact(text: str) -> float | Decimal:
+    return float(text) if Decimal(repr(float(text))) == Decimal(text) else Decimal(text)
 
 
 def _finite(text: str) -> float:

@@ -1,232 +1,270 @@
-"""Turning a user's value into stored JSON text, and proving that it comes back whole."""
+"""Validating a user's value once, storing it as it is, and rebuilding it without validators."""
 
-import dataclasses
-import functools
-import inspect
 import json
-import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from enum import Enum
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from durable.errors import InvalidValue
-from durable.values import tagged
-from durable.values.tagged import MAX_DEPTH, TAG, Unstorable
+from durable.values import hints, tagged, validation
+from durable.values.limits import MAX_BYTES as MAX_BYTES
+from durable.values.limits import check_length, survey
+from durable.values.messages import MessageWriter
+from durable.values.reading import Reader
+from durable.values.shapes import ANY, Shape, shape_of
+from durable.values.tagged import TAG, Foreign, Unstorable
+from durable.values.writing import Writer
 
-MAX_BYTES = 16 * 1024 * 1024
 _ATOMS = (int, str, bool, type(None))
+_readable = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, ensure_ascii=False
+)
 
 
 class Stored(NamedTuple):
     text: str
-    value: Any  # as decoded, so that a first run sees what a replay will
+    value: Any  # as rebuilt, so that a first run sees what a replay will
+
+
+class RawJson(str):
+    """A value that is JSON already, whose numbers keep every digit that they were typed with."""
 
 
 class Codec:
-    """For unannotated values."""
+    """For unannotated values. `insists` is as for a `Reader`."""
+
+    def __init__(self, shape: Shape = ANY, *, insists: bool = False) -> None:
+        self._shape, self._insists = shape, insists
 
     def store(self, value: Any, what: str, *, classes: bool = False) -> Stored:
         """Validate a value, and write it. With `classes`, it may record them by name."""
         try:
-            stored = self._store(value)
-        except Unstorable as error:
-            place = error.place if len(error.place) < 200 else f"{error.place[:200]}..."
-            raise InvalidValue(f"{what}{place and ' at '}{place} {error.problem}") from None
-        text = stored.text
-        if len(text) > MAX_BYTES // 4 and (size := len(text.encode())) > MAX_BYTES:
-            raise InvalidValue(
-                f"{what} takes {size:,} bytes, over the limit of 16 MiB. "
-                "Keep it elsewhere and pass a reference"
-            )
-        return stored
+            if type(value) is RawJson:
+                return self._accept(str(value))
+            return self._store(value, classes)
+        except Exception as error:
+            raise _refusal(what, error) from None
 
     def load(self, text: str, *, classes: bool = False) -> Stored:
         """Rebuild what `store` wrote. Another text comes back if that is to replace this one."""
-        return Stored(text, self._load(text))
+        try:
+            return self._load(text, classes)
+        except Exception as error:
+            raise _refusal("", error) from None
 
     def accept(self, text: str, what: str) -> Stored:
         """Validate a message from a sender that did not know this type."""
         try:
-            return Stored(text, self._load(text))
-        except InvalidValue as error:
-            raise InvalidValue(f"{what} {error}") from None
+            return self._accept(text)
+        except Exception as error:
+            raise _refusal(what, error) from None
 
-    def _load(self, text: str) -> Any:
-        """Raises InvalidValue if the text does not suit the type."""
-        return tagged.loads(text)
-
-    def _store(self, value: Any) -> Stored:
+    def _store(self, value: Any, classes: bool) -> Stored:
         if value is None:
             return Stored("null", None)
         if type(value) is int and value.bit_length() < 64:
             return Stored(str(value), value)
-        text = tagged.dumps(value)
+        try:
+            text = tagged.dumps(value)
+        except Foreign:
+            return self._written(value, self._writer(classes), classes)
         return Stored(text, value if type(value) in _ATOMS else tagged.loads(text))
+
+    def _load(self, text: str, classes: bool) -> Stored:
+        data, record = _parts(text)
+        if record is None:
+            return Stored(text, data)
+        reader = Reader(classes=classes, insists=self._insists)
+        value = reader.read(data, record["stored_as"], self._shape)
+        return (
+            self._revised(text, value, reader, classes) if reader.revised else Stored(text, value)
+        )
+
+    def _accept(self, text: str) -> Stored:
+        stored = self._load(check_length(text), classes=False)
+        survey(stored.value)
+        return stored
+
+    def _writer(self, classes: bool) -> Writer:
+        return Writer(classes)
+
+    def _written(self, value: Any, writer: Writer, classes: bool) -> Stored:
+        data, note = writer.write(value, self._shape)
+        record = {"stored_as": note} | ({} if self._shape.fits(value) else {"unchecked": True})
+        is_needed = note is not None or "unchecked" in record
+        text = _encoded(tagged.with_record(data, record) if is_needed else data)
+        # The data is a copy already, so the caller's value and this one share nothing.
+        shape = self._shape.or_anything if "unchecked" in record else self._shape
+        return Stored(text, Reader(classes=classes, known=writer.seen).read(data, note, shape))
+
+    def _revised(self, text: str, value: Any, reader: Reader, classes: bool) -> Stored:
+        stored = self._written(value, Writer(classes, reader.dropped), classes)
+        return Stored(text, stored.value) if _same_json(stored.text, text) else stored
 
 
 class MessageCodec(Codec):
-    """For a value whose type only its receiver declares: a model travels as its fields."""
+    """For a value whose type only its receiver declares: an instance travels as its fields."""
 
-    def _store(self, value: Any) -> Stored:
-        if type(value) in _ATOMS:
-            return super()._store(value)
-        text = tagged.dumps(value, _as_fields)
-        return Stored(text, tagged.loads(text))
-
-
-def _as_fields(value: Any) -> Any:
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(codec := codec_for(type(value)), TypedCodec) and _fields(value) is not None:
-        return tagged.loads(codec._store(value).text)
-    return value
+    def _writer(self, classes: bool) -> Writer:
+        return MessageWriter(classes=False)
 
 
 class TypedCodec(Codec):
-    """For annotated values, through pydantic."""
+    """For annotated values."""
 
-    def __init__(self, adapter: TypeAdapter[Any], annotation: Any) -> None:
-        self._validator = adapter.validator
-        self._serializer = adapter.serializer
-        self._annotation = annotation
+    def __init__(self, annotation: Any, adapter: TypeAdapter[Any]) -> None:
+        super().__init__(shape_of(annotation))
+        self._annotation, self._validator = annotation, adapter.validator
 
-    def _load(self, text: str) -> Any:
+    def _store(self, value: Any, classes: bool) -> Stored:
+        shape = self._shape
+        if type(value) in _ATOMS and shape.is_bare and shape.fits(value):
+            return super()._store(value, classes)
+        is_json = survey(value)
+        # Validation could only turn a result that has the right types into one with worse.
+        if not ((classes or is_json) and shape.is_bare and shape.fits(value)):
+            try:
+                if not (classes or is_json):
+                    value = validation.with_checked_dataclasses(value, shape)
+                value = self._validator.validate_python(value)
+            except Exception as error:  # a user's validator may raise anything
+                raise validation.mismatch(self._annotation, error) from None
+        elif is_json:
+            with suppress(ValueError):  # NaN, or a surrogate
+                text = check_length(_readable.encode(value))
+                if TAG not in text and (text.isascii() or text.encode()):
+                    return Stored(text, json.loads(text))
+        return self._written(value, Writer(classes), classes)
+
+    def _written(self, value: Any, writer: Writer, classes: bool) -> Stored:
+        stored = super()._written(value, writer, classes)
+        if classes or not self._shape.is_bare or not stored.text.endswith('"wrapped":true}}'):
+            return stored
+        # A payload such as a UUID stays a bare JSON string if its annotation says all the rest.
+        data, record = _parts(stored.text)
+        if record and '"object"' not in json.dumps(record):
+            with suppress(Exception):
+                text = _encoded(data)
+                again = data if self._shape.fits(data) else self._validator.validate_json(text)
+                if Writer(classes=False).write(again, self._shape) == (data, record["stored_as"]):
+                    return Stored(text, again)
+        return stored
+
+    def _load(self, text: str, classes: bool) -> Stored:
+        data, record = _parts(text)
+        reader, shape = Reader(classes=classes, insists=True), self._shape
+        is_trusted = record is not None and "unchecked" in record
+        value = data
+        if record is not None:
+            value = reader.read(
+                data, record["stored_as"], shape.or_anything if is_trusted else shape
+            )
+        if not (is_trusted or shape.fits(value)):
+            # It was stored under another annotation, or by a release that kept no record.
+            try:
+                valid = self._validated(text, data, record, value)
+            except Exception as error:
+                if record is not None or not validation.has_only_expired(error):
+                    raise validation.mismatch(self._annotation, error) from None
+                valid = validation.despite_expiry(value, shape)
+            validation.carry_over(value, valid, reader.dropped)
+            return self._revised(text, valid, reader, classes)
+        return (
+            self._revised(text, value, reader, classes) if reader.revised else Stored(text, value)
+        )
+
+    def _accept(self, text: str) -> Stored:
+        data, record = _parts(check_length(text))
+        survey(data)
+        source = data
+        if record is not None:
+            source = Reader(builds=False).read(data, record["stored_as"], self._shape)
+        elif self._shape.is_bare and self._shape.fits(source):
+            return Stored(text, source)
         try:
-            if TAG not in text:
-                try:
+            valid = self._validated(text, data, record, source)
+        except Exception as error:
+            raise validation.mismatch(self._annotation, error) from None
+        validation.carry_over(source, valid, None)
+        return self._revised(text, valid, Reader(), classes=False)
+
+    def _validated(self, text: str, data: Any, record: Any, source: Any) -> Any:
+        """Python's types say more than JSON's, but a strict model takes only its own, or JSON."""
+        if record is None and TAG not in text:
+            text = validation.with_exact_decimals(text, self._shape)
+            try:
+                return self._validator.validate_json(text)
+            except ValidationError as error:
+                if error.errors()[0]["type"] != "json_invalid":  # a lone surrogate, say
+                    raise
+            source = json.loads(text)
+        try:
+            return self._validator.validate_python(source)
+        except Exception:
+            with suppress(Exception):
+                flat = data if record else Writer(classes=False).write(data, ANY)[0]
+                if TAG not in (text := tagged.encode(flat)):
                     return self._validator.validate_json(text)
-                except ValidationError as error:
-                    if error.errors()[0]["type"] != "json_invalid":  # a lone surrogate, say
-                        raise
-            return self._validator.validate_python(tagged.loads(text))
-        except Exception as error:  # a user's validator may raise anything
-            raise InvalidValue(self._mismatch(error)) from None
-
-    def _store(self, value: Any) -> Stored:
-        if type(value) is self._annotation and type(value) in _ATOMS:
-            return super()._store(value)
-        try:
-            valid = self._validator.validate_python(value)
-        except Exception as error:
-            raise Unstorable(self._mismatch(error)) from None
-        if valid is None:
-            return Stored("null", None)
-        # pydantic's JSON loses NaN, and the types under `Any`; the tagged form keeps them.
-        with suppress(Exception):
-            return self._proved(valid, self._as_json(valid))
-        try:
-            fields = self._serializer.to_python(
-                valid, by_alias=True, round_trip=True, warnings="error"
-            )
-            return self._proved(valid, tagged.dumps(fields, _enum_value))
-        except Unstorable:
             raise
-        except Exception as error:
-            raise Unstorable(f"would not come back whole: {error}") from None
-
-    def _as_json(self, valid: Any) -> str:
-        dumped = self._serializer.to_json(valid, by_alias=True, round_trip=True, warnings="error")
-        text = dumped.decode()
-        if "NaN" in text or "Infinity" in text or text.count("[") + text.count("{") > MAX_DEPTH:
-            tagged.pack(json.loads(text, parse_constant=int))  # `int` refuses NaN and Infinity
-        return text
-
-    def _proved(self, valid: Any, text: str) -> Stored:
-        decoded = self._load(text)
-        if decoded != valid and (place := _first_difference(valid, decoded)) is not None:
-            raise Unstorable(
-                "would not come back whole. Annotate its exact type, or use plain data", place
-            )
-        return Stored(text, decoded)
-
-    def _mismatch(self, error: Exception) -> str:
-        expected = inspect.formatannotation(self._annotation)
-        if not isinstance(error, ValidationError):
-            return f"is not a valid {expected}: {error!r}"
-        problems = [
-            f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
-            for problem in error.errors(include_input=False)[:5]
-        ]
-        return f"is not a valid {expected} ({'; '.join(problems)})"
 
 
-def _enum_value(value: Any) -> Any:
-    return value.value if isinstance(value, Enum) else value
+def _parts(text: str) -> tuple[Any, dict[str, Any] | None]:
+    """The flat data and its record; or, if there is no record, the value."""
+    if "stored_as" in text:
+        data, record = tagged.split_record(json.loads(text))
+        if record is not None:
+            return data, record
+    return tagged.loads(text), None
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, BaseModel):
-        return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
+def _encoded(data: Any) -> str:
+    text = tagged.encode(data, _readable)
+    try:
+        text.encode()
+    except UnicodeError:  # a lone surrogate can only be written as its escape
+        return tagged.encode(data)
+    return text
 
 
-def _first_difference(before: Any, after: Any) -> str | None:
-    """Where two values differ. Unlike `==`, it takes NaN for NaN and compares only fields."""
-    if type(before) is not type(after):
-        return None if before == after else ""
-    if (fields := _fields(before)) is not None:
-        others = _fields(after) or {}
-        parts = [(f".{name}", part, others.get(name)) for name, part in fields.items()]
-    elif isinstance(before, Mapping) and before.keys() == after.keys():
-        parts = [(f"[{key!r}]", part, after[key]) for key, part in before.items()]
-    elif isinstance(before, list | tuple) and len(before) == len(after):
-        parts = [(f"[{index}]", part, after[index]) for index, part in enumerate(before)]
-    else:
-        return None if before == after or (before != before and after != after) else ""
-    for step, old, new in parts:
-        if (place := _first_difference(old, new)) is not None:
-            return step + place
-    return None
+def _same_json(one: str, other: str) -> bool:
+    return one == other or json.dumps(json.loads(one)) == json.dumps(json.loads(other))
+
+
+def _refusal(what: str, error: Exception) -> InvalidValue:
+    if isinstance(error, RecursionError):
+        error = Unstorable("is nested too deep. Flatten it")
+    if not isinstance(error, Unstorable):  # a class's own code may raise anything
+        with suppress(Exception):
+            return InvalidValue(f"{what} would not come back whole: {error!r}".lstrip())
+        error = Unstorable(f"would not come back whole: {type(error).__name__}")
+    place = error.place if len(error.place) < 200 else f"{error.place[:200]}..."
+    return InvalidValue(f"{what}{place and ' at '}{place} {error.problem}".lstrip())
 
 
 PLAIN = Codec()
+"""For a value whose producer is not known here. An instance of an unknown class reads as a dict."""
 MESSAGE = MessageCodec()
+_UNANNOTATED = Codec(insists=True)
+
+
+def _codec(annotation: Any) -> Codec:
+    if annotation in (object, hints.Unknown) or isinstance(annotation, TypeVar):
+        return _UNANNOTATED
+    if adapter := hints.adapter_for(annotation):
+        return TypedCodec(annotation, adapter)
+    # pydantic cannot check it, but it may still say which classes to expect.
+    return Codec(shape_of(annotation).or_anything, insists=True)
+
+
+_cached_codec = hints.cached_by_annotation(_codec)
 
 
 def codec_for(annotation: Any) -> Codec:
-    if annotation is Any or annotation is object or isinstance(annotation, typing.TypeVar):
-        return PLAIN
-    # Unions that differ only in order are equal, but do not decode alike.
-    spelling = None if isinstance(annotation, type) else repr(annotation)
-    try:
-        return _typed_codec(annotation, spelling)
-    except TypeError:  # not hashable
-        return _typed_codec.__wrapped__(annotation, spelling)
-
-
-@functools.lru_cache(maxsize=1024)
-def _typed_codec(annotation: Any, spelling: str | None) -> Codec:
-    if annotation is None:
-        annotation = type(None)
-    try:
-        adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-    except PydanticUserError:
-        # A class that pydantic cannot describe: PLAIN stores what it can and refuses the rest.
-        return PLAIN
-    return TypedCodec(adapter, annotation)
+    return _UNANNOTATED if annotation is Any else _cached_codec(annotation)
 
 
 def codec_of(fn: Callable[..., Any], parameter: str = "return") -> Codec:
     """The codec for one of a function's annotations."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    if isinstance(fn, type):
-        return codec_for(fn)
-    if not hasattr(fn, "__annotations__") or dataclasses.is_dataclass(fn):
-        fn = type(fn).__call__
-    annotation = getattr(fn, "__annotations__", {}).get(parameter, Any)
-    if annotation is Any or annotation is None or isinstance(annotation, type):
-        return codec_for(annotation)
-    # Resolve this annotation alone: the others may name imports made only for type checking.
-    alone = SimpleNamespace(__annotations__={parameter: annotation})
-    scope = getattr(inspect.unwrap(fn), "__globals__", {})
-    try:
-        return codec_for(typing.get_type_hints(alone, scope, include_extras=True)[parameter])
-    except (NameError, AttributeError, TypeError):  # it is meant only for a type checker
-        return PLAIN
+    return codec_for(hints.of_function(fn, parameter))

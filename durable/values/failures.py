@@ -1,15 +1,27 @@
-"""Exceptions, in a form that can be stored and raised again on a replay."""
+"""Exceptions, in a form that can be stored and raised again on a replay.
 
+An exception's own code runs whenever it is printed or looked into, and may raise anything. Nothing
+that describes or stores one here lets that out.
+"""
+
+import dataclasses
 import json
-import sys
+import reprlib
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from durable.errors import InvalidValue, PermanentError, StepFailed
-from durable.values.codec import PLAIN, codec_for
+from durable.errors import InvalidValue, PermanentError, StepFailed, blank_error
+from durable.values import lookup
+from durable.values.codec import MAX_BYTES, codec_for
+from durable.values.layouts import assign, attributes, layout_of
+from durable.values.limits import survey
 from durable.values.names import storable_text
+
+T = TypeVar("T")
+
+_MOST_NAMED = 20  # members of a group, in its one line
 
 
 class Failure(NamedTuple):
@@ -18,83 +30,168 @@ class Failure(NamedTuple):
     traceback: str | None = None
 
 
-def describe(error: BaseException) -> Failure:
-    if isinstance(error, StepFailed):
-        return Failure(storable_text(str(error)), error.error_type, error.traceback)
-    kind = type(error)
-    message = "<its __str__ failed>"
-    with suppress(Exception):
-        message = str(error)
-    return Failure(
-        storable_text(f"{kind.__name__}: {message}" if message else kind.__name__),
-        storable_text(f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")),
-        storable_text("".join(traceback.format_exception(error))),
-    )
+def _or(default: T, attempt: Callable[[], T]) -> T:
+    try:
+        return attempt()
+    except BaseException:
+        return default
+
+
+def _built_in(owner: type, name: str, instance: Any) -> Any:
+    """An attribute as Python keeps it, whatever a subclass has put in its way."""
+    return vars(owner)[name].__get__(instance)
+
+
+def _members(error: BaseException) -> list[BaseException]:
+    """The errors in a group, at any depth; or the error itself."""
+    found, pending, seen = [], [error], set()
+    while pending:
+        if id(error := pending.pop()) not in seen:
+            seen.add(id(error))
+            if issubclass(type(error), BaseExceptionGroup) and not _is_marked(error):
+                pending += reversed(_built_in(BaseExceptionGroup, "exceptions", error))
+            else:
+                found.append(error)
+    return found
+
+
+def _is_marked(error: BaseException) -> bool:
+    return issubclass(type(error), PermanentError)
 
 
 def is_permanent(error: BaseException) -> bool:
-    return isinstance(error, PermanentError)
+    """One permanent member is enough: trying the group again would only repeat that one."""
+    return any(map(_is_marked, _members(error)))
+
+
+def describe(error: BaseException) -> Failure:
+    kind = type(error)
+    if issubclass(kind, StepFailed) and (stored := _or(None, lambda: _as_stored(error))):
+        return stored
+    line, members = _line(error), _members(error)
+    if members[0] is not error:
+        line += f": {'; '.join(map(_line, members[:_MOST_NAMED]))}"
+    path = _built_in(type, "__qualname__", kind)
+    path = _or(path, lambda: f"{kind.__module__}.{path}".removeprefix("builtins."))
+    frames = _built_in(BaseException, "__traceback__", error)
+    whole = _or(None, lambda: "".join(traceback.format_exception(error))) or (
+        f"Traceback (most recent call last):\n"
+        f"{_or('', lambda: ''.join(traceback.format_tb(frames)))}{line}\n"
+    )
+    return Failure(storable_text(line), storable_text(path), storable_text(whole))
+
+
+def _as_stored(error: Any) -> Failure:
+    kind, trace = (part and storable_text(part) for part in (error.error_type, error.traceback))
+    return Failure(storable_text(f"{error}"), kind, trace)
+
+
+def _line(error: BaseException) -> str:
+    name = _built_in(type, "__name__", type(error))
+
+    def line() -> str:
+        message = str(error)
+        if not message and dataclasses.is_dataclass(error):  # keywords do not reach `args`
+            message = repr(error).partition("(")[2].removesuffix(")")
+        return f"{name}: {message}" if message else f"{name}"
+
+    return _or(f"{name}: <its __str__ failed>", line)
 
 
 def dump_failure(error: BaseException) -> str:
     """The result of a failed step."""
     stored: dict[str, Any] = describe(error)._asdict()
-    if isinstance(error, PermanentError):
-        stored["class"] = _class_name(type(error))
-        stored["args"] = [_dump_part(arg) for arg in error.args]
-        stored["attributes"] = {name: _dump_part(part) for name, part in vars(error).items()}
-    return json.dumps(stored)
+    if not is_permanent(error):
+        return json.dumps(stored)
+    members = _members(error)
+    if len(members) == 1:
+        text = json.dumps(stored | _contents(members[0]))
+    else:
+        group = [describe(member)._asdict() | _contents(member) for member in members]
+        message = storable_text(str.__str__(_built_in(BaseExceptionGroup, "message", error)))
+        text = json.dumps(stored | {"message": message, "members": group})
+    return text if len(text) <= MAX_BYTES else json.dumps(stored)
+
+
+def _contents(error: BaseException) -> dict[str, Any]:
+    """What rebuilds a permanent error. One that cannot be rebuilt comes back as StepFailed."""
+
+    def contents() -> dict[str, Any]:
+        held = attributes(error)
+        if issubclass(type(error), OSError):  # whose message changes once these are set at all
+            held = {
+                name: p for name, p in held.items() if p is not None or name not in vars(OSError)
+            }
+        stored = {
+            "class": lookup.remember(type(error)),
+            "args": [_dump_part(arg) for arg in _built_in(BaseException, "args", error)],
+            "attributes": {name: _dump_part(p) for name, p in held.items() if type(name) is str},
+        }
+        _rebuilt(type(error), stored)
+        return stored
+
+    return _or({}, contents) if _is_marked(error) else {}
 
 
 def load_failure(key: str, text: str) -> Exception:
-    """Raises InvalidValue if the deployed code lacks a class that the failure needs."""
+    """Raises InvalidValue if the deployed code lacks a class that the failure needs.
+
+    A group of one comes back as that one, which both `except` and `except*` catch.
+    """
     stored = json.loads(text)
+    if "members" in stored:
+        return ExceptionGroup(stored["message"], [_loaded(key, one) for one in stored["members"]])
+    return _loaded(key, stored)
+
+
+def _loaded(key: str, stored: dict[str, Any]) -> Exception:
     if "class" not in stored:
         return StepFailed(key, stored["error"], stored["error_type"], stored["traceback"])
-    kind = _permanent_class(stored["class"])
-    # Not through __init__, whose parameters need not be the exception's args.
-    error = kind.__new__(kind)
-    error.args = tuple(_load_part(part) for part in stored["args"])
-    vars(error).update({name: _load_part(part) for name, part in stored["attributes"].items()})
+
+    def is_wanted(cls: type) -> bool:
+        return issubclass(cls, PermanentError)
+
+    name = stored["class"]
+    kind = lookup.find(name, is_wanted, [PermanentError])
+    if (kind := kind or lookup.namesake(name, is_wanted, PermanentError)) is None:
+        raise InvalidValue(f"holds a {name}, a class that this worker has not imported")
+    error = _rebuilt(kind, stored)
+    if dataclasses.is_dataclass(kind):
+        _fill_in(error, [_load_part(part) for part in stored["args"]])
     return error
 
 
-def _class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+def _rebuilt(kind: type, stored: dict[str, Any]) -> Exception:
+    # Not through __init__, whose parameters need not be the exception's args.
+    error: Exception = blank_error(kind)
+    vars(BaseException)["args"].__set__(error, tuple(map(_load_part, stored["args"])))
+    assign(error, {name: _load_part(part) for name, part in stored["attributes"].items()})
+    return error
 
 
-def _permanent_class(name: str) -> type[PermanentError]:
-    known = dict(PermanentError._subclasses)
-    known[_class_name(PermanentError)] = PermanentError
-    if name in known:
-        return known[name]
-    # The class may have moved, or its module may have run as __main__.
-    suffix = name[name.index(":") :]
-    namesakes = [kind for other, kind in known.items() if other.endswith(suffix)]
-    if len(namesakes) != 1:
-        raise InvalidValue(f"holds a {name}, a class that this worker has not imported")
-    return namesakes[0]
+def _fill_in(error: Exception, args: list[Any]) -> None:
+    """Fields that a deploy has added, and slots, which only `args` kept in the first release."""
+    layout, held = layout_of(type(error)), attributes(error)
+    given = {} if held.keys() & layout.fields else dict(zip(layout.fields, args, strict=False))
+    missing = {name: field for name, field in layout.fields.items() if name not in held}
+    assign(error, {name: field.default() for name, field in missing.items() if field.default})
+    assign(error, given)
 
 
 def _dump_part(part: Any) -> dict[str, str]:
     with suppress(InvalidValue):
-        return {"json": PLAIN.store(part, "").text}
-    with suppress(InvalidValue):  # an enum, a model or a dataclass
-        typed = {"json": codec_for(type(part)).store(part, "").text, "of": _class_name(type(part))}
-        _load_part(typed)
+        return {"json": codec_for(Any).store(part, "", classes=True).text}
+    with suppress(Exception):  # a type that only pydantic knows, such as a path
+        text = codec_for(type(part)).store(part, "", classes=True).text
+        _load_part(typed := {"json": text, "of": lookup.name_of(type(part))})
         return typed
-    shown = object.__repr__(part)
-    with suppress(Exception):
-        shown = repr(part)
+    is_bounded = _or(None, lambda: survey(part)) is not None
+    shown = _or(object.__repr__(part), lambda: f"{part!r}" if is_bounded else reprlib.repr(part))
     return {"json": json.dumps(storable_text(shown))}
 
 
 def _load_part(part: dict[str, str]) -> Any:
-    if "of" not in part:
-        return PLAIN.load(part["json"]).value
-    module, _, path = part["of"].partition(":")
-    try:
-        kind = reduce(getattr, path.split("."), sys.modules[module])
-    except (KeyError, AttributeError):
-        raise InvalidValue(f"holds a {part['of']}, which this worker has not imported") from None
-    return codec_for(kind).load(part["json"]).value
+    kind: Any = Any
+    if "of" in part and not isinstance(kind := lookup.listed(*part["of"].split(":", 1)), type):
+        raise InvalidValue(f"holds a {part['of']}, which this worker has not imported")
+    return codec_for(kind).load(part["json"], classes=True).value

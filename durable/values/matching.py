@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from durable.errors import InvalidValue
-from durable.values import names
+from durable.values import names, tagged
 from durable.values.codec import MESSAGE
 from durable.values.tagged import TAG
 
@@ -50,6 +50,8 @@ def pattern(event: str, match: Mapping[str, Any] | None) -> Pattern:
 
 def tags_of(event: str, payload: str) -> Tags:
     fields = json.loads(payload)
+    if tagged.split_record(fields)[1]:
+        fields = tagged.pack(MESSAGE.load(payload).value)
     if not isinstance(fields, dict):
         return {}
     pairs: Iterable[Any] = fields.items()

@@ -1,131 +1,131 @@
-"""The stored form of unannotated values: JSON, with a tag on what JSON cannot say."""
+"""The stored form of plain values: JSON, with a tag on what JSON cannot say."""
 
-import base64
 import json
 import math
 import re
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from contextlib import suppress
 from typing import Any
-from uuid import UUID
-from zoneinfo import ZoneInfo
+
+from durable.values.limits import check_length, survey
+from durable.values.scalars import BY_NAME, SCALARS
+from durable.values.scalars import Unstorable as Unstorable
 
 TAG = "$durable"
-MAX_DEPTH = 100
 _SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON would join these into one
-
-
-class Unstorable(Exception):
-    """`place` is the path to the offending part, such as `['items'][2]`."""
-
-    def __init__(self, problem: str, place: str = "") -> None:
-        self.problem = problem
-        self.place = place
-
-
-def too_deep() -> Unstorable:
-    return Unstorable(f"is nested over {MAX_DEPTH} levels deep, or holds itself. Flatten it")
-
-
-def _pack_clock(value: datetime | time) -> list[Any]:
-    zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
-    return [value.isoformat(), zone, value.fold]
-
-
-def _unpack_clock(kind: type[datetime] | type[time], packed: list[Any]) -> datetime | time:
-    text, zone, fold = packed
-    value = kind.fromisoformat(text)
-    return value.replace(tzinfo=ZoneInfo(zone) if zone else value.tzinfo, fold=fold)
-
-
-_PACK_SCALAR: dict[type, Callable[[Any], Any]] = {
-    datetime: _pack_clock,
-    time: _pack_clock,
-    date: date.isoformat,
-    timedelta: lambda value: [value.days, value.seconds, value.microseconds],
-    Decimal: str,
-    UUID: str,
-    float: repr,
-    bytes: lambda value: base64.b64encode(value).decode(),
-}
 _UNPACK: dict[str, Callable[[Any], Any]] = {
-    "datetime": lambda packed: _unpack_clock(datetime, packed),
-    "time": lambda packed: _unpack_clock(time, packed),
-    "date": date.fromisoformat,
-    "timedelta": lambda packed: timedelta(*packed),
-    "Decimal": Decimal,
-    "UUID": UUID,
-    "float": float,
-    "bytes": base64.b64decode,
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "dict": dict,
+    **{name: scalar.unpack for name, scalar in BY_NAME.items()},
+    **{kind.__name__: kind for kind in (tuple, set, frozenset, dict)},
 }
 
-Simplify = Callable[[Any], Any]
+
+class Foreign(Unstorable):
+    """A part is of a type that has no stored form here."""
+
+    def __init__(self, value: Any, fix: str = "Use plain data (for a database row, its id)"):
+        super().__init__(f"is a {type(value).__qualname__}, which would not come back whole. {fix}")
 
 
-def pack(value: Any, simplify: Simplify | None = None, depth: int = 0) -> Any:
-    """Turn a value into plain JSON data. `simplify` may offer a stand-in for a foreign type."""
+def checked_text(text: str) -> str:
+    if not text.isascii() and _SPLIT_PAIR.search(text):
+        raise Unstorable("holds an unjoined surrogate pair. Store its bytes")
+    return text
+
+
+def pack(value: Any) -> Any:
+    """Turn a value into plain JSON data."""
+    survey(value)
+    return _pack(value)
+
+
+def _pack(value: Any) -> Any:
     kind = type(value)
     if kind is str:
-        if not value.isascii() and _SPLIT_PAIR.search(value):
-            raise Unstorable("holds an unjoined surrogate pair. Store its bytes")
-        return value
+        return checked_text(value)
     if kind is int or kind is bool or value is None or (kind is float and math.isfinite(value)):
         return value
-    if kind in _PACK_SCALAR:
-        return {TAG: kind.__name__, "value": _PACK_SCALAR[kind](value)}
-    if depth >= MAX_DEPTH:
-        raise too_deep()
-    if kind is dict:
-        pairs = [
-            [_pack_part(key, key, simplify, depth), _pack_part(item, key, simplify, depth)]
-            for key, item in value.items()
-        ]
-        if TAG not in value and all(type(key) is str for key, _ in pairs):
-            return dict(pairs)
-        return {TAG: "dict", "value": pairs}
-    if kind in (list, tuple, set, frozenset):
-        items = [_pack_part(item, index, simplify, depth) for index, item in enumerate(value)]
-        return items if kind is list else {TAG: kind.__name__, "value": items}
-    if simplify and (simpler := simplify(value)) is not value:
-        return pack(simpler, simplify, depth)
-    raise Unstorable(
-        f"is a {kind.__qualname__}, which would not come back whole. Use plain data (for a "
-        "database row, its id); for a pydantic model, dataclass or enum, annotate the type or "
-        "pass returns="
-    )
-
-
-def _pack_part(part: Any, key: Any, simplify: Simplify | None, depth: int) -> Any:
+    if kind in SCALARS:
+        return {TAG: kind.__name__, "value": SCALARS[kind].pack(value)}
+    place, parts = None, []
     try:
-        return pack(part, simplify, depth + 1)
+        if kind is dict:
+            for place, item in value.items():
+                parts.append([_pack(place), _pack(item)])
+            if TAG not in value and all(type(key) is str for key in value):
+                return dict(parts)
+            return {TAG: "dict", "value": parts}
+        if kind in (list, tuple, set, frozenset):
+            for place, item in enumerate(value):  # noqa: B007
+                parts.append(_pack(item))
+            return parts if kind is list else {TAG: kind.__name__, "value": parts}
     except Unstorable as error:
-        error.place = f"[{key!r}]{error.place}"
+        error.place = f"[{place!r}]{error.place}"
         raise
+    raise Foreign(value)
+
+
+def with_record(data: Any, record: dict[str, Any]) -> dict[str, Any]:
+    """A record goes beside an object's fields. Any other value is wrapped, to make room for it."""
+    if type(data) is dict and TAG not in data:
+        return {**data, TAG: record}
+    return {"value": data, TAG: {**record, "wrapped": True}}
+
+
+def split_record(document: Any) -> tuple[Any, dict[str, Any] | None]:
+    """The reverse of `with_record`. A user's own `$durable` is always stored inside a tag."""
+    record = document.get(TAG) if type(document) is dict else None
+    if type(record) is not dict or "stored_as" not in record:
+        return document, None
+    if "wrapped" in record:
+        return document.get("value"), record
+    return {key: item for key, item in document.items() if key != TAG}, record
 
 
 def _unpack(packed: dict[str, Any]) -> Any:
-    # An annotated dict is stored untagged, and may hold a key that looks like ours.
-    tag = packed.get(TAG)
-    if isinstance(tag, str) and tag in _UNPACK and packed.keys() == {TAG, "value"}:
-        return _UNPACK[tag](packed["value"])
-    return packed
+    if TAG not in packed:
+        return packed
+    tag = packed[TAG]
+    if type(tag) is str and tag in _UNPACK and packed.keys() == {TAG, "value"}:
+        # JSON that came from SQL may only look like ours. A zone that is missing here is an error.
+        with suppress(ValueError, TypeError, ArithmeticError, AttributeError, IndexError):
+            return _UNPACK[tag](packed["value"])
+    return split_record(packed)[0]
+
+
+def unpack(data: Any) -> Any:
+    """What `loads` would make of this JSON data."""
+    if type(data) is list:
+        return [unpack(item) for item in data]
+    if type(data) is dict:
+        return _unpack({key: unpack(item) for key, item in data.items()})
+    return data
 
 
 _encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 _decoder = json.JSONDecoder(object_hook=_unpack)
 
 
-def dumps(value: Any, simplify: Simplify | None = None) -> str:
+def encode(data: Any, encoder: json.JSONEncoder = _encoder) -> str:
     try:
-        return _encoder.encode(pack(value, simplify))
+        return check_length(encoder.encode(data))
     except ValueError as error:  # an int of over 4,300 digits
         raise Unstorable(f"cannot be written as JSON: {error}") from None
 
 
+def dumps(value: Any) -> str:
+    if type(value) is str:
+        return encode(checked_text(value))
+    if survey(value):
+        try:
+            text = _encoder.encode(value)
+        except ValueError:  # NaN, say
+            pass
+        else:
+            if TAG not in check_length(text) and "\\ud" not in text:
+                return text
+    return encode(_pack(value))
+
+
 def loads(text: str) -> Any:
-    return _decoder.decode(text)
+    """Plain data: an instance of a class is read as its fields, and nothing is imported."""
+    return _decoder.decode(text) if "durable" in text else json.loads(text)

@@ -119,7 +119,6 @@ def test_annotations_type_the_payload_the_steps_and_the_result(app, drain):
     [
         pytest.param(lambda sock: {"peer": [sock]}, None, id="a socket"),
         pytest.param(lambda sock: Login(password="hunter2"), Login, id="a secret"),
-        pytest.param(lambda sock: Aliased(orderId=1), None, id="a model without its type"),
         pytest.param(lambda sock: "many", int, id="a wrong type"),
     ],
 )

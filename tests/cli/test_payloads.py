@@ -1,0 +1,59 @@
+"""A payload reaches its task as it was typed."""
+
+import os
+import subprocess
+import sys
+from decimal import Decimal
+
+import pytest
+
+EXACT = "1.123456789012345678"
+
+
+@pytest.mark.parametrize(
+    ("annotation", "typed", "expected"),
+    [
+        (Decimal, EXACT, Decimal(EXACT)),
+        (dict[str, list[Decimal]], '{"😀": [19.90]}', {"😀": [Decimal("19.90")]}),
+        (float, "19.90", 19.9),
+        (object, "[19.90, 1e2]", [19.9, 100.0]),
+        (dict, '{"$durable": "tuple", "value": [1.5]}', {"$durable": "tuple", "value": [1.5]}),
+    ],
+)
+def test_a_number_is_read_by_the_tasks_annotation(app, cli, drain, annotation, typed, expected):
+    @app.task
+    def pay(ctx, amount: annotation):
+        return amount
+
+    execution = cli("invoke", "pay", typed).stdout.strip()
+    drain()
+
+    assert repr(app.wait_for_result(execution, timeout=0)) == repr(expected)
+
+
+def test_a_number_stays_exact_when_the_app_checks_it_at_once(app, cli, project):
+    project(
+        "till",
+        """
+        import decimal, durable
+        app = durable.Durable()
+        @app.task
+        def pay(ctx, amount: decimal.Decimal): ...
+        """,
+    )
+
+    execution = cli("invoke", "--app", "till", "pay", EXACT).stdout.strip()
+
+    assert app.get_execution(execution).payload == EXACT
+
+
+@pytest.mark.parametrize("argument", ["-", '"Köln €"'])
+def test_text_is_utf8_whatever_the_locale(app, url, argument):
+    plain_c = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "durable", "invoke", "greet", argument.encode()],
+        input='"Köln €"'.encode(),
+        env=os.environ | plain_c | {"DURABLE_DATABASE_URL": url},
+    )
+
+    assert app.get_execution(printed.decode().strip()).payload == "Köln €"
