@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from durable.cli.failing import Exit, Failure, failure_of, show_traceback
+from durable.cli.failing import Exit, Failure, failure_of, given_arguments, show_traceback
+from durable.cli.supervisor.link import Launch
 from durable.errors import DurableError
 
 if TYPE_CHECKING:
@@ -25,11 +26,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 _GIVEN = "durable.given"
 
 
+def _launch_as_typed() -> Launch | None:
+    """None where a test runner or a program has called the command, rather than a shell."""
+    given = given_arguments()
+    return Launch.as_typed() if sys.argv[-len(given) :] == given else None
+
+
 @dataclass(frozen=True)
 class Host:
     """As a click context's `obj`, it gives every command the app of a Flask or Django project."""
 
     load_app: "Callable[[], Durable]"
+    # How to start a worker process, or None if no other process can have this app.
+    launch: Callable[[], Launch | None] = _launch_as_typed
 
 
 def _given() -> dict[str, str]:
@@ -61,6 +70,12 @@ def current_host() -> Host | None:
     return click.get_current_context().find_object(Host)
 
 
+def worker_launch() -> Launch | None:
+    if host := current_host():
+        return host.launch()
+    return _launch_as_typed() or Launch.of_module("durable", given_arguments())
+
+
 def has_code() -> bool:
     return current_host() is not None or "app" in _given()
 
@@ -76,11 +91,11 @@ def require_tasks(app: "Durable") -> None:
 
 
 def load_app() -> "Durable":
-    from durable.app import Durable
-    from durable.models import SCHEMA
-
     given, host = dict(_given()), current_host()
     if not has_code():
+        from durable.app import Durable
+        from durable.models import SCHEMA
+
         return Durable(given.get("database_url"), schema=given.get("schema", SCHEMA))
     spec = "" if host else given.pop("app")
     if given:
@@ -101,8 +116,6 @@ def connection() -> "Iterator[sa.Connection]":
 
 
 def _import_app(spec: str) -> "Durable":
-    from durable.app import Durable
-
     if "://" in spec:
         raise Failure("a URL goes in --database-url or DURABLE_DATABASE_URL, not in an app's place")
     path, _, attribute = (part.strip() for part in spec.partition(":"))
@@ -115,6 +128,8 @@ def _import_app(spec: str) -> "Durable":
             "the variable that holds the Durable, like shop.tasks:app"
         )
     module = _import_module(name)
+    from durable.app import Durable  # only now, so that the module's gevent patch comes first
+
     apps = {key: value for key, value in vars(module).items() if isinstance(value, Durable)}
     if not attribute and len(set(apps.values())) == 1:
         return next(iter(apps.values()))

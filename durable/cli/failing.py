@@ -1,11 +1,9 @@
 """How a command fails: one line that holds no password, and an exit code that says why."""
 
-import os
 import re
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +16,7 @@ from durable import errors
 from durable.values.display import inert_lines
 
 _PASSWORD = re.compile(r"(://[^:/\s]*:)\S+(?=@)|(\bpassword ?= ?)('.*'|[^\s&]+)", re.IGNORECASE)
-_LONGEST_EXIT = 5.0
+_ARGUMENTS = "durable.arguments"
 
 
 class Exit(IntEnum):
@@ -40,7 +38,7 @@ _EXITS = {
 
 
 class Failure(click.ClickException):
-    def __init__(self, message: str, code: Exit = Exit.BAD_INPUT) -> None:
+    def __init__(self, message: str, code: int = Exit.BAD_INPUT) -> None:
         super().__init__(message)
         self.exit_code = code  # type: ignore[misc, unused-ignore]
 
@@ -94,25 +92,6 @@ def _foreseen_errors() -> Iterator[None]:
 
 
 @contextmanager
-def exiting_regardless() -> Iterator[None]:
-    """A step that a worker abandons may have threads, which Python would await for ever."""
-    code, exiting = int(Exit.REFUSED), threading.Event()
-
-    def cut_short() -> None:
-        exiting.wait()
-        time.sleep(_LONGEST_EXIT)
-        os._exit(code)
-
-    try:
-        yield
-        code = 0
-    finally:
-        threading.Thread(target=cut_short, daemon=True).start()
-        # Unlike atexit's, these callbacks run before the threads are joined.
-        threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
-
-
-@contextmanager
 def unwinding_on_signals(code: int) -> Iterator[None]:
     """Exit through the `with` blocks, so that a closed terminal leaves no server behind."""
     is_main = threading.current_thread() is threading.main_thread()
@@ -125,10 +104,20 @@ def unwinding_on_signals(code: int) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def given_arguments() -> list[str]:
+    """All that came after `durable`."""
+    given: list[str] = click.get_current_context().meta[_ARGUMENTS]
+    return given
+
+
 class Command(click.Command):
     def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
         with plain_errors():
             return super().make_context(*args, **kwargs)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta.setdefault(_ARGUMENTS, list(args))
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         with plain_errors():

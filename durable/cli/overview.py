@@ -68,7 +68,7 @@ def _set_paused(name: str, paused: bool) -> None:
 @json_option
 @apps.database_options
 def workers(as_json: bool) -> None:
-    """List workers, and whether each is alive."""
+    """List workers, and whether each is alive or stuck."""
     from durable.cli import terminal
     from durable.services import list_workers
     from durable.services.inspecting import lease_time
@@ -77,7 +77,7 @@ def workers(as_json: bool) -> None:
         found, now = list_workers(conn), lease_time(conn)
     rows = [
         (
-            *(each.host, each.pid, terminal.state("alive" if each.alive else "dead")),
+            *(each.host, each.pid, terminal.state(each.status)),
             f"{each.running}/{each.concurrency}",
             ", ".join(each.queues),
             relative(each.started_at, now),
@@ -87,6 +87,10 @@ def workers(as_json: bool) -> None:
     ]
     headers = ("host", "pid", "status", "running", "queues", "started", "seen")
     terminal.report(as_json, map(asdict, found), headers, rows, "No worker is running.")
+    for each in () if as_json else found:
+        if each.status == "stuck":
+            click.echo(f"\n{inert(each.host)} pid {each.pid} is stuck:")
+            click.echo("\n".join(f"  {inert(place)}" for place in each.stuck_at or ()))
 
 
 @click.command(cls=Command)

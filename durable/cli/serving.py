@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import click
 
 from durable.cli import apps
-from durable.cli.failing import Command, Failure, exiting_regardless, unwinding_on_signals
+from durable.cli.failing import Command, Failure, unwinding_on_signals
 from durable.cli.logs import log_level_option, start_logging
+from durable.cli.working import Preparation, work_here, work_if_supervised
 
 if TYPE_CHECKING:
     from durable.app import Durable
@@ -59,7 +60,7 @@ def dashboard(host: str, port: int, token: str | None) -> None:
 @_port_option
 @log_level_option
 def dev(folder: Path | None, port: int, log_level: str | None) -> None:
-    """Run a local server, a worker and the dashboard.
+    """Run a local server, a worker that follows your code, and the dashboard.
 
     The app must take its database from DURABLE_DATABASE_URL. In a Flask or Django project, the
     project's own database is migrated and used instead.
@@ -67,9 +68,11 @@ def dev(folder: Path | None, port: int, log_level: str | None) -> None:
     apps.require_code()
     if apps.current_host() and folder:
         raise click.UsageError("the project's own database is used: leave out --folder")
-    from durable.runtime.worker import Worker
+    preparation = Preparation(log_level, [])
+    work_if_supervised(preparation)
+    from durable.cli.supervisor.loop import Plan, Supervisor
 
-    with unwinding_on_signals(code=0), exiting_regardless(), ExitStack() as stack:
+    with unwinding_on_signals(code=0), ExitStack() as stack:
         app = apps.current_app() if apps.current_host() else _local_app(stack, folder)
         stack.callback(app.close)
         start_logging(log_level)
@@ -81,9 +84,10 @@ def dev(folder: Path | None, port: int, log_level: str | None) -> None:
             click.echo(f"Dashboard: {stack.enter_context(listen(app, port=port))}")
         else:
             click.echo(f"Going without: {_NO_DASHBOARD}", err=True)
-        worker = Worker(app)
-        stack.callback(worker.stop)
-        worker.run()
+        if launch := apps.worker_launch():
+            plan = Plan(reload=True, log_level=log_level)
+            click.get_current_context().exit(Supervisor(launch, plan).run())
+        work_here(preparation)
 
 
 def _local_app(stack: ExitStack, folder: Path | None) -> "Durable":

@@ -37,3 +37,5 @@ class WorkerRecord(Base):
     tasks: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))
     concurrency: Mapped[int]
     started_at: Mapped[datetime]
+    # Where its threads are, while all of them are stuck.
+    stuck_at: Mapped[list[str] | None] = mapped_column(ARRAY(sa.Text))

@@ -1,6 +1,7 @@
 """A worker from one start to its stop: wiring its threads together, and winding them down."""
 
 import logging
+import math
 import threading
 import time
 import uuid
@@ -19,14 +20,17 @@ from durable.runtime.crew import Crew
 from durable.runtime.dispatcher import Dispatcher
 from durable.runtime.draining import Drain
 from durable.runtime.heartbeat import Heartbeat
+from durable.runtime.stalls import StallWatch
 from durable.runtime.store import LONE_WRITERS, Store
-from durable.runtime.threads import Handlers
-from durable.services import recovering, registering
+from durable.runtime.takeover import DeadWorker, take_over
+from durable.runtime.threads import Handlers, Supervision
+from durable.services import recovering, registering, supervising
 from durable.services.claiming import Claimant
 
 log = logging.getLogger("durable")
 
 _FLUSH = 5.0  # seconds for the last outcomes to commit
+_GRACE = 1.0  # seconds for a run that has been told of its timeout to return
 _SHORTEST_STATEMENT = 10.0  # seconds that a statement is given, however short the lease
 
 
@@ -46,8 +50,13 @@ def worker_pool(app: Application, lease: timedelta) -> Pool:
 
 
 class Shift:
-    def __init__(self, app: Application, pool: Pool, options: Options) -> None:
+    def __init__(
+        self, app: Application, pool: Pool, options: Options, supervision: Supervision | None = None
+    ) -> None:
         self.failure: WorkerFailed | None = None
+        self.is_retiring = False  # it is stopping so that a fresh process can take its place
+        self._is_supervised = supervision is not None
+        self._must_stop = self._has_crashed = False
         self.ended = threading.Event()
         self._app, self._pool, self._options = app, pool, options
         self._tasks = tasks = dict(app.tasks)
@@ -61,9 +70,10 @@ class Shift:
             options.lease,
             lambda conn: registering.register_worker(conn, claimant, tasks, options.concurrency),
         )
-        self._crew = crew = Crew(self._fail)
+        self._crew = crew = Crew(self._crash)
         self._store = store = Store(app, pool, self._heartbeat.lease, crew)
-        self._handlers = Handlers(store, crew, options.concurrency)
+        self._handlers = Handlers(store, crew, options.concurrency, supervision)
+        self._stalls = StallWatch(pool, self._heartbeat, self._handlers, worker_id)
         poll = options.poll_interval.total_seconds()
         self._dispatcher = Dispatcher(
             pool, store, self._handlers, claimant, tasks, options.concurrency, poll
@@ -74,6 +84,15 @@ class Shift:
         self._listener = Listener(app.database.connect, app.database.schema, self._hear)
         store.on_progress = self._spread
 
+    @property
+    def can_claim(self) -> bool:
+        """As far as it is up to this process: the database may be away."""
+        return not (self._store.stopping.is_set() or self._stalls.is_stuck)
+
+    def take_over(self, dead: DeadWorker) -> None:
+        """Before starting, or our own chores might count its claims as lost."""
+        take_over(self._pool, self._store, dead)
+
     def start(self) -> None:
         try:
             self._chores.register()
@@ -81,11 +100,12 @@ class Shift:
             with self._pool.statement() as conn:
                 can_listen = not conn.info["pooler"]
         except BaseException:
-            self._close()
+            self.close()
             raise
         crew, stopping = self._crew, self._store.stopping
         crew.start("heartbeat", self._heartbeat.run)
         crew.start("chores", self._chores.run)
+        crew.start("watching for stalls", self._stalls.run)
         crew.start(
             "pruning", lambda: pruner.keep_pruning(self._pool, self._app.event_retention, stopping)
         )
@@ -96,7 +116,16 @@ class Shift:
 
     def request_stop(self) -> None:
         """Safe in a signal handler."""
+        self._must_stop = True
         self._requests.put(None)
+
+    def retire(self, why: str) -> None:
+        """Stop, but give steps all the time that they need, or a long one might never finish."""
+        if not self.is_retiring and not self._must_stop:
+            self.is_retiring = True
+            log.info("the worker is making way for a fresh one, because %s", why)
+            self._store.stopping.set()
+            self._requests.put(None)
 
     def drain(self) -> None:
         """Returns when nothing of ours is due, and no worker is running any of it."""
@@ -117,6 +146,10 @@ class Shift:
             self._chores.hint()
             self._app.database.bell.ring()
 
+    def _crash(self, why: str, cause: BaseException) -> None:
+        self._has_crashed = True
+        self._fail(why, cause)
+
     def _fail(self, why: str, cause: BaseException | None = None) -> None:
         log.critical("the worker is stopping, because %s", why, exc_info=cause)
         if self.failure is None:
@@ -129,45 +162,60 @@ class Shift:
             self._enforce_timeouts_until_stopped()
             self._wind_down(claiming)
         except BaseException as error:  # before the end is announced, or it would pass for clean
-            self._fail(f"its supervising thread died: {error!r}", error)
+            self._crash(f"its supervising thread died: {error!r}", error)
         finally:
-            self._close()
+            self.close()
 
     def _enforce_timeouts_until_stopped(self) -> None:
         tick = 0.05 if any(task.timeout for task in self._tasks.values()) else None
         while True:
             with suppress(Empty):
                 return self._requests.get(timeout=tick)
-            self._handlers.fail_overdue()
-            # One that has only just been told may still return.
-            stuck = [job for job in list(self._handlers.stuck) if job.is_overdue(grace=1)]
-            if len(stuck) >= max(self._options.concurrency, 2):
-                self._fail(f"{len(stuck)} threads are stuck in runs that have timed out")
+            self._enforce_timeouts()
+
+    def _enforce_timeouts(self) -> None:
+        self._handlers.fail_overdue()
+        stuck = [job for job in list(self._handlers.stuck) if job.is_overdue(_GRACE)]
+        if not stuck or self._must_stop:
+            return
+        if self._is_supervised:
+            self.retire(f"a run of {stuck[0].runs[0].task.name!r} goes on past its timeout")
+            self.request_stop()
+        elif len(stuck) >= max(self._options.concurrency, 2):
+            self._fail(f"{len(stuck)} threads are stuck in runs that have timed out")
 
     def _wind_down(self, claiming: threading.Thread) -> None:
         self._store.stopping.set()
         self._dispatcher.wake()
         self._handlers.hand_back()
-        # After a thread's death steps may never be saved, so there is less to wait for.
-        grace = self._options.shutdown_timeout.total_seconds()
-        give_up = time.monotonic() + (min(grace, _FLUSH) if self.failure else grace)
+        give_up = self._end_of_patience()
         claiming.join(_FLUSH)
         while self._handlers.jobs and time.monotonic() < give_up:
-            self._handlers.fail_overdue()
-            time.sleep(0.005)
+            self._enforce_timeouts()
+            time.sleep(0.005 if self._must_stop else 0.05)
+            give_up = min(give_up, self._end_of_patience())
+        # One of them may be what killed the thread, and would go on to kill every worker's.
+        lost = self._handlers.drop_started() if self._has_crashed else 0
         self._handlers.close()
         give_up = time.monotonic() + _FLUSH
-        while not self._dispatcher.is_idle and time.monotonic() < give_up:
+        while self._dispatcher.claimed > self._store.settled + lost and time.monotonic() < give_up:
             time.sleep(0.002)
 
-    def _close(self) -> None:
+    def _end_of_patience(self) -> float:
+        grace = self._options.shutdown_timeout.total_seconds() if self._must_stop else math.inf
+        # After a thread's death steps may never be saved, so there is less to wait for.
+        return time.monotonic() + (min(grace, _FLUSH) if self.failure else grace)
+
+    def close(self) -> None:
         try:
             self._store.stopping.set()
             for stop in (self._store.close, self._chores.close, self._listener.stop):
                 stop()
+            self._stalls.close()
             self._heartbeat.stop()
             self._crew.join(_FLUSH)
-            self._heartbeat.end(lambda conn: recovering.forget(conn, self.claimant.worker_id))
+            farewell = supervising.recover_now if self._has_crashed else recovering.forget
+            self._heartbeat.end(lambda conn: farewell(conn, self.claimant.worker_id))
             self._pool.close()
             self._app.database.close()
         finally:

@@ -1,26 +1,30 @@
 """The threads that run handlers, and the claimed work that is waiting for one."""
 
 import contextvars
+import logging
 import sys
 import threading
 import time
 from bisect import bisect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from traceback import walk_stack
+from traceback import format_tb, walk_stack
 from types import TracebackType
-from typing import Any
+from typing import Protocol
 
 from durable.runtime.batches import execute_batch
 from durable.runtime.crew import Crew
 from durable.runtime.executing import after_failure, execute
+from durable.runtime.forks import call_unforked
 from durable.runtime.run import Run
 from durable.runtime.store import Store
 from durable.services import settling
 from durable.services.settling import Outcome
 from durable.values.durations import spell
+
+log = logging.getLogger("durable")
 
 QUICK = 0.025  # seconds: how far ahead we claim
 
@@ -49,16 +53,29 @@ class Job:
         return trace
 
 
+class Supervision(Protocol):
+    """What a worker tells the process that can kill it. Each is called on the job's thread."""
+
+    def timed_job_starts(self, job: Job) -> None: ...
+
+    def timed_job_ends(self, job: Job) -> None: ...
+
+    def job_ended(self, job: Job) -> None: ...
+
+
 class Handlers:
-    def __init__(self, store: Store, crew: Crew, concurrency: int) -> None:
+    def __init__(
+        self, store: Store, crew: Crew, concurrency: int, supervision: Supervision | None = None
+    ) -> None:
+        self.concurrency, self._supervision = concurrency, supervision
         # Whoever removes a job from here settles it: its thread, a timeout or the shutdown.
         self.jobs: set[Job] = set()
         self.stuck: set[Job] = set()
         self.low_water = 0
         self.on_low_water: Callable[[], None] = lambda: None
-        self._store, self._crew, self._concurrency = store, crew, concurrency
+        self._store, self._crew = store, crew
         self._waiting: SimpleQueue[Job | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []  # without the stuck ones
+        self._threads: list[threading.Thread] = []  # without those that were replaced
         self._quick_ends: deque[float] = deque(maxlen=1000)
         self._slow_ends: deque[float] = deque(maxlen=1000)
         # With work waiting for every thread, nothing gains by hearing of an outcome sooner.
@@ -82,7 +99,7 @@ class Handlers:
         self.jobs.update(jobs)
         for job in jobs:
             self._waiting.put(job)
-        while len(self._threads) < min(len(self.jobs), self._concurrency):
+        while len(self._threads) < min(len(self.jobs), self.concurrency):
             self._threads.append(self._start_thread())
 
     def hand_back(self) -> None:
@@ -92,16 +109,26 @@ class Handlers:
                 self._abandon(job, lambda run: run.released(settling.unstarted()))
 
     def fail_overdue(self) -> None:
-        """Fence off runs past their task's timeout. A thread cannot be killed, so replace it."""
+        """Fence off runs past their task's timeout. A thread cannot be killed, so replace it.
+
+        Under a supervisor the whole process is replaced instead, and should take on no more work.
+        """
         for job in list(self.jobs):
             if job.is_overdue() and (limit := job.runs[0].task.timeout):
                 error = TimeoutError(f"the run lasted longer than its timeout of {spell(limit)}")
                 error.__traceback__ = job.whereabouts()
                 self.stuck.add(job)
-                if self._abandon(job, lambda run: after_failure(run, error)):  # noqa: B023
-                    self._threads[self._threads.index(job.thread)] = self._start_thread()
-                else:
+                if not self._abandon(job, lambda run: after_failure(run, error)):  # noqa: B023
                     self.stuck.discard(job)
+                elif not self._supervision:
+                    self._threads[self._threads.index(job.thread)] = self._start_thread()
+
+    def drop_started(self) -> int:
+        """Leave the runs under way unsettled, to be counted as lost. Returns how many."""
+        dropped = [run for job in list(self.jobs) if self._drop(job) for run in job.runs]
+        for run in dropped:
+            run.stop(gone=True)
+        return len(dropped)
 
     def close(self) -> None:
         """Release whatever is still running, and let the threads go."""
@@ -111,7 +138,7 @@ class Handlers:
             self._abandon(job, lambda run: run.released(settling.INTERRUPTED))
         for _ in self._threads:
             self._waiting.put(None)
-        busy = {job.thread for job in unfinished if job.started_at}
+        busy = {job.thread for job in (*unfinished, *self.stuck) if job.started_at}
         self._crew.expect_end_of(set(self._threads) - busy)  # so that their cleanups have run
 
     def _take(self, job: Job) -> bool:
@@ -123,6 +150,11 @@ class Handlers:
             self.on_low_water()
         return True
 
+    def _drop(self, job: Job) -> bool:
+        if is_ours := job.started_at is not None and self._take(job):
+            self.stuck.add(job)
+        return is_ours
+
     def _abandon(self, job: Job, outcome_of: Callable[[Run], Outcome]) -> bool:
         if is_ours := self._take(job):
             for run in job.runs:
@@ -132,7 +164,10 @@ class Handlers:
 
     def _settle(self, run: Run, outcome: Outcome) -> None:
         for observe in self._store.app.outcome_observers:
-            observe(run, outcome)
+            try:
+                observe(run, outcome)
+            except Exception:
+                log.exception("an observer of outcomes failed")
         self._store.settle(outcome)
 
     def _start_thread(self) -> threading.Thread:
@@ -147,7 +182,7 @@ class Handlers:
 
     def _work(self) -> None:
         store, lease, clock = self._store, self._store.lease, time.monotonic
-        thread = threading.current_thread()
+        thread, supervision = threading.current_thread(), self._supervision
         while job := self._waiting.get():
             runs, job.thread = job.runs, thread
             is_ours = lease.is_proved and lease.token == job.lease_token and not runs[0].gone
@@ -155,16 +190,33 @@ class Handlers:
                 self._abandon(job, lambda run: run.released(settling.unstarted()))
                 continue
             job.started_at = started_at = clock()
-            outcomes: Any
-            if runs[0].task.limits.batching:
-                outcomes = contextvars.Context().run(execute_batch, runs)
+            if supervision and runs[0].task.timeout:
+                supervision.timed_job_starts(job)
+                outcomes = _outcomes(runs)
+                supervision.timed_job_ends(job)
             else:
-                outcomes = (contextvars.Context().run(execute, runs[0]),)
+                outcomes = _outcomes(runs)
             is_quick = (ended_at := clock()) - started_at < QUICK
             (self._quick_ends if is_quick else self._slow_ends).append(ended_at)
+            if supervision:
+                supervision.job_ended(job)
             if not self._take(job):
                 self.stuck.discard(job)
+                if supervision:
+                    continue
                 return  # another thread has taken this one's place
             for run, outcome in zip(runs, outcomes, strict=True):
                 self._settle(run, outcome)
             del job, runs, outcomes, run, outcome  # or an idle thread would keep their values alive
+
+
+def _outcomes(runs: tuple[Run, ...]) -> Sequence[Outcome]:
+    try:
+        if runs[0].task.limits.batching:
+            return contextvars.Context().run(call_unforked, execute_batch, runs)
+        return (contextvars.Context().run(call_unforked, execute, runs[0]),)
+    except BaseException as escaped:
+        # It may be unfit even to be formatted, so only its class and its place are passed on.
+        error = RuntimeError(f"{type(escaped).__name__} was raised while ending the run")
+        error.add_note("".join(format_tb(sys.exc_info()[2])).rstrip())
+    return [after_failure(run, error) for run in runs]

@@ -1,11 +1,7 @@
 """The process-facing side of a worker: its options, starting, stopping and signals."""
 
 import logging
-import os
-import signal
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Self
 
@@ -14,6 +10,8 @@ from durable.errors import ConfigurationError, UsageError
 from durable.runtime.application import Application
 from durable.runtime.run import CURRENT_RUN
 from durable.runtime.shift import Options, Shift, worker_pool
+from durable.runtime.signals import stopping_on_signals
+from durable.runtime.threads import Supervision
 from durable.values import names
 from durable.values.durations import Duration, duration, positive_duration
 
@@ -65,16 +63,7 @@ class Worker:
         """Start working in the background. It raises if the database cannot be used."""
         if self._shift and not self._shift.ended.is_set():
             raise UsageError("this worker is running already: stop it first, or make another")
-        if not self._app.tasks:
-            raise ConfigurationError(
-                "the app has no tasks: import the modules that declare them first"
-            )
-        app = self._app.for_worker()
-        database = app.database
-        database.checked_pool(None)
-        if self._pool is None or self._pool[0] is not database:
-            self._pool = database, worker_pool(app, self._options.lease)
-        shift = Shift(app, self._pool[1], self._options)
+        shift = self._new_shift()
         shift.start()
         self._shift = shift
         log.info("worker %s serves %r", shift.claimant.worker_id, shift.claimant.queues)
@@ -92,7 +81,7 @@ class Worker:
 
     def run(self) -> None:
         """Work until `stop()`, SIGTERM or SIGINT. A second signal exits at once."""
-        with self._stopping_on_signals() as signals:
+        with stopping_on_signals(self._request_stop) as signals:
             shift = self.start()._shift
             assert shift is not None
             if signals:
@@ -117,23 +106,18 @@ class Worker:
         if shift.failure:
             raise shift.failure
 
-    @contextmanager
-    def _stopping_on_signals(self) -> Iterator[list[int]]:
-        received: list[int] = []
-        pid = os.getpid()
+    def _request_stop(self) -> None:
+        if self._shift:
+            self._shift.request_stop()
 
-        def handle(number: int, frame: object) -> None:
-            if received or os.getpid() != pid:  # a step's forked child has no worker to stop
-                os._exit(128 + number)
-            received.append(number)
-            if self._shift:
-                self._shift.request_stop()
-
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-        before = {number: signal.signal(number, handle) for number in numbers}
-        try:
-            yield received
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def _new_shift(self, supervision: Supervision | None = None) -> Shift:
+        if not self._app.tasks:
+            raise ConfigurationError(
+                "the app has no tasks: import the modules that declare them first"
+            )
+        app = self._app.for_worker()
+        database = app.database
+        database.checked_pool(None)
+        if self._pool is None or self._pool[0] is not database:
+            self._pool = database, worker_pool(app, self._options.lease)
+        return Shift(app, self._pool[1], self._options, supervision)

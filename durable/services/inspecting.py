@@ -47,6 +47,11 @@ class WorkerInfo:
     seen_at: datetime | None  # when it last renewed its lease
     alive: bool
     running: int
+    stuck_at: list[str] | None  # where its threads are, if all have been stuck for minutes
+
+    @property
+    def status(self) -> str:
+        return "dead" if not self.alive else "stuck" if self.stuck_at else "alive"
 
 
 def find_executions(
@@ -105,7 +110,7 @@ _running = (
 _WORKERS = (
     sa.select(_w.id, _w.host, _w.pid, _w.queues, _w.tasks, _w.concurrency, _w.started_at)
     .add_columns(leases.c.expires_at - leases.c.ttl, (leases.c.expires_at > LEASE_NOW).is_(True))
-    .add_columns(sa.func.coalesce(_running.c.running, 0))
+    .add_columns(sa.func.coalesce(_running.c.running, 0), _w.stuck_at)
     .outerjoin_from(workers, leases, leases.c.name == _w.lease_name)
     .outerjoin(_running, _running.c.worker_id == _w.id)
     .order_by(_w.started_at, _w.id)

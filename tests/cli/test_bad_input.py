@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -139,17 +140,18 @@ def test_a_wrong_app_gets_one_line(cli, project, source, spec, advice):
 
 
 @pytest.mark.parametrize("bug", ["import a_missing_dependency", "1 / 0", "def broken(:"])
-def test_a_bug_in_the_users_module_keeps_its_traceback(cli, project, bug):
+def test_a_bug_in_the_users_module_keeps_its_traceback(cli, project, capfd, bug):
     project("shop", bug)
-    said = cli("worker", "shop:app", code=1).stderr
+    assert "could not be imported" in cli("worker", "shop:app", code=1).stderr
+    said = capfd.readouterr().err
     assert 'shop.py", line 1' in said
     assert bug in said
 
 
-def test_a_worker_warns_of_a_misspelt_queue(cli, project, caplog):
+def test_a_worker_warns_of_a_misspelt_queue(cli, project, capfd):
     project("shop", SHOP)
     cli("worker", "shop:app", "--queues", "ordrs, orders", "--drain")
-    [warning] = [each.message for each in caplog.records if each.levelname == "WARNING"]
+    [warning] = re.findall(r"WARNING \S+ (.*)", capfd.readouterr().err)
     assert warning == "no task declares queue 'ordrs' (the nearest known name is \"orders\")"
 
 

@@ -125,7 +125,7 @@ def test_a_killed_worker_is_replaced_and_ctrl_c_lets_steps_finish(app, spawn, pi
     door.open()
     assert supervisor.exit_code() == 0
     assert len({app.get_execution(each).steps[0].result for each in handles} - {killed}) == 2
-    assert pids() == {killed}
+    assert pids() == set()
 
 
 def test_a_second_signal_ends_every_worker_at_once(app, spawn, pids, door):
@@ -177,14 +177,21 @@ def test_the_dashboard_serves_until_a_signal(app, spawn):
     assert dashboard.exit_code() == 0
 
 
-def test_dev_runs_everything_locally_and_leaves_no_server(app, url, project, spawn):
+def test_dev_runs_everything_locally_follows_the_code_and_leaves_no_server(
+    app, url, project, spawn
+):
     with tempfile.TemporaryDirectory() as folder:
         dev = spawn("dev", "shop:app", "--folder", folder, "--port", 0)
         dev.says("serves")
         assert "default" in page(dev)
         [local] = re.findall("DURABLE_DATABASE_URL='(.*)'", dev.output)
         with closing(Durable(local)) as other_terminal:
-            assert other_terminal.invoke("work").result("30s") == dev.process.pid
+            first = other_terminal.invoke("work").result("30s")
+            project("shop", "def broken(:")
+            dev.says("waiting for the code to change")
+            assert "SyntaxError" in dev.output
+            project("shop", SHOP.replace("def work", "def rework"))
+            assert other_terminal.invoke("rework").result("30s") != first
         dev.process.send_signal(signal.SIGHUP)
         assert dev.exit_code() == 0
         assert not Path(folder, "data", "postmaster.pid").exists()

@@ -168,7 +168,7 @@ def broken(*args, **kwargs):
         ("settling", store, "settle"),
         ("listening", Listener, "_relay"),
         ("pruning", pruner, "keep_pruning"),
-        ("handler", threads, "execute"),
+        ("handler", threads.Handlers, "_settle"),
         ("supervising", threads.Handlers, "fail_overdue"),
     ],
 )

@@ -20,6 +20,7 @@ journal = sa.Table(
     sa.Column("order", sa.Integer),
     sa.Column("step", sa.Text),
     sa.Column("pid", sa.Integer),
+    sa.Column("supervisor", sa.Integer),
 )
 
 
@@ -59,7 +60,9 @@ def ship(order: Order, parcel: str) -> str:
 
 
 def _entry(order: Order, step: str) -> sa.Insert:
-    return sa.insert(journal).values(order=order.number, step=step, pid=os.getpid())
+    return sa.insert(journal).values(
+        order=order.number, step=step, pid=os.getpid(), supervisor=os.getppid()
+    )
 
 
 def _sign(order: Order, step: str) -> None:

@@ -1,6 +1,7 @@
 """What the demo does. Everything that it prints of the orders is read from the database."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -42,13 +43,21 @@ def tell() -> None:
 
 @contextmanager
 def _worker(url: str) -> Iterator[Process]:
-    options = ("--concurrency", str(_EACH), "--lease", _LEASE, "--log-level", "error")
+    options: tuple[str, ...] = (
+        "--concurrency",
+        str(_EACH),
+        "--lease",
+        _LEASE,
+        "--log-level",
+        "error",
+    )
+    options += ("--shutdown-timeout", "0")
     command = (sys.executable, "-m", "durable", "worker", f"{shop.__name__}:app", *options)
     with subprocess.Popen(command, cwd="/", env=os.environ | {URL_VARIABLE: url}) as process:
         try:
             yield process
         finally:
-            process.kill()
+            process.terminate()
 
 
 class Story:
@@ -66,14 +75,23 @@ class Story:
             self._await(lambda: all((each.number, "pack") in self._journal() for each in orders))
             click.echo("\nThe orders are half-way. Each cell names the worker that ran the step.\n")
             halfway = self._draw()
-            victim = self._workers.pop("A")
-            victim.kill()
-            victim.wait()
+            victim = self._kill(self._workers.pop("A"))
         killed_at = time.monotonic()
-        click.echo(f"\nKilled worker A (pid {victim.pid}) with SIGKILL. Its lease lasts {_LEASE}.")
+        click.echo(f"\nKilled worker A (pid {victim}) with SIGKILL. Its lease lasts {_LEASE}.")
         self._await(lambda: not self._app.list_executions(status=OPEN, limit=1))
         click.echo(f"{time.monotonic() - killed_at:.1f} s later:\n")
         self._judge(halfway, self._draw())
+
+    def _kill(self, supervisor: Process) -> int:
+        """As if its machine had failed: with its supervisor, which would replace it at once."""
+        its = sa.select(shop.journal.c.pid).where(shop.journal.c.supervisor == supervisor.pid)
+        with self._app.database.engine.connect() as conn:
+            pid: int = conn.scalars(its.limit(1)).one()
+        supervisor.send_signal(signal.SIGSTOP)
+        os.kill(pid, signal.SIGKILL)
+        supervisor.kill()
+        supervisor.wait()
+        return pid
 
     def _judge(self, halfway: list[Execution], ended: list[Execution]) -> None:
         journal = self._journal()
@@ -94,7 +112,7 @@ class Story:
         runs = defaultdict(list)
         with self._app.database.engine.connect() as conn:
             for row in conn.execute(sa.select(shop.journal).order_by(shop.journal.c.id)):
-                runs[row.order, row.step].append(self._names[row.pid])
+                runs[row.order, row.step].append(self._names[row.supervisor])
         return runs
 
     def _draw(self) -> list[Execution]:

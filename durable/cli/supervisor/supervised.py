@@ -1,0 +1,160 @@
+"""A worker that reports to its supervisor, and retires when it should be replaced."""
+
+import logging
+import resource
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+from uuid import UUID
+
+from durable.cli.failing import Failure
+from durable.cli.supervisor import link
+from durable.cli.supervisor.parent import Parent
+from durable.db.pool import is_transient
+from durable.errors import LeaseError
+from durable.runtime.crew import Outage
+from durable.runtime.shift import Shift
+from durable.runtime.signals import stopping_on_signals
+from durable.runtime.takeover import DeadWorker
+from durable.runtime.threads import Job, Supervision
+from durable.runtime.worker import Worker
+from durable.values.durations import spell
+
+log = logging.getLogger("durable")
+
+_ORPHAN_MARGIN = 10.0  # beyond the lease, by when a living supervisor would have killed us
+
+
+class Limits(NamedTuple):
+    runs: int | None = None
+    memory: int | None = None
+
+
+class SupervisedWorker(Worker):
+    _supervisor: Parent
+    _limits: Limits
+    _orders: link.Orders
+    _current: Shift  # unlike `_shift`, it is set before the first run can end
+    _runs = 0
+
+    def work(self, supervisor: Parent, limits: Limits, *, drain: bool) -> None:
+        self._supervisor, self._limits = supervisor, limits
+        if limits.memory and (used := _peak_memory()) > limits.memory:
+            raise Failure(
+                f"the app takes {used / 2**20:,.0f} MB before it has run anything: "
+                "raise --max-memory well above that"
+            )
+        self._orders = supervisor.ask_for_orders()
+        done = threading.Event()
+        beating = threading.Thread(
+            target=self._beat, args=(done,), name="durable-beat", daemon=True
+        )
+        beating.start()
+        try:
+            with stopping_on_signals(self._request_stop) as signals:
+                if shift := self._start_once_able(lambda: bool(signals) or supervisor.has_let_go()):
+                    supervisor.tell("ready")
+                    if signals:
+                        shift.request_stop()
+                    try:
+                        if drain:
+                            shift.drain()
+                    finally:
+                        if drain and not shift.is_retiring:
+                            shift.request_stop()
+                        self._await_end(shift)
+        finally:
+            done.set()
+            beating.join()
+            self._report()
+
+    def timed_job_starts(self, job: Job) -> None:
+        task, claims = job.runs[0].task, [(str(run.claim.id), run.claim.token) for run in job.runs]
+        assert task.timeout
+        thread = job.thread.ident, job.thread.native_id
+        limit = task.timeout.total_seconds(), spell(task.timeout)
+        self._supervisor.tell("run", *thread, task.name, *limit, claims)
+
+    def timed_job_ends(self, job: Job) -> None:
+        self._supervisor.tell("ran", job.thread.ident)
+
+    def job_ended(self, job: Job) -> None:
+        self._runs += len(job.runs)
+        if self._limits.runs and self._runs >= self._limits.runs:
+            self._current.retire("it has reached --max-runs")
+
+    def _start_once_able(self, is_stopped: Callable[[], bool]) -> Shift | None:
+        outage = Outage("starting")
+        while True:
+            try:
+                if self._orders["only_settle"] or is_stopped():
+                    if self._orders["deaths"]:
+                        self._new_shift().close()
+                    return None
+                return self.start()._shift
+            except Exception as error:
+                if (
+                    not self._orders["await_database"]
+                    or self._orders["only_settle"]
+                    or is_stopped()
+                ):
+                    raise
+                time.sleep(
+                    link.BEAT if isinstance(error, LeaseError) else outage.pause_after(error)
+                )
+
+    def _new_shift(self, supervision: Supervision | None = None) -> Shift:
+        shift = self._current = super()._new_shift(self)
+        self._supervisor.tell("worker", str(shift.claimant.worker_id))
+        deaths = self._orders["deaths"]
+        try:
+            while deaths:
+                _take_over(shift, deaths[-1])
+                self._supervisor.tell("settled", deaths.pop()["worker"])
+        except BaseException:
+            shift.close()
+            raise
+        return shift
+
+    def _beat(self, done: threading.Event) -> None:
+        supervisor, wound_at = self._supervisor, 0.0
+        while not done.is_set():
+            if time.monotonic() > wound_at + 1:
+                wound_at = time.monotonic()
+                lease = self._options.lease.total_seconds()
+                supervisor.exit_unless_called_again(lease + _ORPHAN_MARGIN)
+            if supervisor.has_let_go():
+                self._request_stop()
+            # Only once a run has ended, so that every worker gets somewhere.
+            if self._runs and self._limits.memory and _peak_memory() > self._limits.memory:
+                self._current.retire("it has reached --max-memory")
+            self._report()
+            done.wait(link.BEAT)
+
+    def _report(self) -> None:
+        shift = self._shift  # without one it is waiting for the database, as a fresh worker would
+        self._supervisor.tell(
+            "beat", not shift or shift.can_claim, bool(shift and shift.is_retiring)
+        )
+
+
+def _take_over(shift: Shift, death: link.Death) -> None:
+    timeouts: dict[tuple[UUID, int], TimeoutError] = {}
+    for timeout in death["timeouts"]:
+        error = TimeoutError(timeout["message"])
+        if timeout["stack"]:
+            error.add_note(f"Where it was (most recent call last):\n{timeout['stack']}")
+        timeouts |= {(UUID(id_), token): error for id_, token in timeout["claims"]}
+    try:
+        shift.take_over(DeadWorker(UUID(death["worker"]), timeouts))
+    except Exception as error:
+        if is_transient(error):
+            raise
+        log.exception("the claims of worker %s are left to its lease", death["worker"])
+
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
