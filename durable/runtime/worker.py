@@ -1,9 +1,14 @@
 """The process-facing side of a worker: its options, starting, stopping and signals."""
 
 import logging
+import queue
+import sys
 from collections.abc import Iterable
 from datetime import timedelta
+from queue import SimpleQueue
 from typing import Self
+
+import psycopg.waiting
 
 from durable.db.pool import Pool
 from durable.errors import ConfigurationError, UsageError
@@ -38,7 +43,7 @@ class Worker:
         served = None
         if queues is not None:
             given = [queues] if isinstance(queues, str) else queues
-            if not (served := sorted({names.name(queue, "a queue's name") for queue in given})):
+            if not (served := sorted({names.name(each, "a queue's name") for each in given})):
                 raise ConfigurationError("queues= is empty: to serve every queue, leave it out")
         self._app = app
         self._options = Options(
@@ -111,6 +116,7 @@ class Worker:
             self._shift.request_stop()
 
     def _new_shift(self, supervision: Supervision | None = None) -> Shift:
+        _refuse_a_late_patch()
         if not self._app.tasks:
             raise ConfigurationError(
                 "the app has no tasks: import the modules that declare them first"
@@ -121,3 +127,14 @@ class Worker:
         if self._pool is None or self._pool[0] is not database:
             self._pool = database, worker_pool(app, self._options.lease)
         return Shift(app, self._pool[1], self._options, supervision)
+
+
+def _refuse_a_late_patch() -> None:
+    """What was imported before gevent's patch still blocks, and would block every greenlet."""
+    monkey = sys.modules.get("gevent.monkey")
+    is_late = SimpleQueue is not queue.SimpleQueue or psycopg.waiting.wait.__name__ == "wait_c"
+    if monkey and monkey.is_module_patched("threading") and is_late:
+        raise ConfigurationError(
+            "gevent's patch came after durable or psycopg was imported, so a worker would hang: "
+            "call monkey.patch_all() before any other import, or not at all in a worker"
+        )

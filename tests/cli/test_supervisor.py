@@ -235,7 +235,10 @@ def test_call_command_starts_a_worker_that_shares_no_connection(app, url, projec
 
         connection.ensure_connection()
         BACKEND = connection.connection.info.backend_pid
-        app.task(lambda ctx: [os.getpid(), BACKEND], name="report")
+
+        @app.task
+        def report(ctx):
+            return [os.getpid(), BACKEND]
         """,
     )
     project(
@@ -287,3 +290,14 @@ def test_limits_that_cannot_work_are_refused(cli):
     ]:
         assert advice in cli("worker", "shop", *args, code=2).stderr
     assert {size(text) for text in ("512MB", "512m", " 512 MiB", "512Mi", "0.5gb")} == {2**29}
+
+
+def test_gevents_patch_works_if_it_comes_first_and_is_refused_if_not(app, cli, project):
+    pytest.importorskip("gevent")
+    patch = "from gevent import monkey; monkey.patch_all()"
+    project("early", f"{patch}; from shop import app")
+    project("late", f"from shop import app; {patch}")
+    handle = app.invoke("grow")
+    assert "before any other import" in cli("worker", "late", "--drain", code=2).stderr
+    cli("worker", "early", "--drain")
+    assert app.get_execution(handle).status == "completed"

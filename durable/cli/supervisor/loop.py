@@ -167,7 +167,7 @@ class Supervisor:
         if slot:
             slot.child = None
         code, message = child.farewell or (status, None)
-        if slot and not self._is_stopping:
+        if slot and not (self._is_stopping or self._signals):
             self._follow_up(slot, child, code, message)
         elif message:
             log.error("worker %s: %s", child.pid, message)

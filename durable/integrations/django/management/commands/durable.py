@@ -63,13 +63,19 @@ def _load_app() -> Durable:
 
 def _launch(args: list[str]) -> Launch | None:
     """A worker with the calling program's settings and tasks, if it can have them."""
-    modules = {task.handler.__module__ for task in app.tasks.values()}
+    handlers = [task.handler for task in app.tasks.values()]
     is_under_test = hasattr(mail, "outbox")  # a fresh process would use the real database
-    if is_under_test or not settings.SETTINGS_MODULE or not all(map(_is_importable, modules)):
+    if is_under_test or not settings.SETTINGS_MODULE or not all(map(_is_importable, handlers)):
         return None
+    modules = {handler.__module__ for handler in handlers}
     variables = {"DJANGO_SETTINGS_MODULE": settings.SETTINGS_MODULE, _MODULES: " ".join(modules)}
     return Launch.of_module("django", ["durable", *args], **variables)
 
 
-def _is_importable(name: str) -> bool:
-    return name != "__main__" and getattr(sys.modules.get(name), "__spec__", None) is not None
+def _is_importable(handler: Callable[..., Any]) -> bool:
+    """Whether importing its module declares the task, as a decorator at the top level does."""
+    name = getattr(handler, "__module__", "__main__")
+    if name.startswith("durable."):
+        return True
+    declared = getattr(sys.modules.get(name), getattr(handler, "__qualname__", ""), handler)
+    return name != "__main__" and declared is not handler
