@@ -132,7 +132,8 @@ class Worker:
 def _refuse_a_late_patch() -> None:
     """What was imported before gevent's patch still blocks, and would block every greenlet."""
     monkey = sys.modules.get("gevent.monkey")
-    is_late = SimpleQueue is not queue.SimpleQueue or psycopg.waiting.wait.__name__ == "wait_c"
+    blocks = getattr(psycopg.waiting.wait, "__name__", "") == "wait_c"
+    is_late = blocks or SimpleQueue is not queue.SimpleQueue
     if monkey and monkey.is_module_patched("threading") and is_late:
         raise ConfigurationError(
             "gevent's patch came after durable or psycopg was imported, so a worker would hang: "

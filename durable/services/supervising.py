@@ -38,11 +38,14 @@ def settle_killed(
     The others are handed back as at a shutdown. Raises Busy if one is locked; what has been
     settled by then may be committed.
     """
+    claims = list(map(Claim._make, conn.execute(_CLAIMS, {"p_worker": worker_id})))
+    # A backend that is busy or blocked does not notice that its client has gone.
+    recovering.end_transactions(conn, [(claim.id, claim.token) for claim in claims])
     outcomes = [
         outcome_of(claim)
         if (claim.id, claim.token) in culprits
         else Release(claim.id, claim.token, settling.INTERRUPTED)
-        for claim in map(Claim._make, conn.execute(_CLAIMS, {"p_worker": worker_id}))
+        for claim in claims
     ]
     if Verdict.BUSY in settle(conn, outcomes, POLL).verdicts:
         raise Busy(f"an execution of worker {worker_id}")
