@@ -22,6 +22,7 @@ from durable.db.urls import parse_url
 from durable.models import Execution
 from durable.services.contention import apply_settings
 from tests.connections.workload import TEXT, assert_works
+from tests.hosts.support import ROOT, libpq_variables, python
 
 ODD_SETTINGS = [
     "TimeZone = 'Europe/Berlin'",
@@ -77,6 +78,39 @@ def test_a_callers_connection_is_left_as_it_was(odd_server, app, engine):
         with pytest.raises(ExecutionNotFound):
             app.get_execution("0" * 32, session=conn)
         assert (conn.execute(SETTINGS).all(), set(vars(raw))) == before
+
+
+ON_DJANGOS_CONNECTION = """
+import os
+from datetime import UTC
+
+import django
+from django.conf import settings
+from django.db import connection, transaction
+
+database = {"ENGINE": "django.db.backends.postgresql", "NAME": os.environ["PGDATABASE"]}
+settings.configure(
+    DATABASES={"default": database},
+    INSTALLED_APPS=["durable.integrations.django"],
+    TIME_ZONE="Europe/Berlin",
+    USE_TZ=False,
+)
+django.setup()
+from durable.integrations.django import app
+
+with transaction.atomic(), connection.cursor() as cursor:
+    before = cursor.execute("SELECT name, setting FROM pg_settings").fetchall()
+    execution = app.get_execution(app.invoke("task", "€", meta={"n": 0.1}))
+    assert (execution.payload, execution.meta, execution.run_at.tzinfo) == ("€", {"n": 0.1}, UTC)
+    assert app.cancel(execution.id)
+    assert cursor.execute("SELECT name, setting FROM pg_settings").fetchall() == before
+    transaction.set_rollback(True)
+print(app.list_executions())
+"""
+
+
+def test_djangos_connection_works_under_odd_settings_and_keeps_them(odd_server, url):
+    assert python("-c", ON_DJANGOS_CONNECTION, cwd=ROOT, **libpq_variables(url)).strip() == "[]"
 
 
 def test_an_invoke_is_one_statement_on_a_callers_connection(set_default, app, engine):
