@@ -90,7 +90,7 @@ def test_no_message_holds_a_password(cli, tmp_path, postgres):
     for args, code, advice in [
         (["list", "--database-url", absent], 4, "that the server is running"),
         (["migrate", "--database-url", stranger], 4, '"stranger" does not exist'),
-        (["list", "--database-url", f"{absent}&colour=red"], 4, "colour"),
+        (["list", "--database-url", f"{absent}&colour=red"], 2, "colour"),
         (["list", "--database-url", "mysql://shop:hunter2@/shop"], 2, "needs PostgreSQL"),
         (["list", "--database-url", "shop:hunter2"], 2, "cannot be read"),
         (["migrate", absent], 2, "--database-url"),
