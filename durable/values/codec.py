@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -17,7 +18,7 @@ from durable.values.shapes import ANY, Shape, shape_of
 from durable.values.tagged import TAG, Foreign, Unstorable
 from durable.values.writing import Writer
 
-_ATOMS = (int, str, bool, type(None))
+_ATOMS = {int, str, bool, type(None)}
 _readable = json.JSONEncoder(
     separators=(",", ":"), allow_nan=False, check_circular=False, ensure_ascii=False
 )
@@ -50,6 +51,8 @@ class Codec:
     def load(self, text: str, *, classes: bool = False) -> Stored:
         """Rebuild what `store` wrote. Another text comes back if that is to replace this one."""
         try:
+            if "durable" not in text and self._shape.fits(value := tagged.decode(text)):
+                return Stored(text, value)
             return self._load(text, classes)
         except Exception as error:
             raise _refusal("", error) from None
@@ -62,15 +65,13 @@ class Codec:
             raise _refusal(what, error) from None
 
     def _store(self, value: Any, classes: bool) -> Stored:
-        if value is None:
-            return Stored("null", None)
-        if type(value) is int and value.bit_length() < 64:
-            return Stored(str(value), value)
+        if type(value) in _ATOMS:
+            return Stored(_atom(value), value)
         try:
             text = tagged.dumps(value)
         except Foreign:
             return self._written(value, self._writer(classes), classes)
-        return Stored(text, value if type(value) in _ATOMS else tagged.loads(text))
+        return Stored(text, tagged.loads(text))
 
     def _load(self, text: str, classes: bool) -> Stored:
         data, record = _parts(text)
@@ -116,12 +117,13 @@ class TypedCodec(Codec):
 
     def __init__(self, annotation: Any, adapter: TypeAdapter[Any]) -> None:
         super().__init__(shape_of(annotation))
-        self._annotation, self._validator = annotation, adapter.validator
+        self._annotation = type(None) if annotation is None else annotation
+        self._validator = adapter.validator
 
     def _store(self, value: Any, classes: bool) -> Stored:
         shape = self._shape
-        if type(value) in _ATOMS and shape.is_bare and shape.fits(value):
-            return super()._store(value, classes)
+        if type(value) is self._annotation and type(value) in _ATOMS:
+            return Stored(_atom(value), value)
         is_json = survey(value)
         # Validation could only turn a result that has the right types into one with worse.
         if not ((classes or is_json) and shape.is_bare and shape.fits(value)):
@@ -135,7 +137,7 @@ class TypedCodec(Codec):
             with suppress(ValueError):  # NaN, or a surrogate
                 text = check_length(_readable.encode(value))
                 if TAG not in text and (text.isascii() or text.encode()):
-                    return Stored(text, json.loads(text))
+                    return Stored(text, tagged.decode(text))
         return self._written(value, Writer(classes), classes)
 
     def _written(self, value: Any, writer: Writer, classes: bool) -> Stored:
@@ -210,10 +212,18 @@ class TypedCodec(Codec):
             raise
 
 
+def _atom(value: Any) -> str:
+    if type(value) is str:
+        return check_length(encode_basestring_ascii(tagged.checked_text(value)))
+    if type(value) is int and value.bit_length() < 64:
+        return str(value)
+    return "null" if value is None else tagged.encode(value)
+
+
 def _parts(text: str) -> tuple[Any, dict[str, Any] | None]:
     """The flat data and its record; or, if there is no record, the value."""
     if "stored_as" in text:
-        data, record = tagged.split_record(json.loads(text))
+        data, record = tagged.split_record(tagged.decode(text))
         if record is not None:
             return data, record
     return tagged.loads(text), None

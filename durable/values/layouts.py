@@ -74,6 +74,9 @@ def assign(instance: Any, parts: dict[str, Any]) -> None:
     """The reverse of `attributes`. It passes by `frozen`, properties and `__setattr__`."""
     cls: Any = type(instance)
     slots, _ = _slots_and_caches(cls)
+    if not slots and cls.__dictoffset__:
+        object.__getattribute__(instance, "__dict__").update(parts)
+        return
     for name, part in parts.items():
         if name in slots:
             slots[name].__set__(instance, part)
@@ -105,6 +108,7 @@ class Layout:
         if len({TAG, *(field.key for field in fields)}) <= len(fields):
             fields = [field._replace(key=field.name) for field in fields]
         self.fields = {field.name: field for field in fields}
+        self._order = [*self.fields]
         self.by_key = {path[0]: f for f in fields for path in f.inputs if len(path) == 1}
         self.by_key |= self.fields | {field.key: field for field in fields}
         self._validators: dict[tuple[frozenset[str], ...], SchemaValidator] = {}
@@ -167,7 +171,9 @@ class Layout:
                 put("__pydantic_extra__", (extras or {}) if self.takes_extras else None)
             if not self.is_root or private is not None:
                 put("__pydantic_private__", private)
-        assign(instance, {name: fields[name] for name in self.fields if name in fields} | others)
+        if [*fields] != self._order:
+            fields = {name: fields[name] for name in self._order if name in fields}
+        assign(instance, fields | others)
         return instance
 
     def _private(self, others: dict[str, Any]) -> dict[str, Any] | None:

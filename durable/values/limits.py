@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 from uuid import UUID
@@ -15,6 +16,8 @@ from durable.values.scalars import Unstorable
 
 MAX_BYTES = 16 * 1024 * 1024
 MAX_DEPTH = 100
+_NOT_JSON = 0  # a key of `sizes` that is no id
+_COLLECTIONS = (list, tuple, set, frozenset, deque, range, Mapping)
 _SHORTEST = {UUID: 38, datetime: 21, date: 12, time: 10, timedelta: 5}
 
 
@@ -38,12 +41,37 @@ def survey(value: Any) -> bool:
     A part that is held many times is measured once, so that the cost follows the memory that the
     value takes, and not the length of its text.
     """
+    if (is_json := _survey_small(value)) is not None:
+        return is_json
     sizes: dict[int, Any] = {}
     _least_size((value,), -1, sizes)
     return _NOT_JSON not in sizes
 
 
-_NOT_JSON = 0  # a key of `sizes` that is no id
+def _survey_small(value: Any) -> bool | None:
+    """The usual case, which has too few parts to be too deep. None if this is another."""
+    parts, is_json = [value], True
+    for part in parts:
+        kind: Any = type(part)
+        if kind is str:
+            if len(part) > MAX_BYTES // MAX_DEPTH:
+                return None
+        elif kind is dict or kind is list:
+            if len(parts) + len(part) > MAX_DEPTH:
+                return None
+            if kind is dict:
+                for key in part:
+                    if type(key) is not str:
+                        return None
+                part = part.values()
+            parts += part
+        elif not (kind is int or part is None or kind is bool or kind is float):
+            is_json = False
+            if kind not in _SHORTEST and kind is not Decimal:
+                if len(parts) > MAX_DEPTH or (held := _held_by(part)) is None:
+                    return None
+                parts += held
+    return is_json
 
 
 def _least_size(parts: Iterable[Any], depth: int, sizes: dict[int, Any]) -> int:
@@ -68,21 +96,18 @@ def _least_size(parts: Iterable[Any], depth: int, sizes: dict[int, Any]) -> int:
 
 
 def _size_of(value: Any, depth: int, sizes: dict[int, Any]) -> int:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is not list and kind is not dict:
         sizes[_NOT_JSON] = None
         if kind in _SHORTEST:
             return _SHORTEST[kind]
         if kind is Decimal:
             return len(str(value)) + 2
-        if issubclass(kind, str | bytes | bytearray):
+        if isinstance(value, (str, bytes, bytearray)):
             return len(value)
-        if issubclass(kind, BaseModel):
-            extras = value.__pydantic_extra__ or {}
-            value = [*map(vars(value).get, kind.model_fields), *extras.values()]
-        elif dataclasses.is_dataclass(kind):
-            value = [getattr(value, field.name, None) for field in dataclasses.fields(kind)]
-        elif not issubclass(kind, Mapping | list | tuple | set | frozenset | deque | range):
+        if (held := _held_by(value)) is not None:
+            value, kind = held, list
+        elif not issubclass(kind, _COLLECTIONS):
             return 1
     if depth >= MAX_DEPTH:
         raise too_deep()
@@ -96,3 +121,19 @@ def _size_of(value: Any, depth: int, sizes: dict[int, Any]) -> int:
     elif kind is list or not isinstance(value, Mapping):
         return _least_size(value, depth, sizes)
     return _least_size(chain(value, value.values()), depth, sizes)
+
+
+def _held_by(instance: Any) -> list[Any] | None:
+    kind: Any = type(instance)
+    if (names := _field_names(kind)) is None:
+        return None
+    if BaseModel in kind.__mro__:
+        return [*map(vars(instance).get, names), *(instance.__pydantic_extra__ or {}).values()]
+    return [getattr(instance, name, None) for name in names]
+
+
+@lru_cache(maxsize=1024)
+def _field_names(kind: type) -> list[str] | None:
+    if issubclass(kind, BaseModel):
+        return list(kind.model_fields)
+    return [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None

@@ -44,7 +44,7 @@ def find(name: str, is_wanted: Test, bases: Iterable[type]) -> type | None:
         return found
     # Each call of a function defines its classes anew, and the newest is the likeliest.
     known = _remembered.get(name)
-    siblings = type.__subclasses__(known.__mro__[1]) if known else []
+    siblings: list[type] = type.__subclasses__(known.__mro__[1]) if known else []
     if newest := _newest(name, is_wanted, siblings) or _newest(name, is_wanted, [*_heirs(bases)]):
         remember(newest)
         return newest

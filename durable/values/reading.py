@@ -15,7 +15,7 @@ from durable.values.layouts import Layout, layout_of
 from durable.values.scalars import BY_NAME, Unstorable, in_zone
 from durable.values.shapes import ANY, KEYS, Shape, has_fields, is_recordable, union
 from durable.values.validation import Fields, carry_over, mismatch
-from durable.values.writing import FACTORIES, MAPPINGS, SEQUENCES, Flat
+from durable.values.writing import FACTORIES, MAPPINGS, SEQUENCES, Dropped, DroppedField
 
 Note = dict[str, Any]
 
@@ -41,8 +41,9 @@ class Reader:
     ) -> None:
         self._classes, self._insists, self._builds = classes, insists, builds
         self._known: dict[str, type | None] = dict(known or {})
+        self._keeps_types = False
         self.revised = False  # whether validation has filled anything in
-        self.dropped: dict[int, dict[str, Flat]] = {}
+        self.dropped: Dropped = {}
         self._kept: list[Any] = []  # so that the ids in `dropped` stay taken
 
     def read(self, data: Any, note: Any, shape: Shape) -> Any:
@@ -99,7 +100,9 @@ class Reader:
         def is_wanted(cls: type) -> bool:
             return is_recordable(cls) and issubclass(cls, Enum) == (keys is None)
 
-        name = note.get("of", "")
+        name, only = note.get("of", ""), shape.only_class
+        if only and (not name or name == lookup.name_of(only)) and is_wanted(only):
+            return only
         named = [*{o.cls: None for o in shape.classes if o.cls and is_wanted(o.cls)}]
         if not name:
             return named[0] if len(named) == 1 else None
@@ -157,23 +160,23 @@ class Reader:
         if layout is None or not self._builds or layout.is_root != ("root" in note):
             return self._unbuilt(stored, note, shape, layout)
         types, aliases = note.get("types", {}), note.get("aliases", {})
-        renamed = {stored_key: key for key, stored_key in note.get("extras", ())}
+        unset, unchecked = note.get("unset", ()), note.get("unchecked", ())
         fields, extras, dropped, retyped = {}, {}, {}, {}
         for key, item in stored.items():
             field = layout.fields.get(aliases.get(key, key)) or layout.by_key.get(key)
             its = types.get(key)
             if field is None or field.name in fields:
                 if layout.takes_extras:
-                    extras[renamed.get(key, key)] = self.read(item, its, ANY)
+                    extras[_extra_name(key, note)] = self.read(item, its, ANY)
                 else:
-                    dropped[key] = item, its
-            elif key in note.get("unchecked", ()):
+                    name = aliases.get(key, key)
+                    dropped[key] = DroppedField(name, (item, its), name in unset, key in unchecked)
+            elif key in unchecked:
                 fields[field.name] = self.read(item, its, field.shape.or_anything)
             else:
                 value = fields[field.name] = self.read(item, its, field.shape)
                 if its == "serialized" or not field.shape.fits(value):
                     retyped[field.name] = tagged.unpack(item)
-        unset = note.get("unset", ())
         if retyped or len(fields) < len(layout.fields):
             absent = note.get("absent", ())
             added = [name for name in layout.fields if name not in fields and name not in absent]
@@ -210,11 +213,16 @@ class Reader:
         return valid
 
     def _unbuilt(self, stored: Any, note: Note, shape: Shape, layout: Layout | None) -> Any:
-        """Its fields, each as JSON has it unless something says what type it should have."""
+        """Its fields. They are as JSON has them, unless one would lose a type that way for good."""
+        if "typed" in note and not self._keeps_types:
+            self._keeps_types = True
+            try:
+                return self._unbuilt(stored, note, shape, layout)
+            finally:
+                self._keeps_types = False
         layouts = [layout_of(o.cls, shape) for o in shape.classes if o.cls and has_fields(o.cls)]
         layouts = [layout] if layout else layouts
         types, aliases = note.get("types", {}), note.get("aliases", {})
-        renamed = {stored_key: key for key, stored_key in note.get("extras", ())}
         fields = Fields()
         fields.unset = note.get("unset", ())
         for position, (key, item) in enumerate(stored.items()):
@@ -225,12 +233,12 @@ class Reader:
                 inner = (
                     shape if "root" in note else shape.part(position if "order" in note else key)
                 )
-            is_typed = wanted or not inner.is_open
+            is_typed = self._keeps_types or wanted or not inner.is_open
             value = self.read(item, types.get(key), inner) if is_typed else tagged.unpack(item)
             if "root" in note:
                 return value
             is_named = layout and wanted and "order" not in note
-            fields.put(wanted[0].inputs[0] if is_named else (renamed.get(key, key),), value)
+            fields.put(wanted[0].inputs[0] if is_named else (_extra_name(key, note),), value)
         if "order" in note:
             return [*fields.values()]
         return fields if layouts else dict(fields)
@@ -250,6 +258,11 @@ def _row_class(name: str, fields: tuple[str, ...], known: type | None) -> type:
 @lru_cache(maxsize=1024)
 def _new_row_class(name: str, fields: tuple[str, ...]) -> type:
     return namedtuple(lookup.short_name(name), fields, rename=True, module=name.partition(":")[0])
+
+
+def _extra_name(stored_key: str, note: Note) -> str:
+    """An extra field is stored under another key if its own is taken."""
+    return next((name for name, key in note.get("extras", ()) if key == stored_key), stored_key)
 
 
 def _notes(note: Note) -> Iterator[Any]:

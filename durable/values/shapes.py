@@ -3,9 +3,9 @@
 import dataclasses
 import typing
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -15,6 +15,7 @@ from durable.values import hints
 from durable.values.scalars import SCALARS
 
 _BUILT_IN = {*SCALARS, str, int, dict, list, tuple, set, frozenset}
+_REITERABLE = (list, tuple, set, frozenset, deque, dict, str, bytes)
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 # Under these, pydantic's JSON is not the value, though it may well be of the same type.
 _RECODERS: Any = (
@@ -23,12 +24,15 @@ _RECODERS: Any = (
 )
 
 
-def has_fields(kind: type) -> bool:
+def _has_fields(kind: type) -> bool:
     return (
         dataclasses.is_dataclass(kind)
         or pydantic.BaseModel in kind.__mro__
         or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
     )
+
+
+has_fields: Callable[[type], bool] = lru_cache(maxsize=1024)(_has_fields)
 
 
 def is_recordable(kind: type) -> bool:
@@ -94,10 +98,8 @@ class Option:
         if 0 in parts:
             return len(value) == len(parts) and all(map(Shape.fits, parts.values(), value))
         if None in parts:
-            fits_item = parts.get(..., ANY).fits
-            return all(map(parts[None].fits, value)) and all(map(fits_item, value.values()))
-        is_stored = isinstance(value, list | tuple | set | frozenset | deque | dict | str | bytes)
-        return is_stored and all(map(parts[...].fits, value))
+            return parts[None].all_fit(value) and parts.get(..., ANY).all_fit(value.values())
+        return isinstance(value, _REITERABLE) and parts[...].all_fit(value)
 
     @cached_property
     def _required_keys(self) -> set[str]:
@@ -147,6 +149,7 @@ class Shape:
     def __init__(self, options: Iterable[Option]) -> None:
         self.options = tuple(options)
         self.classes = [option for option in self.options if option.is_recordable]
+        self.only_class = self.classes[0].cls if len(self.classes) == 1 else None
         self.is_open = any(option.cls is None for option in self.options)
         plain = [o for o in self.options if not o.is_recoded and o.literals is None]
         self._takes_anything = any(option.cls is None for option in plain)
@@ -163,7 +166,15 @@ class Shape:
             return True
         if self._doubts_dicts and type(value) is dict:
             return False
-        return any(option.fits(value) for option in self.options)
+        for option in self.options:  # noqa: SIM110 (a generator would double the cost)
+            if option.fits(value):
+                return True
+        return False
+
+    def all_fit(self, values: Iterable[Any]) -> bool:
+        if self._takes_anything or self._exact.issuperset(map(type, values)):
+            return True
+        return all(map(self.fits, values))
 
     def admits(self, kind: type) -> bool:
         return any(option.admits(kind) for option in self.options)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from pydantic_core import from_json
+
 from durable.values.limits import check_length, survey
 from durable.values.scalars import BY_NAME, SCALARS
 from durable.values.scalars import Unstorable as Unstorable
@@ -46,13 +48,17 @@ def _pack(value: Any) -> Any:
         return value
     if kind in SCALARS:
         return {TAG: kind.__name__, "value": SCALARS[kind].pack(value)}
-    place, parts = None, []
+    place = None
     try:
+        if kind is dict and TAG not in value and {*map(type, value)} <= {str}:
+            fields = {}
+            for place, item in value.items():
+                fields[checked_text(place)] = _pack(item)
+            return fields
+        parts = []
         if kind is dict:
             for place, item in value.items():
                 parts.append([_pack(place), _pack(item)])
-            if TAG not in value and all(type(key) is str for key in value):
-                return dict(parts)
             return {TAG: "dict", "value": parts}
         if kind in (list, tuple, set, frozenset):
             for place, item in enumerate(value):  # noqa: B007
@@ -78,7 +84,9 @@ def split_record(document: Any) -> tuple[Any, dict[str, Any] | None]:
         return document, None
     if "wrapped" in record:
         return document.get("value"), record
-    return {key: item for key, item in document.items() if key != TAG}, record
+    fields = document.copy()
+    del fields[TAG]
+    return fields, record
 
 
 def _unpack(packed: dict[str, Any]) -> Any:
@@ -113,8 +121,6 @@ def encode(data: Any, encoder: json.JSONEncoder = _encoder) -> str:
 
 
 def dumps(value: Any) -> str:
-    if type(value) is str:
-        return encode(checked_text(value))
     if survey(value):
         try:
             text = _encoder.encode(value)
@@ -128,4 +134,11 @@ def dumps(value: Any) -> str:
 
 def loads(text: str) -> Any:
     """Plain data: an instance of a class is read as its fields, and nothing is imported."""
-    return _decoder.decode(text) if "durable" in text else json.loads(text)
+    return _decoder.decode(text) if "durable" in text else decode(text)
+
+
+def decode(text: str) -> Any:
+    try:
+        return from_json(text)
+    except (ValueError, TypeError):  # it is the faster parser, but takes no lone surrogate
+        return json.loads(text)

@@ -13,10 +13,11 @@ from pydantic import FutureDate, FutureDatetime, ValidationError
 
 from durable.values import tagged
 from durable.values.layouts import Layout, layout_of
-from durable.values.scalars import Unstorable
+from durable.values.scalars import SCALARS, Unstorable
 from durable.values.shapes import ANY, Shape, has_fields, union
-from durable.values.writing import Flat, Writer
+from durable.values.writing import Dropped, DroppedField, Writer
 
+_SIMPLE = {str, int, bool, *SCALARS}
 _CLOCKS = {FutureDatetime: datetime, datetime: datetime, FutureDate: date, date: date}
 
 
@@ -60,14 +61,13 @@ def with_checked_dataclasses(value: Any, shape: Shape) -> Any:
     fields, others = layout.take_apart(value)
     doubtful = []
     for name, part in fields.items():
-        inner = layout.fields[name].shape
-        fields[name] = with_checked_dataclasses(part, inner)
-        if not (inner.is_bare and type(part) in (str, int, Decimal) and inner.fits(part)):
+        if type(part) is not layout.fields[name].hint or type(part) not in _SIMPLE:
+            fields[name] = with_checked_dataclasses(part, layout.fields[name].shape)
             doubtful.append(name)
-    return layout.build(layout.validate(fields, doubtful) if doubtful else fields, others)
+    return layout.build(layout.validate(fields, doubtful), others) if doubtful else value
 
 
-def carry_over(source: Any, valid: Any, dropped: dict[int, dict[str, Flat]] | None) -> None:
+def carry_over(source: Any, valid: Any, dropped: Dropped | None) -> None:
     """Restore what validation forgets: the unset fields, and those that it had no use for."""
     if source is valid:
         return
@@ -85,9 +85,7 @@ def carry_over(source: Any, valid: Any, dropped: dict[int, dict[str, Flat]] | No
             carry_over(before, after, dropped)
 
 
-def _carried_fields(
-    source: Any, valid: Any, dropped: dict[int, dict[str, Flat]] | None
-) -> Iterator[tuple[Any, Any]]:
+def _carried_fields(source: Any, valid: Any, dropped: Dropped | None) -> Iterator[tuple[Any, Any]]:
     layout = layout_of(type(valid))
     if layout.is_root:
         yield source, valid.root
@@ -101,7 +99,7 @@ def _carried_fields(
             elif dropped is not None and not layout.takes_extras and key not in inputs:
                 with suppress(Unstorable):
                     flat = Writer(classes=True).write(item, ANY)
-                    dropped.setdefault(id(valid), {})[str(key)] = flat
+                    dropped.setdefault(id(valid), {})[str(key)] = DroppedField(str(key), flat)
 
 
 def _layouts(shape: Shape) -> list[Layout]:

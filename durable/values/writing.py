@@ -13,7 +13,7 @@ from datetime import datetime, time
 from enum import Enum
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Secret, SecretBytes, SecretStr
 
@@ -26,10 +26,22 @@ from durable.values.tagged import TAG, Foreign, checked_text
 
 Flat = tuple[Any, Any]  # the data and its note
 
-SEQUENCES = (list, tuple, set, frozenset, deque)
-MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
+SEQUENCES = {list, tuple, set, frozenset, deque}
+MAPPINGS = {dict, OrderedDict, Counter, defaultdict}
 FACTORIES = (list, dict, set, int, float, str, bool, tuple)  # of a defaultdict
 _BY_ANNOTATION = "In a payload, the annotation must name that very class; or use plain data"
+
+
+class DroppedField(NamedTuple):
+    """A stored field that its class no longer has. It stays stored, for a rollback."""
+
+    name: str
+    flat: Flat
+    is_unset: bool = False
+    is_unchecked: bool = False
+
+
+Dropped = dict[int, dict[str, DroppedField]]  # by the id of the instance, and then by key
 
 
 def _note(kind: str, **details: Any) -> Any:
@@ -38,14 +50,12 @@ def _note(kind: str, **details: Any) -> Any:
 
 
 class Writer:
-    """With `classes`, an instance may be of any class; without, only of one that its shape names.
+    """With `classes`, an instance may be of any class; without, its shape must name the class."""
 
-    `dropped` has, by the id of an instance, stored fields that its class no longer has.
-    """
-
-    def __init__(self, classes: bool, dropped: dict[int, dict[str, Flat]] | None = None) -> None:
+    def __init__(self, classes: bool, dropped: Dropped | None = None) -> None:
         self._classes, self._dropped = classes, dropped or {}
         self.seen: dict[str, type] = {}
+        self._unsaid = 0  # parts whose type neither JSON nor their annotation would give
 
     def write(self, value: Any, shape: Shape, depth: int = 0) -> Flat:
         kind = type(value)
@@ -71,10 +81,15 @@ class Writer:
 
     def _part(self, value: Any, shape: Shape, depth: int, place: Any) -> Flat:
         try:
-            return self.write(value, shape, depth)
+            return self._counted(self.write(value, shape, depth), shape)
         except Unstorable as error:
             error.place = f"[{place!r}]{error.place}"
             raise
+
+    def _counted(self, flat: Flat, shape: Shape) -> Flat:
+        if flat[1] is not None and (shape.is_open or flat[1] in ("float", "bytes")):
+            self._unsaid += 1
+        return flat
 
     def _sequence(self, value: Any, shape: Shape, depth: int) -> Flat:
         parts = [self._part(item, shape.part(n), depth, n) for n, item in enumerate(value)]
@@ -104,10 +119,10 @@ class Writer:
     def _name(self, value: Any, shape: Shape) -> str | None:
         kind: Any = type(value)
         if not self._classes:
+            if shape.only_class is kind:
+                return None
             if all(option.cls is not kind for option in shape.classes):
                 raise Foreign(value, _BY_ANNOTATION)
-            if len(shape.classes) == 1:
-                return None
         name = lookup.remember(kind)
         if self.seen.setdefault(name, kind) is not kind and not _is_mere_row(kind):
             raise Foreign(value, "Another class in the value has the same name: rename one")
@@ -124,11 +139,11 @@ class Writer:
         name, layout = self._name(instance, shape), layout_of(type(instance), shape)
         fields, others = layout.take_apart(instance)
         parts: dict[str, Flat] = {}
-        unchecked, aliases = [], {}
+        unchecked, aliases, unsaid = [], {}, self._unsaid
         for field_name, part in fields.items():
             field = layout.fields[field_name]
             try:
-                parts[field.key] = self.write(part, field.shape, depth)
+                parts[field.key] = self._counted(self.write(part, field.shape, depth), field.shape)
                 if not field.shape.fits(part):
                     unchecked.append(field.key)
             except Unstorable as error:
@@ -150,8 +165,13 @@ class Writer:
                     extras[key] = stored_key
                 parts[stored_key] = self._part(part, ANY, depth, key)
                 unset += [] if key in instance.__pydantic_fields_set__ else [key]
-        for key, flat in self._dropped.get(id(instance), {}).items():
-            parts.setdefault(key, flat)
+        for key, old in self._dropped.get(id(instance), {}).items():
+            if key not in parts:
+                parts[key] = old.flat
+                aliases |= {key: old.name} if key != old.name else {}
+                unset += [old.name] if old.is_unset else []
+                unchecked += [key] if old.is_unchecked else []
+        is_typed = self._unsaid > unsaid
         state, derived = self._state(others, depth) if others else (None, None)
         data: Any = {key: data for key, (data, _) in parts.items()}
         note = _note(
@@ -167,6 +187,7 @@ class Writer:
             derived=derived,
             order=layout.is_tuple and [*data],
             root=layout.is_root,
+            typed=is_typed,
             row=name and layout.is_tuple and _is_mere_row(layout.cls),
         )
         return [*data.values()] if layout.is_tuple else data[

@@ -315,6 +315,13 @@ def test_a_value_that_no_longer_fits_says_why(fields, message):
         codec_for(versioned(**fields)).load(text)
 
 
+def test_a_dropped_field_is_still_unset_after_a_rollback():
+    before = codec_for(versioned(email=(str | None, Field(None, alias="eMail"))))
+    revised = codec_for(versioned(added=(int, 0))).load(before.store({}, "it").text).text
+
+    assert before.load(revised).value.model_dump(exclude_unset=True) == {}
+
+
 def test_a_field_keeps_its_value_when_its_alias_changes():
     before = codec_for(versioned(order=(int, Field(0, alias="orderId"))))
     text = before.store({"orderId": 7}, "it").text
@@ -421,6 +428,12 @@ def test_a_message_reaches_a_receiver_that_knows_its_class(value):
 
     assert anatomy(accepted) == anatomy(value)
     assert codec.load(text) == (text, accepted)
+
+
+def test_a_receiver_with_no_annotation_keeps_the_types_under_any():
+    text = MESSAGE.store(Page[Any](items=[Decimal(1), (2,)]), "it").text
+
+    assert anatomy(UNANNOTATED.accept(text, "it").value) == anatomy({"items": [Decimal(1), (2,)]})
 
 
 def test_a_message_is_validated_whatever_its_record_claims():
