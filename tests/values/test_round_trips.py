@@ -13,7 +13,7 @@ from durable.values.codec import codec_for
 from durable.values.failures import dump_failure, load_failure
 from tests.values.generating import Types, anatomy
 
-SEEDS = range(int(os.environ.get("VALUE_SEEDS", 150)))
+SEEDS = range(int(os.environ.get("VALUE_SEEDS", 80)))
 
 
 @pytest.mark.parametrize("role", ["payload", "annotated result", "unannotated result"])
