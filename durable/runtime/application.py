@@ -44,18 +44,18 @@ class Application:
 
     @property
     def dead_letter(self) -> str | None:
-        """The dead letter of each task that names none. Set it before any task is declared."""
+        """The dead letter of each task that names none. It may be set once."""
         return self._dead_letter
 
     @dead_letter.setter
     def dead_letter(self, task: TaskRef | None) -> None:
         name = None if task is None else task_name(task)
-        if self.tasks and name != self._dead_letter:
+        if self._dead_letter not in (None, name):
             raise ConfigurationError(
-                f'the default dead letter comes too late for task "{min(self.tasks)}": give its '
-                f'name when the app is made, as in Durable(dead_letter="{name}")'
+                f'the default dead letter is already "{self._dead_letter}": set it in one place'
             )
         self._dead_letter = name
+        self.tasks.update({each.name: self._with_defaults(each) for each in self.tasks.values()})
 
     def for_worker(self) -> "Application":
         """What a worker starting now serves. An integration may pin it to the caller's context."""
@@ -79,9 +79,13 @@ class Application:
             origin["dead_letters"] = [self._dead_letter]
         return {"origin": origin} if origin else {}
 
+    def _with_defaults(self, task: T) -> T:
+        if self._dead_letter in (None, task.name) or task.aftercare.dead_letter:
+            return task
+        return replace(task, aftercare=task.aftercare._replace(dead_letter=self._dead_letter))
+
     def _add(self, task: T) -> T:
-        if self._dead_letter not in (None, task.name) and task.aftercare.dead_letter is None:
-            task = replace(task, aftercare=task.aftercare._replace(dead_letter=self._dead_letter))
+        task = self._with_defaults(task)
         if (first := self.tasks.setdefault(task.name, task)) is not task:
             raise ConfigurationError(
                 f'there is already a task named "{task.name}", in {first.handler.__module__}: '

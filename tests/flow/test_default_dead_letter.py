@@ -40,7 +40,7 @@ def test_it_takes_any_payload_and_failed_compensations(app, report):
 
     @app.task
     def order(ctx, charge: Charge):
-        ctx.step("charge", lambda: charge, returns=Charge, compensate="refund")
+        ctx.step("charge", lambda: charge, compensate="refund")
         fails(ctx)
 
     app.invoke(order, Charge(Decimal(5)))
@@ -84,8 +84,13 @@ def test_a_lost_worker_sends_one(app, engine, puppeteer, monkeypatch):
     assert (app.get_execution(lost.id).error, letters(app)) == ("worker lost", [lost.task])
 
 
-def test_it_may_be_another_apps_task_but_cannot_come_after_the_tasks(app):
-    other = Durable(dead_letter=app.task(fails, name="report"))
-    assert other.task(fails).aftercare.dead_letter == "report"
-    with pytest.raises(ConfigurationError, match=r'Durable\(dead_letter="late"\)'):
-        other.dead_letter = "late"
+def test_it_may_be_set_once_after_the_tasks(url):
+    with closing(Durable(url)) as app:
+        order = app.task(fails, name="order")
+        app.dead_letter = app.task(name="report")(lambda ctx: None)
+        app.invoke(order)
+        drain(app)
+
+        assert letters(app) == ["order"]
+        with pytest.raises(ConfigurationError, match='already "report"'):
+            app.dead_letter = "another"

@@ -33,6 +33,16 @@ def test_wrong_settings_name_their_fix(settings, given, message):
         apps.get_app_config("durable").ready()
 
 
+def test_the_default_dead_letter_covers_tasks_that_were_imported_early(settings, monkeypatch):
+    for name in ("database", "_dead_letter"):
+        monkeypatch.setattr(app, name, getattr(app, name))
+    monkeypatch.setattr(app, "tasks", dict(app.tasks))
+    settings.DURABLE = settings.DURABLE | {"DEAD_LETTER": "report"}
+    apps.get_app_config("durable").ready()
+
+    assert app.tasks["jot"].aftercare.dead_letter == "report"
+
+
 def test_another_kind_of_database_is_named(monkeypatch):
     sqlite = ConnectionHandler({"default": {"ENGINE": "django.db.backends.sqlite3"}})
     monkeypatch.setattr(connections, "connections", sqlite)
