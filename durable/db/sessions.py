@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from durable.db import urls
+from durable.db.connecting import exclusive_connection
 from durable.db.steps import Guard, StepTransaction, TransactionLost, ask
+from durable.errors import DatabaseUnavailable
 
 # Two connections that agree on all of this can stand in for each other.
 _PLACE = (
@@ -31,8 +32,8 @@ def on_engine(
             session = stack.enter_context(Session(engine, expire_on_commit=False))
         try:
             binds = _Binds(session, engine, stack)
-        except (sa.exc.OperationalError, sa.exc.TimeoutError) as error:
-            raise TransactionLost(urls.without_password(str(error), engine.url)) from error
+        except DatabaseUnavailable as error:
+            raise TransactionLost(str(error)) from error
         guard.raw = cast(Any, binds.main.connection.dbapi_connection)
         stack.enter_context(_replacing(session, get_bind=binds.choose))
         with held(session, binds.main, guard) as transaction:
@@ -115,7 +116,7 @@ class _Binds:
             conn.connection.commit()
 
     def _connect(self, engine: sa.Engine) -> sa.Connection:
-        conn = self._stack.enter_context(engine.connect())
+        conn = self._stack.enter_context(exclusive_connection(engine))
         raw: Any = conn.connection.dbapi_connection
         if conn.dialect.name == "postgresql" and raw.autocommit:
             conn.execution_options(isolation_level="READ COMMITTED")

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Session
 
-from durable import ConfigurationError, DatabaseUnavailable, Worker, models
+from durable import ConfigurationError, DatabaseUnavailable, Retry, Worker, models
 from durable.db.connecting import exclusive_connection
 from tests.connections.workload import assert_works
 from tests.support.barriers import PATIENCE, backend_pid, eventually
@@ -105,6 +105,37 @@ def test_an_exclusive_connection_is_nobody_elses(new_engine, poolclass):
             assert len({backend_pid(each) for each in (first, second, hosts)}) == 3
 
 
+def test_steps_on_a_static_pool_do_not_share_a_transaction(new_engine, new_app):
+    app, together = new_app(new_engine(poolclass=sa.StaticPool)), threading.Barrier(2)
+
+    def meet(session):
+        together.wait(PATIENCE)
+        return backend_pid(session.connection())
+
+    task = app.task(lambda ctx: ctx.transaction("meet", meet), name="task")
+    handles = app.invoke(task), app.invoke(task)
+    Worker(app).drain()
+    assert len({each.result(timeout=0) for each in handles}) == 2
+
+
+def test_a_step_waits_for_a_hook_that_fails_and_spends_no_attempt(new_engine, new_app):
+    hosts, failures = new_engine(), []
+    app = new_app(hosts)
+    app.list_executions()  # so that the hook below comes after ours, and sees our bounds
+
+    @sa.event.listens_for(hosts, "do_connect")
+    def fetch_token(dialect, record, args, params):
+        if "keepalives" not in params and not failures:  # the step's, and not one of ours
+            failures.append(True)
+            raise ConnectionError("the token service is away")
+
+    once = Retry(attempts=1)
+    task = app.task(lambda ctx: ctx.transaction("s", lambda _: 1), name="task", retry=once)
+    handle = app.invoke(task)
+    Worker(app).drain()
+    assert (handle.result(timeout=0), failures) == (1, [True])
+
+
 def test_a_creator_of_new_connections_makes_ours_too(url, new_engine, new_app):
     made = []
     app = new_app(new_engine(creator=lambda: made.append(psycopg.connect(url)) or made[-1]))
@@ -197,3 +228,6 @@ def test_an_engine_that_streams_goes_on_streaming(new_engine, new_app, options):
         assert app.get_execution(handle, session=conn).status == "cancelled"
         assert conn.get_execution_options() == options
     assert app.get_execution(handle).status == "cancelled"
+    stepped = app.invoke(app.task(lambda ctx: ctx.transaction("s", lambda _: 1), name="stepped"))
+    Worker(app).drain()
+    assert stepped.result(timeout=0) == 1
