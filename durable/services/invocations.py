@@ -83,13 +83,11 @@ def requests(
         if isinstance(item, Invocation):
             template, payload = _template(base, {**options, **item.options}), item.payload
         row = {**template.row, "id": uuid7(), "payload": store_payload(task, payload)}
-        merges = template.debounce or template.throttle is not None
-        if merges and not row.get("dedupe_key") and row["payload"] not in (None, "null"):
-            option = "debounce" if template.debounce else "throttle"
-            raise InvalidValue(
-                f"{option}= would merge calls that have different payloads: give a dedupe_key= "
-                "that says which calls are the same, such as the tenant's id"
-            )
+        if (template.debounce or template.throttle is not None) and row["payload"] not in (
+            None,
+            "null",
+        ):
+            _require_key(template, "payloads")
         made.append(Request(row, *template[1:]))
     return made
 
@@ -119,7 +117,9 @@ def _template(base: dict[str, Any], options: InvokeOptions) -> Request:
         raise ConfigurationError("supersede=True needs a dedupe_key= to say what it replaces")
 
     row = dict(base)
-    for option in ("queue", "group", "dedupe_key"):
+    if "queue" in given:
+        row["queue"] = names.label(given["queue"], "queue")
+    for option in ("group", "dedupe_key"):
         if option in given:
             row[option] = names.name(given[option], option)
     if "priority" in given:
@@ -136,4 +136,16 @@ def _template(base: dict[str, Any], options: InvokeOptions) -> Request:
     if "dedupe_key" in row and "throttle" not in given:
         row["holds_key"] = True
     throttle = optional_duration(given.get("throttle"), "throttle")
-    return Request(row, "supersede" in given, throttle, "debounce" in given)
+    request = Request(row, "supersede" in given, throttle, "debounce" in given)
+    if "group" in given or meta:
+        _require_key(request, "groups" if "group" in given else "meta")
+    return request
+
+
+def _require_key(request: Request, differing: str) -> None:
+    if (request.debounce or request.throttle is not None) and not request.row.get("dedupe_key"):
+        raise InvalidValue(
+            f"{'debounce' if request.debounce else 'throttle'}= would merge calls that have "
+            f"different {differing}: give a dedupe_key= that says which calls are the same, "
+            "such as the tenant's id"
+        )

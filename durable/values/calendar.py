@@ -1,11 +1,12 @@
 """Cron lines, time zones and daily windows."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
@@ -24,6 +25,74 @@ _NICKNAMES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+
+
+class _Field(NamedTuple):
+    unit: str
+    values: range
+    names: tuple[str, ...] = ()
+
+    def number(self, text: str) -> int:
+        if text.lower() in self.names:
+            return self.values[self.names.index(text.lower())]
+        is_sunday = (self.unit, text) == ("weekday", "7")  # it has two numbers
+        if not (text.isdecimal() and (int(text) in self.values or is_sunday)):
+            raise CronSimError(f"{text} is no {self.unit}")
+        return int(text)
+
+    def span(self, first: str, last: str) -> list[int]:
+        """The values of a range, which may wrap round."""
+        start, end = self.number(first), self.number(last)
+        if start <= end:
+            return list(range(start, end + 1))
+        return [*range(start, self.values.stop), *range(self.values.start, end + 1)]
+
+    def unwrapped(self, term: str) -> str:
+        """cronsim takes only ranges that ascend, so one that wraps is spelled out."""
+        if (found := _RANGE.fullmatch(term)) is None:
+            return term
+        first, last, step = found["first"], found["last"], int(found["step"] or 1)
+        if not step or self.number(first) <= self.number(last):
+            return term
+        return ",".join(map(str, self.span(first, last)[::step]))
+
+    def check_step(self, term: str) -> None:
+        _, _, step = term.partition("/")
+        found = _RANGE.fullmatch(term)
+        size = len(self.span(found["first"], found["last"]) if found else self.values)
+        if step.isdecimal() and int(step) > size:
+            raise CronSimError(
+                f"{term} steps past its {size} {self.unit}s, as cron starts the count afresh each "
+                "time round; list the times instead"
+            )
+
+
+_RANGE = re.compile(r"(?P<first>\w+)-(?P<last>\w+)(/(?P<step>[0-9]+))?")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_FIELDS = (
+    _Field("minute", range(60)),
+    _Field("hour", range(24)),
+    _Field("day", range(1, 32)),
+    _Field("month", range(1, 13), _MONTHS),
+    _Field("weekday", range(7), ("sun", "mon", "tue", "wed", "thu", "fri", "sat")),
+)
+
+
+def _check(line: str) -> None:
+    """Refuse what cronsim would take, and fire at other times than its author meant."""
+    if len(fields := line.split()) != len(_FIELDS):
+        raise CronSimError(f"it needs 5 fields and has {len(fields)}; none is for seconds or years")
+    for field, text in zip(_FIELDS, fields, strict=True):
+        for term in text.split(","):
+            field.check_step(term)
+
+
+@lru_cache(maxsize=1024)
+def _for_cronsim(line: str) -> str:
+    if len(fields := line.split()) != len(_FIELDS):  # a stored line may start with seconds
+        return line
+    terms = (map(f.unwrapped, text.split(",")) for f, text in zip(_FIELDS, fields, strict=True))
+    return " ".join(map(",".join, terms))
 
 
 @lru_cache(maxsize=256)
@@ -51,8 +120,9 @@ class Cron:
             raise ConfigurationError(f'catch_up={catch_up!r} must be "latest", "all" or "none"')
         cron = cls(_NICKNAMES.get(cleaned.lower(), cleaned), zone(timezone).key, policy)
         try:
+            _check(cron.line)
             cron.next_after(datetime(2000, 1, 1, tzinfo=UTC))
-        except (CronSimError, StopIteration) as error:
+        except (CronSimError, StopIteration, ValueError) as error:
             raise ConfigurationError(
                 f"cron={line!r} is not valid ({str(error) or 'it never fires'}): write minute, "
                 'hour, day, month and weekday, like "0 9 * * mon-fri", or a name like "@daily"'
@@ -90,7 +160,7 @@ class Cron:
         return latest
 
     def _ticks(self, after: datetime) -> Iterator[datetime]:
-        for local in CronSim(self.line, after.astimezone(ZoneInfo(self.timezone))):
+        for local in CronSim(_for_cronsim(self.line), after.astimezone(ZoneInfo(self.timezone))):
             # Started inside a repeated hour, cronsim first offers a moment that has passed.
             if (tick := local.astimezone(UTC)) > after:
                 yield tick

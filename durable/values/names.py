@@ -36,6 +36,13 @@ def name(value: str, what: str) -> str:
     return value if type(value) is str else str.__str__(value)
 
 
+def label(value: str, what: str) -> str:
+    """The name of a queue or a task, which must match wherever it is typed."""
+    if isinstance(value, str) and value.isspace():
+        raise InvalidValue(f"{what} {value!r} is blank: give it a name, or leave it out")
+    return name(value.strip() if isinstance(value, str) else value, what)
+
+
 def optional_name(value: str | None, what: str) -> str | None:
     return None if value is None else name(value, what)
 

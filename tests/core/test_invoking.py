@@ -35,7 +35,9 @@ def note(app, ran):
     return note
 
 
-@pytest.mark.parametrize("options", [{}, {"dedupe_key": "k"}, {"throttle": "1m"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"dedupe_key": "k"}, {"throttle": "1m", "dedupe_key": "k"}]
+)
 def test_an_invoke_commits_or_rolls_back_with_the_order(app, engine, orders, note, options):
     def place(session, number):
         session.add(Order(id=number))

@@ -1,6 +1,7 @@
 """What keeps an execution that is due from being claimed."""
 
 from datetime import datetime
+from zoneinfo import ZoneInfoNotFoundError
 
 import sqlalchemy as sa
 
@@ -51,7 +52,11 @@ def _outside_window(task: Row, now: datetime) -> str | None:
     if task.window_opens is None:
         return None
     window = Window(task.window_opens, task.window_closes, task.window_timezone)
-    return None if window.is_open(now) else f"its task runs only in the window from {window}"
+    only = f"its task runs only in the window from {window}"
+    try:
+        return None if window.is_open(now) else only
+    except ZoneInfoNotFoundError:
+        return f"{only}, a time zone that this machine lacks"
 
 
 def _at_limit(conn: sa.Connection, row: Row, task: Row) -> str | None:
