@@ -87,6 +87,14 @@ _ready = column("ready", sa.Boolean)
 _rank = (-column("priority", sa.Integer)).self_group()  # ascending, so row comparisons work
 
 
+def has_indexed_group(
+    task: sa.ColumnElement[Any], queue: sa.ColumnElement[Any], group: sa.ColumnElement[Any]
+) -> sa.ColumnElement[bool]:
+    """An index entry holds about 2,700 bytes, which three names may pass. NULL with no group."""
+    size = sa.func.octet_length
+    return size(task) + size(queue) + size(group) <= sa.literal_column("2600")
+
+
 class Execution(Base):
     """One invocation of a task."""
 
@@ -191,7 +199,7 @@ class Execution(Base):
         Index(
             "executions_ready_by_group",
             *("task", "queue", "group", _rank, "run_at", "id"),
-            postgresql_where=_ready & is_set("group"),
+            postgresql_where=_ready & has_indexed_group(*map(column, ("task", "queue", "group"))),
         ),
         Index(
             "executions_timers",
@@ -214,6 +222,11 @@ class Execution(Base):
             *("dedupe_key", "task", "holds_key"),
             unique=True,
             postgresql_where=is_set("dedupe_key"),
+        ),
+        Index(
+            "executions_open_ticks",
+            "dedupe_key",
+            postgresql_where=is_set("dedupe_key") & ~is_set("holds_key") & ~is_set("ended_at"),
         ),
         # Not jsonb_path_ops, which cannot find a value under an unknown key.
         Index("executions_meta", "meta", postgresql_using="gin", postgresql_where=is_set("meta")),

@@ -1,9 +1,10 @@
-"""Cron schedules."""
+"""Cron schedules, and the record of which code declares them."""
 
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import Mapped, mapped_column
 
 from durable.models.base import Base, Name, Value
@@ -25,5 +26,20 @@ class Schedule(Base):
     fired_through: Mapped[datetime]
     next_at: Mapped[datetime]
     seen_at: Mapped[datetime]
+    blocked_reason: Mapped[str | None]  # why its ticks are not being fired
 
     __table_args__ = (sa.Index("schedules_due", "next_at"),)
+
+
+class Declaration(Base):
+    """A task's `cron=` or `on_event=`. It tells one that has left the code from one in downtime."""
+
+    __tablename__ = "declarations"
+
+    task: Mapped[str] = mapped_column(Name, primary_key=True)
+    what: Mapped[str] = mapped_column(Name, primary_key=True)  # "cron", or a trigger's fingerprint
+    # Some other tasks of the same code, by which its next release is known if this task is gone.
+    siblings: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))
+    lease_name: Mapped[str] = mapped_column(Name)  # of the worker that declared it last
+    seen_at: Mapped[datetime]
+    dropped_at: Mapped[datetime | None]  # since when only a release that lacks it has run

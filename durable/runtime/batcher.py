@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from random import uniform
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
+from durable.db.pool import Bounds, Pool
+from durable.runtime.containing import is_refusal, sift
 from durable.runtime.crew import Crew, Outage
+from durable.services.contention import pauses
 
 Item = TypeVar("Item")
 Reply = TypeVar("Reply")
@@ -20,6 +23,7 @@ MAX_ITEMS = 1000
 MAX_WEIGHT = 32 * 1024 * 1024  # characters of values in one statement
 _PATIENT_EVERY = 4
 _LINGER = 0.01
+_SIFTERS = 2
 
 
 class _Entry(Generic[Item, Reply]):
@@ -34,18 +38,22 @@ class Batcher(Generic[Item, Reply]):
 
     A reply of None means busy: that member is put off, and the rest go on. Now and then a member
     that `needs_patience` is handed to a second thread, which may keep locks while it tries.
+    A batch that is refused gets a thread too, which finds the culprits for `set_aside`.
     """
 
     def __init__(
         self,
         name: str,
         crew: Crew,
-        write: Callable[[list[Item], bool], Sequence[Reply | None]],
+        pool: Pool,
+        write: Callable[[list[Item], bool, Bounds | None], Sequence[Reply | None]],
+        set_aside: Callable[[Item, Exception], Reply | None],
         if_closed: Reply,
         needs_patience: Callable[[Item], bool] = lambda item: False,
     ) -> None:
         self.can_wait: Callable[[], object] = lambda: False  # if so, batches are left to grow
         self._name, self._crew, self._write = name, crew, write
+        self._pool, self._set_aside = pool, set_aside
         self._if_closed, self._needs_patience = if_closed, needs_patience
         self._inbox: SimpleQueue[_Entry[Item, Reply] | None] = SimpleQueue()
         self._stubborn: SimpleQueue[_Entry[Item, Reply] | None] = SimpleQueue()
@@ -55,10 +63,25 @@ class Batcher(Generic[Item, Reply]):
         self._order = itertools.count()
         self._closed = threading.Event()
         self._has_patient_thread = False
+        self._sifters = threading.Semaphore(_SIFTERS)
+        self._bulky: dict[_Entry[Item, Reply], int] = {}  # those not yet tried, with their weights
+        self._has_room = threading.Condition()
         crew.start(name, self._run)
 
     def send(self, item: Item, weight: int) -> None:
         self._inbox.put(_Entry(item, weight, None))
+
+    def send_bulky(self, item: Item, weight: int) -> None:
+        """Waits while a statement's worth of such items is ahead of it."""
+        entry = _Entry[Item, Reply](item, weight, None)
+        with self._has_room:
+            self._has_room.wait_for(lambda: not self.is_congested or self._closed.is_set())
+            self._bulky[entry] = weight
+        self._inbox.put(entry)
+
+    @property
+    def is_congested(self) -> bool:
+        return sum(self._bulky.copy().values()) >= MAX_WEIGHT
 
     def ask(self, item: Item, weight: int = 0) -> Reply:
         mailbox: SimpleQueue[Reply] = SimpleQueue()
@@ -73,8 +96,15 @@ class Batcher(Generic[Item, Reply]):
         self._closed.set()
         self._inbox.put(None)
         self._stubborn.put(None)
+        self._make_room([])
         for mailbox in self._askers.copy():
             mailbox.put(self._if_closed)
+
+    def _make_room(self, tried: list[_Entry[Item, Reply]]) -> None:
+        with self._has_room:
+            for entry in tried:
+                self._bulky.pop(entry, None)
+            self._has_room.notify_all()
 
     def _wake_next(self) -> None:
         """Askers wake one another in turn. Woken all at once, they would fight over the GIL."""
@@ -90,6 +120,9 @@ class Batcher(Generic[Item, Reply]):
             if batch := self._gather():
                 for entry in self._commit(batch, outage, patient=False):
                     self._postpone(entry)
+                if self._bulky:
+                    self._make_room(batch)
+                del batch  # or an idle writer would keep its values alive
                 if self._inbox.qsize() < MAX_ITEMS // 10 and self.can_wait():
                     time.sleep(_LINGER)
 
@@ -121,13 +154,45 @@ class Batcher(Generic[Item, Reply]):
         """Answers those that went through, and returns the busy ones."""
         while True:
             try:
-                replies = self._write([entry.item for entry in batch], patient)
+                replies = self._write([entry.item for entry in batch], patient, None)
                 break
             except Exception as error:  # every write recognises that it has committed before
+                if is_refusal(error):
+                    self._crew.start(self._name, lambda: self._sift(batch, patient), joined=False)
+                    return []
                 if self._closed.wait(outage.pause_after(error)):
                     return []
         outage.over()
-        busy: list[Any] = []
+        return self._answer(batch, replies)
+
+    def _sift(self, batch: list[_Entry[Item, Reply]], patient: bool) -> None:
+        unanswered = dict.fromkeys(batch)
+
+        def attempt(part: list[_Entry[Item, Reply]], bounds: Bounds | None) -> None:
+            replies = self._write([entry.item for entry in part], patient, bounds)
+            for entry in part:
+                del unanswered[entry]
+            for busy in self._answer(part, replies):
+                self._inbox.put(busy)
+
+        outage, pause = Outage(self._name), pauses(0.05, 30)
+        while not self._closed.is_set():
+            try:
+                with self._sifters:
+                    for entry, refusal in sift(self._pool, list(unanswered), attempt):
+                        if not self._answer([entry], [self._set_aside(entry.item, refusal)]):
+                            del unanswered[entry]
+            except Exception as error:
+                self._closed.wait(outage.pause_after(error))
+                continue
+            if not unanswered:
+                return
+            self._closed.wait(next(pause))
+
+    def _answer(
+        self, batch: list[_Entry[Item, Reply]], replies: Sequence[Reply | None]
+    ) -> list[_Entry[Item, Reply]]:
+        busy = []
         for entry, reply in zip(batch, replies, strict=True):
             if reply is None:
                 busy.append(entry)

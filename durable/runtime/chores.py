@@ -1,34 +1,24 @@
 """What every worker does besides running handlers: timers, events, schedules and recovery."""
 
-import logging
 import threading
 import time
-from collections.abc import Callable
-from datetime import datetime
-from typing import TypeVar
-
-import sqlalchemy as sa
 
 from durable.db.pool import Pool
+from durable.runtime import maintenance
+from durable.runtime.containing import release_claims
 from durable.runtime.crew import Outage
 from durable.runtime.dispatcher import Dispatcher
 from durable.runtime.heartbeat import Heartbeat
 from durable.runtime.store import Store
 from durable.runtime.threads import Handlers
-from durable.services import delivering, recovering, registering, scheduling, settling, waking
+from durable.services import settling
 from durable.services.claiming import Claimant, held_by
-from durable.services.ending import POLL
 from durable.services.polling import Pulse, pulse
 from durable.services.registering import Declared
-from durable.services.settling import Release, settle
-from durable.values.calendar import Cron
-
-log = logging.getLogger("durable")
-T = TypeVar("T")
+from durable.services.settling import Release
 
 TICK = 0.5  # also how soon a running handler hears of a cancel when no hint arrives
 _BREATH = 0.02
-_REGISTER_EVERY = 60.0
 
 
 class Chores:
@@ -48,11 +38,21 @@ class Chores:
         self._claimant, self._tasks = claimant, tasks
         self._tick = min(poll_interval, TICK)
         self._triggered = [name for name, task in tasks.items() if task.trigger]
-        self._crons: dict[str, tuple[Cron, datetime]] = {}
-        self._next_ticks: dict[str, datetime] = {}
+        self._timers, crons = maintenance.Timers(pool), maintenance.Crons(pool, tasks)
+        self._registration = maintenance.Registration(pool, claimant, tasks, crons)
+        self._chores = (
+            self._registration,
+            self._timers,
+            maintenance.Schedules(pool),
+            maintenance.BlockedSchedules(pool),
+            crons,
+            maintenance.Rescuer(pool, heartbeat, claimant),
+            maintenance.Delivery(pool),
+            maintenance.Triggers(pool, tasks),
+            maintenance.Routing(pool),
+        )
         self._wake, self._closed = threading.Event(), threading.Event()
         self._one_round = threading.Lock()
-        self._register_at = self._sweep_at = 0.0
         self._idle_for = self._tick
 
     def hint(self) -> None:
@@ -63,16 +63,9 @@ class Chores:
         self._wake.set()
 
     def register(self) -> None:
-        """Repeated now and then, so that after a deploy the live code's options prevail."""
-        with self._pool.transaction() as conn:
-            registering.register(conn, self._claimant.queues, self._tasks)
-            defined = scheduling.register_crons(conn, self._tasks)
-            if not self._register_at:
-                waking.retry_blocked(conn, list(self._tasks))
-        for name, defined_at in defined.items():
-            if cron := self._tasks[name].cron:
-                self._crons.setdefault(name, (cron, defined_at))
-        self._register_at = time.monotonic() + _REGISTER_EVERY
+        """Call it once, before the worker claims anything."""
+        self._registration.run(None)
+        self._timers.retry_blocked(list(self._tasks))
 
     def run(self) -> None:
         outage = Outage("doing chores")
@@ -94,64 +87,26 @@ class Chores:
             self._watch_claims()
             if self._store.stopping.is_set():
                 return False
-            if time.monotonic() > self._register_at:
-                self.register()
             with self._pool.statement() as conn:
                 state = pulse(conn, self._triggered, self._heartbeat.connected_for)
-            done = self._fire_timers(state) + self._fire_schedules(state) + self._recover(state)
-            if state.has_events:
-                done += self._commit(delivering.deliver)
-            if state.has_firings:
-                done += self._commit(lambda conn: delivering.start_triggered(conn, self._tasks))
-            if state.has_unrouted:
-                done += self._commit(waking.route)
-            coming = [at for at in (state.next_timer, *self._next_ticks.values()) if at]
+            done = self._run_each(state)
+            coming = [at for chore in self._chores if (at := chore.next_due(state))]
             waits = [(at - state.now).total_seconds() for at in coming]
             self._idle_for = min([self._tick, *(wait if wait > 0 else 0.1 for wait in waits)])
-            if done:
-                self._store.on_progress(True)
             return bool(done)
 
-    def _commit(self, chore: Callable[[sa.Connection], T]) -> T:
-        with self._pool.transaction() as conn:
-            return chore(conn)
-
-    def _fire_timers(self, state: Pulse) -> int:
-        is_due = state.next_timer and state.next_timer <= state.now
-        return self._commit(waking.fire_timers) if is_due else 0
-
-    def _fire_schedules(self, state: Pulse) -> int:
-        done = self._commit(scheduling.fire_schedules) if state.has_due_schedules else 0
-        due = {
-            name: cron
-            for name, cron in self._crons.items()
-            if self._next_ticks.get(name, state.now) <= state.now
-        }
-        if due:
-            next_ticks = self._commit(lambda conn: scheduling.fire_crons(conn, due))
-            self._next_ticks |= next_ticks
-            done += len(next_ticks)
+    def _run_each(self, state: Pulse) -> int:
+        done, outages = 0, []
+        for chore in self._chores:
+            try:
+                done += chore.run_if_due(state)
+            except Exception as error:  # the rest still get their turn
+                outages.append(error)
+        if done:
+            self._store.on_progress(True)
+        if outages:
+            raise outages[0]
         return done
-
-    def _recover(self, state: Pulse) -> int:
-        # The full sweep also finds a claim that committed just after its worker was forgotten.
-        if not state.has_dead_workers and time.monotonic() < self._sweep_at:
-            return 0
-        heartbeat, recovered = self._heartbeat, 0
-        self._sweep_at = time.monotonic() + heartbeat.lease.ttl.total_seconds() / 2
-        for dead in self._commit(
-            lambda conn: recovering.dead_workers(conn, heartbeat.connected_for)
-        ):
-            if dead == self._claimant.worker_id:
-                continue
-            with self._pool.transaction() as conn:
-                count = recovering.recover(conn, dead, heartbeat.connected_for, POLL / 10)
-            if count:
-                log.warning(
-                    "took over %d executions from worker %s, whose lease ran out", count, dead
-                )
-            recovered += count
-        return recovered
 
     def _watch_claims(self) -> None:
         """Tell handlers of a cancel or a takeover, and free claims we never heard of."""
@@ -171,5 +126,5 @@ class Chores:
         if strays := [
             Release(*claim, settling.unstarted()) for claim in held if claim[1] in unanswered
         ]:
-            self._commit(lambda conn: settle(conn, strays))
+            release_claims(self._pool, strays, "handing it back")
             self._store.on_progress(True)

@@ -1,28 +1,32 @@
 """Claiming: as much as there are threads for, plus what they will start in the next moments."""
 
+import logging
 import random
 import threading
 import time
-from collections import defaultdict
-from typing import Any
 from uuid import UUID
 
-from durable.db.pool import Pool
+from durable.db.pool import Bounds, Pool
+from durable.runtime.containing import Culprits, is_refusal, reason, release_claims, sift
 from durable.runtime.crew import Outage
-from durable.runtime.quarantine import Quarantine, is_suspect
-from durable.runtime.run import Run
+from durable.runtime.intake import Group, Intake
+from durable.runtime.quarantine import Quarantine
 from durable.runtime.store import Store
 from durable.runtime.threads import QUICK, Handlers, Job
+from durable.services import loading, settling
 from durable.services.admitting import Gate
-from durable.services.claiming import Claim, Claimant, claim
-from durable.services.recording import StoredStep, load_steps
+from durable.services.claiming import Claimant, claim, claimable, held_by
 from durable.services.registering import Declared
+from durable.services.settling import Release
 from durable.tasks import NO_LIMITS
+
+log = logging.getLogger("durable")
 
 _FIRST_REPOLL = 0.01
 _HELD_REPOLL = 0.05
 _STALE = 2 * QUICK  # claimed work that waits this long for a thread is handed back
 _MAX_UNSETTLED = 3000
+_AFTER_A_RIDDLE = 1.0  # seconds to hold back after a failed claim that had no culprit
 
 
 class Dispatcher:
@@ -52,6 +56,9 @@ class Dispatcher:
         self._poll_at = self._gate_at = self._filled_at = 0.0
         self._repoll = _FIRST_REPOLL
         self._quarantine = Quarantine(store, handlers)
+        self._intake = Intake(pool, store, handlers, tasks)
+        self._culprits = Culprits(pool, "claiming it")
+        self._admitted: list[UUID] = []  # by the gate, for the latest claim
         self._limited_jobs: list[Job] = []
         handlers.on_low_water = self.wake
 
@@ -92,7 +99,8 @@ class Dispatcher:
         handlers, now = self._handlers, time.monotonic()
         if self._quarantine.keeps_worker_clear(self.claimed - self._store.settled):
             return QUICK
-        ahead = handlers.starts_soon()
+        self._intake.forget_started()
+        ahead = min(handlers.starts_soon(), self._intake.most_ahead)
         excess = len(handlers.jobs) - self._concurrency
         if excess > 0 and not ahead and now - self._filled_at > _STALE:
             handlers.hand_back()
@@ -119,65 +127,89 @@ class Dispatcher:
 
     def _is_held_up(self) -> bool:
         unsettled = self.claimed - self._store.settled
-        return unsettled > _MAX_UNSETTLED + self._concurrency or not self._store.lease.is_proved
+        is_behind = unsettled > _MAX_UNSETTLED + self._concurrency or self._store.is_congested
+        return is_behind or not self._store.lease.is_proved
 
     def _claim(self, room: int, now: float) -> int:
         token, lease_token = self._tokens.getrandbits(63), self._store.lease.token
         try:
-            singles, batches = self._claim_rows(token, room, now)
-            claims = singles + [member for batch in batches for member in batch]
-            steps: dict[UUID, dict[str, StoredStep]] = {}
-            if resumed := [each.id for each in claims if each.runs > 1]:
-                with self._pool.statement() as conn:
-                    steps = load_steps(conn, resumed)
-        except Exception:
-            self.unanswered.add(token)
-            raise
+            groups = self._claim_groups(token, room, now)
+            free_threads = max(self._concurrency - len(self._handlers.jobs), 0)
+            jobs, surplus = self._intake.jobs(groups, free_threads, lease_token)
+        except Exception as error:
+            try:
+                if not is_refusal(error):
+                    raise
+                self._set_culprits_aside(token, room, error)
+            finally:
+                self.unanswered.add(token)
+            return room
+        claims = [each for group in groups for each in group]
         self.claimed += len(claims)
-
-        def run_of(each: Claim) -> Run:
-            stored = steps.get(each.id, {}) if each.runs > 1 else {}
-            return Run(self._store, self._tasks[each.task], each, stored)
-
-        jobs = [Job((run_of(each),), lease_token) for each in singles]
-        for batch in batches:
-            # Only members that have slept the same sleeps can replay together.
-            alike: dict[Any, list[Run]] = defaultdict(list)
-            for run in map(run_of, batch):
-                alike[is_suspect(run) and run, frozenset(run.steps)].append(run)
-            jobs += [Job(tuple(runs), lease_token) for runs in alike.values()]
-        if resumed:
+        for run in surplus:
+            self._store.settle(run.released(settling.unstarted()))
+        if any(each.runs > 1 for each in claims):
             jobs = self._quarantine.screen(jobs)
         if self._gate and jobs:
-            self._limited_jobs += [job for job in jobs if job.runs[0].task.limits != NO_LIMITS]
+            limited = [job for job in jobs if job.runs[0].task.limits != NO_LIMITS]
+            self._limited_jobs += limited
+            if any(job.runs[0].task.limits.batching for job in limited):
+                self._hinted = True  # a task offers one batch at a time
         self._handlers.add(jobs)
         self._filled_at = time.monotonic() if jobs else self._filled_at
-        return room if batches else len(claims)
+        return len(groups)
 
-    def _claim_rows(
-        self, token: int, room: int, now: float
-    ) -> tuple[list[Claim], list[list[Claim]]]:
-        claimant, gate = self._claimant, self._gate
+    def _claim_groups(self, token: int, room: int, now: float) -> list[Group]:
+        claimant, gate, skipped = self._claimant, self._gate, self._culprits.skipped
         threads = self._threads_for_limited(now, room) if gate else 0
         if not (gate and threads):
             self._may_have_more = gate is not None
-            return claim(self._pool, claimant, token, self._unlimited, room), []
+            claims = claim(self._pool, claimant, token, self._unlimited, room, (), skipped)
+            return [[each] for each in claims]
         with self._pool.transaction() as conn:
-            admission = gate.admit(conn, threads)
-            batches = [
-                claim(conn, claimant, token, [], len(ids), ids)
-                for ids in admission.batches[:threads]
-            ]
-            room -= len(batches)
-            singles = claim(conn, claimant, token, self._unlimited, room, admission.singles)
-            gate.record_starts(conn, admission, singles)
+            admission = gate.admit(conn, threads, skipped)
+            self._admitted = list(admission.singles)
+            claims = claim(conn, claimant, token, self._unlimited, room, self._admitted, skipped)
+            groups = [[each] for each in claims]
+            for group in groups:
+                if others := admission.batches.get(group[0].id):
+                    self._admitted += others
+                    group += claim(conn, claimant, token, [], len(others), others)
+            gate.record_starts(conn, admission, claims)
         self._may_have_more = admission.contended or admission.awaits_a_run
         if admission.contended:
             self._repoll = _FIRST_REPOLL / 2
-        elif admission.has_backlog and not (admission.singles or admission.batches):
-            self._gate_at = now + _HELD_REPOLL  # all held back: let other work claim in peace
+        elif admission.has_backlog and not admission.singles:
+            # All held back: let other work claim in peace.
+            self._gate_at = now + max(_HELD_REPOLL, 5 * (time.monotonic() - now))
             self._repoll = min(self._repoll, _HELD_REPOLL)
-        return singles, [batch for batch in batches if batch]
+        return groups
+
+    def _set_culprits_aside(self, token: int, room: int, error: Exception) -> None:
+        """Find what made a claim fail, by trying it again in parts that are all rolled back."""
+        pool, claimant, culprits = self._pool, self._claimant, self._culprits
+        with pool.transaction() as conn:
+            unread = [id_ for id_, its in held_by(conn, claimant.worker_id) if its == token]
+            fronts = claimable(conn, claimant, list(self._tasks), room, culprits.skipped)
+        release_claims(
+            pool, [Release(id_, token, settling.unstarted()) for id_ in unread], "claiming it"
+        )
+
+        def rehearse(ids: list[UUID], bounds: Bounds | None) -> None:
+            with pool.transaction(bounds) as conn:
+                claims = claim(conn, claimant, token, [], len(ids), ids)
+                while unread and claims:
+                    del claims[: len(loading.load(conn, claims))]
+                conn.rollback()
+
+        is_solved = False
+        for culprit, its_error in sift(pool, unread or list({*fronts, *self._admitted}), rehearse):
+            culprits.set_aside(culprit, its_error)
+            is_solved = True
+        if not is_solved:
+            log.warning("%r; retrying", reason("a claim", error))
+            self._store.stopping.wait(_AFTER_A_RIDDLE / 10)
+            self._gate_at = time.monotonic() + _AFTER_A_RIDDLE  # so that other work gets by
 
     def _threads_for_limited(self, now: float, room: int) -> int:
         """Limited work is hardly claimed ahead, where it would idle in a slot that others want."""

@@ -8,10 +8,18 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from durable.db.lease import Lease
-from durable.db.pool import Pool
-from durable.models import Status
+from durable.db.pool import Bounds, Pool, is_transient, timeout_setting
+from durable.models import Status, StepKind
 from durable.runtime.application import Application
 from durable.runtime.batcher import Batcher
+from durable.runtime.containing import (
+    block_claim,
+    blocked_for,
+    is_refusal,
+    is_timeout,
+    probe,
+    reason,
+)
 from durable.runtime.crew import Crew, Outage
 from durable.runtime.run import Run
 from durable.services import settling
@@ -25,6 +33,8 @@ from durable.services.waiting import Answer, Wait, look
 T = TypeVar("T")
 
 LONE_WRITERS = 4
+_BULKY = 16 * 1024  # characters of an outcome, past which its sender may have to wait
+_GONE = Saved(Verdict.GONE, None)
 
 
 class Store:
@@ -35,15 +45,22 @@ class Store:
         self.on_progress: Callable[[bool], None] = lambda may_have_made_work: None
         # A worker that freezes between its fence and its commit must not block the takeover.
         idle = max(lease.ttl.total_seconds(), 2)
-        self.commit_bound = {"idle_in_transaction_session_timeout": str(round(idle * 1000))}
+        self.commit_bound = {"idle_in_transaction_session_timeout": timeout_setting(idle)}
         self._pool = pool
         self._counting = threading.Lock()
         self._lone_writers = threading.Semaphore(LONE_WRITERS)
-        self._steps = Batcher("saving steps", crew, self._save, Saved(Verdict.GONE, None))
+        self._steps = Batcher("saving steps", crew, pool, self._save, self._block_step, _GONE)
         self._looks: Batcher[Wait, Answer] = Batcher(
-            "deciding waits", crew, self._look, Verdict.GONE, lambda wait: bool(wait.linked_child)
+            "deciding waits", crew, pool, self._look, self._block_wait, Verdict.GONE, _is_linked
         )
-        self._outcomes = Batcher("settling", crew, self._settle, Verdict.GONE, _may_cascade)
+        self._outcomes = Batcher(
+            "settling", crew, pool, self._settle, self._block_outcome, Verdict.GONE, _may_cascade
+        )
+
+    @property
+    def is_congested(self) -> bool:
+        """So much waits to be settled that no more work should start."""
+        return self._outcomes.is_congested
 
     def save(self, write: StepWrite) -> Saved:
         return self._steps.ask(write, _weight(write))
@@ -52,11 +69,15 @@ class Store:
         return self._looks.ask(wait)
 
     def settle(self, outcome: Outcome) -> None:
-        """Returns at once; `settled` counts it when it has committed."""
+        """`settled` counts it when it has committed. Only a large value may have to wait here."""
         if isinstance(outcome, Ending):
-            self._outcomes.send(outcome, len(outcome.result) if outcome.result else 40_000)
+            weight = len(outcome.result) if outcome.result else 0
         else:
-            self._outcomes.send(outcome, _weight(outcome.write) if outcome.write else 0)
+            weight = _weight(outcome.write) if outcome.write else 0
+        if weight > _BULKY:
+            self._outcomes.send_bulky(outcome, weight)
+        else:
+            self._outcomes.send(outcome, weight or _BULKY)  # it may hold a traceback
 
     def settle_in_larger_batches(self, while_: Callable[[], object]) -> None:
         self._outcomes.can_wait = while_
@@ -64,12 +85,21 @@ class Store:
     def alone(self, run: Run, attempt: Callable[[sa.Connection], T]) -> T:
         """Run `attempt` in a transaction of its own, again and again while it raises Busy."""
         pause, outage = pauses(longest=0.2), Outage("writing for a handler")
+        has_timed_out = False
         while True:
             try:
                 with self._lone_writers, self._pool.transaction() as conn:
                     result = attempt(conn)
             except Busy:
                 time.sleep(next(pause))
+            except sa.exc.DBAPIError as error:
+                may_be_ours = is_refusal(error) and self._is_answering()
+                if may_be_ours and (has_timed_out or not is_timeout(error)):
+                    run.release(
+                        settling.blocked(blocked_for(error), reason("a write for it", error))
+                    )
+                has_timed_out = may_be_ours
+                time.sleep(outage.pause_after(error) if is_transient(error) else next(pause))
             except Exception as error:
                 time.sleep(outage.pause_after(error))
             else:
@@ -88,32 +118,74 @@ class Store:
         for batcher in (self._steps, self._looks, self._outcomes):
             batcher.close()
 
-    def _save(self, writes: list[StepWrite], patient: bool) -> list[Saved | None]:
-        if any(write.children or write.subscriptions for write in writes):
-            with self._pool.transaction() as conn:
+    def _is_answering(self) -> bool:
+        try:
+            probe(self._pool)
+        except Exception as error:
+            return not is_transient(error)
+        return True
+
+    def _save(
+        self, writes: list[StepWrite], patient: bool, bounds: Bounds | None
+    ) -> list[Saved | None]:
+        if bounds or any(write.children or write.subscriptions for write in writes):
+            with self._pool.transaction(bounds) as conn:
                 replies = save_steps(conn, writes)
             self.on_progress(True)
         else:
             replies = save_steps(self._pool, writes)
         return [None if saved.verdict is Verdict.BUSY else saved for saved in replies]
 
-    def _look(self, waits: list[Wait], patient: bool) -> list[Answer | None]:
-        with self._pool.transaction() as conn:
+    def _look(self, waits: list[Wait], patient: bool, bounds: Bounds | None) -> list[Answer | None]:
+        with self._pool.transaction(bounds) as conn:
             answers = look(conn, waits, POLL * patient)
         return [None if answer is Verdict.BUSY else answer for answer in answers]
 
-    def _settle(self, outcomes: list[Outcome], patient: bool) -> list[Verdict | None]:
-        with self._pool.transaction() as conn:
+    def _settle(
+        self, outcomes: list[Outcome], patient: bool, bounds: Bounds | None
+    ) -> list[Verdict | None]:
+        with self._pool.transaction(bounds) as conn:
             verdicts, may_have_made_work = settle(conn, outcomes, POLL * patient)
-        with self._counting:
-            self.settled += len(verdicts) - verdicts.count(Verdict.BUSY)
-        self.on_progress(may_have_made_work)
+        self._count(len(verdicts) - verdicts.count(Verdict.BUSY), may_have_made_work)
         return [None if verdict is Verdict.BUSY else verdict for verdict in verdicts]
+
+    def _count(self, settled: int, may_have_made_work: bool) -> None:
+        with self._counting:
+            self.settled += settled
+        self.on_progress(may_have_made_work)
+
+    # Blocking takes the claim away, so the handler unwinds as it does after a takeover.
+
+    def _block_step(self, write: StepWrite, error: Exception) -> Saved | None:
+        fields = write.fields or {}
+        what = f'saving step "{fields["key"]}"' if "key" in fields else "checking its claim"
+        had_effect = fields.get("kind") == StepKind.STEP
+        claim = write.id, write.token
+        return _GONE if block_claim(self._pool, claim, what, error, had_effect=had_effect) else None
+
+    def _block_wait(self, wait: Wait, error: Exception) -> Answer | None:
+        what = f'deciding wait "{wait.key}"'
+        return Verdict.GONE if block_claim(self._pool, (wait.id, wait.token), what, error) else None
+
+    def _block_outcome(self, outcome: Outcome, error: Exception) -> Verdict | None:
+        assert outcome.token is not None
+        claim, what = (outcome.id, outcome.token), "saving how its run ended"
+        had_effect = isinstance(outcome, Ending) or "error" in outcome.fields
+        if not block_claim(self._pool, claim, what, error, had_effect=had_effect):
+            return None
+        self._count(1, True)
+        return Verdict.GONE
 
 
 def _weight(write: StepWrite) -> int:
-    # Children's payloads go in statements of their own.
-    return len(write.fields.get("result", "")) if write.fields else 0
+    weight = len(write.fields.get("result") or "") if write.fields else 0
+    for child in write.children:
+        weight += len(child["payload"] or "")
+    return weight
+
+
+def _is_linked(wait: Wait) -> bool:
+    return bool(wait.linked_child)
 
 
 def _may_cascade(outcome: Outcome) -> bool:

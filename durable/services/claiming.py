@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY, aggregate_order_by
+from sqlalchemy.sql.expression import Grouping
 
 from durable.models import Status
 from durable.services.fencing import must_stop
@@ -31,6 +33,7 @@ from durable.services.sql import (
     stage,
     unindexed,
 )
+from durable.services.waking import NOT_SKIPPED, skipping
 
 
 class Claimant(NamedTuple):
@@ -56,6 +59,13 @@ class Claim(NamedTuple):
     now: datetime
 
 
+class PartialClaim(Claim):
+    """Its `payload` or `meta` is large, so both are left for `loading.load`."""
+
+    __slots__ = ()
+
+
+_LARGEST_CARRIED = 16 * 1024  # bytes
 _e = executions.c
 RANK = -_e.priority
 PLACE = (RANK, _e.run_at, _e.id)
@@ -63,41 +73,71 @@ PLACE_COLUMNS = (RANK.label("rank"), _e.run_at, _e.id)
 _LIMIT, _TOKEN = parameter("limit", sa.Integer), parameter("token", sa.BigInteger)
 
 
+def element(array: Column, index: Column) -> Column:
+    return Grouping(array)[index]
+
+
+def _past(lane: sa.FromClause) -> sa.Tuple:
+    """The least that the next lane of the wanted queues and tasks can be."""
+    name = sa.func.unnest(parameter("tasks", ARRAY(sa.Text))).column_valued("name")
+    in_order = sa.func.array_agg(aggregate_order_by(name, sa.collate(name, "C")))
+    names = sa.cast(sa.select(in_order).scalar_subquery(), ARRAY(sa.Text))
+    queue, task = lane.c.queue, lane.c.task
+    following = element(names, sa.func.width_bucket(task, names) + ONE)  # a binary search
+    stays = lane.c.is_wanted & ~lane.c.resuming
+    moves_on = among_names(queue, "queues") & following.is_not(None)
+    return sa.tuple_(
+        sa.case((stays | moves_on, queue), else_=queue + sa.func.chr(ONE)),
+        sa.case((stays, task), (moves_on, following), else_=inline("")),
+        stays,
+    )
+
+
 def open_lanes() -> sa.CTE:
     """The head of each (queue, task, resuming) that has ready rows and may be claimed from.
 
-    It hops through the ready index, so idle queues and other tasks' backlogs cost nothing.
+    It hops through the ready index, so idle queues, idle tasks and other tasks cost nothing.
     """
     lane = (_e.queue, _e.task, _e.resuming)
-    head = sa.select(*lane, *PLACE_COLUMNS).where(_e.ready).order_by(*lane, *PLACE).limit(ONE)
+    is_wanted = among_names(_e.queue, "queues") & among_names(_e.task, "tasks")
+    head = sa.select(*lane, *PLACE_COLUMNS, is_wanted.label("is_wanted")).where(_e.ready)
+    head = head.order_by(*lane, *PLACE).limit(ONE)
     walk = sa.select(head.subquery()).cte("lanes", recursive=True)
-    following = head.where(sa.tuple_(*lane) > sa.tuple_(*list(walk.c)[:3])).lateral()
+    following = head.where(sa.tuple_(*lane) >= _past(walk)).lateral()
     lanes = walk.union_all(sa.select(following).join_from(walk, following, sa.true()))
     is_paused = found(sa.select(ONE).where(queues.c.name == lanes.c.queue, queues.c.paused))
     return stage(
         sa.select(lanes)
-        .where(among_names(lanes.c.queue, "queues"), among_names(lanes.c.task, "tasks"), ~is_paused)
+        .where(lanes.c.is_wanted, ~is_paused)
         .order_by(lanes.c.rank, lanes.c.run_at),
         "open_lanes",
     )
 
 
-def front_of(lanes: sa.CTE, limit: Column, *columns: Column) -> Query:
+def front_of(lanes: sa.FromClause, limit: Column, *columns: Column) -> Query:
     """A lane's first rows. Starting at its head skips the dead index entries before it."""
     head = lanes.c
     return (
         sa.select(*columns)
         .where(_e.ready, _e.queue == head.queue, _e.task == head.task, _e.resuming == head.resuming)
-        .where(sa.tuple_(*PLACE) >= sa.tuple_(head.rank, head.run_at, head.id))
+        .where(sa.tuple_(*PLACE) >= sa.tuple_(head.rank, head.run_at, head.id), NOT_SKIPPED)
         .order_by(*PLACE)
         .limit(limit)
     )
 
 
 def _next_in_line(lanes: sa.CTE) -> sa.CTE:
-    front = front_of(lanes, _LIMIT, _e.queue, *PLACE_COLUMNS).lateral("front")
+    # A queue's first rows all lie in the lanes that have its first heads.
+    head = lanes.c
+    nth = (
+        sa.func.row_number()
+        .over(partition_by=head.queue, order_by=(head.rank, head.run_at, head.id))
+        .label("nth")
+    )
+    numbered = sa.select(lanes, nth).subquery("numbered")
+    front = front_of(numbered, _LIMIT, _e.queue, *PLACE_COLUMNS).lateral("front")
     c = sa.union_all(
-        sa.select(front).join_from(lanes, front, sa.true()),
+        sa.select(front).join_from(numbered, front, sa.true()).where(numbered.c.nth <= _LIMIT),
         sa.select(_e.queue, *PLACE_COLUMNS).where(among(_e.id, "admitted")),
     ).subquery("candidates").c  # fmt: skip
     turn = sa.func.row_number().over(partition_by=(c.queue, c.rank), order_by=(c.run_at, c.id))
@@ -118,22 +158,26 @@ def _substitutes(lanes: sa.CTE, locked: sa.CTE) -> sa.CTE:
     return stage(sa.select(row).join_from(lanes, row, sa.true()).limit(shortfall), "substitutes")
 
 
+def _is_light(value: Column) -> Column:
+    """Decided without unpacking it. A compressed value may be a hundred times its stored size."""
+    is_small = sa.func.pg_column_size(value) <= inline(_LARGEST_CARRIED)
+    return (is_small & sa.func.pg_column_compression(value).is_(None)).is_not(False)
+
+
 def _claim() -> Query:
     lanes = open_lanes()
     locked = _locked(_next_in_line(lanes))
     both = sa.union_all(sa.select(locked), sa.select(_substitutes(lanes, locked)))
     # Staged, because an UPDATE that rechecks a changed row reruns a bare UNION, and its CTEs too.
     picked = stage(sa.select(both.subquery()), "picked")
-    copied = (
-        "payload_checked",
-        "meta",
-        "origin",
-        "runs",
-        "attempts",
-        "losses",
-        "reruns",
-        "last_try",
-    )
+    is_whole = _is_light(_e.payload) & _is_light(_e.meta)
+    counters = ("runs", "attempts", "losses", "reruns")
+    carried = {
+        "payload": sa.case((is_whole, as_text(_e.payload))),
+        "payload_checked": _e.payload_checked,
+        "meta": sa.case((is_whole, _e.meta)),
+        **{name: _e[name] for name in ("origin", *counters, "last_try")},
+    }
     claimed = (
         sa.update(executions)
         .where(looked_up(_e.id, picked.c.id), is_live(parameter("lease")))
@@ -147,12 +191,12 @@ def _claim() -> Query:
             awaiting=sa.null(),
             blocked_reason=sa.null(),
         )
-        .returning(*PLACE_COLUMNS, _e.task, as_text(_e.payload).label("payload"))
-        .returning(*(_e[name] for name in copied))
+        .returning(*PLACE_COLUMNS, _e.task, is_whole.label("is_whole"))
+        .returning(*(value.label(name) for name, value in carried.items()))
         .cte("claimed")
     )
     c = claimed.c
-    fields = (c.id, _TOKEN, c.task, c.payload, *(c[name] for name in copied), c.run_at, NOW)
+    fields = (c.id, _TOKEN, c.task, *(c[name] for name in carried), c.run_at, NOW, c.is_whole)
     return sa.select(*fields).order_by(c.rank, c.run_at, c.id)
 
 
@@ -166,6 +210,7 @@ def claim(
     task_names: Sequence[str],
     limit: int,
     admitted: Collection[UUID] = (),
+    skipped: Collection[UUID] = (),
 ) -> list[Claim]:
     """Claim up to `limit` executions, from these tasks or from the `admitted` ids."""
     given = {
@@ -176,8 +221,29 @@ def claim(
         "p_token": token,
         "p_limit": limit,
     }
-    rows = conn.execute(_CLAIM, given | packed_ids(admitted, "admitted")).all()
-    return list(map(Claim._make, rows))
+    rows = conn.execute(_CLAIM, given | packed_ids(admitted, "admitted") | skipping(skipped)).all()
+    return [(Claim if row[-1] else PartialClaim)._make(row[:-1]) for row in rows]
+
+
+def _claimable() -> Query:
+    lanes = open_lanes()
+    front = lock_free(front_of(lanes, _LIMIT, _e.id)).lateral()
+    return sa.select(front).join_from(lanes, front, sa.true())
+
+
+_CLAIMABLE = _claimable()
+
+
+def claimable(
+    conn: sa.Connection,
+    claimant: Claimant,
+    task_names: Sequence[str],
+    limit: int,
+    skipped: Collection[UUID],
+) -> list[UUID]:
+    """Every execution that a claim of `limit` might take from these tasks."""
+    asked = {"p_queues": claimant.queues, "p_tasks": task_names, "p_limit": limit}
+    return list(conn.scalars(_CLAIMABLE, asked | skipping(skipped)))
 
 
 _HELD = sa.select(_e.id, _e.claim_token, must_stop(executions)).where(

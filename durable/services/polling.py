@@ -9,7 +9,7 @@ from durable.services.claiming import open_lanes
 from durable.services.delivering import FIRINGS_FOR_TASKS, UNDELIVERED
 from durable.services.recovering import DEAD_WORKERS
 from durable.services.registering import Declared
-from durable.services.scheduling import DUE_SCHEDULES
+from durable.services.scheduling import BLOCKED_SCHEDULES, DUE_SCHEDULES
 from durable.services.sql import NOW, ONE, among_names, executions, firings, found
 from durable.services.waking import NEXT_TIMER
 from durable.tasks import NO_LIMITS
@@ -24,6 +24,7 @@ class Pulse(NamedTuple):
     has_firings: bool
     has_unrouted: bool
     has_due_schedules: bool
+    has_blocked_schedules: bool
     has_dead_workers: bool
 
 
@@ -34,6 +35,7 @@ _PULSE = sa.select(
     found(FIRINGS_FOR_TASKS),
     found(sa.select(ONE).where(_e.ready, _e.queue.is_(None)).order_by(_e.queue, _e.task)),
     found(DUE_SCHEDULES),
+    found(BLOCKED_SCHEDULES),
     found(DEAD_WORKERS),
 )
 _is_served = among_names(_e.task, "served") & among_names(_e.queue, "queues")

@@ -1,5 +1,9 @@
 """Making executions claimable: by an outcome, by a timer, or by a task's registration."""
 
+from collections.abc import Collection
+from typing import Any, NamedTuple
+from uuid import UUID
+
 import sqlalchemy as sa
 
 from durable.models import Status
@@ -7,12 +11,18 @@ from durable.services.sql import (
     NOW,
     ONE,
     ZERO,
+    Column,
     Query,
+    among,
+    among_names,
     each,
     executions,
     inline,
+    interval,
     lock_free,
     looked_up,
+    packed_ids,
+    parameter,
     stage,
     tasks,
     unindexed,
@@ -26,6 +36,11 @@ HAS_TIMER = sa.and_(
     _e.status.in_([inline(Status.PENDING), inline(Status.WAITING)]),
     _e.after_id.is_(None),
 )
+NOT_SKIPPED = ~among(_e.id, "skipped")
+
+
+def skipping(ids: Collection[UUID]) -> dict[str, Any]:
+    return packed_ids(ids, "skipped")
 
 
 def count_down(arrivals: sa.FromClause) -> sa.Update:
@@ -56,62 +71,85 @@ def count_down(arrivals: sa.FromClause) -> sa.Update:
     )
 
 
-def _fire_timers() -> sa.Update:
-    timers = sa.select(_e.id).where(HAS_TIMER, _e.run_at <= NOW).order_by(_e.run_at)
-    due = stage(lock_free(timers.limit(inline(BATCH))), "due")
-    return (
-        sa.update(executions)
-        .where(looked_up(_e.id, due.c.id))
-        .values(status=inline(Status.PENDING), ready=sa.true())
-    )
+class Sweep(NamedTuple):
+    """A change to a batch of executions, which can also be made to chosen ones."""
+
+    next_batch: Query
+    change_next: sa.Update
+    change_chosen: sa.Update
+
+    def run(self, conn: sa.Connection, skipped: Collection[UUID] = ()) -> int:
+        return conn.execute(self.change_next, skipping(skipped)).rowcount
+
+    def members(self, conn: sa.Connection, skipped: Collection[UUID]) -> list[UUID]:
+        return list(conn.scalars(self.next_batch, skipping(skipped)))
+
+    def run_on(self, conn: sa.Connection, ids: Collection[UUID]) -> int:
+        return conn.execute(self.change_chosen, packed_ids(ids)).rowcount
 
 
-def _routable() -> Query:
-    stray = executions.alias("stray")
-    strays = sa.select(stray.c.id).where(
-        stray.c.ready, stray.c.queue.is_(None), stray.c.task == tasks.c.name
-    )
+def _change(rows: Query, **values: Column) -> sa.Update:
+    held = stage(rows, "held")
+    return sa.update(executions).where(looked_up(_e.id, held.c.id)).values(**values)
+
+
+def _chosen(condition: Column) -> Query:
+    return lock_free(sa.select(_e.id).where(among(_e.id), unindexed(condition)))
+
+
+def _sweep(next_batch: Query, condition: Column, **values: Column) -> Sweep:
+    return Sweep(next_batch, _change(next_batch, **values), _change(_chosen(condition), **values))
+
+
+def _timers() -> Sweep:
+    is_due = HAS_TIMER & (_e.run_at <= NOW)
+    due = sa.select(_e.id).where(is_due, NOT_SKIPPED).order_by(_e.run_at).limit(inline(BATCH))
+    return _sweep(lock_free(due), is_due, status=inline(Status.PENDING), ready=sa.true())
+
+
+def _routing() -> Sweep:
+    is_stray, is_its_task = _e.ready & _e.queue.is_(None), _e.task == tasks.c.name
+    strays = sa.select(_e.id).where(is_stray, is_its_task, NOT_SKIPPED).correlate(tasks)
     of_task = each(lock_free(strays.limit(inline(BATCH))))
-    return sa.select(of_task.c.id, tasks.c.queue).join_from(tasks, of_task, sa.true())
+    routable = sa.select(of_task).join_from(tasks, of_task, sa.true()).limit(inline(BATCH))
+    its_queue = sa.select(tasks.c.queue).where(is_its_task).scalar_subquery()
+    return _sweep(routable, is_stray, queue=its_queue)
 
 
-def _route() -> sa.Update:
-    routable = stage(_routable().limit(inline(BATCH)), "routable")
-    return (
-        sa.update(executions).where(looked_up(_e.id, routable.c.id)).values(queue=routable.c.queue)
-    )
+TIMERS = _timers()
+"""Readies those whose sleep, delay, backoff or deadline has come."""
+ROUTING = _routing()
+"""Gives a queue to those that were invoked by name before their task was known."""
 
-
-def _retry_blocked() -> sa.Update:
-    theirs = sa.select(_e.id).where(
-        _e.blocked_reason.is_not(None),
-        _e.task == sa.any_(sa.bindparam("p_tasks", type_=sa.ARRAY(sa.Text))),
-        unindexed(HAS_TIMER),
-    )
-    blocked = stage(lock_free(theirs), "blocked")
-    return (
-        sa.update(executions)
-        .where(looked_up(_e.id, blocked.c.id))
-        .values(ready=sa.true(), run_at=NOW)
-    )
-
-
-_FIRE_TIMERS, _ROUTE, _RETRY_BLOCKED = _fire_timers(), _route(), _retry_blocked()
+# Clamped, since Python cannot read every time that the column can hold.
+_soon = sa.func.least(sa.func.greatest(_e.run_at, NOW), NOW + interval(inline(3600)))
 NEXT_TIMER = (
-    sa.select(_e.run_at).where(HAS_TIMER, _e.run_at.is_not(None)).order_by(_e.run_at).limit(ONE)
+    sa.select(_soon).where(HAS_TIMER, _e.run_at.is_not(None)).order_by(_e.run_at).limit(ONE)
+)
+
+_BLOCKED = sa.select(_e.id).where(
+    _e.blocked_reason.is_not(None), among_names(_e.task, "tasks"), unindexed(HAS_TIMER)
+)
+_RETRY_BLOCKED = _change(_chosen(HAS_TIMER & _e.blocked_reason.is_not(None)), run_at=NOW)
+_BLOCK = _change(
+    _chosen((_e.ready | HAS_TIMER) & (_e.run_at <= NOW)),
+    status=inline(Status.PENDING),
+    ready=sa.false(),
+    run_at=NOW + interval(parameter("delay", sa.Double)),
+    blocked_reason=parameter("reason"),
 )
 
 
-def fire_timers(conn: sa.Connection) -> int:
-    """Ready a batch of those whose sleep, delay, backoff or deadline has come."""
-    return conn.execute(_FIRE_TIMERS).rowcount
+def block(conn: sa.Connection, execution_id: UUID, delay: float, reason: str) -> bool:
+    """Block an execution that is due and unclaimed. False if it no longer is, or is busy."""
+    given = packed_ids([execution_id]) | {"p_delay": delay, "p_reason": reason}
+    return bool(conn.execute(_BLOCK, given).rowcount)
 
 
-def route(conn: sa.Connection) -> int:
-    """Give a queue to a batch of those that were invoked by name before their task was known."""
-    return conn.execute(_ROUTE).rowcount
+def blocked(conn: sa.Connection, task_names: list[str]) -> list[UUID]:
+    return list(conn.scalars(_BLOCKED, {"p_tasks": task_names}))
 
 
-def retry_blocked(conn: sa.Connection, task_names: list[str]) -> None:
-    """A new worker may have the code that the last one lacked."""
-    conn.execute(_RETRY_BLOCKED, {"p_tasks": task_names})
+def retry_blocked(conn: sa.Connection, ids: Collection[UUID]) -> None:
+    """Make their timers due."""
+    conn.execute(_RETRY_BLOCKED, packed_ids(ids))

@@ -199,7 +199,7 @@ class Operations(RuleBasedStateMachine):
     def let_time_pass(self, hours):
         with self.pool.transaction() as conn:
             clock.advance(conn, timedelta(hours=hours))
-            waking.fire_timers(conn)
+            waking.TIMERS.run(conn)
 
     @rule(choice=choices)
     def cancel(self, choice):
