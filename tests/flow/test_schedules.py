@@ -1,13 +1,15 @@
 """Cron: one execution a tick, in local time, whatever the workers do."""
 
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+import sqlalchemy as sa
 
-from durable import Durable, PermanentError, Worker
+from durable import ConfigurationError, Durable, PermanentError, Worker, services
+from durable.models import Schedule
 from durable.values.calendar import Cron
 
 NEW_YORK = ZoneInfo("America/New_York")
@@ -148,3 +150,210 @@ def test_other_releases_and_services_lose_none_of_our_schedules_or_triggers(app,
         ["emitted", "invoked"],
     )
     assert app.list_executions(status="failed") == []
+
+
+def nap(ctx, payload=None):
+    ctx.sleep("nap", "150s")
+    return ctx.scheduled_for
+
+
+@pytest.mark.parametrize("declared", [True, False], ids=["cron", "schedule"])
+@pytest.mark.parametrize(
+    ("catch_up", "expected"), [("latest", minutes(1, 4)), ("all", minutes(1, 2))]
+)
+def test_runs_of_a_task_that_allows_one_do_not_overlap_while_one_sleeps(
+    app, start_worker, clock, declared, catch_up, expected
+):
+    every_minute = {"cron": "* * * * *", "catch_up": catch_up}
+    app.task(nap, concurrency=1, **every_minute if declared else {})
+    if not declared:
+        app.schedule("naps", "nap", **every_minute)
+    worker = start_worker()
+    for offset in (1, 2, 3, 4, 7):
+        clock.move_to(NOON + timedelta(minutes=offset))
+        worker.drain()
+        assert len([e for e in app.list_executions() if not e.ended_at]) == 1
+
+    assert ticks(app) == expected
+
+
+def test_one_schedules_run_does_not_hold_back_another_of_the_same_task(app, drain, clock):
+    task = app.task(nap, concurrency=1)
+    for tenant in ("acme", "initech"):
+        app.schedule(tenant, task, tenant, cron="* * * * *")
+    clock.advance("1m")
+    drain()
+
+    assert {e.payload for e in app.list_executions(status="waiting")} == {"acme", "initech"}
+
+
+def test_ticks_do_not_pile_up_before_their_task_is_deployed(app, drain, clock):
+    app.task(tell_tick)
+    app.schedule("early", "nap", cron="* * * * *")
+    for _ in range(3):
+        clock.advance("1m")
+        drain()
+
+    assert len(app.list_executions()) == 1
+
+
+@pytest.fixture
+def release(url):
+    """Makes an app with some ordinary tasks, and `job` if it is given options."""
+    with ExitStack() as stack:
+
+        def make(options, others=("mail", "charge")):
+            app = stack.enter_context(closing(Durable(url)))
+            for name in others:
+                app.task(tell_tick, name=name)
+            if options is not None:
+                app.task(tell_tick, name="job", **options)
+            return app
+
+        yield make
+
+
+HOURLY = {"cron": "@hourly", "catch_up": "all"}
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "others", "fired"),
+    [({}, ["mail"], 0), (None, ["mail", "charge"], 0), (None, ["theirs", "mail"], 5)],
+    ids=["option removed", "task removed", "only another service runs"],
+)
+@pytest.mark.parametrize("options", [HOURLY, {"on_event": "paid"}], ids=["cron", "trigger"])
+def test_nothing_is_owed_for_the_time_out_of_the_code_and_all_is_for_downtime(
+    app, release, clock, options, meanwhile, others, fired
+):
+    Worker(release(options)).drain()
+    with Worker(release(meanwhile, others)) as worker:
+        for _ in range(5):
+            app.emit("paid")
+            clock.advance("1h")
+        worker.drain()
+    Worker(release(options)).drain()
+
+    assert len(app.list_executions(task="job")) == fired
+
+
+def test_a_rolling_deploy_drops_a_cron_only_when_its_last_worker_has_gone(
+    app, engine, release, start_worker, clock
+):
+    old, new = start_worker(release(HOURLY)), start_worker(release({}))
+    clock.advance("1h")
+    new.drain(), old.drain()
+    assert [each.blocked_reason for each in list_schedules(engine)] == [None]
+    old.stop()
+    clock.advance("5h")
+    new.drain()
+    assert "taken out of the code" in list_schedules(engine)[0].blocked_reason
+
+    back = start_worker(release(HOURLY))
+    clock.advance("1h")
+    back.drain()
+    assert ticks(app) == minutes(60, 420)
+
+
+def test_downtime_after_a_deploy_that_added_a_cron_is_caught_up(app, release, start_worker, clock):
+    old, new = start_worker(release({})), start_worker(release(HOURLY))
+    clock.advance("2m")
+    old.drain()
+    old.stop(), new.stop()
+    clock.advance("3h")
+    Worker(release(HOURLY)).drain()
+
+    assert ticks(app) == minutes(60, 120, 180)
+
+
+def list_schedules(engine):
+    with engine.begin() as conn:
+        return services.list_schedules(conn)
+
+
+def rewrite(engine, name, **values):
+    with engine.begin() as conn:
+        conn.execute(sa.update(Schedule).where(Schedule.name == name).values(values))
+
+
+@pytest.mark.parametrize(
+    ("fault", "shown"),
+    [({"timezone": "Mars/Olympus"}, "Mars/Olympus"), ({"cron": "61 * * * *"}, "Bad minute")],
+)
+def test_a_schedule_that_cannot_be_read_is_skipped_and_shown(
+    app, engine, start_worker, clock, fault, shown
+):
+    task = app.task(tell_tick)
+    for name in "abc":
+        app.schedule(name, task, cron="* * * * *")
+    rewrite(engine, "b", **fault)
+    worker = start_worker()
+    clock.advance("1m")
+    worker.drain()
+    a, b, c = (each.blocked_reason for each in list_schedules(engine))
+    assert (ticks(app), a, shown in b, c) == (minutes(1, 1), None, True, None)
+
+    rewrite(engine, "b", timezone="UTC", cron="* * * * *")
+    clock.advance("30s")
+    worker.drain()
+    assert (ticks(app), list_schedules(engine)[1].blocked_reason) == (minutes(1, 1, 1), None)
+
+
+def test_a_cron_whose_tick_is_refused_stops_no_other(app, engine, drain, clock):
+    for name in "ab":
+        app.task(tell_tick, name=name, cron="* * * * *")
+    drain()
+    with engine.begin() as conn:
+        conn.exec_driver_sql("ALTER TABLE durable.executions ADD CHECK (task <> 'a')")
+    clock.advance("1m")
+    drain()
+
+    assert ticks(app, task="b") == minutes(1)
+    assert "CheckViolation" in list_schedules(engine)[0].blocked_reason
+
+
+@pytest.mark.parametrize(("line", "minute"), [("*/90 * * * *", 60), ("0 9 * * * *", 9)])
+def test_a_stored_line_that_is_now_refused_fires_as_it_did(app, engine, drain, clock, line, minute):
+    app.schedule("old", app.task(tell_tick), cron="* * * * *")
+    rewrite(engine, "old", cron=line)
+    clock.advance("1h")
+    drain()
+
+    assert ticks(app) == minutes(minute)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("*/90 * * * *", "steps past its 60 minutes"),
+        ("0 */36 * * *", "steps past its 24 hours"),
+        ("0 9-17/12 * * *", "steps past its 9 hours"),
+        ("0 0 */45 * *", "steps past its 31 days"),
+        ("0 9 * * * *", "needs 5 fields and has 6"),
+        ("0 25-1 * * *", "25 is no hour"),
+        ("0 23-1/0 * * *", "Bad hour"),
+    ],
+)
+def test_a_line_that_would_not_fire_as_it_reads_is_refused(line, cause):
+    with pytest.raises(ConfigurationError, match=cause):
+        Cron.parse(line, "UTC", "all")
+
+
+@pytest.mark.parametrize(
+    ("line", "spelled_out"),
+    [
+        ("0 23-1 * * *", "0 23,0,1 * * *"),
+        ("50-10/10 22-2/2,12 * * *", "50,0,10 22,0,2,12 * * *"),
+        ("0 0 30-2 nov-FEB *", "0 0 30,31,1,2 11,12,1,2 *"),
+        ("0 0 * * fri-mon", "0 0 * * 5,6,0,1"),
+        ("0 0 * * mon-sun", "0 0 * * *"),
+        ("0 0 * * 7-2", "0 0 * * 0,1,2"),
+        ("0 0 * * 5-7", "0 0 * * 5,6,0"),
+        ("*/60 */24 * * *", "0 0 * * *"),
+    ],
+)
+def test_a_range_may_wrap(line, spelled_out):
+    wrapped, plain = (
+        Cron.parse(each, "Europe/Berlin", "all").due(NOON, NOON + timedelta(days=400), 50)
+        for each in (line, spelled_out)
+    )
+    assert wrapped == plain
