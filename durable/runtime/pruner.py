@@ -18,7 +18,8 @@ log = logging.getLogger("durable")
 LEASE_NAME = f"{RESERVED_PREFIX}prune"
 _LEASE = timedelta(seconds=30)
 _EVERY = 10.0
-_REST = 20  # times as long as a fruitless round took: much may have expired and still be needed
+# Much may have expired and still be needed, so a fruitless round is followed by a longer pause.
+_REST, _LONGEST_REST = 20, 600.0  # times as long as the round took, and seconds
 
 
 def prune(
@@ -48,7 +49,7 @@ def keep_pruning(pool: Pool, event_retention: timedelta | None, stopping: thread
         began, pause = time.monotonic(), _EVERY
         try:
             if not prune(pool, event_retention, stopping):
-                pause = max(_EVERY, _REST * (time.monotonic() - began))
+                pause = max(_EVERY, min(_REST * (time.monotonic() - began), _LONGEST_REST))
             outage.over()
         except LeaseError as error:
             log.debug("pruning is left for later: %r", error)

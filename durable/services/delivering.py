@@ -67,7 +67,7 @@ def _distinct(values: Query, name: str) -> sa.CTE:
 
 
 def _with_shapes(locked: Query) -> Query:
-    """Each event once for each set of fields that its name is matched by, with those fields."""
+    """Each event once for each set of fields that its name is matched by, if it has them."""
     pending = stage(locked, "pending")
     names = sa.select(pending.c.name).distinct().subquery("names")
 
@@ -83,10 +83,11 @@ def _with_shapes(locked: Query) -> Query:
     compared = sa.select(
         sa.func.jsonb_object_agg(field, pending.c.tags.op("->")(field), type_=JSONB)
     )
+    fits = (shapes.c.name == pending.c.name) & pending.c.tags.has_all(fields)
     return (
         sa.select(*(column for column in pending.c if column.name != "tags"), shapes.c.shape)
         .add_columns(compared.correlate(pending, shapes).scalar_subquery().label("tags"))
-        .outerjoin_from(pending, shapes, shapes.c.name == pending.c.name)
+        .outerjoin_from(pending, shapes, fits)
     )
 
 

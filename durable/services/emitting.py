@@ -111,10 +111,9 @@ def _refusal(conn: sa.Connection, recipient_id: UUID) -> Exception | None:
     recipient = conn.execute(_RECIPIENT, {"p_id": recipient_id}).first()
     if recipient is None:
         return ExecutionNotFound(recipient_id)
-    if recipient.status == Status.COMPLETED:
+    is_replaced = recipient.ended_at and recipient.stop_cause in (Cause.SUPERSEDE, Cause.REPLACED)
+    if recipient.status == Status.COMPLETED or is_replaced:
         return ExecutionEnded(recipient_id, recipient.status)
-    if recipient.ended_at and recipient.stop_cause in (Cause.SUPERSEDE, Cause.REPLACED):
-        return ExecutionEnded(recipient_id, f"{recipient.status} and replaced")
     return None
 
 
