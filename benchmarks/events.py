@@ -1,6 +1,6 @@
 """What events cost: a crowd of waiters, a long history, a loop, and a request with its reply.
 
-Figures are CPU time, the server's included, so a busy machine changes them little.
+Figures are CPU time, the server's included, so their ratios hold on a busy machine.
 """
 
 import time
@@ -61,6 +61,22 @@ def _expect(on: Stage, count: int, condition: str) -> None:
         raise RunFailed(f"{found} executions, not {count}, have {condition}")
 
 
+def _settle(on: Stage) -> None:
+    """Unlike `drain`, it costs next to nothing while it waits."""
+    while on.count("ended_at IS NULL"):
+        time.sleep(0.05)
+
+
+def _run(on: Stage, task: str, count: int) -> tuple[float, float]:
+    """The CPU time of each, and how many end in a second."""
+    meter, began = Meter(on), time.monotonic()
+    on.app.invoke_many(task, range(count))
+    _settle(on)
+    measured = meter.seconds() / count, count / (time.monotonic() - began)
+    _expect(on, 0, "status <> 'completed'")
+    return measured
+
+
 def _emit_many(on: Stage, count: int, name: str, payload: object = None) -> None:
     event = emitting.new_event(name, payload, None, None, None)
     for first in range(0, count, 5000):
@@ -81,9 +97,10 @@ def crowd(postgres: LocalPostgres) -> Iterator[str]:
     for waiters in (1000, 10_000):
         with stage(postgres) as on:
             on.app.task(lambda ctx: ctx.wait_for_event("tick", "tick"), name="listen")
-            with _warm_worker(on, 100) as worker:
+            with _warm_worker(on, 100):
                 on.load("listen", waiters)
-                worker.drain()
+                while on.count("status = 'waiting'") < waiters:
+                    time.sleep(0.5)
             _emit_many(on, waiters // 50, "tick")
             pool = worker_pool(on.app, timedelta(minutes=5))
             meter, delivered = Meter(on), 1
@@ -102,17 +119,17 @@ def history(postgres: LocalPostgres) -> Iterator[str]:
     with stage(postgres) as on:
         on.app.task(lambda ctx: ctx.wait_for_event("w", "paid", match={"shop": 1}), name="listen")
         for size in (100_000, 1_000_000):
+            # As if they had been delivered long ago.
+            on.conn.execute("ALTER TABLE durable.events ALTER delivered SET DEFAULT true")
             _emit_many(on, size - stored, "paid", {"shop": 1})
-            on.conn.execute("UPDATE durable.events SET delivered = true WHERE NOT delivered")
-            on.conn.execute("VACUUM durable.events")
+            on.conn.execute("ALTER TABLE durable.events ALTER delivered SET DEFAULT false")
             analyze_loaded_tables(on.conn)
             on.app.tasks.pop("warm_up", None)
-            with _warm_worker(on) as worker:
+            with _warm_worker(on):
                 meter = Meter(on)
                 on.load("listen", waits)
-                worker.drain()
                 on.app.emit("paid", {"shop": 1})
-                worker.drain()
+                _settle(on)
                 costs[size], stored = meter.seconds() / waits, size
             _expect(on, 0, "status <> 'completed'")
     yield from _compared("older events", costs)
@@ -136,7 +153,7 @@ def loop(postgres: LocalPostgres) -> Iterator[str]:
                 worker.drain()
                 meter = Meter(on)
                 on.app.resume_queue("default")
-                worker.drain()
+                _settle(on)
                 costs[size] = meter.seconds()
             if handle.result(0) != list(range(size)):
                 raise RunFailed("the events were not read in order")
@@ -145,7 +162,6 @@ def loop(postgres: LocalPostgres) -> Iterator[str]:
 
 def request_and_reply(postgres: LocalPostgres) -> Iterator[str]:
     """A workflow invokes a task that emits, and waits for that event by match."""
-    total = 500
     for concurrency in (16, 100):
         with stage(postgres) as on:
 
@@ -158,14 +174,17 @@ def request_and_reply(postgres: LocalPostgres) -> Iterator[str]:
                 ctx.invoke("request", reply, number)
                 ctx.wait_for_event("reply", "reply", match={"number": number})
 
-            with _warm_worker(on, concurrency) as worker:
-                meter, began = Meter(on), time.monotonic()
-                on.app.invoke_many(request, range(total))
-                worker.drain()
-                cpu, took = meter.seconds(), time.monotonic() - began
-            _expect(on, 0, "status <> 'completed'")
-            rate = f"{total / took:,.0f} a second"
-            yield f"{concurrency} threads: {1000 * cpu / total:.2f} ms each, and {rate}"
+            @on.app.task
+            def parent(ctx: Context, number: int) -> None:
+                ctx.invoke_and_wait("child", "noop")
+
+            with _warm_worker(on, concurrency):
+                _run(on, "request", 20)
+                (cpu, rate), (baseline, _) = (_run(on, task, 500) for task in ("request", "parent"))
+            yield (
+                f"{concurrency} threads: {rate:,.0f} a second, and {1000 * cpu:.2f} ms each, "
+                f"which is {cpu / baseline:.1f} times a parent and its child"
+            )
 
 
 main = command(crowd, history, loop, request_and_reply)
