@@ -100,7 +100,7 @@ def _tick_key(name: str, declared: bool) -> str:
 
 def _is_open_tick(key: Column) -> sa.ColumnElement[bool]:
     is_open = (_e.dedupe_key == key) & _e.holds_key.is_(None) & _e.ended_at.is_(None)
-    return is_open & _e.origin.has_key(inline("scheduled_for"))
+    return sa.and_(is_open, _e.origin.has_key(inline("scheduled_for")))
 
 
 def _define(
