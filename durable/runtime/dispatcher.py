@@ -144,11 +144,10 @@ class Dispatcher:
             finally:
                 self.unanswered.add(token)
             return room
-        claims = [each for group in groups for each in group]
-        self.claimed += len(claims)
+        self.claimed += sum(map(len, groups))
         for run in surplus:
             self._store.settle(run.released(settling.unstarted()))
-        if any(each.runs > 1 for each in claims):
+        if self._intake.has_loaded:  # as it has for any that ran before
             jobs = self._quarantine.screen(jobs)
         if self._gate and jobs:
             limited = [job for job in jobs if job.runs[0].task.limits != NO_LIMITS]

@@ -11,8 +11,8 @@ from durable.runtime.run import Run
 from durable.runtime.store import Store
 from durable.runtime.threads import Handlers, Job
 from durable.services import loading, settling
-from durable.services.claiming import Claim, PartialClaim
-from durable.services.loading import DEFERRED, Loaded
+from durable.services.claiming import DEFERRED, Claim
+from durable.services.loading import Loaded
 from durable.services.recording import StoredStep
 from durable.services.registering import Declared
 
@@ -42,6 +42,7 @@ class _DeferredSteps(dict[str, StoredStep]):
 class Intake:
     def __init__(self, pool: Pool, store: Store, handlers: Handlers, tasks: Declared) -> None:
         self.most_ahead = sys.maxsize  # claiming further ahead would only hand more back
+        self.has_loaded = False  # anything, for the latest jobs
         self._pool, self._store, self._handlers, self._tasks = pool, store, handlers, tasks
         self._sizes: dict[Job, int] = {}  # of loaded jobs that no thread had started
 
@@ -50,17 +51,23 @@ class Intake:
     ) -> tuple[list[Job], list[Run]]:
         """The jobs to run, in order, and the runs that did not fit and must be handed back."""
         loaded = self._load(groups, free_threads)
+        self.has_loaded = bool(loaded)
         jobs: list[Job] = []
         surplus: list[Run] = []
+        store, tasks = self._store, self._tasks
         for group in groups:
+            first = group[0]
+            if len(group) == 1 == first.runs and first.payload != DEFERRED:  # the usual case
+                jobs.append(Job((Run(store, tasks[first.task], first, {}),), lease_token))
+                continue
             runs = []
             for claim in group:
-                if not _needs_loading(claim):
-                    runs.append(Run(self._store, self._tasks[claim.task], claim, {}))
+                if claim.runs == 1 and claim.payload != DEFERRED:
+                    runs.append(Run(store, tasks[claim.task], claim, {}))
                 elif whole := loaded.get(claim.id):
                     runs.append(self._run_of(whole))
                 else:
-                    surplus.append(Run(self._store, self._tasks[claim.task], claim, {}))
+                    surplus.append(Run(store, tasks[claim.task], claim, {}))
             jobs += [Job((runs[0],), lease_token)] if len(runs) == 1 else _alike(runs, lease_token)
         if loaded:
             for job in jobs:
@@ -83,7 +90,7 @@ class Intake:
             (place, claim)
             for place, group in enumerate(groups)
             for claim in group
-            if _needs_loading(claim)
+            if claim.runs > 1 or claim.payload == DEFERRED
         ]
         loaded: dict[UUID, Loaded] = {}
         spare = loading.BUDGET - sum(self._sizes.values())
@@ -103,10 +110,6 @@ class Intake:
         if any(step.result == DEFERRED for step in loaded.steps.values()):
             run.steps = _DeferredSteps(run)
         return run
-
-
-def _needs_loading(claim: Claim) -> bool:
-    return claim.runs > 1 or isinstance(claim, PartialClaim)
 
 
 def _alike(members: list[Run], lease_token: int) -> list[Job]:

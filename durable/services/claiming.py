@@ -46,7 +46,7 @@ class Claim(NamedTuple):
     id: UUID
     token: int
     task: str
-    payload: str | None  # None if it was omitted
+    payload: str | None  # None if it was omitted; DEFERRED if it or `meta` is large
     payload_checked: bool
     meta: dict[str, Any] | None
     origin: dict[str, Any] | None
@@ -59,12 +59,7 @@ class Claim(NamedTuple):
     now: datetime
 
 
-class PartialClaim(Claim):
-    """Its `payload` or `meta` is large, so both are left for `loading.load`."""
-
-    __slots__ = ()
-
-
+DEFERRED = ""  # stands for a value that is loaded later; no JSON is empty
 _LARGEST_CARRIED = 16 * 1024  # bytes
 _e = executions.c
 RANK = -_e.priority
@@ -173,7 +168,7 @@ def _claim() -> Query:
     is_whole = _is_light(_e.payload) & _is_light(_e.meta)
     counters = ("runs", "attempts", "losses", "reruns")
     carried = {
-        "payload": sa.case((is_whole, as_text(_e.payload))),
+        "payload": sa.case((is_whole, as_text(_e.payload)), else_=inline(DEFERRED)),
         "payload_checked": _e.payload_checked,
         "meta": sa.case((is_whole, _e.meta)),
         **{name: _e[name] for name in ("origin", *counters, "last_try")},
@@ -191,12 +186,12 @@ def _claim() -> Query:
             awaiting=sa.null(),
             blocked_reason=sa.null(),
         )
-        .returning(*PLACE_COLUMNS, _e.task, is_whole.label("is_whole"))
+        .returning(*PLACE_COLUMNS, _e.task)
         .returning(*(value.label(name) for name, value in carried.items()))
         .cte("claimed")
     )
     c = claimed.c
-    fields = (c.id, _TOKEN, c.task, *(c[name] for name in carried), c.run_at, NOW, c.is_whole)
+    fields = (c.id, _TOKEN, c.task, *(c[name] for name in carried), c.run_at, NOW)
     return sa.select(*fields).order_by(c.rank, c.run_at, c.id)
 
 
@@ -222,7 +217,7 @@ def claim(
         "p_limit": limit,
     }
     rows = conn.execute(_CLAIM, given | packed_ids(admitted, "admitted") | skipping(skipped)).all()
-    return [(Claim if row[-1] else PartialClaim)._make(row[:-1]) for row in rows]
+    return list(map(Claim._make, rows))
 
 
 def _claimable() -> Query:

@@ -7,7 +7,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
-from durable.services.claiming import Claim, element
+from durable.services.claiming import DEFERRED, Claim, element
 from durable.services.recording import StoredStep
 from durable.services.sql import (
     ONE,
@@ -25,7 +25,6 @@ from durable.services.sql import (
 )
 
 BUDGET = 32 * 1024 * 1024  # bytes that one statement loads, plus the execution that passes that
-DEFERRED = ""  # stands for a step's result that `load_result` must fetch; no JSON is empty
 _LARGE_RESULT = 64 * 1024  # bytes as stored
 _STEP_OVERHEAD = 400  # bytes of memory for a step with no result
 
@@ -127,7 +126,7 @@ def load(conn: Executor, claims: Sequence[Claim], budget: int = BUDGET) -> list[
     for n, total, is_ours, is_first, payload, meta, key, *step in conn.execute(_LOAD, asked).all():
         totals[n] = total
         if is_ours and is_first:
-            whole[n] = Claim._make(claims[n - 1]._replace(payload=payload, meta=meta))
+            whole[n] = claims[n - 1]._replace(payload=payload, meta=meta)
         if key is not None:
             stored.setdefault(n, {})[key] = StoredStep(*step)
     return [

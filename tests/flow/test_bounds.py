@@ -14,7 +14,7 @@ from durable.runtime.shift import worker_pool
 from durable.runtime.store import Store
 from durable.services import loading, registering
 from durable.services.admitting import Gate
-from durable.services.claiming import claim
+from durable.services.claiming import DEFERRED, claim
 from tests.support.barriers import eventually
 
 KB = 1024
@@ -35,7 +35,7 @@ def test_a_claim_carries_no_large_value_and_loading_stops_at_its_budget(app, poo
     payloads = ["small", "x" * 100 * KB, noise(100 * KB), "y" * 100 * KB, "z" * 100 * KB]
     app.invoke_many("job", payloads, queue="q", meta={"tenant": 1})
     claims = claim(pool, puppeteer.claimant._replace(queues=["q"]), 1, ["job"], 10)
-    assert [each.payload for each in claims] == ['"small"', None, None, None, None]
+    assert [each.payload for each in claims] == ['"small"', *[DEFERRED] * 4]
 
     loaded = loading.load(pool, claims[1:], budget=150 * KB)
     assert [each.claim.payload[1:-1] for each in loaded] == payloads[1:3]
