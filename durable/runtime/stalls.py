@@ -10,7 +10,6 @@ from traceback import walk_tb
 from uuid import UUID
 
 from durable.db.pool import Pool
-from durable.runtime.crew import Outage
 from durable.runtime.heartbeat import Heartbeat
 from durable.runtime.threads import Handlers, Job
 from durable.services import supervising
@@ -38,7 +37,6 @@ class StallWatch:
         self._closed = threading.Event()
 
     def run(self) -> None:
-        outage = Outage("reporting stuck threads")
         while not self._closed.wait(STUCK_AFTER / _LOOKS):
             places = _places(self._stuck_jobs())
             if places and not self.is_stuck:
@@ -48,16 +46,18 @@ class StallWatch:
                 log.info("the worker is no longer stuck")
             self.is_stuck = bool(places)
             if places or self._is_published:
-                try:
-                    with self._pool.statement() as conn:
-                        supervising.report_stuck(conn, self._worker_id, places)
-                    self._is_published = self.is_stuck
-                    outage.over()
-                except Exception as error:
-                    outage.pause_after(error)
+                self._publish(places)
 
     def close(self) -> None:
         self._closed.set()
+
+    def _publish(self, places: list[str]) -> None:
+        try:
+            with self._pool.statement() as conn:
+                supervising.report_stuck(conn, self._worker_id, places)
+            self._is_published = bool(places)
+        except Exception as error:  # the log has it, and the next look tries again
+            log.debug("the stuck threads could not be recorded: %r", error)
 
     def _stuck_jobs(self) -> list[Job]:
         """None of them, unless they hold every thread."""

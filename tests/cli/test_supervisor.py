@@ -279,6 +279,11 @@ def test_the_supervisor_imports_neither_the_app_nor_the_engine(app, project, spa
     assert handle.result(0) != script.process.pid
 
 
+def test_a_worker_that_dies_on_import_ends_the_command(cli, project):
+    project("fatal", "import os; os.kill(os.getpid(), 9)")
+    assert "ended by signal 9 before it could start" in cli("worker", "fatal", code=1).stderr
+
+
 def test_limits_that_cannot_work_are_refused(cli):
     for args, advice in [
         (["--max-memory", "500"], "like 500MB"),

@@ -174,15 +174,15 @@ class Supervisor:
 
     def _follow_up(self, slot: _Slot, child: Child, code: int, message: str | None) -> None:
         plan = self._plan
+        how = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
         awaits_a_fix = plan.reload and not child.is_loaded and (self._has_started or code == 1)
         if not awaits_a_fix and (
             not self._has_started or (plan.drain and (child.farewell or not child.is_loaded))
         ):
-            self._code = code if child.farewell else max(code, Exit.REFUSED)
-            self._message = message
+            unexplained = max(code, Exit.REFUSED), f"the worker {how} before it could start"
+            self._code, self._message = child.farewell or unexplained
             self._stop()
             return
-        how = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
         if message:
             how += f" ({message})"
         if awaits_a_fix:
