@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from durable.db.lease import Lease
     from durable.models import Status
     from durable.runtime.batches import BatchContext
+    from durable.runtime.checking import Problem
     from durable.runtime.context import Context, DeadLetter
     from durable.runtime.handle import Handle
     from durable.runtime.waits import EventSubscription, Winner
@@ -50,6 +51,7 @@ _HOMES = {
     "Handle": "runtime.handle",
     "Invocation": "services",
     "Lease": "db.lease",
+    "Problem": "runtime.checking",
     "QueueStats": "services",
     "Retry": "tasks",
     "Status": "models",
@@ -83,6 +85,7 @@ __all__ = [
     "LeaseTimeout",
     "NotRetryable",
     "PermanentError",
+    "Problem",
     "QueueNotEmpty",
     "QueueStats",
     "Retry",

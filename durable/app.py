@@ -17,6 +17,7 @@ from durable.runtime import handle, unkeyed
 from durable.runtime.application import Middleware
 from durable.runtime.batches import BatchContext
 from durable.runtime.calling import Caller
+from durable.runtime.checking import Check, Problem
 from durable.runtime.context import Context
 from durable.runtime.handle import Handle
 from durable.services import emitting, queueing
@@ -293,6 +294,14 @@ class Durable(Caller):
     def queue_stats(self, *, session: SessionLike | None = None) -> dict[str | None, QueueStats]:
         with self._connection(session) as conn:
             return services.queue_stats(conn)
+
+    def check(self, *, task: TaskRef | None = None, sample: int | None = None) -> list[Problem]:
+        """Replay the open executions against this code, and say which would be blocked or stranded.
+
+        It calls no step's function and writes nothing. The list is empty if all is well. `task`
+        keeps to one task's executions, and `sample` to that many, picked at random.
+        """
+        return Check(self, [] if task is None else [task_name(task)], sample).run()
 
     def lease(self, name: str, *, ttl: Duration = "30s") -> Lease:
         """For a `with` block, which raises LeaseHeld if another holds this name."""

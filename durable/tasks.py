@@ -82,6 +82,7 @@ class TaskOptions(CommonOptions, total=False):
     concurrency: int | None
     group_concurrency: int | None
     rate_limit: tuple[int, Duration] | None
+    strict_replay: bool
 
 
 class Aftercare(NamedTuple):
@@ -124,6 +125,7 @@ class Task(Generic[P, R]):
     limits: Limits = field(repr=False)
     cron: Cron | None = field(repr=False)
     trigger: matching.Pattern | None = field(repr=False)
+    strict_replay: bool = field(repr=False)
 
     # Codecs are built on first use, when forward references can be resolved.
     @cached_property
@@ -212,6 +214,8 @@ def declare(
         if cron is None
         else Cron.parse(cron, timezone, options.get("catch_up", "latest")),
         trigger=None if event is None else matching.pattern(event, options.get("match")),
+        # What a batch sleeps for may depend on who else is in it.
+        strict_replay=options.get("strict_replay") is not False and not batching,
     )
     if task.cron and not task.payload_is_optional:
         raise ConfigurationError(

@@ -40,6 +40,8 @@ def _new_columns() -> list[sa.Column]:
         sa.Column("last_try", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Column("cancelled_children", ARRAY(sa.Uuid)),
         sa.Column("last_error", sa.Text),
+        sa.Column("backoff_key", sa.Text(collation="C")),
+        sa.Column("blocked_by", sa.Text),
     ]
 
 
@@ -48,6 +50,10 @@ def upgrade(op: Operations, schema: str) -> None:
         op.add_column("executions", column, schema=schema)
     op.alter_column("executions", "obstacle", new_column_name="blocked_reason", schema=schema)
     op.execute(f'ALTER INDEX "{schema}".executions_obstructed RENAME TO executions_blocked')
+    # Steps could come in any order, so none of those stored so far has to be reached.
+    binding = sa.Column("binding", sa.Boolean, nullable=False, server_default=sa.false())
+    op.add_column("steps", binding, schema=schema)
+    op.alter_column("steps", "binding", server_default=sa.true(), schema=schema)
     op.drop_constraint("only_success_is_compensated", "steps", schema=schema)
     for name, (table, _, condition) in CHECKS.items():
         op.drop_constraint(name, table, schema=schema)
@@ -85,6 +91,7 @@ def downgrade(op: Operations, schema: str) -> None:
             f"{in_need} open executions hold a step in doubt or a typed value, which revision 0002 "
             "may replay wrongly. Let them end or cancel them first."
         )
+    op.drop_column("steps", "binding", schema=schema)
     op.execute(f"""DELETE FROM "{schema}".steps WHERE status = 'started'""")
     op.execute(f'UPDATE "{schema}".steps SET compensate = NULL WHERE {is_unresolved}')
     for name, (table, condition, _) in CHECKS.items():

@@ -5,7 +5,17 @@ So that `--help` is quick, its modules import SQLAlchemy, rich and Alembic only 
 
 import click
 
-from durable.cli import demo, looking, overview, serving, starting, steering, upkeep, working
+from durable.cli import (
+    checking,
+    demo,
+    looking,
+    overview,
+    serving,
+    starting,
+    steering,
+    upkeep,
+    working,
+)
 from durable.cli.apps import Host, database_options
 from durable.cli.failing import Group
 
@@ -16,7 +26,7 @@ __all__ = ["Host", "main"]
     "durable",
     cls=Group,
     commands=[
-        *(working.worker, upkeep.migrate, upkeep.prune),
+        *(working.worker, checking.check, upkeep.migrate, upkeep.prune),
         *(looking.list_, looking.show, looking.explain),
         *(starting.invoke, starting.emit, steering.cancel, steering.retry),
         *(overview.queues, overview.workers, overview.schedules),

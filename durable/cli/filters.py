@@ -19,6 +19,7 @@ _time_option = partial(click.option, type=moment_or_age, metavar="WHEN")
 meta_option = partial(click.option, "-m", "--meta", type=field, multiple=True, metavar="KEY=VALUE")
 _OPTIONS = (
     click.option("-s", "--status", multiple=True, metavar="NAME", help="Repeat it, or use commas."),
+    click.option("--blocked", is_flag=True, help="Only those that the deployed code cannot run."),
     click.option("-t", "--task", metavar="NAME"),
     click.option("-q", "--queue", metavar="NAME"),
     click.option("--dedupe-key", metavar="KEY"),
@@ -37,7 +38,9 @@ def filter_options(command: F) -> F:
 
 def filters_from(options: dict[str, Any], now: datetime) -> "Filters":
     """Those of `filter_options` that were given."""
-    filters: Any = {name: value for name, value in options.items() if value not in (None, ())}
+    filters: Any = {
+        name: value for name, value in options.items() if value not in (None, (), False)
+    }
     if "status" in filters:
         filters["status"] = listed(filters["status"])
     if "meta" in filters:

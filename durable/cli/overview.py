@@ -26,12 +26,24 @@ def queues(as_json: bool) -> None:
         (
             terminal.text("(unknown task)", "dim") if queue.name is None else queue.name,
             terminal.state("paused" if queue.paused else "open"),
-            *(f"{n:,}" for n in (queue.ready, queue.delayed, queue.running, queue.waiting)),
+            *(
+                f"{n:,}"
+                for n in (queue.ready, queue.delayed, queue.blocked, queue.running, queue.waiting)
+            ),
             None if queue.oldest_wait is None else roughly(queue.oldest_wait),
         )
         for queue in stats
     ]
-    headers = ("queue", "status", "ready", "delayed", "running", "waiting", "oldest wait")
+    headers = (
+        "queue",
+        "status",
+        "ready",
+        "delayed",
+        "blocked",
+        "running",
+        "waiting",
+        "oldest wait",
+    )
     terminal.report(as_json, map(asdict, stats), headers, rows, "There are no queues yet.")
 
 

@@ -91,6 +91,9 @@ def retry(from_step: str | None, **options: Any) -> None:
 
     Given ids, it acts at once. Given keys, meta values or filters, it counts the failed
     executions that match and asks first. For cancelled ones, add --status cancelled.
+
+    For blocked ones, add --blocked. One that has diverged from its history then runs the new
+    steps that it was blocked at.
     """
     from durable.cli import terminal
 
@@ -158,6 +161,8 @@ def _choose(
             if not find_executions(conn, text, 1, brief=True):
                 raise no_match(text)
 
+        if filters.get("blocked"):
+            verb = verb._replace(suits=("pending",), by_default=("pending",))
         statuses = [parse_status(each) for each in filters.get("status") or verb.by_default]
         if unsuited := set(statuses) - set(verb.suits):
             raise Failure(

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ _STYLES = {
     "failed": "red",
     "cancelled": "magenta",
     "timed_out": "red",
+    "blocked": "red",
     "paused": "yellow",
     "alive": "green",
     "dead": "red",
@@ -33,7 +35,7 @@ _STYLES = {
 _UNWRAPPED = 10_000  # the width of a pipe, where a wrapped row would defeat grep
 _SUMMARY = (
     *("id", "task", "queue", "status", "priority", "group", "dedupe_key", "meta"),
-    *("parent_id", "role", "attempts", "step_key", "error"),
+    *("parent_id", "role", "attempts", "step_key", "error", "blocked_reason"),
     *("created_at", "run_at", "started_at", "ended_at"),
 )
 
@@ -104,7 +106,13 @@ def summary(execution: Execution) -> dict[str, Any]:
 
 def executions_table(executions: Iterable[Execution], now: datetime) -> Table:
     rows = (
-        (each.id, each.task, state(each.status), relative(each.created_at, now), _about(each))
+        (
+            each.id,
+            each.task,
+            state("blocked" if each.is_blocked else each.status),
+            relative(each.created_at, now),
+            _about(each),
+        )
         for each in executions
     )
     return table(("id", "task", "status", "created", "about"), rows)
@@ -127,15 +135,18 @@ def confirm(question: str) -> None:
     raise Failure("nothing was changed. To go ahead unasked, pass --yes", Exit.REFUSED)
 
 
+@contextmanager
+def progress(doing: str, total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
+    """A progress bar. Call what it gives with how many are done."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console(err=True), disable=not shown) as bars:
+        bar = bars.add_task(doing, total=total)
+        yield lambda done: bars.update(bar, completed=done)
+
+
 def in_batches(doing: str, items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     """With a progress bar, if there is more than one."""
-    with Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console(err=True),
-        disable=len(items) <= size,
-    ) as progress:
-        bar = progress.add_task(doing, total=len(items))
+    with progress(doing, len(items), shown=len(items) > size) as reach:
         for start in range(0, len(items), size):
             yield (batch := items[start : start + size])
-            progress.advance(bar, len(batch))
+            reach(start + len(batch))

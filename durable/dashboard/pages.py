@@ -71,9 +71,13 @@ class Pages:
             for name in ("q", "status", "task", "queue", "parent")
             if (text := request.args.get(name, "").strip())
         }
-        if "status" in asked:
+        if is_blocked := asked.get("status", "").lower() == "blocked":
+            asked["status"] = "blocked"
+        elif "status" in asked:
             asked["status"] = parse_status(asked["status"]).value
         filters = cast(Filters, {name: asked[name] for name in asked.keys() - {"q"}})
+        if is_blocked:
+            filters |= {"status": None, "blocked": True}
         after = request.args.get("after") or None
         with self._reading() as conn:
             found = inspecting.find_executions(
@@ -85,7 +89,7 @@ class Pages:
             executions=found[:PAGE_SIZE],
             has_more=len(found) > PAGE_SIZE,
             asked=asked,
-            choices={"status": list(Status), "task": tasks, "queue": queues},
+            choices={"status": [*Status, "blocked"], "task": tasks, "queue": queues},
         )
 
     def execution(self, ref: str) -> str:

@@ -176,7 +176,7 @@ def _outcome_name(run: Run, outcome: Outcome) -> str | None:
 def _observe_backlog(meter: metrics.Meter, app: Durable) -> None:
     def sizes(_: CallbackOptions) -> Iterator[Observation]:
         for name, queue in app.queue_stats().items():
-            for state in ("ready", "delayed", "running", "waiting"):
+            for state in ("ready", "delayed", "blocked", "running", "waiting"):
                 labels = {"durable.queue": name or "", "durable.state": state}
                 yield Observation(getattr(queue, state), labels)
 

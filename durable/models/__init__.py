@@ -5,6 +5,7 @@ from durable.models.event import Bookmark, Event, EventTerm, Firing, Receipt, Tr
 from durable.models.execution import (
     ENDED,
     OPEN,
+    BlockedBy,
     Cause,
     Execution,
     Role,
@@ -26,6 +27,7 @@ __all__ = [
     "SCHEMA",
     "Base",
     "Bookmark",
+    "BlockedBy",
     "Cause",
     "Event",
     "EventRetention",

@@ -48,6 +48,12 @@ class Cause(StrEnum):
     REPLACED = "replaced"  # it ended otherwise, and another has since taken over its work
 
 
+class BlockedBy(StrEnum):
+    DIVERGENCE = "divergence"  # the code starts new work before the last stored step
+    UNREADABLE = "unreadable"
+    MISUSE = "misuse"
+
+
 class StepStatus(StrEnum):
     STARTED = "started"  # its function may have been called, and its outcome is not known
     WAITING = "waiting"
@@ -72,6 +78,7 @@ class StepKind(StrEnum):
     SUBSCRIBE = "subscribe"
     EMIT = "emit"
     CANCEL = "cancel"
+    PATCHED = "patched"
 
 
 def is_set(name: str) -> sa.ColumnElement[bool]:
@@ -135,8 +142,10 @@ class Execution(Base):
     losses: Mapped[int] = mapped_column(server_default="0")  # workers lost in a row
     reruns: Mapped[int] = mapped_column(server_default="0")  # transactions lost in a row
     step_key: Mapped[str | None] = mapped_column(Name)  # where it waits, backs off or failed
+    backoff_key: Mapped[str | None] = mapped_column(Name)  # the step that `attempts` were spent on
     awaiting: Mapped[int | None]  # outcomes that the wait at step_key still needs
     blocked_reason: Mapped[str | None]  # why the deployed code cannot go on with it
+    blocked_by: Mapped[BlockedBy | None] = mapped_column(TextEnum(BlockedBy))
 
     parent_id: Mapped[UUID | None]
     role: Mapped[Role | None] = mapped_column(TextEnum(Role))
@@ -232,6 +241,11 @@ class Execution(Base):
         Index("executions_meta", "meta", postgresql_using="gin", postgresql_where=is_set("meta")),
     )
 
+    @property
+    def is_blocked(self) -> bool:
+        """It waits for code that suits it. `blocked_reason` says what is wrong."""
+        return self.status == Status.PENDING and self.blocked_reason is not None
+
     def __repr__(self) -> str:
         return f"<Execution {self.id} {self.task!r} {self.status}>"
 
@@ -259,6 +273,8 @@ class Step(Base):
     status: Mapped[StepStatus] = mapped_column(TextEnum(StepStatus))
     # Of a wait: the "execution" and "task" that it concerns, and the winning "branch".
     detail: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
+    # A run may start new work only once it has reached the last step that is binding.
+    binding: Mapped[bool] = mapped_column(server_default=sa.true())
 
     execution: Mapped[Execution] = relationship(back_populates="steps")
 

@@ -37,6 +37,7 @@ class Application:
         self.step_wrappers: list[StepWrapper] = []  # around running a step and saving it
         self.call_wrappers: list[StepWrapper] = []  # around a plain step's function alone
         self.keyed_call_checks: list[Callable[[Run, str], None]] = [unkeyed.store]  # may refuse
+        self.keyed_call_observers: list[Callable[[Run], None]] = []  # after one has returned
         self.outcome_observers: list[OutcomeObserver] = []  # told of each run; must not raise
         self.thread_cleanups: list[Callable[[], object]] = []  # a handler thread's last acts
         self.trace_carrier: Callable[[], dict[str, str]] | None = None  # stored as origin["trace"]

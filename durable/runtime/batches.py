@@ -21,7 +21,7 @@ from durable.values.durations import Duration
 class _Lead(Run):
     """Stands for the whole batch, which has no steps of its own."""
 
-    def begin(self, key: str, kind: Any) -> None:
+    def enter(self, key: str, kind: Any) -> None:
         raise UsageError(
             f"a batch task cannot call ctx.{kind}, as its members are not always retried "
             "together: of the keyed calls it has only sleep and sleep_until"

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from durable.errors import CODE_FAULTS
 from durable.models import StepKind
-from durable.runtime import effects, stepping, transactions, waits
+from durable.runtime import effects, patching, stepping, transactions, waits
 from durable.runtime.handle import Handle
 from durable.runtime.run import Interrupt, Run
 from durable.runtime.waits import EventSubscription, Winner
@@ -47,12 +47,15 @@ def keyed(method: F) -> F:
     @wraps(method)
     def call(self: "Context", /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return method(self, *args, **kwargs)
+            result = method(self, *args, **kwargs)
         except (*CODE_FAULTS, TypeError) as error:
             if self._run.has_stored(error):
                 raise
             self._run.note_misuse(error)
             raise Interrupt from error
+        for observe in self._run.store.app.keyed_call_observers:
+            observe(self._run)
+        return result
 
     return cast(F, call)
 
@@ -150,6 +153,16 @@ class Context:
         call = stepping.Call(key, fn, args, returns, retry, compensate)
         result: R = stepping.step(self, call, transactions.transactional)
         return result
+
+    @keyed
+    def patched(self, name: str, *, or_stored: str | None = None) -> bool:
+        """Guard a change to a workflow that has executions in flight.
+
+        It is False wherever this execution had already passed, True where it had not, and the same
+        on every replay. One name may be used many times, as in a loop. With `or_stored`, it is also
+        True if the step of that key is stored, which suits a step that once shipped unguarded.
+        """
+        return patching.patched(self._run, name, or_stored)
 
     @keyed
     def sleep(self, key: str, duration: Duration) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from durable.errors import CODE_FAULTS, ON_MISUSE, InvalidValue, PermanentError
-from durable.models import Status
+from durable.models import BlockedBy, Status
 from durable.runtime.context import Context
 from durable.runtime.run import BLOCKED_DELAY, CURRENT_RUN, Interrupt, Run
 from durable.services import settling
@@ -24,17 +24,19 @@ _MISUSED_STEP_DELAY = 86_400.0
 
 def execute(run: Run) -> Outcome:
     """Call it in a fresh `contextvars.Context`, so that nothing leaks from run to run."""
-    enter(run)
-    ctx, task = Context(run), run.task
     try:
-        arguments = read_payload(run)
-        if run.store.app.middlewares:
-            result = through_middleware(ctx, partial(task.handler, ctx, *arguments))
-        else:
-            result = task.handler(ctx, *arguments)
+        result = call_handler(run)
     except BaseException as error:
         return failed(run, error)
     return completed(run, result)
+
+
+def call_handler(run: Run) -> Any:
+    enter(run)
+    ctx, handler, arguments = Context(run), run.task.handler, read_payload(run)
+    if run.store.app.middlewares:
+        return through_middleware(ctx, partial(handler, ctx, *arguments))
+    return handler(ctx, *arguments)
 
 
 def enter(run: Run) -> None:
@@ -60,7 +62,7 @@ def read_payload(run: Run) -> tuple[Any, ...]:
             text, value = codec.accept(stored, f'the payload of "{task.name}"')
     except InvalidValue as error:
         # It suited some code once, so the fault is the deploy's and not the caller's.
-        if claim.payload_checked or run.steps:
+        if claim.payload_checked or run.has_begun:
             run.unreadable(f"the payload {error}" if claim.payload_checked else str(error))
         raise PermanentError(str(error)) from None
     if text != stored:
@@ -107,7 +109,7 @@ def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
     assert run.outcome is not None
     fields = getattr(run.outcome, "fields", {})
     if "blocked_reason" in fields:
-        _report(run, logging.WARNING, None, "is blocked: %r", fields["blocked_reason"])
+        _report_block(run, None, fields["blocked_reason"])
     elif "error" in fields:
         message = "failed in step %r, and is tried again in %.1f s"
         _report(run, logging.WARNING, cause, message, fields["step_key"], fields["delay"])
@@ -119,12 +121,18 @@ def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
 
 def _misused(run: Run, error: Exception) -> Outcome:
     """A fault in the code is not a failure of the work, so what has begun waits for a deploy."""
-    if not run.steps and not _is_compensation(run):
+    if not run.has_begun and not _is_compensation(run):
         return _failed_for_good(run, error)
     where = f' in step "{run.misused_step}"' if run.misused_step else ""
     reason = storable_text(f"the deployed code has a mistake{where}: {describe(error).error}")
-    _report(run, logging.ERROR, error, "is blocked: %r", reason)
-    return run.released(settling.blocked(_MISUSED_STEP_DELAY if where else BLOCKED_DELAY, reason))
+    _report_block(run, error, reason)
+    delay = _MISUSED_STEP_DELAY if where else BLOCKED_DELAY
+    return run.released(settling.blocked(delay, reason, BlockedBy.MISUSE))
+
+
+def _report_block(run: Run, error: Exception | None, reason: str) -> None:
+    level = logging.DEBUG if run.claim.blocked_reason else logging.ERROR
+    _report(run, level, error, "is blocked: %r", reason)
 
 
 def _failed_for_good(run: Run, error: BaseException) -> Ending:

@@ -16,6 +16,7 @@ from durable.errors import (
 from durable.models import OPEN, Status
 from durable.runtime.application import Application
 from durable.runtime.run import CURRENT_RUN
+from durable.services.explaining import why_blocked
 from durable.services.reading import read_outcome
 from durable.services.sql import Row
 from durable.tasks import TaskRef
@@ -77,9 +78,10 @@ def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration
             "recorded: use ctx.wait_for_result(key, handle)"
         )
     row = _await_end(app, execution_id, float("inf") if limit is None else limit.total_seconds())
-    if row is None:
+    if row is None or row.status in OPEN:
         assert limit is not None
-        raise WaitTimeout(f"execution {execution_id} did not end within {spell(limit)}")
+        why = _why_blocked(app, execution_id) if row else ""
+        raise WaitTimeout(f"execution {execution_id} did not end within {spell(limit)}{why}")
     if row.status != Status.COMPLETED:
         raise unsuccessful(execution_id, row.status, json.loads(row.value or '""'))
     try:
@@ -90,10 +92,11 @@ def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration
 
 
 def _await_end(app: Application, execution_id: UUID, seconds: float) -> Row | None:
+    """The last look at it, or None if that got no answer."""
     began = time.monotonic()
     app.database.checked_pool(Bounds(_LONGEST_LOOK))
     while True:
-        left = seconds - (time.monotonic() - began)
+        row, left = None, seconds - (time.monotonic() - began)
         look = min(max(left, _SHORTEST_LOOK), _LONGEST_LOOK)
         try:
             with app.database.pool.transaction(Bounds(look, connect=max(look, 1))) as conn:
@@ -105,5 +108,16 @@ def _await_end(app: Application, execution_id: UUID, seconds: float) -> Row | No
                 raise
         waited = time.monotonic() - began
         if waited >= seconds:
-            return None
+            return row
         time.sleep(min(max(waited / 10, 0.003), 0.1, seconds - waited))
+
+
+def _why_blocked(app: Application, execution_id: UUID) -> str:
+    try:
+        with app.database.pool.transaction(Bounds(1, connect=1)) as conn:
+            why = why_blocked(conn, execution_id)
+    except Exception as error:
+        if not is_transient(error):
+            raise
+        why = None
+    return f". {why}" if why else ""

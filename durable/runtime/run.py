@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import sqlalchemy as sa
 
 from durable.errors import InvalidValue, UsageError
-from durable.models import Status, StepKind, StepStatus
+from durable.models import BlockedBy, Status, StepKind, StepStatus
+from durable.runtime.history import History
 from durable.services import amending, settling
 from durable.services.claiming import Claim
 from durable.services.ending import Ending
@@ -23,6 +24,7 @@ from durable.values.codec import Codec, Stored
 if TYPE_CHECKING:
     from durable.runtime.store import Store
 
+UNDECIDED = (StepStatus.STARTED, StepStatus.WAITING)
 MAX_STEPS = 100_000
 BLOCKED_DELAY = 60.0  # a worker that starts meanwhile tries at once
 _FRESH = 0.001  # seconds for which the database's last answer still allows a step to start
@@ -50,6 +52,9 @@ class Run:
     proved_under: int | None = None  # the lease's token when the claim was last checked
     last_unsuccessful: str | None = None  # the latest step, if it failed or timed out
     spent_attempts = 0  # on the step whose failure was stored last
+    history: History | None = None
+    position_reached = -1  # of the step that was begun last
+    is_dry = False  # it only checks that the code can replay, and writes nothing
     _position = -1
     _event: threading.Event | None = None
 
@@ -59,42 +64,60 @@ class Run:
         self.store, self.task, self.claim, self.steps = store, task, claim, steps
         self.attempts, self.reruns, self.now = claim.attempts, claim.reruns, claim.now
         self.used: set[str] = set()
+        self.patches: dict[str, list[bool]] = {}  # the answers so far, by name
+        if steps or claim.backoff_key:
+            self.history = History(steps, claim.backoff_key, self.used)
         self.stored_failures: list[tuple[BaseException, str]] = []
 
     def begin(self, key: str, kind: StepKind) -> StoredStep | None:
         """Open a keyed call, and return what an earlier run stored for it."""
+        stored = self.enter(names.name(key, "a step's key"), kind)
+        self.last_unsuccessful = None
+        if stored is None or stored.status in UNDECIDED:
+            self.admit(key, stored)
+        self.position_reached = self.next_position() if stored is None else stored.position
+        return stored
+
+    def enter(self, key: str, kind: StepKind) -> StoredStep | None:
         self.check()
         if self.current_step is not None:
             raise UsageError(
                 f'ctx.{kind}("{key}") was called inside step "{self.current_step}", which a '
                 "replay skips: move the call out into the handler"
             )
-        if names.name(key, "a step's key") in self.used:
+        if key in self.used:
             raise UsageError(
                 f'the key "{key}" is used twice in one run: give each call its own, such as '
                 f'f"{key}-{{index}}" in a loop'
             )
         self.used.add(key)
-        self.last_unsuccessful = None
         for check in self.store.app.keyed_call_checks:
             check(self, key)
         self.store_payload()
-        stored = self.steps.get(key)
-        if self.claim.last_try and (stored is None or stored.status == StepStatus.WAITING):
-            self.interrupt(settling.as_flagged(self._release(settling.INTERRUPTED)))
-        if stored is None:
+        if (stored := self.steps.get(key)) is None:
             if len(self.steps) >= MAX_STEPS:
                 raise UsageError(
                     f"an execution holds at most {MAX_STEPS:,} steps: hand the rest to a child"
                 )
-            self.yield_to_shutdown()
         elif stored.kind != kind:
             self.unreadable(
                 f'step "{key}" was stored by ctx.{stored.kind}, and is now a ctx.{kind}'
             )
-        elif stored.status == StepStatus.STARTED:
-            self.yield_to_shutdown()
         return stored
+
+    def admit(self, key: str, stored: StoredStep | None) -> None:
+        """Interrupt the handler unless this call, which has no outcome yet, may go ahead."""
+        is_waiting = stored is not None and stored.status == StepStatus.WAITING
+        if self.claim.last_try and (stored is None or is_waiting):
+            self.interrupt(settling.as_flagged(self._release(settling.INTERRUPTED)))
+        if stored is None and (history := self.history):
+            if self.task.strict_replay and history.has_diverged:
+                self.block(BlockedBy.DIVERGENCE, history.divergence(key))
+            if stale := history.passed_over_answers():
+                self.amend(lambda conn, claim: amending.forget(conn, claim, stale))
+                self.steps = {key: step for key, step in self.steps.items() if key not in stale}
+        if not is_waiting:
+            self.yield_to_shutdown()
 
     def check(self) -> None:
         """Interrupt the handler if we already know that it may not go on."""
@@ -153,7 +176,7 @@ class Run:
         return self._position
 
     def new_step(self, key: str, kind: StepKind, **fields: Any) -> StepWrite:
-        fields.update(key=key, kind=kind.value, position=self.next_position())
+        fields.update(key=key, kind=kind.value, position=self.position_reached)
         return self.write(fields)
 
     def write(self, fields: dict[str, Any] | None = None) -> StepWrite:
@@ -175,7 +198,7 @@ class Run:
 
     def note_step(self, key: str, step: StoredStep) -> None:
         self.steps[key] = step
-        if step.status != StepStatus.STARTED:
+        if step.status != StepStatus.STARTED and step.kind != StepKind.PATCHED:
             self.attempts, self.reruns, self.last_stored = 0, 0, key
 
     def load(self, key: str, codec: Codec, step: StoredStep) -> Any:
@@ -205,6 +228,10 @@ class Run:
             self.stop(gone=True)
             self.check()
 
+    @property
+    def has_begun(self) -> bool:
+        return any(step.kind != StepKind.PATCHED for step in self.steps.values())
+
     def note_misuse(self, error: Exception) -> None:
         if self.misuse is None:
             self.misuse, self.misused_step = error, self.current_step
@@ -220,8 +247,10 @@ class Run:
 
     def unreadable(self, why: str) -> NoReturn:
         """The deployed code does not suit what is stored. That spends no attempt."""
-        reason = names.storable_text(f"the deployed code cannot read it: {why}")
-        self.release(settling.blocked(BLOCKED_DELAY, reason))
+        self.block(BlockedBy.UNREADABLE, f"the deployed code cannot read it: {why}")
+
+    def block(self, cause: BlockedBy, reason: str) -> NoReturn:
+        self.release(settling.blocked(BLOCKED_DELAY, names.storable_text(reason), cause))
 
     def release(self, fields: dict[str, Any], write: StepWrite | None = None) -> NoReturn:
         self.interrupt(self.released(fields, write))

@@ -256,8 +256,7 @@ def _decided(
 ) -> StoredStep:
     if stored is not None and stored.status != StepStatus.WAITING:
         return stored
-    position = run.next_position() if stored is None else stored.position
-    claim = run.claim
+    claim, position = run.claim, run.position_reached
     wait = Wait(claim.id, claim.token, key, position, kind, seconds(limit), branches)
     return _await(run, wait._replace(after=run.last_stored))
 

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from durable.models import StepStatus
 from durable.services.fencing import Verdict
 from durable.services.recording import StepWrite, hold
-from durable.services.sql import as_json, executions, inline, parameter, steps
+from durable.services.sql import among_names, as_json, executions, inline, parameter, steps
 
 _id, _value = parameter("id", sa.Uuid), as_json(parameter("value"))
 _this_step = (steps.c.execution_id == _id) & (steps.c.key == parameter("key"))
@@ -19,6 +19,7 @@ _REVISE_RESULT = (
     .where(_this_step)
     .values(result=_value, detail=parameter("detail", steps.c.detail.type))
 )
+_FORGET = sa.delete(steps).where(steps.c.execution_id == _id, among_names(steps.c.key, "keys"))
 _UNMARK = sa.delete(steps).where(_this_step, steps.c.status == inline(StepStatus.STARTED))
 
 
@@ -36,6 +37,10 @@ def revise_result(
 def unmark(conn: sa.Connection, claim: StepWrite, key: str) -> Verdict:
     """Take back a start mark, as the step is known to have had no effect."""
     return _amend(conn, claim, _UNMARK, p_key=key)
+
+
+def forget(conn: sa.Connection, claim: StepWrite, keys: list[str]) -> Verdict:
+    return _amend(conn, claim, _FORGET, p_keys=keys)
 
 
 def _amend(

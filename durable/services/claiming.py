@@ -55,6 +55,8 @@ class Claim(NamedTuple):
     losses: int
     reruns: int
     last_try: bool
+    backoff_key: str | None
+    blocked_reason: str | None  # of its last run
     due_at: datetime
     now: datetime
 
@@ -167,11 +169,12 @@ def _claim() -> Query:
     picked = stage(sa.select(both.subquery()), "picked")
     is_whole = _is_light(_e.payload) & _is_light(_e.meta)
     counters = ("runs", "attempts", "losses", "reruns")
+    last_run = ("last_try", "backoff_key", "blocked_reason")
     carried = {
         "payload": sa.case((is_whole, as_text(_e.payload)), else_=inline(DEFERRED)),
         "payload_checked": _e.payload_checked,
         "meta": sa.case((is_whole, _e.meta)),
-        **{name: _e[name] for name in ("origin", *counters, "last_try")},
+        **{name: _e[name] for name in ("origin", *counters, *last_run)},
     }
     claimed = (
         sa.update(executions)
@@ -184,7 +187,6 @@ def _claim() -> Query:
             runs=_e.runs + ONE,
             started_at=sa.func.coalesce(_e.started_at, NOW),
             awaiting=sa.null(),
-            blocked_reason=sa.null(),
         )
         .returning(*PLACE_COLUMNS, _e.task)
         .returning(*(value.label(name) for name, value in carried.items()))

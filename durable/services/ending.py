@@ -212,7 +212,15 @@ def _registered_aftercare(conn: sa.Connection, names: set[str]) -> dict[str, Aft
 
 def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
     cleared = (
-        *("worker_id", "claim_token", "stop_status", "awaiting", "blocked_reason", "step_key"),
+        *(
+            "worker_id",
+            "claim_token",
+            "stop_status",
+            "awaiting",
+            "blocked_reason",
+            "step_key",
+            "blocked_by",
+        ),
         *Failure._fields,
     )
     return (

@@ -126,7 +126,16 @@ def _lock_affected() -> Query:
 _LOCK_AFFECTED = _lock_affected()
 _LOCK_IDS = lock_free(sa.select(executions.c.id).where(among(executions.c.id)))
 _this = executions.c.id == parameter("id", sa.Uuid)
-_MORE = ("dedupe_key", "holds_key", "role", "step_key", "origin", "cancelled_children")
+_MORE = (
+    "dedupe_key",
+    "holds_key",
+    "role",
+    "step_key",
+    "origin",
+    "cancelled_children",
+    "blocked_reason",
+    "blocked_by",
+)
 _LOCK_ONE = lock_free(sa.select(*(executions.c[name] for name in (*_STATE, *_MORE)))).where(_this)
 _EXISTS = sa.select(found(sa.select(ONE).where(_this)))
 

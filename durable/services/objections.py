@@ -29,7 +29,7 @@ _took_effect_unstored = _s.detail[UNSTORABLE].astext.is_not(None)
 def to_reopening(conn: sa.Connection, row: Row, from_step: str | None = None) -> str | None:
     """What speaks against running this locked execution again."""
     if row.status not in UNSUCCESSFUL:
-        return f"it is {row.status}, and only a failed or cancelled one can be"
+        return f"it is {row.status}, and only a failed, cancelled or blocked one can be"
     if holder := _holder_of_its_key(conn, row):
         return f"it was superseded by execution {holder}, which holds its key. Retry that one"
     if row.stop_cause in (Cause.SUPERSEDE, Cause.REPLACED):

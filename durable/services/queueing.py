@@ -17,6 +17,7 @@ from durable.services.ending import end_or_raise
 from durable.services.joining import SessionLike, joined
 from durable.services.locking import lock_ids
 from durable.services.pruning import BATCH, Transactions, remove_if_due
+from durable.services.reading import IS_BLOCKED
 from durable.services.sql import (
     NOW,
     ONE,
@@ -48,10 +49,11 @@ class QueueStats:
     running: int = 0
     waiting: int = 0
     oldest_wait: timedelta | None = None  # for how long the oldest ready one has been due
+    blocked: int = 0  # pending until the deployed code suits them
 
     @property
     def pending(self) -> int:
-        return self.ready + self.delayed
+        return self.ready + self.delayed + self.blocked
 
 
 def pause_queue(session: SessionLike, name: str) -> None:
@@ -85,6 +87,9 @@ def _open_counts() -> sa.Executable:
 
 
 _OPEN_COUNTS = _open_counts()
+_BLOCKED_COUNTS = (
+    sa.select(_e.queue, _e.ready, sa.func.count()).where(IS_BLOCKED).group_by(_e.queue, _e.ready)
+)
 
 
 def queue_stats(session: SessionLike) -> dict[str | None, QueueStats]:
@@ -98,6 +103,10 @@ def queue_stats(session: SessionLike) -> dict[str | None, QueueStats]:
             fields[name][field] = fields[name].get(field, 0) + count
             if kind == "ready":
                 fields[name]["oldest_wait"] = oldest_wait
+        for name, is_ready, count in conn.execute(_BLOCKED_COUNTS):
+            counted_as = "ready" if is_ready else "delayed"
+            fields[name][counted_as] = max(fields[name].get(counted_as, 0) - count, 0)
+            fields[name]["blocked"] = fields[name].get("blocked", 0) + count
     in_order = sorted(fields, key=lambda name: name or "")
     return {name: QueueStats(name, **fields[name]) for name in in_order}
 

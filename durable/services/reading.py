@@ -23,6 +23,7 @@ from durable.services.sql import (
     Row,
     as_text,
     executions,
+    found,
     inline,
     parameter,
 )
@@ -41,9 +42,12 @@ _INDEXED_STATUSES = {
     Status.RUNNING: _e.worker_id.is_not(None),
     Status.WAITING: HAS_TIMER,
 }
+# The reason stays on the row while the execution is tried again.
+IS_BLOCKED = _e.blocked_reason.is_not(None) & (_e.status == inline(Status.PENDING))
 _OUTCOME = sa.select(_e.task, _e.status, as_text(outcome_of(executions)).label("value")).where(
     _e.id == parameter("id", sa.Uuid)
 )
+_ANY_IS_BLOCKED = sa.select(found(sa.select(ONE).where(IS_BLOCKED)))
 
 
 class Filters(TypedDict, total=False):
@@ -57,6 +61,7 @@ class Filters(TypedDict, total=False):
     meta: Mapping[str, Any] | None  # these fields have these values
     since: datetime | None  # created at or after
     until: datetime | None  # created before
+    blocked: bool | None
 
 
 @contextmanager
@@ -73,9 +78,9 @@ def get_execution(session: SessionLike, execution: ExecutionRef) -> Execution:
     """The execution, with its `steps` and `subscriptions`. Raises ExecutionNotFound."""
     execution_id = names.execution_id(execution)
     with reading(session) as reader:
-        if (found := reader.get(Execution, execution_id, options=_WITH_DETAILS)) is None:
+        if (stored := reader.get(Execution, execution_id, options=_WITH_DETAILS)) is None:
             raise ExecutionNotFound(execution_id)
-        return found
+        return stored
 
 
 def list_executions(
@@ -133,7 +138,7 @@ def _page_of_long_history(
 def _is_indexed(filters: Filters) -> bool:
     statuses = _statuses(filters)
     is_open = statuses is not None and statuses <= _INDEXED_STATUSES.keys()
-    lookups = ("search", "fields", "meta", "dedupe_key", "parent")
+    lookups = ("search", "fields", "meta", "dedupe_key", "parent", "blocked")
     return is_open or any(filters.get(name) for name in lookups)
 
 
@@ -163,6 +168,8 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
         where.append(_e.parent_id == names.execution_id(parent))
     if meta := names.meta(filters.get("meta")):
         where.append(_e.meta.contains(meta))
+    if (is_blocked := filters.get("blocked")) is not None:
+        where.append(IS_BLOCKED if is_blocked else ~IS_BLOCKED)
     if (since := filters.get("since")) is not None:
         where.append(_e.created_at >= moment(since, "since"))
     if (until := filters.get("until")) is not None:
@@ -186,3 +193,7 @@ def read_outcome(conn: sa.Connection, execution_id: UUID) -> Row:
     if (row := conn.execute(_OUTCOME, {"p_id": execution_id}).first()) is None:
         raise ExecutionNotFound(execution_id)
     return row
+
+
+def any_is_blocked(conn: sa.Connection) -> bool:
+    return bool(conn.scalar(_ANY_IS_BLOCKED))

@@ -41,6 +41,7 @@ class StoredStep(NamedTuple):
     result: str  # JSON text
     deadline: datetime | None = None
     detail: dict[str, Any] | None = None
+    binding: bool = True
 
 
 class StepWrite(NamedTuple):
@@ -85,6 +86,7 @@ def _save() -> Query:
     entangles = m.entangles.is_(True)
     status = sa.func.coalesce(m.status, inline(StepStatus.COMPLETED))
     is_mark = status == inline(StepStatus.STARTED)
+    is_progress = ~is_mark & (m.kind != inline(StepKind.PATCHED))
     # A step that was under way when a cancel came is still recorded.
     was_under_way = (m.verdict == inline(Verdict.STOPPED.value)) & ~entangles & ~is_mark
     accepted = m.locked & m.key.is_not(None) & (may_go_on(members) | was_under_way)
@@ -115,10 +117,11 @@ def _save() -> Query:
         sa.update(executions)
         .where(
             looked_up(executions.c.id, m.id),
-            entangles | (had_trouble & ~is_mark & ~m.row_last_try),
+            entangles | (had_trouble & is_progress & ~m.row_last_try),
             is_new,
         )
         .values(dict.fromkeys(counters, ZERO) | {"entangled": executions.c.entangled | entangles})
+        .values(backoff_key=sa.null())
         .cte("progressed")
     )
     return sa.select(m.n, m.verdict, entangles & is_new, NOW).add_cte(progressed)
@@ -162,7 +165,7 @@ _s = steps.c
 STEP_COLUMNS = (
     *(_s.position, _s.kind, _s.status),
     sa.func.coalesce(as_text(_s.result), inline("null")).label("result"),
-    *(_s.deadline, _s.detail),
+    *(_s.deadline, _s.detail, _s.binding),
 )
 _LOAD = sa.select(_s.execution_id, _s.key, *STEP_COLUMNS).where(among(_s.execution_id))
 _LOAD_ONE = sa.select(*STEP_COLUMNS).where(

@@ -8,7 +8,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
-from durable.models import Cause, Role, Status, StepKind, StepStatus
+from durable.models import BlockedBy, Cause, Role, Status, StepKind, StepStatus
 from durable.services import objections
 from durable.services.cancelling import cancellation
 from durable.services.contention import Busy, patiently
@@ -25,7 +25,7 @@ from durable.values.names import ExecutionRef
 _e, _s = executions.c, steps.c
 _CLEARED = (
     *("ended_at", "remove_at", "stop_cause", "step_key", "after_id", "cancelled_children"),
-    *("last_error", *Failure._fields),
+    *("last_error", "backoff_key", *Failure._fields),
 )
 
 
@@ -47,6 +47,8 @@ class _Retry:
         conn = self._conn
         if (root := lock_one(conn, self._root_id)) is None:
             raise ExecutionNotFound(self._root_id)
+        if root.blocked_reason and root.status == Status.PENDING:
+            return self._unblock(root, from_step)
         if objection := objections.to_reopening(conn, root, from_step):
             self._refuse(objection)
         if root.role == Role.LINKED:
@@ -57,6 +59,20 @@ class _Retry:
 
     def _refuse(self, why: str) -> NoReturn:
         raise NotRetryable(f"execution {self._root_id} cannot be retried: {why}")
+
+    def _unblock(self, row: Row, from_step: str | None) -> None:
+        """Try it again now. If it has diverged, this is the word that its new path may run."""
+        if from_step is not None:
+            self._refuse(
+                "it is blocked, and has not ended. Leave out from_step, or cancel it first"
+            )
+        this = sa.update(executions).where(_e.id == row.id)
+        if row.blocked_by == BlockedBy.DIVERGENCE:
+            _unbind(self._conn, row.id)
+            this = this.values(backoff_key=None)
+        self._conn.execute(
+            this.values(ready=True, run_at=NOW, blocked_reason=None, blocked_by=None)
+        )
 
     def _reopen(self, row: Row, from_step: str | None) -> list[Row]:
         """Reopen one locked execution, and return its children that are to follow."""
@@ -75,7 +91,10 @@ class _Retry:
             *conn.scalars(sa.select(_e.id).where(its_cascade)),
         }
         forgotten, replaced = [], set()
-        for step, is_asked in self._steps_to_forget(row, from_step):
+        if to_forget := self._steps_to_forget(row, from_step):
+            # Another outcome may lead another way, past none of the steps that followed.
+            _unbind(conn, row.id, _s.position > to_forget[0][0].position)
+        for step, is_asked in to_forget:
             if step.is_in_doubt:
                 _undecide(conn, row.id, step.key, StepStatus.STARTED)
             elif not is_asked and (child := self._child_to_await_again(step)):
@@ -102,10 +121,11 @@ class _Retry:
             _s.detail[UNSTORABLE].astext.is_(None),
         )
         stored = self._conn.execute(
-            sa.select(_s.key, _s.kind, _s.status, _s.detail, is_in_doubt.label("is_in_doubt"))
+            sa.select(_s.key, _s.kind, _s.status, _s.detail, _s.position)
+            .add_columns(is_in_doubt.label("is_in_doubt"))
             .add_columns(sa.case((names_others, as_text(_s.result))).label("others"))
             .where(_s.execution_id == row.id)
-            .order_by(_s.position)
+            .order_by(_s.position, _s.kind == StepKind.PATCHED)
         ).all()
         keys = [step.key for step in stored]
         if from_step is not None and from_step not in keys:
@@ -218,6 +238,12 @@ def _take_back_outcome(conn: sa.Connection, execution_id: UUID) -> None:
         raise Busy(f"execution {min(busy)}, which waits for it,")
     untold = sa.update(subscriptions).values(status=None, outcome=None, ended_at=None)
     conn.execute(untold.where(is_told))
+
+
+def _unbind(conn: sa.Connection, execution_id: UUID, *which: sa.ColumnElement[bool]) -> None:
+    conn.execute(
+        sa.update(steps).where(_s.execution_id == execution_id, *which).values(binding=False)
+    )
 
 
 def _undecide(conn: sa.Connection, execution_id: UUID, key: str, status: StepStatus) -> None:

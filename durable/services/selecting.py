@@ -17,7 +17,7 @@ from durable.services.ending import POLL, end
 from durable.services.fencing import Verdict
 from durable.services.locking import exists
 from durable.services.pruning import remove_if_due
-from durable.services.reading import Filters, conditions
+from durable.services.reading import IS_BLOCKED, Filters, conditions
 from durable.services.sql import (
     NOW,
     Row,
@@ -43,7 +43,13 @@ def by_id(conn: sa.Connection, text: str) -> UUID | None:
 
 def _matches(conn: sa.Connection, searches: Sequence[Filters]) -> dict[UUID, Row]:
     """Oldest first, which puts a parent before its children."""
-    columns = (_e.id, _e.parent_id, _e.role, _e.ended_at.is_(None).label("is_open"))
+    columns = (
+        _e.id,
+        _e.parent_id,
+        _e.role,
+        _e.ended_at.is_(None).label("is_open"),
+        IS_BLOCKED.label("is_blocked"),
+    )
     found = {
         row.id: row
         for filters in searches
@@ -75,7 +81,7 @@ def targets(conn: sa.Connection, searches: Sequence[Filters], *, compensations: 
     return [
         row.id
         for row in found.values()
-        if not (row.role == Role.LINKED and row.parent_id in found)
+        if not (row.role == Role.LINKED and row.parent_id in found and not row.is_blocked)
         and (compensations or row.role != Role.COMPENSATION)
     ]
 

@@ -6,7 +6,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Status, StepKind
+from durable.models import BlockedBy, Status, StepKind
 from durable.services.ending import Ending, complete_loners, end
 from durable.services.fencing import VERDICTS, Verdict, claims, fenced, has_its_steps, may_go_on
 from durable.services.recording import StepWrite, save_steps
@@ -50,8 +50,8 @@ def backing_off(delay: float, attempts: int, failure: Failure, key: str | None) 
     return retry | failure._asdict()
 
 
-def blocked(delay: float, reason: str) -> dict[str, Any]:
-    return {"delay": delay, "blocked_reason": reason, "resuming": True}
+def blocked(delay: float, reason: str, cause: BlockedBy | None = None) -> dict[str, Any]:
+    return {"delay": delay, "blocked_reason": reason, "blocked_by": cause, "resuming": True}
 
 
 def rerun(delay: float, failure: Failure, key: str) -> dict[str, Any]:
@@ -77,6 +77,7 @@ _releases = claims(
     error_type=sa.Text,
     traceback=sa.Text,
     blocked_reason=sa.Text,
+    blocked_by=sa.Text,
     resuming=sa.Boolean,
     unstarted=sa.Boolean,
     lost=sa.Boolean,
@@ -116,7 +117,9 @@ def _release() -> Query:
             claim_token=sa.null(),
             step_key=sa.case((e.last_try, e.step_key), else_=t.step_key),
             awaiting=sa.case((waits, sa.func.coalesce(t.awaiting, e.awaiting))),
-            blocked_reason=t.blocked_reason,
+            blocked_reason=sa.case((never_began, e.blocked_reason), else_=t.blocked_reason),
+            blocked_by=sa.case((never_began, e.blocked_by), else_=t.blocked_by),
+            backoff_key=sa.func.coalesce(sa.case((has_failed, t.step_key)), e.backoff_key),
             resuming=sa.func.coalesce(t.resuming, e.resuming),
             runs=e.runs - sa.cast(never_began, sa.Integer),
             started_at=sa.case((~(never_began & (e.runs == ONE)), e.started_at)),

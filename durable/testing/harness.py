@@ -1,6 +1,7 @@
 """Moving the clock and running the real engine, under any test runner."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime, timedelta
@@ -10,11 +11,13 @@ import sqlalchemy as sa
 from durable.app import Durable
 from durable.errors import UsageError
 from durable.runtime.context import Context
+from durable.runtime.run import Run
 from durable.runtime.worker import Worker
 from durable.services import clock, rehearsing, settling
 from durable.values.durations import LONGEST, Duration, duration, moment
 
 MAX_SKIPS = 500
+_CRASHED = "the test crashed its worker"
 
 
 class Clock:
@@ -41,6 +44,7 @@ def drain(
     *,
     skip_ahead: bool | Duration = False,
     crash_after: str | None = None,
+    replay: bool = False,
     queues: Iterable[str] | str | None = None,
     concurrency: int = 4,
 ) -> None:
@@ -49,6 +53,9 @@ def drain(
     `skip_ahead=True` moves the clock on until nothing sleeps, backs off or is delayed; a duration
     moves it by that much. Either way, timers on the way fire in their order. With `crash_after`,
     an execution that stores the step of that key loses its worker, until the next drain.
+
+    With `replay`, each handler starts again from the top after every step, and the drain raises
+    AssertionError if one then takes another path. Otherwise it warns of what is left blocked.
     """
     _require_commits(app)
     end = None
@@ -57,11 +64,24 @@ def drain(
     crash = _Crash(crash_after)
     served = copy.copy(app)
     served.step_wrappers = [crash.around, *app.step_wrappers]
+    if replay:
+        served.keyed_call_observers = [*app.keyed_call_observers, _start_over]
     with Worker(served, queues, concurrency) as worker:
         worker.drain()
         for _ in _skips(app, end) if skip_ahead else ():
             worker.drain()
     crash.check()
+    for blocked in app.list_executions(blocked=True):
+        if blocked.blocked_reason and not blocked.blocked_reason.startswith(_CRASHED):
+            why = f'"{blocked.task}" {blocked.id} is blocked because {blocked.blocked_reason}'
+            if replay:
+                raise AssertionError(why)
+            warnings.warn(why, stacklevel=2)
+
+
+def _start_over(run: Run) -> None:
+    if run.last_stored is not None:
+        run.release(settling.INTERRUPTED)
 
 
 def reset(app: Durable) -> None:
@@ -114,7 +134,7 @@ class _Crash:
                 self._stored.add(key)
                 if key == self._key:
                     # A worker that starts takes up whatever is blocked, however long for.
-                    why = f'the test crashed its worker after step "{key}"'
+                    why = f'{_CRASHED} after step "{key}"'
                     ctx._run.release(settling.LOST | settling.blocked(LONGEST.total_seconds(), why))
 
     def check(self) -> None:

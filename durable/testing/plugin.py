@@ -91,7 +91,7 @@ def durable_clock(durable_app: Durable) -> Clock:
 
 @pytest.fixture
 def durable_drain(durable_app: Durable) -> Callable[..., None]:
-    """Runs a worker until nothing is due. It takes `skip_ahead=` and `crash_after=`."""
+    """Runs a worker until nothing is due. It takes the options of `durable.testing.drain`."""
     from durable.testing.harness import drain
 
     return partial(drain, durable_app)

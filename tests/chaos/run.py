@@ -75,7 +75,9 @@ def run(logs: Path, *, seed, transfers, faults, workers=4, fenced=True, progress
         repeats=len(evidence.ran) - len({entry[:2] for entry in evidence.ran}),
         takeovers=sum(map(int, re.findall(r"took over (\d+)", worker_log.read_text()))),
         faults=fleet.injected,
-        violations=checker.check(evidence) | {"no worker gave up": fleet.surprises},
+        violations=checker.check(evidence)
+        | {"no worker gave up": fleet.surprises}
+        | {"none was blocked": re.findall(r".* is blocked: .*", worker_log.read_text())},
         evidence=evidence,
     )
 

@@ -118,16 +118,16 @@ def test_a_suspension_cannot_be_swallowed(app, drain, clock):
     assert (handle.result(0), happened) == ("done", ["finally"])
 
 
-def deploy(url, handler, *others):
+def deploy(url, handler, *others, **options):
     """Drain with a release of the code in which the task "workflow" is this handler."""
     with closing(Durable(url)) as release:
-        release.task(handler, name="workflow")
+        release.task(handler, name="workflow", **options)
         for other in others:
             release.task(other)
         Worker(release).drain()
 
 
-def test_a_deploy_may_add_drop_and_reorder_steps(app, url, clock):
+def test_without_strict_replay_a_deploy_may_add_drop_and_reorder_steps(app, url, clock):
     def before(ctx):
         for key in "abc":
             ctx.step(key, str, f"old {key}")
@@ -141,7 +141,7 @@ def test_a_deploy_may_add_drop_and_reorder_steps(app, url, clock):
     handle = app.invoke("workflow")
     deploy(url, before)
     clock.advance("1m")
-    deploy(url, after)
+    deploy(url, after, strict_replay=False)
 
     assert handle.result(0) == ["old c", "new d", "old a"]
 

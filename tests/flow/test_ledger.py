@@ -43,7 +43,7 @@ def plans(children):
     ways = st.sampled_from(["await", "await briefly", "gather", "result", "spawn"])
     family = st.tuples(ways, st.lists(children, min_size=2, max_size=2))
     family_first = st.builds(
-        lambda first, rest: [first, *rest], family, st.lists(leaves, max_size=2)
+        lambda first, rest: [first, *rest], family, st.just(["nap"]) | st.lists(leaves, max_size=2)
     )
     return family_first | st.lists(leaves | family, min_size=1, max_size=3)
 
@@ -201,12 +201,14 @@ class Operations(RuleBasedStateMachine):
             clock.advance(conn, timedelta(hours=hours))
             waking.TIMERS.run(conn)
 
-    @rule(choice=choices)
-    def cancel(self, choice):
+    @rule(choice=st.just(0) | choices, then_work=st.booleans())
+    def cancel(self, choice, then_work):
         if row := self.pick(choice, lambda row: row.status in ("pending", "waiting")):
             self.app.cancel(row.id)
+        if then_work:
+            self.work(None, refunds=True)
 
-    @rule(choice=choices, then_work=st.booleans())
+    @rule(choice=st.just(0) | choices, then_work=st.booleans())
     def retry(self, choice, then_work):
         if row := self.pick(choice, lambda row: row.status in UNSUCCESSFUL):
             with suppress(NotRetryable):

@@ -22,7 +22,7 @@ class HandWorker:
     def __init__(self, app):
         self.pool = worker_pool(app, timedelta(minutes=1))
         self._app, self._tokens = app, count(1)
-        lease = Lease(self.pool, "by hand", _LEASE)
+        lease = Lease(self.pool, f"by hand {uuid4()}", _LEASE)
         lease.acquire()
         self._claimant = Claimant(uuid4(), lease.name, [])
         self._store = Store(app, self.pool, lease, Crew(lambda why, error: None))

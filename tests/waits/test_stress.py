@@ -59,7 +59,7 @@ def node(ctx, plan):
 
 
 @pytest.mark.timeout(120 + TREES)
-def test_random_trees_keep_the_invariants(app, engine, start_worker, threads):
+def test_random_trees_keep_the_invariants(app, engine, start_worker, threads, caplog):
     app.task(lambda ctx, payload: None, name="sequel")
     shared = {"retry": Retry(attempts=2, delay=0), "dead_letter": "sequel"}
     app.task(node, name="plain", **shared)
@@ -71,6 +71,7 @@ def test_random_trees_keep_the_invariants(app, engine, start_worker, threads):
     def check():
         with engine.connect() as conn:
             assert broken_invariants(conn) == {}
+        assert [each.getMessage() for each in caplog.records if "is blocked" in each.msg] == []
         assert len(app.list_executions(task="limited", status="running")) <= LIMIT
 
     def interfere(caller):

@@ -9,6 +9,8 @@ from durable.services.explaining import chains
 from durable.services.explaining.clauses import Narrator
 from durable.services.explaining.wording import quoted
 from durable.services.joining import SessionLike, joined
+from durable.services.reading import IS_BLOCKED, any_is_blocked
+from durable.services.sql import among, executions, packed_ids
 from durable.values import names
 from durable.values.display import counted, inert, stamp
 from durable.values.names import ExecutionRef
@@ -54,3 +56,13 @@ def _way_out(narrator: Narrator, chain: chains.Chain) -> str:
     if any(link.is_race for link in chain.circle):
         return "until another branch of a race wins, or one of them is cancelled"
     return "until one of them is cancelled"
+
+
+def why_blocked(conn: sa.Connection, execution_id: UUID) -> str | None:
+    """The explanation of a blocked execution: this one, or one that it waits for."""
+    if not any_is_blocked(conn):
+        return None
+    awaited = packed_ids(chains.reachable(conn, execution_id))
+    first = sa.select(executions.c.id).where(among(executions.c.id), IS_BLOCKED).limit(1)
+    blocked = conn.scalar(first, awaited)
+    return f"{blocked} {explain(conn, blocked)}" if blocked else None

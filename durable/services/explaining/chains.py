@@ -75,6 +75,11 @@ def _reachable() -> Query:
 _REACHABLE = _reachable()
 
 
+def reachable(conn: sa.Connection, root: UUID) -> set[UUID]:
+    """It, and all that it waits for."""
+    return {row.target for row in conn.execute(_REACHABLE, {"p_id": root})}
+
+
 def follow(conn: sa.Connection, root: UUID) -> Chain:
     """Where there is a choice, it takes a link that leads to a circle, or else the oldest."""
     links: dict[UUID, list[Link]] = defaultdict(list)

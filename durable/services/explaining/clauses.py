@@ -144,7 +144,7 @@ class Narrator:
             return f"has been due to run since {at}, {self._last_try(row)}{outlook}"
         if row.blocked_reason:
             again = "is due another try" if is_due else f"is tried again at {at}"
-            return f"is blocked because {brief(row.blocked_reason)}; it {again}{outlook}"
+            return f"is blocked because {brief(row.blocked_reason, 900)}; it {again}{outlook}"
         if row.attempts and row.error and not row.resuming:
             failure = f"{counted(row.attempts, 'failed attempt')}{_in_step(row)}"
             state = f"has been due a retry since {at}" if is_due else f"is backing off until {at}"

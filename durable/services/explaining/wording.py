@@ -11,9 +11,9 @@ def quoted(name: str) -> str:
     return f'"{name}"'
 
 
-def brief(text: str) -> str:
+def brief(text: str, most: int = 300) -> str:
     """Free text, such as an error's, cut to suit the middle of a sentence."""
-    return clipped(" ".join(text.split()).rstrip("."), 300)
+    return clipped(" ".join(text.split()).rstrip("."), most)
 
 
 def worker_name(worker: WorkerInfo) -> str:

@@ -1,0 +1,141 @@
+"""Replaying a recording against the code at hand. No step's function runs, and nothing is kept."""
+
+import contextvars
+import copy
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn
+
+from durable.errors import CODE_FAULTS, PermanentError
+from durable.models import BlockedBy
+from durable.runtime.application import Application
+from durable.runtime.executing import call_handler, read_payload
+from durable.runtime.history import History
+from durable.runtime.run import Interrupt, Run
+from durable.services import settling
+from durable.services.histories import Recording
+from durable.services.recording import StepWrite, StoredStep
+from durable.values.failures import describe
+
+PATIENCE = 10.0  # seconds for one replay, before its handler counts as hanging
+_MOST_HANGS = 2  # of one task, as each costs that long and a thread
+
+
+class Finding(NamedTuple):
+    cause: str
+    reason: str
+
+
+class DryRun(Run):
+    is_dry = True
+    finding: Finding | None = None
+
+    def admit(self, key: str, stored: StoredStep | None) -> None:
+        super().admit(key, stored)
+        self.finish()
+
+    def block(self, cause: BlockedBy, reason: str) -> NoReturn:
+        self.finding = self.finding or Finding(cause.value, reason)
+        self.finish()
+
+    def finish(self) -> NoReturn:
+        self.release(settling.INTERRUPTED)
+
+    def prove(self) -> None:
+        pass
+
+    def save(self, write: StepWrite) -> None:
+        pass
+
+    def amend(self, change: object) -> None:
+        pass
+
+    def replay(self) -> None:
+        try:
+            # A handler that has made no keyed call may do its work in its body.
+            if self.history and not self.history.is_exhausted and not self.task.limits.batching:
+                self._call_handler(self.history)
+            else:
+                read_payload(self)
+        except PermanentError as error:
+            self.finding = Finding(BlockedBy.UNREADABLE.value, f"it would fail, as {error}")
+        except Interrupt:
+            pass
+        if self.misuse and not self.finding:
+            self.finding = Finding(BlockedBy.MISUSE.value, describe(self.misuse).error)
+
+    def _call_handler(self, history: History) -> None:
+        try:
+            call_handler(self)
+        except BaseException as error:
+            if self.outcome or self.misuse or self.has_stored(error):
+                return
+            if isinstance(error, CODE_FAULTS):
+                self.note_misuse(error)
+            elif history.goes_further:  # further on, it might be raised under any release
+                where = traceback.extract_tb(error.__traceback__)[-1]
+                why = f"{describe(error).error}, at {where.filename}:{where.lineno}"
+                self.finding = Finding("handler raised", f"its handler raised {why}")
+
+
+def _stop_once_exhausted(run: Run) -> None:
+    """What follows the last stored step has never run, and must not now."""
+    if isinstance(run, DryRun) and run.history and run.history.is_exhausted:
+        run.finish()
+
+
+class Replayer:
+    """Replays on another thread, which it leaves behind if a handler hangs."""
+
+    def __init__(self, app: Application) -> None:
+        self._app = app = copy.copy(app.for_worker())
+        app.keyed_call_observers = [_stop_once_exhausted]
+        self._store: Any = SimpleNamespace(app=app, stopping=threading.Event())
+        self._hangs: dict[str, list[Finding]] = {}
+
+    def replay(self, recordings: Iterable[Recording]) -> list[DryRun]:
+        """Each recording's task must be declared."""
+        tasks = self._app.tasks
+        runs = [DryRun(self._store, tasks[r.task], r.as_claim(), r.steps) for r in recordings]
+        queue = deque(runs)
+        while queue:
+            self._watch(queue)
+        return runs
+
+    def _watch(self, queue: deque[DryRun]) -> None:
+        """Returns when the queue is done, or its thread hangs."""
+        current: list[tuple[DryRun, float]] = []
+        thread = threading.Thread(target=self._work, args=(queue, current), daemon=True)
+        thread.start()
+        while thread.is_alive():
+            thread.join(PATIENCE / 10)
+            for run, began in current.copy():
+                frame = sys._current_frames().get(thread.ident or 0)
+                if frame and time.monotonic() - began > PATIENCE:
+                    where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                    why = f"its handler was still at {where} after {PATIENCE:g} s"
+                    run.finding = Finding("handler hung", why)
+                    run.stop(gone=True)
+                    self._hangs.setdefault(run.task.name, []).append(run.finding)
+                    return
+
+    def _work(self, queue: deque[DryRun], current: list[tuple[DryRun, float]]) -> None:
+        try:
+            while queue:
+                run = queue.popleft()
+                if len(hangs := self._hangs.get(run.task.name, [])) >= _MOST_HANGS:
+                    run.finding = hangs[0]
+                    continue
+                current[:] = [(run, time.monotonic())]
+                contextvars.Context().run(run.replay)
+                if run.gone:
+                    return
+        finally:
+            current.clear()
+            for cleanup in self._app.thread_cleanups:
+                cleanup()
