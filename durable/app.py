@@ -16,7 +16,7 @@ from durable.models import SCHEMA, Execution
 from durable.runtime import handle, unkeyed
 from durable.runtime.application import Middleware
 from durable.runtime.batches import BatchContext
-from durable.runtime.calling import Caller
+from durable.runtime.calling import Caller, is_dry_run
 from durable.runtime.checking import Check, Problem
 from durable.runtime.context import Context
 from durable.runtime.handle import Handle
@@ -206,6 +206,8 @@ class Durable(Caller):
         event = emitting.new_event(name, payload, to, dedupe_key, meta) | self.origin()
 
         def publish() -> str:
+            if is_dry_run():
+                return str(event["id"])
             with self._writing(session, atomic=dedupe_key is not None) as conn:
                 return str(emitting.publish(conn, event))
 

@@ -169,7 +169,12 @@ def _outcome_name(run: Run, outcome: Outcome) -> str | None:
         return "cancelled"
     if isinstance(outcome, Ending):
         return outcome.status.value
-    by_field = {"waits": "suspended", "error": "retrying", "blocked_reason": "blocked"}
+    by_field = {
+        "rerun": "rerun",
+        "waits": "suspended",
+        "error": "retrying",
+        "blocked_reason": "blocked",
+    }
     return next((by_field[field] for field in by_field if field in outcome.fields), "interrupted")
 
 

@@ -4,6 +4,7 @@ from durable.models.base import SCHEMA, Base
 from durable.models.event import Bookmark, Event, EventTerm, Firing, Receipt, Trigger
 from durable.models.execution import (
     ENDED,
+    NOTES,
     OPEN,
     BlockedBy,
     Cause,
@@ -23,11 +24,12 @@ from durable.models.subscription import Subscription
 
 __all__ = [
     "ENDED",
+    "NOTES",
     "OPEN",
     "SCHEMA",
     "Base",
-    "Bookmark",
     "BlockedBy",
+    "Bookmark",
     "Cause",
     "Event",
     "EventRetention",

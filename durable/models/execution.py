@@ -79,6 +79,11 @@ class StepKind(StrEnum):
     EMIT = "emit"
     CANCEL = "cancel"
     PATCHED = "patched"
+    CALLS = "calls"  # the calls on the app that a handler made in its body
+
+
+NOTES = (StepKind.PATCHED, StepKind.CALLS)
+"""Steps that are no work. Each shares the position of the step before it, and goes with that."""
 
 
 def is_set(name: str) -> sa.ColumnElement[bool]:
@@ -118,7 +123,8 @@ class Execution(Base):
     # The invoker checked the payload, so a worker that cannot read it has the wrong code.
     payload_checked: Mapped[bool] = mapped_column(server_default=sa.false())
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
-    # Where it came from: "scheduled_for", "dead_letter", "compensates", "event", "trace".
+    # Where it came from: "scheduled_for", "dead_letter", "dead_letters", "compensates",
+    # "lacks", "event", "trace".
     origin: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     dedupe_key: Mapped[str | None] = mapped_column(Name)
     # True or None, never False: the unique index lets any number of Nones share a key.

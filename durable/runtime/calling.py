@@ -7,14 +7,20 @@ from typing import Any, Protocol, TypeVar
 import sqlalchemy as sa
 
 from durable.db.bell import ANYTHING
+from durable.errors import UsageError
 from durable.runtime import unkeyed
 from durable.runtime.application import Application
+from durable.runtime.run import CURRENT_RUN
 from durable.runtime.transactions import OPEN_STEP
 from durable.services import inserting, invoking
 from durable.services.invocations import Invoked, Request
 from durable.services.joining import SessionLike, connection_of, joined
 
 T = TypeVar("T")
+
+
+def is_dry_run() -> bool:
+    return (run := CURRENT_RUN.get(None)) is not None and run.is_dry
 
 
 class AmbientTransaction(Protocol):
@@ -31,6 +37,8 @@ class Caller(Application):
 
     def _submit(self, wanted: Sequence[Request], session: SessionLike | None) -> list[Invoked]:
         rows = [request.row for request in wanted]
+        if is_dry_run():
+            return [Invoked(row["id"], False) for row in rows]
         is_plain = all(request.is_plain for request in wanted)
         # A timer, a supersede or an unknown queue concerns more than one queue's claims.
         topics = {
@@ -87,6 +95,8 @@ class Caller(Application):
     ) -> Iterator[sa.Connection]:
         """The transaction that a call belongs in. Workers hear of `topics` after its commit."""
         database = self.database
+        if topics and is_dry_run():
+            raise UsageError("the app changes nothing while `check` runs: move this call to a step")
         if session is not None:
             with joined(session, database.schema) as conn:
                 yield conn

@@ -7,13 +7,14 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 from durable.errors import CODE_FAULTS, PermanentError
 from durable.models import BlockedBy
 from durable.runtime.application import Application
+from durable.runtime.context import Context
 from durable.runtime.executing import call_handler, read_payload
 from durable.runtime.history import History
 from durable.runtime.run import Interrupt, Run
@@ -35,7 +36,7 @@ class DryRun(Run):
     is_dry = True
     finding: Finding | None = None
 
-    def admit(self, key: str, stored: StoredStep | None) -> None:
+    def admit(self, key: str, stored: StoredStep | None = None) -> None:
         super().admit(key, stored)
         self.finish()
 
@@ -89,12 +90,19 @@ def _stop_once_exhausted(run: Run) -> None:
         run.finish()
 
 
+def _never_complete(ctx: Context, call_next: Callable[[], Any]) -> NoReturn:
+    """Or a host's middleware would commit what a handler that returns early has written."""
+    call_next()
+    ctx._run.release(settling.INTERRUPTED)
+
+
 class Replayer:
     """Replays on another thread, which it leaves behind if a handler hangs."""
 
     def __init__(self, app: Application) -> None:
         self._app = app = copy.copy(app.for_worker())
         app.keyed_call_observers = [_stop_once_exhausted]
+        app.middlewares = [*app.middlewares, _never_complete]
         self._store: Any = SimpleNamespace(app=app, stopping=threading.Event())
         self._hangs: dict[str, list[Finding]] = {}
 

@@ -59,7 +59,8 @@ def read_payload(run: Run) -> tuple[Any, ...]:
         if claim.payload_checked:
             text, value = codec.load(stored, classes=_is_compensation(run))
         else:
-            text, value = codec.accept(stored, f'the payload of "{task.name}"')
+            what = f'the payload of "{task.name}"'
+            text, value = codec.accept(stored, what, has_passed=run.has_begun)
     except InvalidValue as error:
         # It suited some code once, so the fault is the deploy's and not the caller's.
         if claim.payload_checked or run.has_begun:
@@ -110,6 +111,17 @@ def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
     fields = getattr(run.outcome, "fields", {})
     if "blocked_reason" in fields:
         _report_block(run, None, fields["blocked_reason"])
+    elif "rerun" in fields:
+        message = "runs step %r again in %.1f s: %r"
+        _report(
+            run,
+            logging.WARNING,
+            None,
+            message,
+            fields["step_key"],
+            fields["delay"],
+            fields["error"],
+        )
     elif "error" in fields:
         message = "failed in step %r, and is tried again in %.1f s"
         _report(run, logging.WARNING, cause, message, fields["step_key"], fields["delay"])

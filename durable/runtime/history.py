@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from durable.models import StepKind
+from durable.models import NOTES, StepKind
 from durable.services.recording import StoredStep
 
 _RANDOM = re.compile(
@@ -19,7 +19,7 @@ class History:
         self, steps: Mapping[str, StoredStep], backoff_key: str | None, reached: set[str]
     ) -> None:
         self._reached = reached
-        self._positions = {k: s.position for k, s in steps.items() if s.kind != StepKind.PATCHED}
+        self._positions = {k: s.position for k, s in steps.items() if s.kind not in NOTES}
         self._answers = {k: s.position for k, s in steps.items() if s.kind == StepKind.PATCHED}
         in_order = sorted(self._positions, key=self._positions.__getitem__)
         binding = [key for key in in_order if steps[key].binding]

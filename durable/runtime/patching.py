@@ -14,8 +14,6 @@ def patched(run: Run, name: str, or_stored: str | None) -> bool:
         answer = has_run or stored.result == "true"
     else:
         answer = has_run or not (run.history and run.history.goes_further)
-        # It shares the place of the step before it, so a retry forgets the two together.
-        step = {"key": key, "kind": StepKind.PATCHED.value, "position": run.position_reached}
-        run.save(run.write(step | {"result": "true" if answer else "false"}))
+        run.save_note(key, StepKind.PATCHED, answer)
     answers.append(answer)
     return answer

@@ -1,5 +1,6 @@
 """One run of a handler: what it has replayed, and whether it may go on."""
 
+import json
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import sqlalchemy as sa
 
 from durable.errors import InvalidValue, UsageError
-from durable.models import BlockedBy, Status, StepKind, StepStatus
+from durable.models import NOTES, BlockedBy, Status, StepKind, StepStatus
 from durable.runtime.history import History
 from durable.services import amending, settling
 from durable.services.claiming import Claim
@@ -75,6 +76,8 @@ class Run:
         self.last_unsuccessful = None
         if stored is None or stored.status in UNDECIDED:
             self.admit(key, stored)
+            if stored is None or stored.status == StepStatus.STARTED:
+                self.yield_to_shutdown()
         self.position_reached = self.next_position() if stored is None else stored.position
         return stored
 
@@ -105,10 +108,9 @@ class Run:
             )
         return stored
 
-    def admit(self, key: str, stored: StoredStep | None) -> None:
+    def admit(self, key: str, stored: StoredStep | None = None) -> None:
         """Interrupt the handler unless this call, which has no outcome yet, may go ahead."""
-        is_waiting = stored is not None and stored.status == StepStatus.WAITING
-        if self.claim.last_try and (stored is None or is_waiting):
+        if self.claim.last_try and (stored is None or stored.status == StepStatus.WAITING):
             self.interrupt(settling.as_flagged(self._release(settling.INTERRUPTED)))
         if stored is None and (history := self.history):
             if self.task.strict_replay and history.has_diverged:
@@ -116,8 +118,6 @@ class Run:
             if stale := history.passed_over_answers():
                 self.amend(lambda conn, claim: amending.forget(conn, claim, stale))
                 self.steps = {key: step for key, step in self.steps.items() if key not in stale}
-        if not is_waiting:
-            self.yield_to_shutdown()
 
     def check(self) -> None:
         """Interrupt the handler if we already know that it may not go on."""
@@ -179,6 +179,10 @@ class Run:
         fields.update(key=key, kind=kind.value, position=self.position_reached)
         return self.write(fields)
 
+    def save_note(self, key: str, kind: StepKind, result: object) -> None:
+        note = {"key": key, "kind": kind, "position": self.position_reached}
+        self.save(self.write(note | {"result": json.dumps(result)}))
+
     def write(self, fields: dict[str, Any] | None = None) -> StepWrite:
         return StepWrite(self.claim.id, self.claim.token, fields, (), (), self.last_stored)
 
@@ -198,7 +202,7 @@ class Run:
 
     def note_step(self, key: str, step: StoredStep) -> None:
         self.steps[key] = step
-        if step.status != StepStatus.STARTED and step.kind != StepKind.PATCHED:
+        if step.status != StepStatus.STARTED and step.kind not in NOTES:
             self.attempts, self.reruns, self.last_stored = 0, 0, key
 
     def load(self, key: str, codec: Codec, step: StoredStep) -> Any:
@@ -230,7 +234,7 @@ class Run:
 
     @property
     def has_begun(self) -> bool:
-        return any(step.kind != StepKind.PATCHED for step in self.steps.values())
+        return any(step.kind not in NOTES for step in self.steps.values())
 
     def note_misuse(self, error: Exception) -> None:
         if self.misuse is None:

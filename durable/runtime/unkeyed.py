@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Within = sa.Transaction | Literal["ambient"] | None  # the transaction that a call has joined
 
-_PREFIX = "durable:calls:"
 _in_middleware = ContextVar("durable_in_middleware", default=False)
 
 
@@ -42,7 +41,7 @@ class _Calls:
         self.unstored: list[tuple[_Call, Within]] = []
         # By what and digest: the key that each call came before, and its result.
         self._stored: dict[str, dict[str, deque[tuple[str, Any]]]] = defaultdict(dict)
-        records = (step for key, step in run.steps.items() if key.startswith(_PREFIX))
+        records = (step for step in run.steps.values() if step.kind == StepKind.CALLS)
         for step in sorted(records, key=lambda step: step.position):
             record = json.loads(step.result)
             for what, digest, result in record["calls"]:
@@ -80,6 +79,7 @@ def once(run: Run, what: str, arguments: object, act: Callable[[], tuple[T, With
     digest = hashlib.sha256(json.dumps(arguments, default=str).encode()).hexdigest()[:24]
     if replayed := calls.replay(run, what, digest):
         return cast(T, replayed.result)
+    run.admit(what)
     result, within = act()
     calls.unstored.append((_Call(what, digest, result), within))
     return result
@@ -103,9 +103,8 @@ def store(run: Run, key: str) -> None:
     made = [call for call, within in calls.unstored if not is_open(within)]
     calls.unstored = [each for each in calls.unstored if is_open(each[1])]
     if made:
-        position, result = run.next_position(), json.dumps({"before": key, "calls": made})
-        step = {"key": f"{_PREFIX}{position}", "position": position, "kind": StepKind.STEP.value}
-        run.save(run.write(step | {"result": result}))
+        unique = f"calls {run.claim.runs}.{len(run.used)}"
+        run.save_note(unique, StepKind.CALLS, {"before": key, "calls": made})
 
 
 def on_every_run(middleware: "Middleware") -> "Middleware":

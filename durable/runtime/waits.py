@@ -305,7 +305,9 @@ def _event_payload(run: Run, key: str, step: StoredStep, codec: Codec) -> Any:
         text, value = run.decode(key, codec, step.result, classes=False)
     else:
         try:
-            text, value = codec.accept(step.result, f'the event of step "{key}"')
+            what = f'the event of step "{key}"'
+            has_passed = bool(run.history and run.history.goes_further)
+            text, value = codec.accept(step.result, what, has_passed=has_passed)
         except InvalidValue as error:
             run.unreadable(str(error))
     if text != step.result:

@@ -143,9 +143,3 @@ def check_schema(conn: sa.Connection, schema: str) -> None:
             f"the database's schema is at revision {revision}, which no longer suits a release "
             f"built for {REVISION}: upgrade sqlalchemy-durable"
         )
-
-
-def has_written(session: SessionLike) -> bool:
-    """Its open transaction has changed or locked a row."""
-    has_id = sa.func.pg_current_xact_id_if_assigned().is_not(None)
-    return bool(connection_of(session).scalar(sa.select(has_id)))

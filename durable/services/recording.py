@@ -9,7 +9,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB, insert
 
-from durable.models import StepKind, StepStatus
+from durable.models import NOTES, StepKind, StepStatus
 from durable.services.contention import Busy
 from durable.services.fencing import VERDICTS, Verdict, claims, fenced, may_go_on
 from durable.services.inserting import insert_executions
@@ -86,7 +86,7 @@ def _save() -> Query:
     entangles = m.entangles.is_(True)
     status = sa.func.coalesce(m.status, inline(StepStatus.COMPLETED))
     is_mark = status == inline(StepStatus.STARTED)
-    is_progress = ~is_mark & (m.kind != inline(StepKind.PATCHED))
+    is_progress = ~is_mark & m.kind.not_in([*map(inline, NOTES)])
     # A step that was under way when a cancel came is still recorded.
     was_under_way = (m.verdict == inline(Verdict.STOPPED.value)) & ~entangles & ~is_mark
     accepted = m.locked & m.key.is_not(None) & (may_go_on(members) | was_under_way)

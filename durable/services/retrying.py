@@ -8,7 +8,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
-from durable.models import BlockedBy, Cause, Role, Status, StepKind, StepStatus
+from durable.models import NOTES, BlockedBy, Cause, Role, Status, StepKind, StepStatus
 from durable.services import objections
 from durable.services.cancelling import cancellation
 from durable.services.contention import Busy, patiently
@@ -125,7 +125,7 @@ class _Retry:
             .add_columns(is_in_doubt.label("is_in_doubt"))
             .add_columns(sa.case((names_others, as_text(_s.result))).label("others"))
             .where(_s.execution_id == row.id)
-            .order_by(_s.position, _s.kind == StepKind.PATCHED)
+            .order_by(_s.position, _s.kind.in_(NOTES))
         ).all()
         keys = [step.key for step in stored]
         if from_step is not None and from_step not in keys:

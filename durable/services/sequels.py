@@ -54,7 +54,7 @@ _PASS_TURN = (
 
 
 def _sequel(source: Row, task: str, role: Role, origin: dict[str, Any]) -> dict[str, Any]:
-    trace = (source.origin or {}).get("trace")
+    inherited = {k: v for k, v in (source.origin or {}).items() if k in ("trace", "dead_letters")}
     return {
         "id": new_id(),
         "task": task,
@@ -62,7 +62,7 @@ def _sequel(source: Row, task: str, role: Role, origin: dict[str, Any]) -> dict[
         "priority": source.priority,
         "group": source.group,
         "meta": source.meta,
-        "origin": origin | ({"trace": trace} if trace else {}),
+        "origin": inherited | origin,
         "parent_id": source.id,
         "role": role,
     }
@@ -117,7 +117,10 @@ def send_dead_letters(conn: sa.Connection, targets: Mapping[UUID, str]) -> None:
     for failed in conn.execute(_FAILURES, packed_ids(targets)):
         # A copy, since retention may remove the source first.
         about = {name: getattr(failed, name) for name in ("id", "task", "error", "error_type")}
-        rows.append(_sequel(failed, targets[failed.id], Role.DEAD_LETTER, {"dead_letter": about}))
+        target, behind = targets[failed.id], (failed.origin or {}).get("dead_letters", [])
+        if target not in behind:  # it started this work itself, so another letter might never end
+            origin = {"dead_letter": about, "dead_letters": [*behind, target]}
+            rows.append(_sequel(failed, target, Role.DEAD_LETTER, origin))
     insert_executions(conn, rows)
 
 

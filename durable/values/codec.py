@@ -57,11 +57,17 @@ class Codec:
         except Exception as error:
             raise _refusal("", error) from None
 
-    def accept(self, text: str, what: str) -> Stored:
-        """Validate a message from a sender that did not know this type."""
+    def accept(self, text: str, what: str, *, has_passed: bool = False) -> Stored:
+        """Validate a message from a sender that did not know this type.
+
+        One that `has_passed` in an earlier run need only have the right types, as time has gone by.
+        """
         try:
             return self._accept(text)
         except Exception as error:
+            with suppress(InvalidValue):
+                if has_passed:
+                    return self.load(text)
             raise _refusal(what, error) from None
 
     def _store(self, value: Any, classes: bool) -> Stored:

@@ -150,6 +150,9 @@ def test_calls_on_the_app_change_nothing(release, asleep, good):
     assert (app.check(), app.list_executions(task="refund")) == ([], [])
 
     app = release(lambda ctx, order: app.cancel(ctx.execution_id), refund)
+    assert '"app.cancel" where it had stored "charge"' in app.check()[0].reason
+    app = release(good, refund)
+    app.middleware(lambda ctx, call_next: app.cancel(ctx.execution_id))
     assert "while `check` runs" in app.check()[0].reason
     assert len(app.list_executions(status="waiting")) == 3
 

@@ -225,3 +225,21 @@ def test_a_result_that_times_out_says_what_is_blocked(app, release, clock, done)
 
     with pytest.raises(WaitTimeout, match=r'"workflow" is blocked because .*"charge-0"'):
         handle.result(0)
+
+
+def test_a_call_on_the_app_in_the_body_is_new_work_and_never_the_last_step(release, clock, done):
+    def audit(ctx, month):
+        app.invoke("audit", month)
+
+    app = release(billing(done))
+    handle = app.invoke("workflow")
+    Worker(app).drain()
+    clock.advance("30d")
+    Worker(app := release(billing(done, audit))).drain()
+    assert (app.get_execution(handle).is_blocked, app.list_executions(task="audit")) == (True, [])
+
+    app.retry(handle)
+    for _ in range(2):
+        Worker(app).drain()
+        clock.advance("30d")
+    assert [each.payload for each in app.list_executions(task="audit")] == [2, 1, 0]

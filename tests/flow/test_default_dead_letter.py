@@ -63,6 +63,26 @@ def test_its_own_failure_sends_nothing(app):
     assert [each.status for each in app.list_executions()] == ["failed"] * 2
 
 
+def test_nothing_that_it_starts_comes_back_to_it(app):
+    for name in ("order", "child", "refund", "invoked", "fallback"):
+        app.task(fails, name=name)
+    app.task(fails, name="triggered", on_event="reported")
+
+    @app.task(dead_letter="fallback")
+    def report(ctx):
+        if len(letters(app)) == 1:  # so that a loop would end, and show below
+            ctx.step("a", lambda: app.invoke("invoked").id, compensate="refund")
+            ctx.invoke("b", "child")
+            ctx.emit("c", "reported")
+            fails(ctx)
+
+    app.invoke("order")
+    drain(app)
+
+    assert letters(app) == ["order"]
+    assert [each.status for each in app.list_executions()] == ["failed"] * 7
+
+
 def test_a_timeout_sends_one(app, gate, start_worker, monkeypatch):
     app.invoke(app.task(name="slow", timeout="1h", retry=Retry(1))(lambda ctx: gate.pass_through()))
     start_worker()

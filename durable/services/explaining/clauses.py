@@ -149,11 +149,9 @@ class Narrator:
             failure = f"{counted(row.attempts, 'failed attempt')}{_in_step(row)}"
             state = f"has been due a retry since {at}" if is_due else f"is backing off until {at}"
             return f"{state} after {failure} ({brief(row.error)}){outlook}"
-        if row.reruns and row.error:
-            lost = f"{counted(row.reruns, 'lost transaction')}{_in_step(row)} ({brief(row.error)})"
-            return (
-                f"{'has been' if is_due else 'is'} due to run again at {at} after {lost}{outlook}"
-            )
+        if row.error and row.resuming and row.step_key and row.step_key == row.backoff_key:
+            again = f"is due to run step {quoted(row.step_key)} again at {at}"
+            return f"{again}, as its transaction was rolled back ({brief(row.error)}){outlook}"
         verb = "resume" if row.runs else "start"
         if not is_due:
             return f"is due to {verb} at {at}"
