@@ -42,7 +42,7 @@ def pytest_runtest_makereport():
 @pytest.fixture(scope="session")
 def postgres():
     """Shared, so a test that stops the server must start one of its own."""
-    quick = {"fsync": "off", "full_page_writes": "off", "deadlock_timeout": "100ms"}
+    quick = {"fsync": "off", "full_page_writes": "off", "deadlock_timeout": "100ms", "jit": "off"}
     with (
         tempfile.TemporaryDirectory(prefix="durable-test-") as folder,
         LocalPostgres(folder, settings=quick | {"max_connections": "300"}) as server,

@@ -31,6 +31,7 @@ _STYLES = {
     "paused": "yellow",
     "alive": "green",
     "dead": "red",
+    "stuck": "red",
 }
 _UNWRAPPED = 10_000  # the width of a pipe, where a wrapped row would defeat grep
 _SUMMARY = (

@@ -11,6 +11,7 @@ from durable.errors import UsageError
 from durable.runtime import stepping
 from durable.runtime.context import Context, keyed
 from durable.runtime.executing import completed, enter, failed, read_payload, through_middleware
+from durable.runtime.forks import call_unforked
 from durable.runtime.run import Interrupt, Run
 from durable.services import settling
 from durable.services.settling import Outcome
@@ -104,7 +105,7 @@ def _call(members: list[Run], payloads: list[Any]) -> list[Outcome]:
     lead, task = ctx._run, members[0].task
     enter(lead)
     try:
-        results = through_middleware(ctx, partial(task.handler, ctx, payloads))
+        results = through_middleware(ctx, partial(call_unforked, task.handler, ctx, payloads))
         results = [None] * len(members) if results is None else results
         if not isinstance(results, list | tuple) or len(results) != len(members):
             raise UsageError(

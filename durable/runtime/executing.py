@@ -8,7 +8,9 @@ from typing import Any
 
 from durable.errors import CODE_FAULTS, ON_MISUSE, InvalidValue, PermanentError
 from durable.models import BlockedBy, Status
+from durable.runtime import signals
 from durable.runtime.context import Context
+from durable.runtime.forks import call_unforked
 from durable.runtime.run import BLOCKED_DELAY, CURRENT_RUN, Interrupt, Run
 from durable.services import settling
 from durable.services.ending import Ending
@@ -35,8 +37,8 @@ def call_handler(run: Run) -> Any:
     enter(run)
     ctx, handler, arguments = Context(run), run.task.handler, read_payload(run)
     if run.store.app.middlewares:
-        return through_middleware(ctx, partial(handler, ctx, *arguments))
-    return handler(ctx, *arguments)
+        return through_middleware(ctx, partial(call_unforked, handler, ctx, *arguments))
+    return call_unforked(handler, ctx, *arguments)
 
 
 def enter(run: Run) -> None:
@@ -92,6 +94,8 @@ def failed(run: Run, error: BaseException) -> Outcome:
         run.note_misuse(error)
     if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, error.__cause__ if isinstance(error, Interrupt) else None)
+    if not (run.has_stored(error) or is_permanent(error)) and signals.may_have_caused(error):
+        return run.released(settling.INTERRUPTED)
     return after_failure(run, error)
 
 

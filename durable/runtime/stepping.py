@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from durable.errors import CODE_FAULTS, InvalidValue, UsageError
 from durable.models import Status, StepKind, StepStatus
+from durable.runtime import signals
 from durable.runtime.application import StepWrapper
+from durable.runtime.forks import call_unforked
 from durable.runtime.run import Interrupt, Run
 from durable.services import amending, settling
 from durable.services.recording import StepWrite, StoredStep
@@ -71,7 +73,7 @@ class Attempt:
         """Call the function, and return its result with the write that would store it."""
         self.run.current_step = self.key
         try:
-            result = _within(wrappers, self, self._call.fn, *first, *self._call.args)
+            result = _within(wrappers, self, call_unforked, self._call.fn, *first, *self._call.args)
         finally:
             self.run.current_step = None
         if inspect.iscoroutine(result):
@@ -98,6 +100,8 @@ class Attempt:
             raise error
         if run.outcome or run.misuse:  # the function may have turned it into an error of its own
             raise Interrupt from error
+        if not is_permanent(error) and signals.may_have_caused(error):
+            run.release(settling.INTERRUPTED)  # its mark stays, as it was cut short
         failures = run.attempts + 1
         if failures < self._policy.attempts and not (is_permanent(error) or run.claim.last_try):
             self.unmark()

@@ -16,8 +16,9 @@ from durable.services.ending import end_or_raise
 from durable.services.joining import SessionLike, joined
 from durable.services.locking import exists, lock_ids, lock_one
 from durable.services.objections import UNSUCCESSFUL
+from durable.services.receiving import give_back
 from durable.services.sequels import UNSTORABLE
-from durable.services.sql import NOW, Row, as_text, executions, receipts, steps, subscriptions
+from durable.services.sql import NOW, Row, as_text, executions, steps, subscriptions
 from durable.values import names
 from durable.values.failures import Failure
 from durable.values.names import ExecutionRef
@@ -105,8 +106,7 @@ class _Retry:
                 replaced.update(self._give_up_children(step, is_asked))
                 needed.update(() if is_asked else self._awaited_children(row, step))
         conn.execute(sa.delete(steps).where(_s.execution_id == row.id, _s.key.in_(forgotten)))
-        its_receipts = (receipts.c.execution_id == row.id) & receipts.c.key.in_(forgotten)
-        conn.execute(sa.update(receipts).where(its_receipts).values(key=None))
+        give_back(conn, row.id, forgotten)
         children = [self._needed_child(each) for each in sorted(needed - replaced)]
         return [child for child in children if child.status in UNSUCCESSFUL]
 

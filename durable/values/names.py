@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from uuid import UUID
 
 from durable.errors import InvalidValue
-from durable.values import tagged
+from durable.values import limits, tagged
 
 MAX_NAME = 255
 MAX_TEXT = 20_000
@@ -80,6 +80,10 @@ def meta(value: Mapping[str, Any] | None) -> dict[str, Any] | None:
     fix = "meta must be a dict of plain JSON values with string keys; use str(...) on others"
     if not isinstance(value, Mapping):
         raise InvalidValue(f"{fix}. It is a {type(value).__name__}")
+    try:
+        limits.survey(value)
+    except tagged.Unstorable as error:
+        raise InvalidValue(f"meta {error.problem}") from None
     try:
         text = json.dumps(dict(value), allow_nan=False, ensure_ascii=False)
         size = len(text.encode())

@@ -298,7 +298,6 @@ def test_limits_that_cannot_work_are_refused(cli):
 
 
 def test_gevents_patch_works_if_it_comes_first_and_is_refused_if_not(app, cli, project):
-    pytest.importorskip("gevent")
     patch = "from gevent import monkey; monkey.patch_all()"
     project("early", f"{patch}; from shop import app")
     project("late", f"from shop import app; {patch}")

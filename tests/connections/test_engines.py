@@ -4,6 +4,7 @@ import threading
 import uuid
 
 import psycopg
+import psycopg_pool
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Session
@@ -26,7 +27,6 @@ UNTOUCHED = (False, None, 5, psycopg.Cursor, [])
 
 @pytest.fixture
 def hosts_pool(url, cleanup):
-    psycopg_pool = pytest.importorskip("psycopg_pool")
 
     def make(**options):
         options |= {"min_size": 2, "close_returns": True, "timeout": PATIENCE, "open": False}

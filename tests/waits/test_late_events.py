@@ -106,7 +106,6 @@ def test_events_that_are_given_back_are_read_again(scene):
     assert reader.read_all() == [0, 1, 2, 3, 4, 1, 2]
 
 
-@pytest.mark.xfail(strict=True, reason="retry does not call receiving.give_back")
 def test_a_retry_reads_again_what_its_forgotten_steps_took(app, drain):
     runs = []
 
