@@ -6,12 +6,12 @@ from alembic.util import CommandError
 
 from durable.db.database import Database
 from durable.db.migrations import LOCK_TIMEOUT, prepare
-from durable.db.pool import Bounds
+from durable.db.pool import Timeouts
 from durable.errors import DurableError
 from durable.models import SCHEMA, Base
 from durable.models.settings import VERSION_TABLE
-from durable.services.contention import apply_settings
-from durable.services.joining import require_utf8
+from durable.sql.contention import apply_settings
+from durable.sql.transaction import require_utf8
 
 schema = context.get_x_argument(as_dictionary=True).get("schema", SCHEMA)
 
@@ -31,7 +31,7 @@ def run(**source: object) -> None:
 if context.is_offline_mode():
     raise CommandError("the revisions look at stored rows, so --sql cannot run them: leave it out")
 try:
-    pool = Database(schema=schema).new_pool(size=1, bounds=Bounds.for_migrations())
+    pool = Database(schema=schema).new_pool(size=1, bounds=Timeouts.for_migrations())
     with pool.transaction() as conn:
         require_utf8(conn)
         prepare(conn, schema)

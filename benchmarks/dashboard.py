@@ -24,7 +24,7 @@ BROOD, LONG_HISTORY = 10_000, 10_000
 _EXECUTIONS = """
 INSERT INTO durable.executions (
     id, task, queue, status, ready, payload, meta, dedupe_key, holds_key, created_at, events_since,
-    run_at, started_at, ended_at, runs, step_key, result, error, parent_id, role, entangled
+    run_at, started_at, ended_at, runs, step_key, result, error, parent_id, role, has_dependents
 )
 SELECT pg_temp.id(n), task, queue, status, status = 'pending',
     json_build_object('order', n, 'items', json_build_array('book', 'lamp'), 'total', 42.5),

@@ -17,9 +17,10 @@ from benchmarks.support.stage import Stage, stage
 from benchmarks.support.workers import RunFailed
 from durable import Context, Worker
 from durable.local import LocalPostgres
-from durable.runtime.shift import worker_pool
-from durable.services import delivering, emitting
-from durable.services.invocations import new_id
+from durable.runtime.worker.lifecycle import worker_pool
+from durable.services.events.deliver import deliver_events
+from durable.services.events.emit import insert_events, new_event
+from durable.services.executions.options import new_id
 
 
 class Meter:
@@ -78,10 +79,10 @@ def _run(on: Stage, task: str, count: int) -> tuple[float, float]:
 
 
 def _emit_many(on: Stage, count: int, name: str, payload: object = None) -> None:
-    event = emitting.new_event(name, payload, None, None, None)
+    event = new_event(name, payload, None, None, None)
     for first in range(0, count, 5000):
         copies = [event | {"id": new_id()} for _ in range(min(count - first, 5000))]
-        emitting.insert_events(on.app.database.pool, copies)
+        insert_events(on.app.database.pool, copies)
 
 
 def _compared(what: str, costs: dict[int, float]) -> Iterator[str]:
@@ -106,7 +107,7 @@ def crowd(postgres: LocalPostgres) -> Iterator[str]:
             meter, delivered = Meter(on), 1
             while delivered:
                 with pool.transaction() as conn:
-                    delivered = delivering.deliver(conn)
+                    delivered = deliver_events(conn)
             costs[waiters] = meter.seconds()
             pool.close()
             _expect(on, waiters, "ready")

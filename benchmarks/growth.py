@@ -13,13 +13,14 @@ from benchmarks.support.stage import Stage, stage
 from benchmarks.support.workers import RunFailed
 from durable.local import LocalPostgres
 from durable.models import Status
-from durable.runtime.shift import worker_pool
-from durable.services import leasing, polling
-from durable.services.claiming import Claim, Claimant, claim
-from durable.services.ending import Ending
-from durable.services.fencing import Verdict
-from durable.services.settling import settle
-from durable.tasks import Aftercare
+from durable.runtime.worker.lifecycle import worker_pool
+from durable.services import leases
+from durable.services.executions.fence import Verdict
+from durable.services.executions.finish import Ending
+from durable.services.runs.claim import Claim, Claimant, claim
+from durable.services.runs.settle import settle
+from durable.services.workers.poll import poll_work
+from durable.tasks import EndPolicy
 from durable.values.failures import Failure
 
 BATCH, ROUNDS = 100, 40
@@ -32,7 +33,7 @@ class Hands:
         self.on, self.pool = on, worker_pool(on.app, timedelta(minutes=1))
         self.claimant = Claimant(uuid4(), "benchmark", queues)
         with self.pool.transaction() as conn:
-            leasing.acquire(conn, "benchmark", uuid4(), timedelta(days=1))
+            leases.acquire(conn, "benchmark", uuid4(), timedelta(days=1))
 
     def close(self) -> None:
         self.pool.close()
@@ -52,12 +53,12 @@ class Hands:
     def poll(self) -> None:
         self.claim(expected=0)
         with self.pool.statement() as conn:
-            polling.pulse(conn, [], None)
+            poll_work(conn, [], None)
 
     def settle(self, claims: list[Claim], status: Status) -> None:
         result, failure = ("1", None) if status == Status.COMPLETED else (None, Failure("no"))
         endings = [
-            Ending(each.id, status, each.token, result, Aftercare(), failure) for each in claims
+            Ending(each.id, status, each.token, result, EndPolicy(), failure) for each in claims
         ]
         with self.pool.transaction() as conn:
             if set(settle(conn, endings).verdicts) != {Verdict.OK}:
@@ -68,11 +69,11 @@ class Hands:
             """
             WITH children AS (
                 UPDATE durable.executions
-                SET parent_id = gen_random_uuid(), role = 'linked', entangled = true
+                SET parent_id = gen_random_uuid(), role = 'linked', has_dependents = true
                 WHERE id = ANY(%s) RETURNING id, parent_id, queue
             ), parents AS (
                 INSERT INTO durable.executions (id, task, queue, status, step_key, awaiting,
-                    entangled, created_at, events_since)
+                    has_dependents, created_at, events_since)
                 SELECT parent_id, 'parent', queue, 'waiting', 'child', 1, true, now(), now()
                 FROM children
             )

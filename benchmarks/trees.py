@@ -9,8 +9,8 @@ from benchmarks.support.sections import command, milliseconds, ratio, summary
 from benchmarks.support.stage import Stage, stage
 from benchmarks.support.workers import RunFailed, wait_for_count
 from durable.local import LocalPostgres
-from durable.runtime.shift import worker_pool
-from durable.services import delivering
+from durable.runtime.worker.lifecycle import worker_pool
+from durable.services.events.deliver import deliver_events
 from durable.values.durations import duration
 
 
@@ -69,7 +69,7 @@ def deliver(postgres: LocalPostgres) -> Iterator[str]:
                 time.sleep(0.03)  # the emit's own notification is not part of this
                 began = time.perf_counter()
                 with pool.transaction() as conn:
-                    delivering.deliver(conn)
+                    deliver_events(conn)
                 taken.append(1000 * (time.perf_counter() - began))
             if (woken := on.count("ready")) != 50:
                 raise RunFailed(f"50 events woke {woken} waiters")

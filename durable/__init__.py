@@ -32,32 +32,32 @@ if TYPE_CHECKING:
     from durable.app import Durable
     from durable.db.lease import Lease
     from durable.models import Status
-    from durable.runtime.batches import BatchContext
-    from durable.runtime.checking import Problem
-    from durable.runtime.context import Context, DeadLetter
-    from durable.runtime.handle import Handle
-    from durable.runtime.waits import EventSubscription, Winner
-    from durable.runtime.worker import Worker
+    from durable.runtime.check import Problem
+    from durable.runtime.replay.batch import BatchContext
+    from durable.runtime.replay.context import Context, DeadLetter
+    from durable.runtime.replay.handle import Handle
+    from durable.runtime.replay.waits import EventSubscription, Winner
+    from durable.runtime.worker.worker import Worker
     from durable.services import Invocation, QueueStats
     from durable.tasks import Retry, Task
 
 # Imported on first use, so that `durable --help` does not wait for SQLAlchemy and pydantic.
 _HOMES = {
-    "BatchContext": "runtime.batches",
-    "Context": "runtime.context",
-    "DeadLetter": "runtime.context",
+    "BatchContext": "runtime.replay.batch",
+    "Context": "runtime.replay.context",
+    "DeadLetter": "runtime.replay.context",
     "Durable": "app",
-    "EventSubscription": "runtime.waits",
-    "Handle": "runtime.handle",
+    "EventSubscription": "runtime.replay.waits",
+    "Handle": "runtime.replay.handle",
     "Invocation": "services",
     "Lease": "db.lease",
-    "Problem": "runtime.checking",
+    "Problem": "runtime.check",
     "QueueStats": "services",
     "Retry": "tasks",
     "Status": "models",
     "Task": "tasks",
-    "Winner": "runtime.waits",
-    "Worker": "runtime.worker",
+    "Winner": "runtime.replay.waits",
+    "Worker": "runtime.worker.worker",
 }
 
 __all__ = [

@@ -10,22 +10,23 @@ import sqlalchemy as sa
 from durable import services
 from durable.db.database import Database, Source
 from durable.db.lease import Lease
-from durable.db.pool import Bounds
+from durable.db.pool import Timeouts
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA, Execution
-from durable.runtime import handle, unkeyed
-from durable.runtime.application import Middleware
-from durable.runtime.batches import BatchContext
-from durable.runtime.calling import Caller, is_dry_run
-from durable.runtime.checking import Check, Problem
-from durable.runtime.context import Context
-from durable.runtime.handle import Handle
-from durable.services import emitting, queueing
-from durable.services.invocations import Invocation, InvokeOptions, requests
-from durable.services.joining import SessionLike
-from durable.services.leasing import RESERVED_PREFIX
-from durable.services.queueing import QueueStats
-from durable.services.reading import Filters
+from durable.runtime.caller import Caller, is_dry_run, on_every_run
+from durable.runtime.check import Check, Problem
+from durable.runtime.replay import handle
+from durable.runtime.replay.batch import BatchContext
+from durable.runtime.replay.context import Context, Middleware
+from durable.runtime.replay.handle import Handle
+from durable.runtime.replay.run import origin
+from durable.services.events.emit import new_event, publish
+from durable.services.executions.options import Invocation, InvokeOptions
+from durable.services.leases import RESERVED_PREFIX
+from durable.services.queries.executions import Filters
+from durable.services.queries.stats import QueueStats
+from durable.services.queues import drop_in_batches
+from durable.sql.transaction import SessionLike
 from durable.tasks import (
     OMITTED,
     Batching,
@@ -102,7 +103,7 @@ class Durable(Caller):
 
     def middleware(self, middleware: M) -> M:
         """Wrap each run in `middleware(ctx, call_next)`, which must return `call_next()`."""
-        self.middlewares.append(unkeyed.on_every_run(middleware))
+        self.hooks.around_run.append(on_every_run(middleware))
         return middleware
 
     @overload
@@ -140,7 +141,7 @@ class Durable(Caller):
         **options: Unpack[InvokeOptions],
     ) -> Handle[Any]:
         """Start an execution."""
-        return self._invoke(task, [payload], session, options)[0]
+        return self.invoke_as(task, [payload], session, options)[0]
 
     @overload
     def invoke_many(
@@ -169,7 +170,7 @@ class Durable(Caller):
         **options: Unpack[InvokeOptions],
     ) -> list[Handle[Any]]:
         """Start one execution for each payload or `Invocation`, in one commit."""
-        return self._invoke(task, payloads, session, options)
+        return self.invoke_as(task, payloads, session, options)
 
     @overload
     def wait_for_result(self, execution: Handle[R], *, timeout: Duration | None = ...) -> R: ...
@@ -203,18 +204,18 @@ class Durable(Caller):
         session: SessionLike | None = None,
     ) -> UUID:
         """Publish an event, to everyone or `to` one execution. Returns its id."""
-        event = emitting.new_event(name, payload, to, dedupe_key, meta) | self.origin()
+        event = new_event(name, payload, to, dedupe_key, meta) | origin(self)
 
-        def publish() -> str:
+        def send() -> str:
             if is_dry_run():
                 return str(event["id"])
             with self._writing(session, atomic=dedupe_key is not None) as conn:
-                return str(emitting.publish(conn, event))
+                return str(publish(conn, event))
 
         if dedupe_key is not None:
-            return UUID(publish())
+            return UUID(send())
         same_call = event["payload"], event["recipient_id"]
-        return UUID(self._once(f'app.emit("{name}")', same_call, session, publish))
+        return UUID(self._once(f'app.emit("{name}")', same_call, session, send))
 
     def retry(
         self,
@@ -290,7 +291,7 @@ class Durable(Caller):
         self, name: str, *, force: bool = False, session: SessionLike | None = None
     ) -> int:
         """Remove a queue's executions, and return how many. `force` cancels open ones."""
-        drop = partial(queueing.drop_in_batches, lambda: self._writing(session), name, force)
+        drop = partial(drop_in_batches, lambda: self._writing(session), name, force)
         return self._once("app.drop_queue", name, session, drop)
 
     def queue_stats(self, *, session: SessionLike | None = None) -> dict[str | None, QueueStats]:
@@ -315,7 +316,7 @@ class Durable(Caller):
         """Bring the schema up to date, and return the revisions that this call applied."""
         from durable.db import migrations  # Alembic is slow to import
 
-        pool = self.database.new_pool(size=1, bounds=Bounds.for_migrations())
+        pool = self.database.new_pool(size=1, timeouts=Timeouts.for_migrations())
         try:
             with pool.transaction() as conn:
                 return migrations.upgrade(conn, schema=self.database.schema)
@@ -330,24 +331,3 @@ class Durable(Caller):
     def execution_options(self) -> dict[str, Any]:
         """Points your own queries on `durable.models`, and the services, at this app's schema."""
         return {"schema_translate_map": {SCHEMA: self.database.schema}}
-
-    def _invoke(
-        self,
-        task: TaskRef,
-        payloads: Iterable[Any],
-        session: SessionLike | None,
-        options: InvokeOptions,
-        same_call: object = None,
-    ) -> list[Handle[Any]]:
-        """A replay knows the call again by `same_call`, or else by its payloads."""
-        task = self.resolve(task)
-        wanted = requests(task, payloads, options, self.origin())
-        if unkeyed.replayed_run() and not all(each.row.get("dedupe_key") for each in wanted):
-            started = self._once(
-                f'app.invoke("{task_name(task)}")',
-                same_call or [each.row["payload"] for each in wanted],
-                session,
-                lambda: [(str(each.id), each.created) for each in self._submit(wanted, session)],
-            )
-            return [Handle(UUID(id_), created, self, task) for id_, created in started]
-        return [Handle(each.id, each.created, self, task) for each in self._submit(wanted, session)]

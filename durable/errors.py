@@ -152,6 +152,10 @@ class NotRetryable(DurableError):
     """`retry` cannot rerun this execution."""
 
 
+class QueueNotFound(DurableError, LookupError):
+    """An operator named a queue that nothing is known of."""
+
+
 class QueueNotEmpty(DurableError):
     """`drop_queue` found open executions and was not given `force=True`."""
 

@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, get_args
 
 from durable.errors import ConfigurationError, InvalidValue
-from durable.values import hints, matching, names, signatures
+from durable.values import matching, names, signatures
 from durable.values.calendar import CatchUp, Cron, Window
 from durable.values.codec import PLAIN, Codec, codec_for, codec_of
 from durable.values.durations import Duration, duration, optional_duration, positive_duration
+from durable.values.encoding import hints
+from durable.values.failures import is_permanent
 
 P = TypeVar("P", contravariant=True)
 R = TypeVar("R", covariant=True)
@@ -44,6 +46,10 @@ class Retry:
         duration(self.max_delay, "max_delay")
         if not isinstance(self.factor, int | float) or not 1 <= self.factor < float("inf"):
             raise ConfigurationError(f"factor={self.factor!r} must be a number from 1 up")
+
+    def delay_after(self, error: BaseException, attempt: int) -> timedelta | None:
+        """The pause before the next try, or None if this failure is final."""
+        return None if attempt >= self.attempts or is_permanent(error) else self.backoff(attempt)
 
     def backoff(self, failures: int) -> timedelta:
         """The pause after this many failures in a row. Jitter takes off up to a quarter."""
@@ -85,7 +91,7 @@ class TaskOptions(CommonOptions, total=False):
     strict_replay: bool
 
 
-class Aftercare(NamedTuple):
+class EndPolicy(NamedTuple):
     """What becomes of a task's executions when they end."""
 
     remove_on_complete: timedelta | None = None
@@ -121,7 +127,7 @@ class Task(Generic[P, R]):
     queue: str
     retry: Retry = field(repr=False)
     timeout: timedelta | None = field(repr=False)
-    aftercare: Aftercare = field(repr=False)
+    end_policy: EndPolicy = field(repr=False)
     limits: Limits = field(repr=False)
     cron: Cron | None = field(repr=False)
     trigger: matching.Pattern | None = field(repr=False)
@@ -169,6 +175,9 @@ class Task(Generic[P, R]):
         return codec_for(member)
 
 
+Declared = Mapping[str, Task[Any, Any]]
+"""A worker's tasks, by name."""
+
 TaskRef = Task[Any, Any] | str
 """A task, or its name."""
 
@@ -208,7 +217,7 @@ def declare(
         queue=names.name(options.get("queue", DEFAULT_QUEUE), "a queue's name"),
         retry=retry_policy(options.get("retry", Retry())),
         timeout=None if timeout is None else positive_duration(timeout, "timeout"),
-        aftercare=_aftercare(name, options),
+        end_policy=_end_policy(name, options),
         limits=_limits(options, timezone, batching),
         cron=None
         if cron is None
@@ -248,12 +257,12 @@ def _payload_parameter(name: str, handler: Callable[..., Any]) -> inspect.Parame
     return parameters[1] if len(parameters) == 2 else None
 
 
-def _aftercare(name: str, options: TaskOptions) -> Aftercare:
+def _end_policy(name: str, options: TaskOptions) -> EndPolicy:
     target = options.get("dead_letter")
     dead_letter = None if target is None else task_name(target)
     if dead_letter == name:
         raise ConfigurationError(f'task "{name}" would dead-letter for ever: name another task')
-    return Aftercare(
+    return EndPolicy(
         optional_duration(options.get("remove_on_complete"), "remove_on_complete"),
         optional_duration(options.get("remove_on_fail"), "remove_on_fail"),
         dead_letter,

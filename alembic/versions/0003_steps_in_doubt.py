@@ -92,6 +92,7 @@ def _upgrade_executions(op: Operations, schema: str) -> None:
     for column in _new_columns():
         op.add_column("executions", column, schema=schema)
     op.alter_column("executions", "obstacle", new_column_name="blocked_reason", schema=schema)
+    op.alter_column("executions", "entangled", new_column_name="has_dependents", schema=schema)
     op.execute(f'ALTER INDEX "{schema}".executions_obstructed RENAME TO executions_blocked')
     # Steps could come in any order, so none of those stored so far has to be reached.
     binding = sa.Column("binding", sa.Boolean, nullable=False, server_default=sa.false())
@@ -139,6 +140,7 @@ def _downgrade_executions(op: Operations, schema: str) -> None:
     op.create_check_constraint("only_success_is_compensated", "steps", only_success, schema=schema)
     op.execute(f'ALTER INDEX "{schema}".executions_blocked RENAME TO executions_obstructed')
     op.alter_column("executions", "blocked_reason", new_column_name="obstacle", schema=schema)
+    op.alter_column("executions", "has_dependents", new_column_name="entangled", schema=schema)
     for column in _new_columns():
         op.drop_column("executions", column.name, schema=schema)
 

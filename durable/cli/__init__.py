@@ -5,19 +5,25 @@ So that `--help` is quick, its modules import SQLAlchemy, rich and Alembic only 
 
 import click
 
-from durable.cli import (
-    checking,
-    demo,
-    looking,
-    overview,
-    serving,
-    starting,
-    steering,
-    upkeep,
-    working,
-)
 from durable.cli.apps import Host, database_options
-from durable.cli.failing import Group
+from durable.cli.commands import demo
+from durable.cli.commands.cancel import cancel
+from durable.cli.commands.check import check
+from durable.cli.commands.dashboard import dashboard
+from durable.cli.commands.dev import dev
+from durable.cli.commands.emit import emit
+from durable.cli.commands.explain import explain
+from durable.cli.commands.invoke import invoke
+from durable.cli.commands.list import list_
+from durable.cli.commands.migrate import migrate
+from durable.cli.commands.prune import prune
+from durable.cli.commands.queues import queues
+from durable.cli.commands.retry import retry
+from durable.cli.commands.schedules import schedules
+from durable.cli.commands.show import show
+from durable.cli.commands.worker import worker
+from durable.cli.commands.workers import workers
+from durable.cli.errors import Group
 
 __all__ = ["Host", "main"]
 
@@ -26,11 +32,11 @@ __all__ = ["Host", "main"]
     "durable",
     cls=Group,
     commands=[
-        *(working.worker, checking.check, upkeep.migrate, upkeep.prune),
-        *(looking.list_, looking.show, looking.explain),
-        *(starting.invoke, starting.emit, steering.cancel, steering.retry),
-        *(overview.queues, overview.workers, overview.schedules),
-        *(serving.dashboard, serving.dev, demo.demo),
+        *(worker, check, migrate, prune),
+        *(list_, show, explain),
+        *(invoke, emit, cancel, retry),
+        *(queues, workers, schedules),
+        *(dashboard, dev, demo.demo),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from durable.cli.failing import Exit, Failure, failure_of, given_arguments, show_traceback
+from durable.cli.errors import Exit, Failure, failure_of, given_arguments, show_traceback
 from durable.cli.supervisor.link import Launch
 from durable.errors import DurableError
 

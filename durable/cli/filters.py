@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from durable.cli.failing import Exit, Failure
+from durable.cli.errors import Exit, Failure
 from durable.cli.parameters import field, listed, moment_or_age
 
 if TYPE_CHECKING:
-    from durable.services.reading import Filters
+    from durable.services.queries.executions import Filters
 
 F = TypeVar("F", bound=Callable[..., Any])
 

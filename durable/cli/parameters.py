@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from durable.cli import parameters
 from durable.values.durations import duration
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
@@ -56,7 +57,7 @@ def moment_or_age(text: str) -> datetime | timedelta:
 def payload(text: str) -> Any:
     """JSON, or `-` for JSON on standard input. It is UTF-8, whatever the locale says."""
     from durable.values.codec import RawJson
-    from durable.values.tagged import TAG
+    from durable.values.encoding.tagged import TAG
 
     try:
         if text == "-":
@@ -96,3 +97,6 @@ def field(text: str) -> tuple[str, str]:
 def listed(values: tuple[str, ...]) -> list[str]:
     """The values of an option that may be repeated, or separated by commas."""
     return [part.strip() for value in values for part in value.split(",")]
+
+
+payload_argument = click.argument("payload", required=False, type=parameters.payload)

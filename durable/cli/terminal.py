@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
-from durable.cli.failing import Exit, Failure, fit_to_show
+from durable.cli.errors import Exit, Failure, fit_to_show
 from durable.models import Execution
 from durable.values.display import as_plain_json, clipped, inert, plain, relative
 

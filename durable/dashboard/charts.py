@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from durable.models import Status
-from durable.services.charting import Throughput
+from durable.services.queries.charts import Throughput
 
 _STACK = (Status.COMPLETED, Status.CANCELLED, Status.FAILED)
 _THINNEST = 1.5  # one failure among thousands must still show

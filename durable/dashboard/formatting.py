@@ -10,9 +10,10 @@ from markupsafe import Markup
 from rich.pretty import pretty_repr
 
 from durable.models import Role
-from durable.services.excerpting import LONGEST_VALUE
-from durable.values import display, tagged
+from durable.services.queries.excerpts import LONGEST_VALUE
+from durable.values import display
 from durable.values.durations import spell
+from durable.values.encoding import tagged
 
 # After a task's name or the word "execution": any other id may be one of the user's own.
 _NAMED_EXECUTION = re.compile(

@@ -16,18 +16,26 @@ from durable import services
 from durable.dashboard import charts
 from durable.dashboard.timeline import timeline
 from durable.db.database import Database
-from durable.db.pool import Bounds
-from durable.errors import InvalidValue
+from durable.db.pool import Timeouts
+from durable.errors import InvalidValue, QueueNotFound
 from durable.models import Status
-from durable.services import charting, clock, excerpting, inspecting
-from durable.services.contention import apply_settings
-from durable.services.reading import Filters, parse_status
+from durable.services import actions, clock
+from durable.services.queries import excerpts
+from durable.services.queries.charts import throughput
+from durable.services.queries.executions import Filters, parse_status
+from durable.services.queries.overview import (
+    execution_tree,
+    find_executions,
+    list_schedules,
+    list_workers,
+)
+from durable.sql.contention import apply_settings
 from durable.values import names
 
 PAGE_SIZE = 50
 _TREE_SIZE = 60
 _PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1)}
-_BOUNDS = Bounds(statement=10, connect=10)
+_TIMEOUTS = Timeouts(statement=10, connect=10)
 # Compiling a statement takes longer than these run, and so does planning for any parameter.
 _PLANS = {"jit": "off", "plan_cache_mode": "force_custom_plan"}
 
@@ -52,16 +60,16 @@ class Pages:
             raise BadRequest(f"The period must be {' or '.join(_PERIODS)}.")
         with self._reading() as conn:
             queues = services.queue_stats(conn)
-            throughput = charting.throughput(conn, _PERIODS[period])
-            workers = [worker for worker in inspecting.list_workers(conn) if worker.alive]
+            endings = throughput(conn, _PERIODS[period])
+            workers = [worker for worker in list_workers(conn) if worker.alive]
         return render_template(
             "queues.html",
             queues=list(queues.values()),
             serving=Counter(queue for worker in workers for queue in worker.queues),
             periods=_PERIODS,
             period=period,
-            throughput=throughput,
-            chart=charts.stacked(throughput),
+            throughput=endings,
+            chart=charts.stacked(endings),
             sparkline=charts.sparkline,
         )
 
@@ -80,10 +88,10 @@ class Pages:
             filters |= {"status": None, "blocked": True}
         after = request.args.get("after") or None
         with self._reading() as conn:
-            found = inspecting.find_executions(
+            found = find_executions(
                 conn, asked.get("q"), PAGE_SIZE + 1, after=after, brief=True, **filters
             )
-            tasks, queues = excerpting.known_names(conn)
+            tasks, queues = excerpts.known_names(conn)
         return render_template(
             "executions.html",
             executions=found[:PAGE_SIZE],
@@ -95,10 +103,10 @@ class Pages:
     def execution(self, ref: str) -> str:
         before = request.args.get("before", type=int)
         with self._reading() as conn:
-            execution = excerpting.execution_excerpt(conn, _execution_id(ref))
-            steps = excerpting.step_page(conn, execution.id, before)
+            execution = excerpts.execution_excerpt(conn, _execution_id(ref))
+            steps = excerpts.step_page(conn, execution.id, before)
             explanation = services.explain(conn, execution.id)
-            tree = inspecting.execution_tree(conn, execution.id, _TREE_SIZE, brief=True)
+            tree = execution_tree(conn, execution.id, _TREE_SIZE, brief=True)
         return render_template(
             "execution.html",
             execution=execution,
@@ -106,51 +114,51 @@ class Pages:
             steps=steps,
             timeline=timeline(execution, steps, g.now, is_latest=before is None),
             tree=tree,
+            can_cancel=actions.CANCEL.is_offered(execution),
+            can_retry=actions.RETRY.is_offered(execution),
         )
 
     def workers(self) -> str:
         with self._reading() as conn:
-            return render_template("workers.html", workers=inspecting.list_workers(conn))
+            return render_template("workers.html", workers=list_workers(conn))
 
     def schedules(self) -> str:
         with self._reading() as conn:
-            return render_template("schedules.html", schedules=inspecting.list_schedules(conn))
+            return render_template("schedules.html", schedules=list_schedules(conn))
 
     def cancel(self, ref: str) -> Response:
         reason = request.form.get("reason", "").strip() or None
-        with self._writing() as conn:
+        with self._database.writing() as conn:
             if not services.cancel(conn, _execution_id(ref), reason=reason):
-                raise Conflict("Nothing was changed: it had already ended, or been told to stop.")
+                raise Conflict(f"Nothing was changed: {actions.TOO_LATE_TO_CANCEL}.")
         return _see("execution", ref=ref)
 
     # Names come in the address, which keeps every character; a form would alter line breaks.
     def retry(self, ref: str) -> Response:
-        with self._writing() as conn:
+        with self._database.writing() as conn:
             services.retry(conn, _execution_id(ref), from_step=request.args.get("from_step"))
         return _see("execution", ref=ref)
 
     def pause(self) -> Response:
-        with self._writing() as conn:
-            services.pause_queue(conn, request.args["queue"])
-        return _see("queues")
+        return self._set_paused(True)
 
     def resume(self) -> Response:
-        with self._writing() as conn:
-            services.resume_queue(conn, request.args["queue"])
+        return self._set_paused(False)
+
+    def _set_paused(self, paused: bool) -> Response:
+        try:
+            with self._database.writing() as conn:
+                actions.set_paused(conn, request.args["queue"], paused)
+        except QueueNotFound as error:
+            raise NotFound(f"Nothing was changed: {error}") from None
         return _see("queues")
 
     @contextmanager
     def _reading(self) -> Iterator[sa.Connection]:
-        with self._database.checked_pool(_BOUNDS).transaction(_BOUNDS) as conn:
+        with self._database.checked_pool(_TIMEOUTS).transaction(_TIMEOUTS) as conn:
             apply_settings(conn, _PLANS)
             g.now = clock.now(conn)
             yield conn
-
-    @contextmanager
-    def _writing(self) -> Iterator[sa.Connection]:
-        with self._database.pool.transaction() as conn:
-            yield conn
-        self._database.bell.ring()
 
 
 def _execution_id(ref: str) -> UUID:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from durable.models import Status, StepKind, StepStatus
-from durable.services.excerpting import StepPage
-from durable.services.sql import Row
+from durable.services.queries.excerpts import StepPage
+from durable.sql.expressions import Row
 
 _THINNEST = 0.8
 _WAITS = {StepKind.SLEEP, StepKind.INVOKE_AND_WAIT} | {

@@ -7,9 +7,9 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
-from durable.db.sockets import Raw
+from durable.db.liveness import Raw
 from durable.models import SCHEMA
-from durable.services.cursors import RawCursor
+from durable.sql.cursors import RawCursor
 
 _DIALECT = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 

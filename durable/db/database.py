@@ -3,20 +3,21 @@
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
 import sqlalchemy as sa
 
 from durable.db import urls
-from durable.db.bell import Bell
-from durable.db.connecting import add_hook, connect_like
-from durable.db.pool import Bounds, Pool, look_after
-from durable.db.sockets import Raw, network_bounds
+from durable.db.connect import add_hook, connect_like
+from durable.db.liveness import Raw, network_timeouts
+from durable.db.notifier import Notifier
+from durable.db.pool import Pool, Timeouts, look_after
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA
-from durable.services.joining import check_schema, require_psycopg
+from durable.sql.transaction import check_schema, require_psycopg
 
 Source = sa.Engine | sa.URL | str | Callable[[], sa.Engine | sa.URL | str] | None
 
@@ -41,7 +42,7 @@ class Database:
         self._engine: sa.Engine | None = None
         self._owns_engine = self._schema_is_checked = False
         self._pool = self.new_pool(size=5, overflow=15)
-        self.bell = Bell(self._pool, self.schema)
+        self.notifier = Notifier(self._pool, self.schema)
         _databases.add(self)
 
     @property
@@ -61,12 +62,19 @@ class Database:
         """For the application's own calls. The first use checks the schema."""
         return self.checked_pool(None)
 
-    def checked_pool(self, bounds: Bounds | None) -> Pool:
+    def checked_pool(self, timeouts: Timeouts | None) -> Pool:
         if not self._schema_is_checked:
-            with self._pool.transaction(bounds) as conn:
+            with self._pool.transaction(timeouts) as conn:
                 check_schema(conn, self.schema)
             self._schema_is_checked = True
         return self._pool
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """A transaction of our own, whose commit workers are told of."""
+        with self.pool.transaction() as conn:
+            yield conn
+        self.notifier.notify()
 
     def new_pool(self, **options: Any) -> Pool:
         return Pool(self.connect, self.schema, **options)
@@ -77,7 +85,7 @@ class Database:
 
     def close(self) -> None:
         """Close idle connections. A later call opens new ones."""
-        self.bell.close()
+        self.notifier.close()
         self._pool.close()
         if self._engine and self._owns_engine:
             self._engine.dispose()
@@ -96,7 +104,7 @@ def _checked(source: object) -> sa.Engine | sa.URL:
 
 
 def _create_engine(url: sa.URL) -> sa.Engine:
-    unset = {name: value for name, value in network_bounds().items() if name not in url.query}
+    unset = {name: value for name, value in network_timeouts().items() if name not in url.query}
     try:
         engine = sa.create_engine(
             url, connect_args=unset, pool_size=8, max_overflow=24, hide_parameters=True
@@ -110,7 +118,7 @@ def _create_engine(url: sa.URL) -> sa.Engine:
 def _reset_after_fork() -> None:
     for database in _databases:
         database._lock = threading.Lock()
-        database.bell = Bell(database._pool, database.schema)
+        database.notifier = Notifier(database._pool, database.schema)
         if database._engine:  # even a host's: transactional steps and `session=` run on it
             database._engine.dispose(close=False)
 

@@ -13,22 +13,22 @@ from typing import Self, TypeVar
 import sqlalchemy as sa
 from psycopg.errors import IdleInTransactionSessionTimeout, QueryCanceled
 
-from durable.db.pool import Bounds, ConnectTimeout, Pool, is_transient
-from durable.db.sockets import NoReply
+from durable.db.liveness import NoReply
+from durable.db.pool import ConnectTimeout, Pool, Timeouts, is_transient
 from durable.errors import LeaseAborted, LeaseError, LeaseHeld, LeaseLost, LeaseTimeout
-from durable.services import leasing
+from durable.services import leases
 
 log = logging.getLogger("durable")
 T = TypeVar("T")
 
-_LONGEST = Bounds(statement=45, idle=5, connect=5)
+_LONGEST = Timeouts(statement=45, idle=5, connect=5)
 _TIMEOUTS = (QueryCanceled, IdleInTransactionSessionTimeout, ConnectTimeout, NoReply)
 
 
-def bounds_for(ttl: timedelta) -> Bounds:
+def timeouts_for(ttl: timedelta) -> Timeouts:
     """The longest bounds for a lease of 60 s or more, and their share for a shorter one."""
     share = min(ttl.total_seconds(), 60) / 60
-    return Bounds._make(bound and bound * share for bound in _LONGEST)
+    return Timeouts._make(bound and bound * share for bound in _LONGEST)
 
 
 class Lease:
@@ -36,7 +36,7 @@ class Lease:
 
     def __init__(self, pool: Pool, name: str, ttl: timedelta) -> None:
         self.name, self.ttl = name, ttl
-        self._pool, self._bounds = pool, bounds_for(ttl)
+        self._pool, self._timeouts = pool, timeouts_for(ttl)
         self._holder = uuid.uuid4()
         self._token: int | None = None
         self._proved_until = 0.0
@@ -85,8 +85,8 @@ class Lease:
         """Raises LeaseHeld if another holds it."""
         self._closing.clear()
         # No term is running out yet, so even a short lease can wait for its first connection.
-        bounds = self._bounds._replace(connect=_LONGEST.connect)
-        self._token, self._proved_until = self._bounded(self._take, bounds)
+        timeouts = self._timeouts._replace(connect=_LONGEST.connect)
+        self._token, self._proved_until = self._bounded(self._take, timeouts)
 
     def renew(self, abort: threading.Event | None = None) -> None:
         """Prove and extend the lease, or raise a LeaseError. Call it before destructive work.
@@ -116,7 +116,7 @@ class Lease:
         self._proved_until = 0
         if (token := self._token) is not None:
             with suppress(LeaseError):  # then it expires by itself
-                self._bounded(lambda conn: leasing.release(conn, self.name, token))
+                self._bounded(lambda conn: leases.release(conn, self.name, token))
 
     def _lead(self, renewal: Future[None]) -> None:
         failure: Exception | None = self._aborted()  # what the others get if we are interrupted
@@ -134,13 +134,13 @@ class Lease:
 
     def _take(self, conn: sa.Connection) -> tuple[int, float]:
         until = self._end_of_term()
-        if (token := leasing.acquire(conn, self.name, self._holder, self.ttl)) is None:
+        if (token := leases.acquire(conn, self.name, self._holder, self.ttl)) is None:
             raise self._held()
         return token, until
 
     def _extend(self, conn: sa.Connection) -> float:
         until = self._end_of_term()
-        if not leasing.renew(conn, self.name, self.token):
+        if not leases.renew(conn, self.name, self.token):
             self._proved_until = 0
             raise LeaseLost(f'lease "{self.name}" has expired, or was released or taken over')
         if any(event.is_set() for event in (self._closing, *self._aborts)):
@@ -157,9 +157,9 @@ class Lease:
     def _aborted(self) -> LeaseAborted:
         return LeaseAborted(f'the renewal of lease "{self.name}" was aborted')
 
-    def _bounded(self, work: Callable[[sa.Connection], T], bounds: Bounds | None = None) -> T:
+    def _bounded(self, work: Callable[[sa.Connection], T], timeouts: Timeouts | None = None) -> T:
         try:
-            with self._pool.transaction(bounds or self._bounds) as conn:
+            with self._pool.transaction(timeouts or self._timeouts) as conn:
                 return work(conn)
         except Exception as error:
             if not is_transient(error):

@@ -15,8 +15,8 @@ from durable.db.database import schema_name
 from durable.errors import SchemaError
 from durable.models import SCHEMA
 from durable.models.settings import VERSION_TABLE
-from durable.services.contention import local_settings
-from durable.services.joining import require_utf8
+from durable.sql.contention import local_settings
+from durable.sql.transaction import require_utf8
 
 # Everything queues behind a migration that waits for a lock, so it gives up soon.
 LOCK_TIMEOUT = "5s"

@@ -5,19 +5,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple, cast
 from weakref import WeakSet
 
 import psycopg
 import sqlalchemy as sa
 
 from durable.db.compiled import Rows, compiled
-from durable.db.sockets import Raw, ReplyBound, is_readable
+from durable.db.liveness import Raw, ReplyTimeout, is_readable
 from durable.errors import DatabaseUnavailable
 from durable.models import SCHEMA
-from durable.services.contention import INDEX_PLANS, PATIENCE, apply_settings
-from durable.services.joining import OWN, behind_pooler
+from durable.sql.contention import INDEX_PLANS, PATIENCE, apply_settings
+from durable.sql.transaction import OWN, behind_pooler
 
 _GRACE = 2.0  # seconds for the server's own timeout to reach us
 _REPLAN_EVERY = 3.0
@@ -31,6 +33,7 @@ _FORMATS = {
     "IntervalStyle": "postgres",
     "extra_float_digits": "1",
 }
+_only_idle = ContextVar("durable_only_idle_connections", default=False)
 _engines: WeakSet[sa.Engine] = WeakSet()
 
 
@@ -39,7 +42,7 @@ def timeout_setting(seconds: float) -> str:
     return str(round(min(max(seconds * 1000, 1), _LONGEST_TIMEOUT)))
 
 
-class Bounds(NamedTuple):
+class Timeouts(NamedTuple):
     """In seconds."""
 
     statement: float = 60
@@ -47,7 +50,7 @@ class Bounds(NamedTuple):
     connect: float | None = None  # to get a connection, and again for its first reply
 
     @classmethod
-    def for_migrations(cls) -> "Bounds":
+    def for_migrations(cls) -> "Timeouts":
         return cls(statement=86_400)  # an index on a long history takes as long as it takes
 
     def settings(self) -> dict[str, str]:
@@ -99,6 +102,16 @@ def _leave_parents_connections() -> None:
 os.register_at_fork(after_in_child=_leave_parents_connections)
 
 
+class _WouldConnect(Exception):
+    pass
+
+
+def _connect_if_allowed(connect: Callable[[], Raw]) -> Raw:
+    if _only_idle.get():
+        raise _WouldConnect
+    return connect()
+
+
 def _close_if_connected(arrival: Future[sa.Connection]) -> None:
     if not arrival.exception():
         arrival.result().close()
@@ -114,11 +127,11 @@ class Pool:
         *,
         size: int,
         overflow: int = 0,
-        bounds: Bounds = Bounds(),  # noqa: B008
+        timeouts: Timeouts = Timeouts(),  # noqa: B008
         hot: bool = False,
     ) -> None:
-        self._schema, self._bounds, self._hot = schema, bounds, hot
-        self._settings = _FORMATS | bounds.settings()
+        self._schema, self._timeouts, self._hot = schema, timeouts, hot
+        self._settings = _FORMATS | timeouts.settings()
         if hot:
             self._settings |= INDEX_PLANS | {"plan_cache_mode": "force_generic_plan"}
         options: dict[str, Any] = {OWN: True, PATIENCE: 30.0}
@@ -127,7 +140,7 @@ class Pool:
         self.engine = look_after(
             sa.create_engine(
                 "postgresql+psycopg://",
-                creator=connect,
+                creator=partial(_connect_if_allowed, connect),
                 pool_size=size,
                 max_overflow=overflow,
                 pool_use_lifo=True,
@@ -148,7 +161,7 @@ class Pool:
         raw: Any = lent.dbapi_connection
         try:
             if lent.info.get("ready_until", 0) > time.monotonic() and not lent.info["pooler"]:
-                ReplyBound.set(raw, self._bounds.statement + _GRACE)
+                ReplyTimeout.set(raw, self._timeouts.statement + _GRACE)
                 if not raw.autocommit:
                     raw.autocommit = True
                 return compiled(statement, self._schema).run(raw, parameters)
@@ -166,22 +179,24 @@ class Pool:
             result = conn.execute(statement, parameters)
             return Rows(result if result.returns_rows else ())
 
-    def transaction(self, bounds: Bounds | None = None) -> AbstractContextManager[sa.Connection]:
+    def transaction(
+        self, timeouts: Timeouts | None = None
+    ) -> AbstractContextManager[sa.Connection]:
         """Commits when the block ends, or rolls back; only then is the connection released."""
-        within = bounds and bounds.connect
+        within = timeouts and timeouts.connect
         conn = self._connect_within(within) if within else self.engine.connect()
-        return self._use(conn, bounds, atomic=True)
+        return self._use(conn, timeouts, atomic=True)
 
     def close(self) -> None:
         self.engine.dispose()
 
     @contextmanager
     def _use(
-        self, conn: sa.Connection, bounds: Bounds | None, *, atomic: bool
+        self, conn: sa.Connection, timeouts: Timeouts | None, *, atomic: bool
     ) -> Iterator[sa.Connection]:
         with conn:
             try:
-                self._prepare(conn, bounds, atomic)
+                self._prepare(conn, timeouts, atomic)
                 yield conn
                 conn.commit()
             except sa.exc.InternalError as error:
@@ -190,6 +205,13 @@ class Pool:
                 raise
 
     def _connect_within(self, seconds: float) -> sa.Connection:
+        token = _only_idle.set(True)
+        try:
+            with suppress(_WouldConnect):  # the idle one may turn out to be dead
+                if cast(sa.QueuePool, self.engine.pool).checkedin():
+                    return self.engine.connect()
+        finally:
+            _only_idle.reset(token)
         # Neither a full pool nor a handshake can be interrupted, so another thread waits for them.
         arrival: Future[sa.Connection] = Future()
 
@@ -208,22 +230,24 @@ class Pool:
                 raise ConnectTimeout(f"no database connection within {seconds:.3g} s") from None
             raise
 
-    def _prepare(self, conn: sa.Connection, bounds: Bounds | None, atomic: bool) -> None:
+    def _prepare(self, conn: sa.Connection, timeouts: Timeouts | None, atomic: bool) -> None:
         raw: Any = conn.connection.dbapi_connection
         info = conn.info
-        limits = bounds or self._bounds
+        limits = timeouts or self._timeouts
         # Nothing here can wait for a lock, so a connection that went silent in the pool shows soon.
-        ReplyBound.set(raw, (limits.connect or limits.statement) + _GRACE)
+        ReplyTimeout.set(raw, (limits.connect or limits.statement) + _GRACE)
         if info.get("ready_until", 0) < time.monotonic():
             self._set_up(conn, raw)
         if raw.autocommit != (autocommit := not (atomic or info["pooler"])):
             raw.autocommit = autocommit
         # Behind a pooler a session's settings would leak to other clients.
-        local = (self._settings if info["pooler"] else {}) | (bounds.settings() if bounds else {})
+        local = (self._settings if info["pooler"] else {}) | (
+            timeouts.settings() if timeouts else {}
+        )
         if local:
             apply_settings(conn, local)
         if limits.connect:
-            ReplyBound.set(raw, limits.statement + _GRACE)
+            ReplyTimeout.set(raw, limits.statement + _GRACE)
 
     def _set_up(self, conn: sa.Connection, raw: Raw) -> None:
         raw.autocommit = True

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from durable.db.connecting import exclusive_connection
-from durable.db.steps import Guard, StepTransaction, TransactionLost, ask
+from durable.db.connect import exclusive_connection
+from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, ask
 from durable.errors import DatabaseUnavailable
 
 # Two connections that agree on all of this can stand in for each other.

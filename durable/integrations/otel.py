@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
 
@@ -12,14 +13,14 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode, TraceFlags
 
 from durable.app import Durable
 from durable.errors import StepFailed
-from durable.runtime.batches import BatchContext
-from durable.runtime.context import Context
-from durable.runtime.run import Interrupt, Run
-from durable.services.ending import Ending
-from durable.services.settling import Outcome
+from durable.runtime.hooks import RunEnded, RunSuspended, StepTry
+from durable.runtime.replay.batch import BatchContext
+from durable.runtime.replay.context import Context
+from durable.runtime.replay.run import Interrupt
 
 _SCOPE = "durable"
 _DELAY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
+_run_span: ContextVar[Span] = ContextVar("durable_run_span")
 
 
 def instrument(
@@ -33,14 +34,15 @@ def instrument(
 
     With `backlog`, each collection of metrics also counts the queues in the database.
     """
-    if isinstance(app.trace_carrier, _Tracing):
+    if isinstance(app.hooks.trace_carrier, _Tracing):
         return
     tracing = _Tracing(tracer_provider)
     meter = metrics.get_meter(_SCOPE, meter_provider=meter_provider)
-    app.trace_carrier = tracing
-    app.middlewares.insert(0, tracing.around_run)
-    app.step_wrappers.insert(0, tracing.around_step)
-    app.outcome_observers.append(_RunMetrics(meter).record)
+    app.hooks.trace_carrier = tracing
+    app.hooks.around_run.insert(0, tracing.around_run)
+    app.hooks.around_step.insert(0, tracing.around_step)
+    app.hooks.run_suspended.append(_note_suspension)
+    app.hooks.run_ended.append(_RunMetrics(meter).record)
     if backlog:
         _observe_backlog(meter, app)
 
@@ -67,24 +69,20 @@ class _Tracing:
             attributes["durable.batch.size"] = len(members := ctx.members)
             parent, links = context.Context(), [self._link_to(member) for member in members]
         else:
-            attributes |= _identity(ctx) | {"durable.run": ctx._run.claim.runs}
+            attributes |= _identity(ctx) | {"durable.run": ctx.run_number}
             parent, links = self._trace_of(ctx), []
         attached = context.attach(parent)  # so that baggage reaches the handler too
         try:
             with self._span(f"run {ctx.task}", SpanKind.CONSUMER, attributes, links) as span:
-                try:
-                    return call_next()
-                finally:
-                    released = getattr(ctx._run.outcome, "fields", {})
-                    if released.get("waits"):
-                        span.set_attribute("durable.suspended_at", released["step_key"])
+                _run_span.set(span)
+                return call_next()
         finally:
             context.detach(attached)
 
     @contextmanager
-    def around_step(self, ctx: Context, key: str) -> Iterator[None]:
-        attributes = {"durable.task": ctx.task, "durable.step": key} | _identity(ctx)
-        with self._span(f"step {key}", SpanKind.INTERNAL, attributes, []):
+    def around_step(self, step: StepTry) -> Iterator[None]:
+        attributes = {"durable.task": step.task, "durable.step": step.key} | _identity(step)
+        with self._span(f"step {step.key}", SpanKind.INTERNAL, attributes, []):
             yield
 
     @contextmanager
@@ -131,6 +129,10 @@ class _Tracing:
         return trace.NonRecordingSpan(trace.SpanContext(trace_id, span_id, True, flags))
 
 
+def _note_suspension(suspended: RunSuspended) -> None:
+    _run_span.get(trace.INVALID_SPAN).set_attribute("durable.suspended_at", suspended.step_key)
+
+
 def _error_behind(raised: BaseException) -> BaseException | None:
     """An interrupt is no error, though a step that is to be retried leaves through one."""
     if isinstance(raised, Interrupt):
@@ -138,8 +140,8 @@ def _error_behind(raised: BaseException) -> BaseException | None:
     return (raised.__cause__ or raised) if isinstance(raised, StepFailed) else raised
 
 
-def _identity(ctx: Context) -> dict[str, str | int]:
-    return {"durable.execution_id": str(ctx.execution_id), "durable.attempt": ctx.attempt}
+def _identity(of: Context | StepTry) -> dict[str, str | int]:
+    return {"durable.execution_id": str(of.execution_id), "durable.attempt": of.attempt}
 
 
 class _RunMetrics:
@@ -152,30 +154,11 @@ class _RunMetrics:
             explicit_bucket_boundaries_advisory=_DELAY_BUCKETS,
         )
 
-    def record(self, run: Run, outcome: Outcome) -> None:
-        if (name := _outcome_name(run, outcome)) is None:
-            return
-        claim, task = run.claim, {"durable.task": run.task.name}
-        self._runs.add(1, task | {"durable.outcome": name})
-        if claim.runs == 1:
-            self._start_delay.record(max((claim.now - claim.due_at).total_seconds(), 0), task)
-
-
-def _outcome_name(run: Run, outcome: Outcome) -> str | None:
-    """None if the handler never began."""
-    if not isinstance(outcome, Ending) and "unstarted" in outcome.fields:
-        return None
-    if run.stopped:
-        return "cancelled"
-    if isinstance(outcome, Ending):
-        return outcome.status.value
-    by_field = {
-        "rerun": "rerun",
-        "waits": "suspended",
-        "error": "retrying",
-        "blocked_reason": "blocked",
-    }
-    return next((by_field[field] for field in by_field if field in outcome.fields), "interrupted")
+    def record(self, run: RunEnded) -> None:
+        task = {"durable.task": run.task}
+        self._runs.add(1, task | {"durable.outcome": run.outcome})
+        if run.start_delay is not None:
+            self._start_delay.record(run.start_delay.total_seconds(), task)
 
 
 def _observe_backlog(meter: metrics.Meter, app: Durable) -> None:

@@ -2,25 +2,23 @@
 
 from durable.models.base import SCHEMA, Base
 from durable.models.event import Bookmark, Event, EventTerm, Firing, Receipt, Trigger
-from durable.models.execution import (
-    ENDED,
-    NOTES,
-    OPEN,
-    BlockedBy,
-    Cause,
-    Execution,
-    Role,
-    Status,
-    Step,
-    StepKind,
-    StepStatus,
-)
+from durable.models.execution import Execution, Step, Subscription
 from durable.models.lease import LeaseRecord, WorkerRecord
 from durable.models.registry import Queue, RegisteredTask, Start, Throttle
 from durable.models.retention import EventRetention, RetentionChange, WorkerRetention
 from durable.models.schedule import Schedule
 from durable.models.settings import Settings
-from durable.models.subscription import Subscription
+from durable.models.states import (
+    ENDED,
+    NOTES,
+    OPEN,
+    BlockedBy,
+    Cause,
+    Role,
+    Status,
+    StepKind,
+    StepStatus,
+)
 
 __all__ = [
     "ENDED",

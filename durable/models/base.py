@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase
 from sqlalchemy.types import TypeDecorator, UserDefinedType
 
-from durable.values import tagged
+from durable.values.encoding import tagged
 
 SCHEMA = "durable"
 

@@ -1,89 +1,17 @@
-"""An execution, and what it has stored: its steps."""
+"""An execution, and what it has stored: its steps and subscriptions."""
 
 from datetime import datetime
-from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy import CheckConstraint as Check
 from sqlalchemy import Index, and_, column
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
-from sqlalchemy.orm import Mapped, foreign, mapped_column, relationship, remote
+from sqlalchemy.orm import Mapped, foreign, mapped_column, relationship
 
 from durable.models.base import Base, Name, TextEnum, Value
-from durable.models.registry import Queue
-
-if TYPE_CHECKING:
-    from durable.models.subscription import Subscription
-
-
-class Status(StrEnum):
-    PENDING = "pending"
-    RUNNING = "running"
-    WAITING = "waiting"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-
-
-OPEN = (Status.PENDING, Status.RUNNING, Status.WAITING)
-ENDED = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
-
-
-class Role(StrEnum):
-    """What an execution is to its parent."""
-
-    CHILD = "child"
-    LINKED = "linked"  # a child that is cancelled with its parent
-    COMPENSATION = "compensation"
-    DEAD_LETTER = "dead_letter"
-
-
-class Cause(StrEnum):
-    """Why an execution was stopped, where `retry` needs to know."""
-
-    PARENT = "parent"
-    SUPERSEDE = "supersede"
-    REPLACED = "replaced"  # it ended otherwise, and another has since taken over its work
-
-
-class BlockedBy(StrEnum):
-    DIVERGENCE = "divergence"  # the code starts new work before the last stored step
-    UNREADABLE = "unreadable"
-    MISUSE = "misuse"
-
-
-class StepStatus(StrEnum):
-    STARTED = "started"  # its function may have been called, and its outcome is not known
-    WAITING = "waiting"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    TIMED_OUT = "timed_out"
-
-
-class StepKind(StrEnum):
-    """The `ctx` call that stored a step. A transaction is a `step`."""
-
-    STEP = "step"
-    SLEEP = "sleep"
-    INVOKE = "invoke"
-    INVOKE_MANY = "invoke_many"
-    INVOKE_AND_WAIT = "invoke_and_wait"
-    WAIT_FOR_RESULT = "wait_for_result"
-    WAIT_FOR_ALL = "wait_for_all"
-    WAIT_FOR_EVENT = "wait_for_event"
-    WAIT_FOR_ANY = "wait_for_any"
-    SUBSCRIBE = "subscribe"
-    EMIT = "emit"
-    CANCEL = "cancel"
-    PATCHED = "patched"
-    CALLS = "calls"  # the calls on the app that a handler made in its body
-
-
-NOTES = (StepKind.PATCHED, StepKind.CALLS)
-"""Steps that are no work. Each shares the position of the step before it, and goes with that."""
+from durable.models.states import ENDED, BlockedBy, Cause, Role, Status, StepKind, StepStatus
 
 
 def is_set(name: str) -> sa.ColumnElement[bool]:
@@ -153,11 +81,12 @@ class Execution(Base):
     blocked_reason: Mapped[str | None]  # why the deployed code cannot go on with it
     blocked_by: Mapped[BlockedBy | None] = mapped_column(TextEnum(BlockedBy))
 
+    # No foreign key: checking one would lock a row that the writer does not hold.
     parent_id: Mapped[UUID | None]
     role: Mapped[Role | None] = mapped_column(TextEnum(Role))
     after_id: Mapped[UUID | None]  # it may not start before that execution has ended
     # It has had waiters, subscriptions, children or successors, so its end concerns others.
-    entangled: Mapped[bool] = mapped_column(server_default=sa.false())
+    has_dependents: Mapped[bool] = mapped_column(server_default=sa.false())
     # Set on a running execution: how it will end, whatever its handler does.
     stop_status: Mapped[Status | None] = mapped_column(TextEnum(Status))
     stop_cause: Mapped[Cause | None] = mapped_column(TextEnum(Cause))
@@ -178,18 +107,6 @@ class Execution(Base):
     )
     subscriptions: Mapped[list["Subscription"]] = relationship(
         back_populates="execution", passive_deletes="all"
-    )
-    # These have no foreign key: checking one would lock a row that the writer does not hold.
-    parent: Mapped["Execution | None"] = relationship(
-        primaryjoin=lambda: foreign(Execution.parent_id) == remote(Execution.id), viewonly=True
-    )
-    children: Mapped[list["Execution"]] = relationship(
-        primaryjoin=lambda: Execution.id == remote(foreign(Execution.parent_id)),
-        order_by=lambda: Execution.id,
-        viewonly=True,
-    )
-    registered_queue: Mapped[Queue | None] = relationship(
-        primaryjoin=lambda: foreign(Execution.queue) == Queue.name, viewonly=True
     )
 
     __table_args__ = (
@@ -294,3 +211,47 @@ class Step(Base):
 
     def __repr__(self) -> str:
         return f"<Step {self.key!r} {self.kind} {self.status}>"
+
+
+class Subscription(Base):
+    """An open execution's interest in another's outcome, or in events."""
+
+    __tablename__ = "subscriptions"
+
+    execution_id: Mapped[UUID] = execution_key()
+    key: Mapped[str] = mapped_column(Name, primary_key=True)
+    # The awaited execution's id, or the fingerprint of the awaited events.
+    source_id: Mapped[UUID] = mapped_column(primary_key=True)
+    wait_key: Mapped[str | None] = mapped_column(Name)  # the wait that is watching it
+
+    event: Mapped[str | None] = mapped_column(Name)
+    match: Mapped[Any] = mapped_column(Value, nullable=True)
+    tags: Mapped[dict[str, str] | None] = mapped_column(JSONB(none_as_null=True))
+    shape: Mapped[str | None] = mapped_column(Name)
+    since: Mapped[datetime | None]
+    # Set while a matching event is to wake its execution. Delivering one clears it.
+    armed_at: Mapped[datetime | None]
+
+    # The awaited execution's outcome, copied here so that retention may remove the original.
+    task: Mapped[str | None]
+    status: Mapped[Status | None] = mapped_column(TextEnum(Status))
+    outcome: Mapped[Any] = mapped_column(Value, nullable=True)
+    ended_at: Mapped[datetime | None]
+
+    execution: Mapped[Execution] = relationship(back_populates="subscriptions")
+    target: Mapped[Execution | None] = relationship(
+        primaryjoin=lambda: foreign(Subscription.source_id) == Execution.id, viewonly=True
+    )
+
+    __table_args__ = (
+        Check(same(is_set("event"), is_set("since")), "only_events_look_back"),
+        Check(same(is_set("status"), is_set("ended_at")), "outcome_is_stamped"),
+        Check(~is_set("event") | ~is_set("status"), "only_results_are_copied"),
+        Index("subscriptions_source", "source_id"),
+        Index("subscriptions_shapes", "event", "shape", postgresql_where=is_set("event")),
+        Index(
+            "subscriptions_armed",
+            *("source_id", "since", "armed_at"),
+            postgresql_where=is_set("armed_at"),
+        ),
+    )

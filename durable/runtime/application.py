@@ -1,28 +1,16 @@
 """What a worker needs of an app: its database, its tasks, and the hooks around them."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from durable.db.database import Database
-from durable.db.sessions import on_engine
-from durable.db.steps import Guard, StepTransaction
 from durable.errors import ConfigurationError
-from durable.runtime import unkeyed
-from durable.runtime.run import CURRENT_RUN, Run
+from durable.runtime.hooks import Hooks
 from durable.tasks import Task, TaskRef, task_name
 from durable.values.codec import PLAIN, Codec
 
-if TYPE_CHECKING:
-    from durable.runtime.context import Context
-    from durable.services.settling import Outcome
-
-Middleware = Callable[["Context", Callable[[], Any]], Any]
-StepWrapper = Callable[["Context", str], AbstractContextManager[object]]
-OutcomeObserver = Callable[[Run, "Outcome"], None]
-StepHost = Callable[[Guard], AbstractContextManager[StepTransaction]]
 T = TypeVar("T", bound=Task[Any, Any])
 
 
@@ -32,16 +20,13 @@ class Application:
         self.event_retention = event_retention
         self.tasks: dict[str, Task[Any, Any]] = {}
         self._dead_letter: str | None = None
-        # The rest is for integrations.
-        self.middlewares: list[Middleware] = []  # outermost first
-        self.step_wrappers: list[StepWrapper] = []  # around running a step and saving it
-        self.call_wrappers: list[StepWrapper] = []  # around a plain step's function alone
-        self.keyed_call_checks: list[Callable[[Run, str], None]] = [unkeyed.store]  # may refuse
-        self.keyed_call_observers: list[Callable[[Run], None]] = []  # after one has returned
-        self.outcome_observers: list[OutcomeObserver] = []  # told of each run; must not raise
-        self.thread_cleanups: list[Callable[[], object]] = []  # a handler thread's last acts
-        self.trace_carrier: Callable[[], dict[str, str]] | None = None  # stored as origin["trace"]
-        self.step_transaction: StepHost = lambda guard: on_engine(self.database.engine, guard)
+        self.hooks = Hooks()
+
+    def twin(self) -> Self:
+        """The same tasks and database, with hooks that can be changed apart."""
+        twin = copy(self)
+        twin.hooks = self.hooks.copy()
+        return twin
 
     @property
     def dead_letter(self) -> str | None:
@@ -70,20 +55,10 @@ class Application:
         known = self.resolve(task)
         return known.result_codec if isinstance(known, Task) else PLAIN
 
-    def origin(self) -> dict[str, Any]:
-        """Row values that tie a new execution or event to what is happening now."""
-        trace = self.trace_carrier and self.trace_carrier()
-        origin: dict[str, Any] = {"trace": trace} if trace else {}
-        # What the default dead letter starts must not come back to it, or it might never end.
-        run = CURRENT_RUN.get(None) if self._dead_letter else None
-        if run and self._dead_letter in (run.claim.origin or {}).get("dead_letters", ()):
-            origin["dead_letters"] = [self._dead_letter]
-        return {"origin": origin} if origin else {}
-
     def _with_defaults(self, task: T) -> T:
-        if self._dead_letter in (None, task.name) or task.aftercare.dead_letter:
+        if self._dead_letter in (None, task.name) or task.end_policy.dead_letter:
             return task
-        return replace(task, aftercare=task.aftercare._replace(dead_letter=self._dead_letter))
+        return replace(task, end_policy=task.end_policy._replace(dead_letter=self._dead_letter))
 
     def _add(self, task: T) -> T:
         task = self._with_defaults(task)

@@ -1,7 +1,6 @@
 """Replaying a recording against the code at hand. No step's function runs, and nothing is kept."""
 
 import contextvars
-import copy
 import sys
 import threading
 import time
@@ -14,13 +13,14 @@ from typing import Any, NamedTuple, NoReturn
 from durable.errors import CODE_FAULTS, PermanentError
 from durable.models import BlockedBy
 from durable.runtime.application import Application
-from durable.runtime.context import Context
-from durable.runtime.executing import call_handler, read_payload
-from durable.runtime.history import History
-from durable.runtime.run import Interrupt, Run
-from durable.services import settling
-from durable.services.histories import Recording
-from durable.services.recording import StepWrite, StoredStep
+from durable.runtime.replay.executor import call_handler, read_payload
+from durable.runtime.replay.history import History
+from durable.runtime.replay.run import CURRENT_RUN, Interrupt, Run
+from durable.services.queries.histories import Recording
+from durable.services.runs.outcomes import (
+    Requeue,
+)
+from durable.services.steps.save import StepWrite, StoredStep
 from durable.values.failures import describe
 
 PATIENCE = 10.0  # seconds for one replay, before its handler counts as hanging
@@ -45,9 +45,9 @@ class DryRun(Run):
         self.finish()
 
     def finish(self) -> NoReturn:
-        self.release(settling.INTERRUPTED)
+        self.release(Requeue())
 
-    def prove(self) -> None:
+    def verify_claim(self) -> None:
         pass
 
     def save(self, write: StepWrite) -> None:
@@ -68,7 +68,7 @@ class DryRun(Run):
         except Interrupt:
             pass
         if self.misuse and not self.finding:
-            self.finding = Finding(BlockedBy.MISUSE.value, describe(self.misuse).error)
+            self.finding = Finding(BlockedBy.MISUSE.value, describe(self.misuse.error).error)
 
     def _call_handler(self, history: History) -> None:
         try:
@@ -84,32 +84,32 @@ class DryRun(Run):
                 self.finding = Finding("handler raised", f"its handler raised {why}")
 
 
-def _stop_once_exhausted(run: Run) -> None:
+def _stop_once_exhausted() -> None:
     """What follows the last stored step has never run, and must not now."""
-    if isinstance(run, DryRun) and run.history and run.history.is_exhausted:
+    if isinstance(run := CURRENT_RUN.get(), DryRun) and run.history and run.history.is_exhausted:
         run.finish()
 
 
-def _never_complete(ctx: Context, call_next: Callable[[], Any]) -> NoReturn:
+def _never_complete(ctx: object, call_next: Callable[[], Any]) -> NoReturn:
     """Or a host's middleware would commit what a handler that returns early has written."""
     call_next()
-    ctx._run.release(settling.INTERRUPTED)
+    CURRENT_RUN.get().release(Requeue())
 
 
 class Replayer:
     """Replays on another thread, which it leaves behind if a handler hangs."""
 
     def __init__(self, app: Application) -> None:
-        self._app = app = copy.copy(app.for_worker())
-        app.keyed_call_observers = [_stop_once_exhausted]
-        app.middlewares = [*app.middlewares, _never_complete]
-        self._store: Any = SimpleNamespace(app=app, stopping=threading.Event())
+        self._app = app = app.for_worker().twin()
+        app.hooks.keyed_call_returned = [_stop_once_exhausted]
+        app.hooks.around_run.append(_never_complete)
+        self._writer: Any = SimpleNamespace(app=app, stopping=threading.Event())
         self._hangs: dict[str, list[Finding]] = {}
 
     def replay(self, recordings: Iterable[Recording]) -> list[DryRun]:
         """Each recording's task must be declared."""
         tasks = self._app.tasks
-        runs = [DryRun(self._store, tasks[r.task], r.as_claim(), r.steps) for r in recordings]
+        runs = [DryRun(self._writer, tasks[r.task], r.as_claim(), r.steps) for r in recordings]
         queue = deque(runs)
         while queue:
             self._watch(queue)
@@ -145,5 +145,5 @@ class Replayer:
                     return
         finally:
             current.clear()
-            for cleanup in self._app.thread_cleanups:
+            for cleanup in self._app.hooks.thread_ended:
                 cleanup()

@@ -1,20 +1,21 @@
 """The verbs of the system, as functions of a Session or Connection. None of them commits."""
 
-from durable.services.cancelling import cancel
-from durable.services.emitting import emit
-from durable.services.explaining import explain
-from durable.services.inspecting import (
+from durable.services.events.emit import emit
+from durable.services.executions.cancel import cancel
+from durable.services.executions.invoke import invoke, invoke_many
+from durable.services.executions.options import Invocation, Invoked
+from durable.services.executions.retry import retry
+from durable.services.queries.executions import get_execution, list_executions
+from durable.services.queries.explain import explain
+from durable.services.queries.overview import (
     execution_tree,
     find_executions,
     list_schedules,
     list_workers,
 )
-from durable.services.invocations import Invocation, Invoked
-from durable.services.invoking import invoke, invoke_many
-from durable.services.queueing import QueueStats, drop_queue, pause_queue, queue_stats, resume_queue
-from durable.services.reading import get_execution, list_executions
-from durable.services.retrying import retry
-from durable.services.scheduling import schedule, unschedule
+from durable.services.queries.stats import QueueStats, queue_stats
+from durable.services.queues import drop_queue, pause_queue, resume_queue
+from durable.services.schedules import schedule, unschedule
 
 __all__ = [
     "Invocation",

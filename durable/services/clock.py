@@ -4,16 +4,17 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from durable.services import sql
-from durable.services.joining import SessionLike, joined
+from durable.sql import expressions, tables
+from durable.sql.expressions import interval
+from durable.sql.transaction import SessionLike, joined
 
 
 def now(session: SessionLike) -> datetime:
     with joined(session) as conn:
-        return sql.now(conn)
+        return expressions.now(conn)
 
 
 def advance(session: SessionLike, by: timedelta) -> None:
-    offset = sql.settings.c.clock_offset + sql.interval(sa.literal(by.total_seconds()))
+    offset = tables.settings.c.clock_offset + interval(sa.literal(by.total_seconds()))
     with joined(session) as conn:
-        conn.execute(sa.update(sql.settings).values(clock_offset=offset))
+        conn.execute(sa.update(tables.settings).values(clock_offset=offset))

@@ -30,14 +30,16 @@ from sqlalchemy.orm import Session, scoped_session
 from durable import models
 from durable.errors import UsageError
 from durable.models import ENDED, Status, StepKind, StepStatus
-from durable.services import clock, terms
-from durable.services.invocations import new_id
-from durable.services.joining import joined
-from durable.services.recovering import worker_lease
-from durable.services.sql import events
+from durable.services import clock
+from durable.services.events import terms
+from durable.services.executions.options import new_id
+from durable.services.workers.rescue import worker_lease
+from durable.sql.tables import events
+from durable.sql.transaction import joined
 from durable.tasks import DEFAULT_QUEUE
-from durable.values import matching, tagged
+from durable.values import matching
 from durable.values.calendar import Cron
+from durable.values.encoding import tagged
 
 AnySession = Session | scoped_session[Any]
 
@@ -116,7 +118,7 @@ class ExecutionFactory(_Factory):
     parent_id = None
     role = LazyAttribute(lambda e: e.parent_id and models.Role.CHILD)
     after_id = None
-    entangled = True  # A test may give it waiters or children, and its end must then see them.
+    has_dependents = True  # A test may give it waiters or children, and its end must then see them.
 
     created_at = LazyFunction(_now)
     events_since = SelfAttribute("created_at")

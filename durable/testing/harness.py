@@ -1,6 +1,5 @@
 """Moving the clock and running the real engine, under any test runner."""
 
-import copy
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,10 +9,12 @@ import sqlalchemy as sa
 
 from durable.app import Durable
 from durable.errors import UsageError
-from durable.runtime.context import Context
-from durable.runtime.run import Run
-from durable.runtime.worker import Worker
-from durable.services import clock, rehearsing, settling
+from durable.runtime.hooks import StepTry
+from durable.runtime.replay.run import CURRENT_RUN
+from durable.runtime.worker.worker import Worker
+from durable.services import clock
+from durable.services.reset import empty, is_any_pausing, next_timer
+from durable.services.runs.outcomes import Block, Requeue
 from durable.values.durations import LONGEST, Duration, duration, moment
 
 MAX_SKIPS = 500
@@ -62,10 +63,10 @@ def drain(
     if not isinstance(skip_ahead, bool):
         end = Clock(app).now() + duration(skip_ahead, "skip_ahead")
     crash = _Crash(crash_after)
-    served = copy.copy(app)
-    served.step_wrappers = [crash.around, *app.step_wrappers]
+    served = app.twin()
+    served.hooks.around_step.insert(0, crash.around)
     if replay:
-        served.keyed_call_observers = [*app.keyed_call_observers, _start_over]
+        served.hooks.keyed_call_returned.append(_start_over)
     with Worker(served, queues, concurrency) as worker:
         worker.drain()
         for _ in _skips(app, end) if skip_ahead else ():
@@ -79,24 +80,24 @@ def drain(
             warnings.warn(why, stacklevel=2)
 
 
-def _start_over(run: Run) -> None:
-    if run.last_stored is not None:
-        run.release(settling.INTERRUPTED)
+def _start_over() -> None:
+    if (run := CURRENT_RUN.get()).last_stored is not None:
+        run.release(Requeue())
 
 
 def reset(app: Durable) -> None:
     """Delete everything that durable has stored, and put the clock back."""
     with _transaction(app) as conn:
-        rehearsing.empty(conn)
+        empty(conn)
 
 
 def _skips(app: Durable, end: datetime | None) -> Iterator[None]:
     """Moves the clock to one timer after another, and yields at each."""
     for _ in range(MAX_SKIPS):
         with _transaction(app) as conn:
-            if end is None and not rehearsing.is_any_pausing(conn):
+            if end is None and not is_any_pausing(conn):
                 return
-            stop = min(filter(None, (rehearsing.next_timer(conn), end)))
+            stop = min(filter(None, (next_timer(conn), end)))
             clock.advance(conn, max(stop - clock.now(conn), timedelta(0)))
         yield
         if stop == end:
@@ -126,16 +127,17 @@ class _Crash:
         self._stored: set[str] = set()
 
     @contextmanager
-    def around(self, ctx: Context, key: str) -> Iterator[None]:
+    def around(self, step: StepTry) -> Iterator[None]:
+        run, key = CURRENT_RUN.get(), step.key
         try:
             yield
         finally:
-            if key == ctx._run.last_stored:  # as a success or as a failure
+            if key == run.last_stored:  # as a success or as a failure
                 self._stored.add(key)
                 if key == self._key:
                     # A worker that starts takes up whatever is blocked, however long for.
                     why = f'{_CRASHED} after step "{key}"'
-                    ctx._run.release(settling.LOST | settling.blocked(LONGEST.total_seconds(), why))
+                    run.release(Block(LONGEST.total_seconds(), why, counts_as_loss=True))
 
     def check(self) -> None:
         if self._key is not None and self._key not in self._stored:

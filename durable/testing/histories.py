@@ -8,10 +8,10 @@ from pydantic import TypeAdapter
 
 from durable.app import Durable
 from durable.errors import ExecutionNotFound, InvalidValue
-from durable.runtime.checking import undeclared
+from durable.runtime.check import undeclared
 from durable.runtime.dry_run import Replayer
-from durable.services import histories
-from durable.services.histories import Recording
+from durable.services.queries import histories
+from durable.services.queries.histories import Recording
 from durable.values import names
 from durable.values.display import plain
 from durable.values.names import ExecutionRef

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from durable.errors import InvalidValue
-from durable.values import hints, tagged, validation
-from durable.values.limits import MAX_BYTES as MAX_BYTES
-from durable.values.limits import check_length, survey
+from durable.values.encoding import hints, tagged, validation
+from durable.values.encoding.decode import Reader
+from durable.values.encoding.encode import Writer
+from durable.values.encoding.limits import MAX_BYTES as MAX_BYTES
+from durable.values.encoding.limits import check_length, survey
+from durable.values.encoding.shapes import ANY, Shape, shape_of
+from durable.values.encoding.tagged import TAG, Foreign, Unstorable
 from durable.values.messages import MessageWriter
-from durable.values.reading import Reader
-from durable.values.shapes import ANY, Shape, shape_of
-from durable.values.tagged import TAG, Foreign, Unstorable
-from durable.values.writing import Writer
 
 _ATOMS = {int, str, bool, type(None)}
 _readable = json.JSONEncoder(

@@ -13,10 +13,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from durable.errors import InvalidValue, PermanentError, StepFailed, blank_error
-from durable.values import lookup
 from durable.values.codec import MAX_BYTES, codec_for
-from durable.values.layouts import assign, attributes, layout_of
-from durable.values.limits import survey
+from durable.values.encoding import lookup
+from durable.values.encoding.layouts import assign, attributes, layout_of
+from durable.values.encoding.limits import survey
 from durable.values.names import storable_text
 
 T = TypeVar("T")

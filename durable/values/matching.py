@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from durable.errors import InvalidValue
-from durable.values import names, tagged
+from durable.values import names
 from durable.values.codec import MESSAGE
-from durable.values.tagged import TAG
+from durable.values.encoding import tagged
+from durable.values.encoding.tagged import TAG
 
 Tags = dict[str, str]
 MAX_FIELDS = 64  # a shape must fit in an index entry

@@ -6,9 +6,9 @@ from contextlib import suppress
 from enum import Enum
 from typing import Any
 
-from durable.values import hints
-from durable.values.shapes import ANY, Shape
-from durable.values.writing import Flat, Writer
+from durable.values.encoding import hints
+from durable.values.encoding.encode import Flat, Writer
+from durable.values.encoding.shapes import ANY, Shape
 
 
 class MessageWriter(Writer):

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from uuid import UUID
 
 from durable.errors import InvalidValue
-from durable.values import limits, tagged
+from durable.values.encoding import limits, tagged
 
 MAX_NAME = 255
 MAX_TEXT = 20_000

@@ -195,8 +195,11 @@ def build(url, journal):
 
 def build_unfenced(url, journal):
     """Any claim may save a step, as if there were no tokens. The checker must object."""
-    from durable.services import fencing, recording
+    from durable.services.executions import fence
+    from durable.services.steps import save
+    from durable.services.workers import rescue
 
-    fencing.owns = lambda row, claim: row.c.id == claim.c.id
-    recording._SAVE = recording._save()
+    fence.owns = lambda row, claim: row.c.id == claim.c.id
+    rescue.end_transactions = lambda conn, claims: None
+    save._SAVE = save._save()
     return build(url, journal)

@@ -5,7 +5,7 @@ import pytest
 from sqlalchemy.orm import Session
 
 from durable import PermanentError
-from durable.services import selecting
+from durable.services import actions
 
 
 def statuses(app, *handles):
@@ -54,7 +54,8 @@ def test_emit_reaches_the_execution_that_an_order_number_names(cli, app, drain):
     wait = app.task(lambda ctx: ctx.wait_for_event("go", "approved"), name="wait")
     other, addressed = (app.invoke(wait, meta={"order": n}) for n in (1, 2))
     event = cli.json("emit", "approved", '"yes"', "--to", "2", "--dedupe-key", "k")
-    assert UUID(cli("emit", "approved", "--dedupe-key", "k").stdout.strip()) == UUID(event["id"])
+    again = cli("emit", "approved", "--to", "2", "--dedupe-key", "k")
+    assert UUID(again.stdout.strip()) == UUID(event["id"])
     drain()
     assert (addressed.result(0), statuses(app, other)) == ("yes", ["waiting"])
 
@@ -93,7 +94,7 @@ def test_only_what_was_counted_is_cancelled(cli, app, monkeypatch):
 
 def test_a_busy_execution_waits_until_the_rest_are_cancelled(cli, app, engine, monkeypatch):
     busy, free = app.invoke_many("mail", [1, 2])
-    cancel_many = selecting.cancel_many
+    cancel_many = actions.cancel_many
 
     def then_let_go(*args):
         verdicts = cancel_many(*args)
@@ -102,7 +103,7 @@ def test_a_busy_execution_waits_until_the_rest_are_cancelled(cli, app, engine, m
 
     with Session(engine) as holder:
         app.cancel(busy, session=holder)
-        monkeypatch.setattr(selecting, "cancel_many", then_let_go)
+        monkeypatch.setattr(actions, "cancel_many", then_let_go)
         assert cli.json("cancel", "--all", "-y")["cancelled"] == [str(free), str(busy)]
 
 

@@ -11,7 +11,7 @@ import pytest
 import sqlalchemy as sa
 
 from durable import ExecutionFailed
-from durable.cli.working import size
+from durable.cli.commands.worker import size
 from tests.faults.proxy import Proxy
 from tests.support.barriers import eventually
 

@@ -13,10 +13,10 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from durable import Durable, Retry, Worker
 from durable.dashboard import create_dashboard
 from durable.dashboard.pages import PAGE_SIZE
-from durable.db.pool import Bounds
+from durable.db.pool import Timeouts
 from durable.integrations.flask import FlaskDurable
-from durable.services import charting
-from durable.services.excerpting import LONGEST_VALUE, STEPS_A_PAGE
+from durable.services.queries import charts
+from durable.services.queries.excerpts import LONGEST_VALUE, STEPS_A_PAGE
 from tests.dashboard.conftest import Operator
 from tests.support.barriers import eventually
 
@@ -82,14 +82,14 @@ def test_the_chart_counts_what_ended_in_its_period(app, operator, divide, drain,
 def test_a_busy_chart_covers_less_time_and_still_counts_all_of_it(
     app, engine, operator, divide, drain, clock, monkeypatch
 ):
-    monkeypatch.setattr(charting, "MOST_ENDINGS", 2)
+    monkeypatch.setattr(charts, "MOST_ENDINGS", 2)
     for pause in ("20m", "5m"):
         app.invoke_many(divide, [1, 2])
         drain()
         clock.advance(pause)
 
     with engine.connect() as conn:
-        throughput = charting.throughput(conn, timedelta(hours=1))
+        throughput = charts.throughput(conn, timedelta(hours=1))
 
     assert timedelta(minutes=24) < throughput.span < timedelta(minutes=27)
     assert throughput.totals == {"completed": 2}
@@ -351,7 +351,7 @@ def test_a_database_without_the_schema_gets_a_page_that_says_so(empty_url):
 def test_a_locked_table_gets_a_page_that_says_so_and_no_endless_wait(engine, operator, monkeypatch):
     operator.get("/")
     with engine.begin() as rival, monkeypatch.context() as patch:
-        patch.setattr("durable.dashboard.pages._BOUNDS", Bounds(statement=0.1))
+        patch.setattr("durable.dashboard.pages._BOUNDS", Timeouts(statement=0.1))
         rival.execute(sa.text("LOCK durable.executions"))
         page = operator.get("/")
 

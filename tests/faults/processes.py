@@ -15,7 +15,12 @@ from tests.support.barriers import PATIENCE
 # Forking from a server that has done the imports saves a second on every start.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["durable.app", "durable.runtime.worker", "sqlalchemy.dialects.postgresql.psycopg", "pytest"]
+    [
+        "durable.app",
+        "durable.runtime.worker.worker",
+        "sqlalchemy.dialects.postgresql.psycopg",
+        "pytest",
+    ]
 )
 
 

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from durable import Durable, Retry
 from durable.models import Execution, LeaseRecord, WorkerRecord
-from durable.services import leasing, recovering
+from durable.services import leases
+from durable.services.workers import rescue
 from tests.support.barriers import eventually
 
 metadata = sa.MetaData()
@@ -104,7 +105,7 @@ def await_serving(engine, worker):
 
 def run_out(conn, name):
     """As if a lease's time had passed, and the grace after the server's start too."""
-    conn.execute(sa.select(sa.func.pg_advisory_xact_lock(leasing.lock_key(name))))
+    conn.execute(sa.select(sa.func.pg_advisory_xact_lock(leases.lock_key(name))))
     over = {"expires_at": sa.func.clock_timestamp(), "ttl": sa.text("interval '0'")}
     conn.execute(sa.update(LeaseRecord).where(LeaseRecord.name == name).values(over))
 
@@ -119,5 +120,5 @@ def bury(engine, worker):
 
 
 def take_over(conn, worker_id):
-    run_out(conn, recovering.worker_lease(worker_id))
-    return recovering.recover(conn, worker_id, None, poll=1)
+    run_out(conn, rescue.worker_lease(worker_id))
+    return rescue.recover(conn, worker_id, None, poll=1)

@@ -7,8 +7,8 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from durable import Retry
-from durable.runtime.threads import Job
-from durable.services import recovering
+from durable.runtime.worker.thread_pool import Job
+from durable.services.workers import rescue
 from tests.faults.shop import reservations, scalars
 from tests.support.barriers import PATIENCE, eventually
 from tests.support.shop import Order
@@ -57,10 +57,10 @@ def test_only_that_claims_transaction_is_ended_even_under_an_assumed_role(engine
     claim = puppeteer.running().id, 7
     with engine.connect() as stale, engine.connect() as newer, engine.connect() as sweeper:
         for conn, token in ((stale, 7), (newer, 8)):
-            lock = recovering.transaction_lock(claim[0], token)
+            lock = rescue.transaction_lock(claim[0], token)
             conn.exec_driver_sql(f"SELECT pg_advisory_xact_lock_shared({lock})")
         sweeper.exec_driver_sql("SET LOCAL ROLE pg_monitor")
-        recovering.end_transactions(sweeper, [claim])
+        rescue.end_transactions(sweeper, [claim])
 
         assert sweeper.scalar(sa.select(sa.func.current_user())) == "pg_monitor"
         held = sa.text("SELECT pid FROM pg_locks WHERE locktype = 'advisory'")

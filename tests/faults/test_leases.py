@@ -16,9 +16,9 @@ from durable import (
     LeaseTimeout,
 )
 from durable.db import lease as lease_module
-from durable.db.pool import Bounds
+from durable.db.pool import Timeouts
 from durable.models import LeaseRecord
-from durable.services import leasing
+from durable.services import leases as lease_service
 from tests.faults.shop import run_out, scalars
 from tests.support.barriers import PATIENCE, backend_pid, blocked_by, eventually
 
@@ -30,8 +30,8 @@ def bounds(monkeypatch):
     """Shorten some bounds of the leases made from now on, and leave the others roomy."""
 
     def shorten(**short):
-        roomy = Bounds(statement=PATIENCE, idle=PATIENCE, connect=PATIENCE)
-        monkeypatch.setattr(lease_module, "bounds_for", lambda ttl: roomy._replace(**short))
+        roomy = Timeouts(statement=PATIENCE, idle=PATIENCE, connect=PATIENCE)
+        monkeypatch.setattr(lease_module, "timeouts_for", lambda ttl: roomy._replace(**short))
 
     return shorten
 
@@ -52,7 +52,7 @@ def lock_held(engine, *names):
     """Hold leases' advisory locks, and give a function that lists who is waiting for them."""
     with engine.begin() as conn:
         for name in names:
-            conn.execute(sa.select(sa.func.pg_advisory_xact_lock(leasing.lock_key(name))))
+            conn.execute(sa.select(sa.func.pg_advisory_xact_lock(lease_service.lock_key(name))))
         pid = backend_pid(conn)
         yield lambda: blocked_by(engine, pid)
 
@@ -133,9 +133,11 @@ def test_the_server_bounds_a_renewal_and_nothing_after_it(app, monkeypatch, ttl,
         names = ("statement_timeout", "idle_in_transaction_session_timeout")
         return tuple(conn.scalar(sa.select(sa.func.current_setting(name))) for name in names)
 
-    seen, renew = [], leasing.renew
+    seen, renew = [], lease_service.renew
     monkeypatch.setattr(
-        leasing, "renew", lambda conn, *args: seen.append(settings(conn)) or renew(conn, *args)
+        lease_service,
+        "renew",
+        lambda conn, *args: seen.append(settings(conn)) or renew(conn, *args),
     )
     with app.database.pool.transaction() as conn:
         before = settings(conn)
@@ -180,7 +182,7 @@ def test_a_stale_holder_cannot_release_its_successor(app, engine):
 def test_a_lease_that_expires_while_its_renewal_waits_is_lost(app, engine, threads):
     lease = acquired(app)
     with engine.begin() as conn:
-        assert leasing.try_lock(conn, "reaper")
+        assert lease_service.try_lock(conn, "reaper")
         renewal = threads.submit(lease.renew)
         eventually(lambda: blocked_by(engine, backend_pid(conn)))
         run_out(conn, "reaper")
@@ -190,7 +192,7 @@ def test_a_lease_that_expires_while_its_renewal_waits_is_lost(app, engine, threa
 def test_a_takeover_waits_for_a_renewal_under_way(app, engine, threads):
     lease = acquired(app)
     with engine.begin() as conn:
-        assert leasing.renew(conn, "reaper", lease.token)
+        assert lease_service.renew(conn, "reaper", lease.token)
         taker = threads.submit(acquired, app)
         eventually(lambda: blocked_by(engine, backend_pid(conn)))
     assert isinstance(taker.exception(), LeaseHeld)
@@ -249,9 +251,9 @@ def test_the_server_ends_a_renewal_that_stalls_before_its_commit(app, engine, bo
             return renewed
 
     bounds(idle=0.5)
-    lease, renew = acquired(app), leasing.renew
+    lease, renew = acquired(app), lease_service.renew
     before = expiry(engine)
-    monkeypatch.setattr(leasing, "renew", stall)
+    monkeypatch.setattr(lease_service, "renew", stall)
     with pytest.raises(LeaseTimeout):
         lease.renew()
     assert expiry(engine) == before
@@ -275,10 +277,10 @@ def test_an_interrupted_renewal_is_rolled_back_and_the_next_one_works(app, engin
         renew(conn, *args)
         raise KeyboardInterrupt
 
-    lease, renew = acquired(app), leasing.renew
+    lease, renew = acquired(app), lease_service.renew
     before = expiry(engine)
     with monkeypatch.context() as patch:
-        patch.setattr(leasing, "renew", interrupted)
+        patch.setattr(lease_service, "renew", interrupted)
         with pytest.raises(KeyboardInterrupt):
             lease.renew()
     assert expiry(engine) == before

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from durable import Lease, LeaseLost, LeaseTimeout
 from durable.db import lease as lease_module
-from durable.services import leasing
+from durable.services import leases
 from examples import orphan_cleanup
 from examples.orphan_cleanup import Storage, reap
 from tests.faults.shop import run_out
@@ -89,7 +89,7 @@ def test_the_guard_shares_the_heartbeats_renewal_and_its_failure(
             return super().result()
 
     def block_the_heartbeat():
-        rival.execute(sa.select(sa.func.pg_advisory_xact_lock(leasing.lock_key(LEASE))))
+        rival.execute(sa.select(sa.func.pg_advisory_xact_lock(leases.lock_key(LEASE))))
         eventually(lambda: blocked_by(engine, rival_pid))
         guard_has_joined.clear()
         threads.submit(time_it_out)

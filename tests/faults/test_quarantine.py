@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from durable import Status
 from durable.models import Execution
-from durable.runtime.quarantine import SUSPECT_LOSSES
+from durable.runtime.worker.quarantine import SUSPECT_LOSSES
 from tests.faults.shop import claimed
 from tests.support.barriers import PATIENCE, eventually
 

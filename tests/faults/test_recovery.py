@@ -10,14 +10,15 @@ import sqlalchemy as sa
 
 from durable import Status
 from durable.models import Execution, LeaseRecord
-from durable.runtime import heartbeat as heartbeat_module
-from durable.runtime.heartbeat import Heartbeat
-from durable.services import leasing, recovering
-from durable.services.claiming import Claimant, claim
-from durable.services.ending import Ending
-from durable.services.fencing import Verdict
-from durable.services.recording import hold
-from durable.services.settling import settle
+from durable.runtime.worker import heartbeat as heartbeat_module
+from durable.runtime.worker.heartbeat import Heartbeat
+from durable.services import leases
+from durable.services.executions.fence import Fence, Verdict
+from durable.services.executions.finish import Ending
+from durable.services.runs.claim import Claimant, claim
+from durable.services.runs.settle import settle
+from durable.services.steps.save import lock_claim
+from durable.services.workers import rescue
 from tests.faults.shop import claimed, run_out, scalars, take_over
 from tests.support.barriers import backend_pid, blocked_by, eventually
 
@@ -35,10 +36,10 @@ def claims(app, engine):
     def make(count=1, losses=0):
         app.invoke_many(job, [None] * count)
         worker_id = uuid.uuid4()
-        claimant = Claimant(worker_id, recovering.worker_lease(worker_id), ["default"])
+        claimant = Claimant(worker_id, rescue.worker_lease(worker_id), ["default"])
         with engine.begin() as conn:
             conn.execute(sa.update(Execution).values(losses=losses))
-            leasing.acquire(conn, claimant.lease_name, uuid.uuid4(), HOUR)
+            leases.acquire(conn, claimant.lease_name, uuid.uuid4(), HOUR)
             return claimant, claim(conn, claimant, 1, ["job"], count)
 
     return make
@@ -55,7 +56,7 @@ def expire(engine, claimant):
 
 def sweep(engine, claimant):
     with engine.begin() as conn:
-        return recovering.recover(conn, claimant.worker_id, None)
+        return rescue.recover(conn, claimant.worker_id, None)
 
 
 def test_a_live_workers_claims_are_left_alone(engine, claims):
@@ -72,7 +73,7 @@ def test_a_worker_whose_lease_has_run_out_claims_nothing(app, engine, claims):
         assert claim(conn, owner, 2, ["job"], 1) == []
 
 
-@pytest.mark.parametrize("losses", [0, recovering.MAX_LOSSES])
+@pytest.mark.parametrize("losses", [0, rescue.MAX_LOSSES])
 def test_a_completion_between_the_sweeps_read_and_its_write_stands(
     app, engine, claims, monkeypatch, losses
 ):
@@ -83,7 +84,7 @@ def test_a_completion_between_the_sweeps_read_and_its_write_stands(
 
     owner, [held] = claims(losses=losses)
     expire(engine, owner)
-    monkeypatch.setattr(recovering, "settle", finish_first)
+    monkeypatch.setattr(rescue, "settle", finish_first)
     assert sweep(engine, owner) == 0
     assert app.get_execution(held.id).status == Status.COMPLETED
 
@@ -102,15 +103,15 @@ def test_three_sweepers_free_a_claim_once_and_spare_its_new_owner(app, engine, c
     expire(engine, owner)
     with engine.begin() as first, engine.begin() as second, engine.begin() as third:
         for sweeper in (first, second, third):
-            assert recovering.dead_workers(sweeper, None) == [owner.worker_id]
-        assert recovering.recover(first, owner.worker_id, None) == 1
-        assert recovering.recover(second, owner.worker_id, None) == 0
+            assert rescue.dead_workers(sweeper, None) == [owner.worker_id]
+        assert rescue.recover(first, owner.worker_id, None) == 1
+        assert rescue.recover(second, owner.worker_id, None) == 0
         first.commit()
         heir = Claimant(uuid.uuid4(), "heir", ["default"])
         with engine.begin() as conn:
-            leasing.acquire(conn, "heir", uuid.uuid4(), HOUR)
+            leases.acquire(conn, "heir", uuid.uuid4(), HOUR)
             assert [each.id for each in claim(conn, heir, 2, ["job"], 5)] == [held.id]
-        assert recovering.recover(third, owner.worker_id, None) == 0
+        assert rescue.recover(third, owner.worker_id, None) == 0
     execution = app.get_execution(held.id)
     assert (execution.worker_id, execution.losses, execution.attempts) == (heir.worker_id, 1, 0)
 
@@ -119,7 +120,7 @@ def test_a_busy_claim_waits_for_the_next_sweep_and_holds_up_no_other(engine, cla
     owner, [busy, _] = claims(2)
     expire(engine, owner)
     with engine.begin() as holder:
-        hold(holder, busy.id, busy.token)
+        lock_claim(holder, Fence(busy.id, busy.token))
         assert sweep(engine, owner) == 1
     assert sweep(engine, owner) == 1
     assert scalars(engine, sa.select(LeaseRecord.name)) == []
@@ -128,7 +129,7 @@ def test_a_busy_claim_waits_for_the_next_sweep_and_holds_up_no_other(engine, cla
 def test_a_worker_that_comes_back_during_the_sweep_waits_for_its_end(engine, claims, threads):
     def come_back():
         with engine.begin() as conn:
-            leasing.acquire(conn, owner.lease_name, uuid.uuid4(), HOUR)
+            leases.acquire(conn, owner.lease_name, uuid.uuid4(), HOUR)
             return conn.scalars(sa.select(Execution.worker_id)).all()
 
     owner, _ = claims()
@@ -143,7 +144,7 @@ def test_a_worker_that_comes_back_before_the_sweep_keeps_its_claims(engine, clai
     owner, [held] = claims()
     expire(engine, owner)
     with engine.begin() as conn:
-        leasing.acquire(conn, owner.lease_name, uuid.uuid4(), HOUR)
+        leases.acquire(conn, owner.lease_name, uuid.uuid4(), HOUR)
         assert sweep(engine, owner) == 0
     assert sweep(engine, owner) == 0
     assert claimed(engine) == [held.id]
@@ -178,7 +179,7 @@ def test_after_an_outage_the_others_get_one_of_their_leases_to_return(engine, cl
     def is_dead(ttl, connected_for):
         with engine.begin() as conn:
             conn.execute(sa.update(LeaseRecord).values(ttl=ttl, expires_at=sa.func.now() - HOUR))
-            return recovering.dead_workers(conn, connected_for) == [owner.worker_id]
+            return rescue.dead_workers(conn, connected_for) == [owner.worker_id]
 
     assert is_dead(uptime / 2, connected_for=None)
     assert not is_dead(uptime + HOUR, connected_for=None), "the server has only just started"

@@ -12,11 +12,12 @@ import pytest
 import sqlalchemy as sa
 
 from durable import Status, Worker, WorkerFailed
-from durable.db.bell import Listener
 from durable.db.lease import Lease
+from durable.db.notifier import Listener
 from durable.models import Execution, LeaseRecord, WorkerRecord
-from durable.runtime import chores, dispatcher, pruner, shift, store, threads
-from durable.runtime.shift import Shift
+from durable.runtime.worker import dispatcher, lifecycle, thread_pool, writer
+from durable.runtime.worker.lifecycle import Lifecycle
+from durable.runtime.worker.maintenance import loop, pruner
 from tests.faults import shop as shops
 from tests.faults.shop import await_serving, claimed, pids, scalars
 from tests.support.barriers import PATIENCE, eventually
@@ -32,14 +33,14 @@ def assert_nothing_is_held_or_spent(engine):
 
 
 def announcing_its_stop(url, journal, pauses):
-    hand_back = threads.Handlers.hand_back
+    hand_back = thread_pool.ThreadPool.hand_back
 
     def announce(handlers):
         if handlers._store.stopping.is_set():
             journal.note("stopping")
         hand_back(handlers)
 
-    threads.Handlers.hand_back = announce
+    thread_pool.ThreadPool.hand_back = announce
     return shops.build(url, journal, pauses)
 
 
@@ -82,8 +83,8 @@ def test_a_second_signal_exits_at_once(shop, engine, journal, spawn):
 
 
 def signalled_as_it_starts(url, journal, pauses):
-    start = Shift.start
-    Shift.start = lambda self: os.kill(os.getpid(), signal.SIGTERM) or start(self)
+    start = Lifecycle.start
+    Lifecycle.start = lambda self: os.kill(os.getpid(), signal.SIGTERM) or start(self)
     return shops.build(url, journal, pauses)
 
 
@@ -122,7 +123,7 @@ def test_a_worker_stops_in_time_while_the_database_is_unreachable(
 
 
 def in_a_hurry(url, journal, pauses):
-    shift._FLUSH = 0.1
+    lifecycle._FLUSH = 0.1
     return shops.build(url, journal, pauses)
 
 
@@ -146,7 +147,7 @@ def test_a_handler_can_stop_its_own_worker(app):
 def test_a_stopped_worker_leaves_no_thread_and_can_start_again(shop):
     before, worker = set(threading.enumerate()), Worker(shop)
     cleaned = []
-    shop.thread_cleanups.append(lambda: cleaned.append(threading.current_thread().name))
+    shop.hooks.thread_ended.append(lambda: cleaned.append(threading.current_thread().name))
     for times in (1, 2):
         with worker:
             shop.invoke("fulfil").result(SOON)
@@ -162,20 +163,20 @@ def broken(*args, **kwargs):
     ("thread", "owner", "function"),
     [
         ("heartbeat", Lease, "renew"),
-        ("chores", chores, "pulse"),
+        ("maintenance", loop, "poll_work"),
         ("claiming", dispatcher, "claim"),
-        ("saving steps", store, "save_steps"),
-        ("settling", store, "settle"),
+        ("saving steps", writer, "save_steps"),
+        ("settling", writer, "settle"),
         ("listening", Listener, "_relay"),
         ("pruning", pruner, "keep_pruning"),
-        ("handler", threads.Handlers, "_settle"),
-        ("supervising", threads.Handlers, "fail_overdue"),
+        ("handler", thread_pool.ThreadPool, "_settle"),
+        ("supervising", thread_pool.ThreadPool, "fail_overdue"),
     ],
 )
 def test_the_death_of_any_of_its_threads_stops_the_worker_with_the_reason(
     shop, monkeypatch, thread, owner, function
 ):
-    monkeypatch.setattr(shift, "_FLUSH", 0.2)
+    monkeypatch.setattr(lifecycle, "_FLUSH", 0.2)
     monkeypatch.setattr(owner, function, broken)
     shop.invoke("fulfil")
     with pytest.raises(WorkerFailed, match=f"its {thread} thread died.*a bug") as raised:
@@ -184,7 +185,7 @@ def test_the_death_of_any_of_its_threads_stops_the_worker_with_the_reason(
 
 
 def unable_to_save(url, journal, pauses):
-    store.save_steps = broken
+    writer.save_steps = broken
     return in_a_hurry(url, journal, pauses)
 
 

@@ -11,10 +11,10 @@ from durable import ExecutionFailed, Retry, Worker, WorkerFailed
 from durable.cli import main
 from durable.cli.supervisor.freezes import TimedRun, Usage, suspects
 from durable.dashboard import create_dashboard
-from durable.runtime import shift, stalls, store, threads
-from durable.runtime.takeover import DeadWorker
+from durable.runtime.worker import lifecycle, stalls, thread_pool, writer
+from durable.runtime.worker.takeover import DeadWorker
 from durable.services import list_workers
-from durable.services.recovering import MAX_LOSSES
+from durable.services.workers.rescue import MAX_LOSSES
 from tests.support.barriers import eventually
 
 ONCE = Retry(attempts=1)
@@ -50,7 +50,7 @@ def kill(app):
             (each.id, token or each.claim_token): TimeoutError("too long")
             for each in map(app.get_execution, culprits)
         }
-        successor = Worker(app)._new_shift()
+        successor = Worker(app)._new_lifecycle()
         app.pause_queue("default")
         successor.take_over(DeadWorker(worker_id, timeouts))
         successor.close()
@@ -114,8 +114,8 @@ def test_a_killed_last_try_ends_rather_than_backs_off(app, gate, start_worker, k
 
 def test_an_error_that_escapes_a_run_is_its_own_failure(app, drain, monkeypatch):
     handle = app.invoke(app.task(lambda ctx: None, name="odd", retry=Retry(2, delay=0)))
-    monkeypatch.setattr(threads, "execute", broken)
-    app.outcome_observers.append(broken)
+    monkeypatch.setattr(thread_pool, "execute", broken)
+    app.hooks.run_ended.append(broken)
     drain()
     with pytest.raises(ExecutionFailed, match="ZeroDivisionError was raised"):
         handle.result(0)
@@ -124,8 +124,8 @@ def test_an_error_that_escapes_a_run_is_its_own_failure(app, drain, monkeypatch)
 
 def test_an_execution_that_kills_a_workers_thread_is_counted_until_it_fails(app, monkeypatch):
     handle = app.invoke(app.task(lambda ctx: ctx.step("save", int), name="poison"))
-    monkeypatch.setattr(shift, "_FLUSH", 0.5)
-    monkeypatch.setattr(store, "save_steps", broken)
+    monkeypatch.setattr(lifecycle, "_FLUSH", 0.5)
+    monkeypatch.setattr(writer, "save_steps", broken)
     for _ in range(MAX_LOSSES):
         with pytest.raises(WorkerFailed):
             Worker(app, shutdown_timeout=0).drain()
@@ -144,11 +144,11 @@ def test_a_worker_whose_threads_are_all_stuck_says_where(
 
     pay = app.task(lambda ctx: ctx.step("<b>\x1b", call_the_bank), name="pay")
     monkeypatch.setattr(stalls, "STUCK_AFTER", 0.3)
-    watch = start_worker(concurrency=2, lease="1h")._shift._stalls
+    watch = start_worker(concurrency=2, lease="1h")._lifecycle._stalls
     app.invoke(pay)
     gate.await_arrival()
     [job] = watch._handlers.jobs
-    job.started_at = job.runs[0].proved_at = job.started_at - 1
+    job.started_at = job.runs[0].verified_at = job.started_at - 1
     assert watch._stuck_jobs() == []  # a thread is free
 
     app.invoke(pay)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from datetime import timedelta
 
 import pytest
@@ -10,9 +9,9 @@ import sqlalchemy as sa
 
 from durable import Durable, ExecutionFailed, Status
 from durable.db.urls import parse_url
-from durable.models import Execution, WorkerRecord
-from durable.runtime.store import Store
-from durable.services import recovering
+from durable.models import Execution, LeaseRecord, WorkerRecord
+from durable.runtime.worker.writer import Writer
+from durable.services.workers import rescue
 from tests.faults import shop as shops
 from tests.faults.shop import bury, claimed, pids, reservations, scalars, take_over
 from tests.support.barriers import PATIENCE, eventually
@@ -52,7 +51,7 @@ def pausing_in_its_sweep(url, journal, pauses):
         journal.note("sweep")
         eventually(lambda: journal.read("go"), timeout=100)
 
-    recovering.forget = pause  # the claims have been freed by then, but not committed
+    rescue.forget_worker = pause  # the claims have been freed by then, but not committed
     return shops.build(url, journal, pauses)
 
 
@@ -96,8 +95,8 @@ def test_a_limited_task_moves_on_when_the_holder_of_its_slot_is_killed(
     assert [each.result(SOON) for each in queued] == [os.getpid()] * 3
 
 
-def test_a_step_of_twenty_leases_runs_once_while_handlers_hold_the_whole_pool(
-    url, gate, start_worker
+def test_a_step_of_several_leases_runs_once_while_handlers_hold_the_whole_pool(
+    url, engine, gate, start_worker
 ):
     host = sa.create_engine(parse_url(url), pool_size=4, max_overflow=0)
     app, calls = Durable(host), []
@@ -115,7 +114,9 @@ def test_a_step_of_twenty_leases_runs_once_while_handlers_hold_the_whole_pool(
     gate.await_arrival(4)
     start_worker(app, lease="1s")
     assert host.pool.checkedout() == 4
-    time.sleep(20)  # leases follow the real clock
+    soonest_expiry = sa.select(sa.func.min(LeaseRecord.expires_at))
+    [first] = scalars(engine, soonest_expiry)
+    eventually(lambda: scalars(engine, soonest_expiry)[0] > first + timedelta(seconds=3))
     gate.open()
     for handle in handles:
         handle.result(SOON)
@@ -171,7 +172,7 @@ def freezing_before_its_commit(url, journal, pauses):
 def test_an_answer_from_before_a_takeover_starts_no_step(
     app, engine, gate, start_worker, monkeypatch
 ):
-    calls, save = [], Store.save
+    calls, save = [], Writer.save
 
     def delay_the_first_answer(store, write):
         saved = save(store, write)
@@ -185,7 +186,7 @@ def test_an_answer_from_before_a_takeover_starts_no_step(
         ctx.step("charge", calls.append, ctx.execution_id)
 
     delayed = []
-    monkeypatch.setattr(Store, "save", delay_the_first_answer)
+    monkeypatch.setattr(Writer, "save", delay_the_first_answer)
     order = app.invoke(charge)
     stale = start_worker(lease="2s", concurrency=1)
     gate.await_arrival()
@@ -197,10 +198,10 @@ def test_an_answer_from_before_a_takeover_starts_no_step(
     order.result(SOON)
     eventually(lambda: lease.token > token and lease.is_proved)
     # The chores would soon tell the run that it is gone. The step must not depend on that.
-    for job in stale._shift._handlers.jobs:
+    for job in stale._lifecycle._handlers.jobs:
         monkeypatch.setattr(job.runs[0], "gone", False)
     gate.open()
-    eventually(lambda: not stale._shift._handlers.jobs)
+    eventually(lambda: not stale._lifecycle._handlers.jobs)
     assert calls == [order.id]
 
 
@@ -228,7 +229,7 @@ def test_a_task_that_kills_its_worker_fails_and_its_neighbours_complete(
 ):
     neighbours = shop.invoke_many("neighbour", [None] * 4)
     culprit = shop.invoke("poison")
-    for _ in range(recovering.MAX_LOSSES):
+    for _ in range(rescue.MAX_LOSSES):
         worker = spawn()
         assert worker.wait() == 9
         journal.note("crashed")

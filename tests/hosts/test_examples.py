@@ -7,7 +7,8 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 from durable import Durable
-from tests.hosts.support import (
+from tests.support.barriers import PATIENCE, eventually
+from tests.support.projects import (
     ROOT,
     environment,
     for_sqlalchemy,
@@ -15,7 +16,6 @@ from tests.hosts.support import (
     python,
     run_pytest,
 )
-from tests.support.barriers import PATIENCE, eventually
 
 FLASK_SHOP, DJANGO_SHOP = ROOT / "examples/flask_shop", ROOT / "examples/django_shop"
 

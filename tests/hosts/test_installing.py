@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.hosts.support import ROOT, python, run
+from tests.support.projects import ROOT, python, run
 
 PROGRAM = """
 import sys

@@ -14,8 +14,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from durable import ConfigurationError, DatabaseUnavailable, Durable, SchemaError, Worker, services
 from durable.db.urls import parse_url
 from durable.models import Execution
-from tests.hosts.support import for_sqlalchemy
 from tests.support.barriers import PATIENCE, backend_pid
+from tests.support.projects import for_sqlalchemy
 
 PASSWORD = "p@ss/w:rd%#? é"
 
@@ -169,7 +169,7 @@ def test_after_a_fork_each_process_has_its_own_connections(request, source):
 
     with closing(app):
         app.invoke(note)
-        app.database.bell.close()  # or its thread may add a connection to the pool
+        app.database.notifier.close()  # or its thread may add a connection to the pool
         parents = backends()
         children = [fork.Process(target=child) for _ in range(4)]
         for process in children:

@@ -6,14 +6,18 @@ from itertools import count
 from uuid import uuid4
 
 from durable.db.lease import Lease
-from durable.runtime.crew import Crew
-from durable.runtime.executing import after_failure, execute
-from durable.runtime.run import Run
-from durable.runtime.shift import worker_pool
-from durable.runtime.store import Store
-from durable.services import settling
-from durable.services.claiming import Claimant, claim
-from durable.services.recording import load_steps
+from durable.runtime.replay.executor import after_failure, execute
+from durable.runtime.replay.run import Run
+from durable.runtime.worker.background import BackgroundThreads
+from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.writer import Writer
+from durable.services.runs.claim import Claimant, claim
+from durable.services.runs.load import load_claims
+from durable.services.runs.outcomes import (
+    Lost,
+    Release,
+)
+from durable.services.runs.settle import settle
 
 _LEASE = timedelta(hours=6)
 
@@ -25,7 +29,7 @@ class HandWorker:
         lease = Lease(self.pool, f"by hand {uuid4()}", _LEASE)
         lease.acquire()
         self._claimant = Claimant(uuid4(), lease.name, [])
-        self._store = Store(app, self.pool, lease, Crew(lambda why, error: None))
+        self._store = Writer(app, self.pool, lease, BackgroundThreads(lambda why, error: None))
 
     def close(self):
         self._store.close()
@@ -35,13 +39,13 @@ class HandWorker:
         """Claim one that is ready, call its handler, and settle."""
         with self.pool.statement() as conn:
             [claimed] = claim(conn, self._claimant, next(self._tokens), [], 1, [execution_id])
-            steps = load_steps(conn, [execution_id])[execution_id] if claimed.runs > 1 else {}
+            steps = load_claims(conn, [claimed])[0].steps if claimed.runs > 1 else {}
         run = Run(self._store, self._app.tasks[claimed.task], claimed, steps)
         self._settle(contextvars.Context().run(execute, run))
 
     def lose(self, ctx):
         """From inside a run: another worker takes over, and this one goes on unaware."""
-        self._settle(settling.Release(ctx.execution_id, ctx._run.claim.token, settling.LOST))
+        self._settle(Release(ctx.execution_id, ctx._run.claim.token, Lost()))
 
     def time_out(self, ctx):
         """From inside a run: what a worker does when its task's timeout has passed."""
@@ -50,4 +54,4 @@ class HandWorker:
 
     def _settle(self, outcome):
         with self.pool.transaction() as conn:
-            settling.settle(conn, [outcome])
+            settle(conn, [outcome])

@@ -5,23 +5,29 @@ from itertools import count
 from uuid import uuid4
 
 from durable.models import Status, StepKind
-from durable.services import leasing, settling
-from durable.services.claiming import Claimant, claim
-from durable.services.ending import Ending
-from durable.services.fencing import Verdict
-from durable.services.invocations import requests
-from durable.services.invoking import invoke
-from durable.services.recording import StepWrite, save_steps
-from durable.services.settling import Release, settle
-from durable.services.subscribing import Interest
-from durable.services.waiting import Wait, look
-from durable.tasks import Aftercare
+from durable.services import leases
+from durable.services.events.consume import Interest
+from durable.services.executions.fence import Fence, Verdict
+from durable.services.executions.finish import Ending
+from durable.services.executions.insert import insert_executions
+from durable.services.executions.invoke import invoke
+from durable.services.executions.options import requests
+from durable.services.runs.claim import Claimant, claim
+from durable.services.runs.outcomes import (
+    Backoff,
+    Release,
+    Suspend,
+)
+from durable.services.runs.settle import settle
+from durable.services.steps.save import Attachment, StepWrite, save_steps
+from durable.services.steps.wait import Undecided, Wait, evaluate_waits
+from durable.tasks import EndPolicy
 from durable.values.failures import Failure
 from durable.values.matching import pattern
 
 _numbers = count(1)
-KEEP = Aftercare()
-REMOVE_AT_ONCE = Aftercare(timedelta(0), timedelta(0))
+KEEP = EndPolicy()
+REMOVE_AT_ONCE = EndPolicy(timedelta(0), timedelta(0))
 
 
 class Puppeteer:
@@ -31,7 +37,7 @@ class Puppeteer:
         self.engine = engine
         self.claimant = Claimant(uuid4(), "puppeteer", [])
         with engine.begin() as conn:
-            leasing.acquire(conn, "puppeteer", uuid4(), timedelta(hours=1))
+            leases.acquire(conn, "puppeteer", uuid4(), timedelta(hours=1))
 
     def running(self, **options):
         with self.engine.begin() as conn:
@@ -64,17 +70,17 @@ class Puppet:
         return Ending(self.id, Status.FAILED, self.token, None, care, Failure("boom"))
 
     def suspension(self, key="wait", write=None):
-        return Release(self.id, self.token, settling.suspended(key), write, KEEP)
+        return Release(self.id, self.token, Suspend(key, write), KEEP)
 
     def nap(self):
         return self.suspension("nap", self.step("nap", StepKind.SLEEP, timeout=3600))
 
     def backoff(self):
-        return Release(self.id, self.token, settling.backing_off(60, 1, Failure("oops"), None))
+        return Release(self.id, self.token, Backoff(60, 1, Failure("oops")))
 
     def step(self, key, kind=StepKind.STEP, **fields):
         fields |= {"key": key, "kind": kind, "position": next(_numbers)}
-        return StepWrite(self.id, self.token, fields)
+        return StepWrite(Fence(self.id, self.token), fields)
 
     def save(self, write, conn=None):
         return self._puppeteer.do(conn, lambda conn: save_steps(conn, [write])[0].verdict)
@@ -83,8 +89,10 @@ class Puppet:
         """Start a linked child. Returns the verdict, and the id that the child would have."""
         family = {"parent_id": self.id, "role": "linked"}
         [child] = requests("puppet", [None], {"queue": "stage"}, family)
-        write = self.step(str(child.row["id"]), StepKind.INVOKE, entangles=True)
-        return self.save(write._replace(children=[child.row]), conn), child.row["id"]
+        write = self.step(str(child.row["id"]), StepKind.INVOKE, adds_dependents=True)
+        return self.save(
+            write._replace(attached=[Attachment(insert_executions, [child.row])]), conn
+        ), child.row["id"]
 
     def running_child(self):
         _, child = self.spawn()
@@ -96,15 +104,17 @@ class Puppet:
             str(n): Interest(on, pattern(on, None), None) if isinstance(on, str) else on.id
             for n, on in enumerate(branches)
         }
-        return Wait(self.id, self.token, "wait", 0, kind, timeout, named, child and child.id)
+        return Wait(Fence(self.id, self.token), "wait", 0, kind, timeout, named, child and child.id)
 
-    def look(self, *branches, **options):
-        return self._puppeteer.do(None, lambda c: look(c, [self.wait(*branches, **options)])[0])
+    def evaluate(self, *branches, **options):
+        return self._puppeteer.do(
+            None, lambda c: evaluate_waits(c, [self.wait(*branches, **options)])[0]
+        )
 
     def prepare_to_suspend(self, *branches, **options):
-        while (answer := self.look(*branches, **options)) is Verdict.BUSY:
+        while (answer := self.evaluate(*branches, **options)) is Verdict.BUSY:
             pass
-        assert answer is Verdict.OK
+        assert answer is Undecided.SUSPEND
 
     def suspend_on(self, *branches, **options):
         self.prepare_to_suspend(*branches, **options)

@@ -11,7 +11,7 @@ from itertools import count
 
 import sqlalchemy as sa
 
-from durable.services.fencing import Verdict
+from durable.services.executions.fence import Verdict
 from tests.support.barriers import backend_pid, blocked_by, eventually
 
 # A batch arrives as text and is cast to json, so a cast of our own can hold its statement.

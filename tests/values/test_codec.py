@@ -21,8 +21,9 @@ from pydantic import AfterValidator, AliasPath, BaseModel, ConfigDict, Field, Pr
 from typing_extensions import TypedDict
 
 from durable import InvalidValue
-from durable.values import matching, tagged
+from durable.values import matching
 from durable.values.codec import MESSAGE, PLAIN, codec_for
+from durable.values.encoding import tagged
 from tests.values.generating import anatomy
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from typing import Any
 import pytest
 
 from durable import PermanentError
-from durable.values import tagged
 from durable.values.codec import codec_for
+from durable.values.encoding import tagged
 from durable.values.failures import dump_failure, load_failure
 from tests.values.generating import Types, anatomy
 

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
-from durable.cli.failing import Failure
+from durable.cli.errors import Failure
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
-from durable.cli.failing import Exit, Failure
+from durable.cli.errors import Exit, Failure
 from durable.cli.logs import log_handler
 from durable.cli.supervisor import link
 from durable.cli.supervisor.child import Child

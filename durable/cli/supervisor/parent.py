@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from durable.cli.failing import Exit, plain_errors
+from durable.cli.errors import Exit, plain_errors
 from durable.cli.supervisor import link
 
 _LONGEST_EXIT = 5.0  # an abandoned step may have threads, which Python would await for ever

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 from uuid import UUID
 
-from durable.cli.failing import Failure
+from durable.cli.errors import Failure
 from durable.cli.supervisor import link
 from durable.cli.supervisor.parent import Parent
 from durable.db.pool import is_transient
 from durable.errors import LeaseError
-from durable.runtime.crew import Outage
-from durable.runtime.shift import Shift
 from durable.runtime.signals import stopping_on_signals
-from durable.runtime.takeover import DeadWorker
-from durable.runtime.threads import Job, Supervision
-from durable.runtime.worker import Worker
+from durable.runtime.worker.background import Outage
+from durable.runtime.worker.lifecycle import Lifecycle
+from durable.runtime.worker.takeover import DeadWorker
+from durable.runtime.worker.thread_pool import Job, Supervision
+from durable.runtime.worker.worker import Worker
 from durable.values.durations import spell
 
 log = logging.getLogger("durable")
@@ -36,7 +36,7 @@ class SupervisedWorker(Worker):
     _supervisor: Parent
     _limits: Limits
     _orders: link.Orders
-    _current: Shift  # unlike `_shift`, it is set before the first run can end
+    _current: Lifecycle  # unlike `_shift`, it is set before the first run can end
     _runs = 0
 
     def work(self, supervisor: Parent, limits: Limits, *, drain: bool) -> None:
@@ -54,17 +54,19 @@ class SupervisedWorker(Worker):
         beating.start()
         try:
             with stopping_on_signals(self._request_stop) as signals:
-                if shift := self._start_once_able(lambda: bool(signals) or supervisor.has_let_go()):
+                if lifecycle := self._start_once_able(
+                    lambda: bool(signals) or supervisor.has_let_go()
+                ):
                     supervisor.tell("ready")
                     if signals:
-                        shift.request_stop()
+                        lifecycle.request_stop()
                     try:
                         if drain:
-                            shift.drain()
+                            lifecycle.drain()
                     finally:
-                        if drain and not shift.is_retiring:
-                            shift.request_stop()
-                        self._await_end(shift)
+                        if drain and not lifecycle.is_retiring:
+                            lifecycle.request_stop()
+                        self._await_end(lifecycle)
         finally:
             done.set()
             beating.join()
@@ -85,15 +87,15 @@ class SupervisedWorker(Worker):
         if self._limits.runs and self._runs >= self._limits.runs:
             self._current.retire("it has reached --max-runs")
 
-    def _start_once_able(self, is_stopped: Callable[[], bool]) -> Shift | None:
+    def _start_once_able(self, is_stopped: Callable[[], bool]) -> Lifecycle | None:
         outage = Outage("starting")
         while True:
             try:
                 if self._orders["only_settle"] or is_stopped():
                     if self._orders["deaths"]:
-                        self._new_shift().close()
+                        self._new_lifecycle().close()
                     return None
-                return self.start()._shift
+                return self.start()._lifecycle
             except Exception as error:
                 if (
                     not self._orders["await_database"]
@@ -105,18 +107,18 @@ class SupervisedWorker(Worker):
                     link.BEAT if isinstance(error, LeaseError) else outage.pause_after(error)
                 )
 
-    def _new_shift(self, supervision: Supervision | None = None) -> Shift:
-        shift = self._current = super()._new_shift(self)
-        self._supervisor.tell("worker", str(shift.claimant.worker_id))
+    def _new_lifecycle(self, supervision: Supervision | None = None) -> Lifecycle:
+        lifecycle = self._current = super()._new_lifecycle(self)
+        self._supervisor.tell("worker", str(lifecycle.claimant.worker_id))
         deaths = self._orders["deaths"]
         try:
             while deaths:
-                _take_over(shift, deaths[-1])
+                _take_over(lifecycle, deaths[-1])
                 self._supervisor.tell("settled", deaths.pop()["worker"])
         except BaseException:
-            shift.close()
+            lifecycle.close()
             raise
-        return shift
+        return lifecycle
 
     def _beat(self, done: threading.Event) -> None:
         supervisor, wound_at = self._supervisor, 0.0
@@ -134,13 +136,15 @@ class SupervisedWorker(Worker):
             done.wait(link.BEAT)
 
     def _report(self) -> None:
-        shift = self._shift  # without one it is waiting for the database, as a fresh worker would
+        lifecycle = (
+            self._lifecycle
+        )  # without one it is waiting for the database, as a fresh worker would
         self._supervisor.tell(
-            "beat", not shift or shift.can_claim, bool(shift and shift.is_retiring)
+            "beat", not lifecycle or lifecycle.can_claim, bool(lifecycle and lifecycle.is_retiring)
         )
 
 
-def _take_over(shift: Shift, death: link.Death) -> None:
+def _take_over(lifecycle: Lifecycle, death: link.Death) -> None:
     timeouts: dict[tuple[UUID, int], TimeoutError] = {}
     for timeout in death["timeouts"]:
         error = TimeoutError(timeout["message"])
@@ -148,7 +152,7 @@ def _take_over(shift: Shift, death: link.Death) -> None:
             error.add_note(f"Where it was (most recent call last):\n{timeout['stack']}")
         timeouts |= {(UUID(id_), token): error for id_, token in timeout["claims"]}
     try:
-        shift.take_over(DeadWorker(UUID(death["worker"]), timeouts))
+        lifecycle.take_over(DeadWorker(UUID(death["worker"]), timeouts))
     except Exception as error:
         if is_transient(error):
             raise

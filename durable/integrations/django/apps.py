@@ -16,7 +16,7 @@ from durable.integrations.django import app
 from durable.integrations.django import transactions as orm
 from durable.integrations.django.connections import DjangoTransactions, engine_like
 from durable.models import SCHEMA
-from durable.runtime import hosts
+from durable.runtime.replay import hosts
 from durable.values.durations import optional_duration
 
 DEFAULTS: dict[str, Any] = {
@@ -42,11 +42,11 @@ class DurableConfig(AppConfig):
         app.ambient = self.transactions
         app.dead_letter = options["DEAD_LETTER"]
         host = orm.DjangoOrm(self.transactions)
-        app.step_transaction = host.for_step
-        if orm.with_sound_connections not in app.middlewares:
+        app.hooks.step_transaction = host.for_step
+        if orm.with_sound_connections not in app.hooks.around_run:
             hosts.watch(app, host)
-            app.middlewares.insert(0, orm.with_sound_connections)
-            app.thread_cleanups.append(connections.close_all)
+            app.hooks.around_run.insert(0, orm.with_sound_connections)
+            app.hooks.thread_ended.append(connections.close_all)
         # Before Django's migrations, so that a data migration can invoke tasks.
         pre_migrate.connect(self._migrate, sender=self)
         connection_created.connect(_let_go_of_database)

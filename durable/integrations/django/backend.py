@@ -11,17 +11,18 @@ from django.utils import timezone
 from django.utils.module_loading import import_string
 
 from durable.errors import (
+    CODE_FAULTS,
     ExecutionCancelled,
     ExecutionFailed,
     ExecutionNotFound,
     InvalidValue,
     PermanentError,
-    UsageError,
 )
 from durable.integrations.django import app
 from durable.models import Execution, Status
-from durable.runtime.context import Context
-from durable.services.invocations import InvokeOptions
+from durable.runtime.replay.context import Context
+from durable.runtime.replay.hosts import block_as_unreadable
+from durable.services.executions.options import InvokeOptions
 from durable.tasks import DEFAULT_QUEUE, Retry, TaskOptions
 from durable.values.failures import describe
 
@@ -79,7 +80,7 @@ class DurableBackend(_backends.BaseTaskBackend):  # type: ignore[misc, name-defi
         name = next(name for name in names if name in app.tasks)
         options = InvokeOptions(queue=task.queue_name, priority=priority, run_at=run_after)
         same_call = [call[field] for field in (_FUNCTION, "args", "kwargs")]  # whatever the time
-        [handle] = app._invoke(name, [call], None, options, same_call)
+        [handle] = app.invoke_as(name, [call], None, options, same_call)
         result = _result(task, Execution(id=handle.id, payload=call, status=Status.PENDING, runs=0))
         _signals.task_enqueued.send(type(self), task_result=result)
         return result
@@ -107,7 +108,7 @@ class DurableBackend(_backends.BaseTaskBackend):  # type: ignore[misc, name-defi
         try:
             task = _task_of(call)
         except ImportError as error:  # this worker's code may be older than the caller's
-            ctx._run.unreadable(f"{call[_FUNCTION]} cannot be imported: {error}")
+            block_as_unreadable(f"{call[_FUNCTION]} cannot be imported: {error}")
         execution = Execution(
             id=ctx.execution_id,
             payload=call,
@@ -121,8 +122,8 @@ class DurableBackend(_backends.BaseTaskBackend):  # type: ignore[misc, name-defi
         try:
             value = _normalize_json(task.call(*context, *call["args"], **call["kwargs"]))
         except BaseException as error:
-            is_last = ctx.attempt >= app.tasks[ctx.task].retry.attempts
-            if is_last or isinstance(error, PermanentError | UsageError):
+            is_final = app.tasks[ctx.task].retry.delay_after(error, ctx.attempt) is None
+            if is_final or isinstance(error, CODE_FAULTS):
                 execution.error, execution.error_type, execution.traceback = describe(error)
                 self._announce_end(task, execution, Status.FAILED)
             raise

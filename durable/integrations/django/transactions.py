@@ -16,10 +16,10 @@ from psycopg.pq import TransactionStatus
 from sqlalchemy.orm import Session
 
 from durable.db.sessions import held
-from durable.db.steps import Guard, StepTransaction, TransactionLost, holds_writes
+from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, holds_writes
 from durable.errors import UsageError
 from durable.integrations.django.connections import DjangoTransactions
-from durable.runtime.context import Context
+from durable.runtime.replay.context import Context
 
 _PLACE = ("ENGINE", "NAME", "HOST", "PORT", "USER", "OPTIONS", "TIME_ZONE")
 _READ = re.compile(r"[\s(]*(SELECT|SHOW|SET|SAVEPOINT|RELEASE)\b", re.IGNORECASE)

@@ -9,7 +9,6 @@ def create_app():
     return app
 """
 
-import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -24,12 +23,11 @@ from durable import cli
 from durable.app import Durable
 from durable.db import urls
 from durable.db.database import Database
-from durable.db.sessions import on_engine
 from durable.errors import ConfigurationError
 from durable.integrations.flask.session import RunSession
 from durable.models import SCHEMA
-from durable.runtime import hosts
-from durable.runtime.context import Context
+from durable.runtime.replay import hosts
+from durable.runtime.replay.context import Context
 from durable.tasks import TaskRef
 from durable.values.durations import Duration
 
@@ -95,18 +93,18 @@ class FlaskDurable(Durable):
         if (app := self._flask_app()) is None:
             return self
         pinned = self._pinned_to(app)
-        pinned.step_transaction = lambda guard: on_engine(pinned.database.engine, guard)
+        hooks = pinned.hooks
         if db := app.extensions.get("sqlalchemy"):
             session = RunSession(db)
             hosts.watch(pinned, session)
-            pinned.middlewares = [session.start, *pinned.middlewares]
-            pinned.step_transaction = lambda guard: session.for_step(pinned.database.engine, guard)
-        pinned.middlewares = [partial(_in_app_context, app), *pinned.middlewares]
+            hooks.around_run.insert(0, session.start)
+            hooks.step_transaction = lambda guard: session.for_step(pinned.database.engine, guard)
+        hooks.around_run.insert(0, partial(_in_app_context, app))
         return pinned
 
     def _pinned_to(self, app: Flask) -> "FlaskDurable":
         """A twin with the same tasks, for threads that have no context to tell them the app."""
-        pinned = copy.copy(self)
+        pinned = self.twin()
         pinned._latest = app
         return pinned
 

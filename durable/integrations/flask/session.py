@@ -13,9 +13,9 @@ from psycopg.pq import TransactionStatus
 from sqlalchemy.orm import Session, SessionTransaction
 
 from durable.db.sessions import on_engine
-from durable.db.steps import Guard, StepTransaction, ask, holds_writes
-from durable.runtime.run import CURRENT_RUN
-from durable.runtime.transactions import OPEN_STEP
+from durable.db.step_transaction import Guard, StepTransaction, ask, holds_writes
+from durable.runtime.replay.hosts import is_in_step
+from durable.runtime.replay.transactions import OPEN_STEP
 
 if TYPE_CHECKING:
     from flask_sqlalchemy import SQLAlchemy
@@ -58,7 +58,7 @@ class _Usage:
                 self.unchecked.add(conn)
             return
         self.unchecked.add(conn)
-        if CURRENT_RUN.get().current_step is None:
+        if not is_in_step():
             for command, literal, parameter in _SETTING.findall(statement):
                 name = command or literal or (values[parameter] if isinstance(values, dict) else "")
                 name = _SPELLINGS.get(name.lower(), name.lower())

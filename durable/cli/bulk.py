@@ -1,0 +1,128 @@
+"""What `durable cancel` and `durable retry` share: choosing executions, asking, and reporting."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import UUID
+
+import click
+
+from durable.cli import apps
+from durable.cli.errors import Exit, Failure
+from durable.cli.filters import filter_options, filters_from, no_match
+from durable.cli.lookup import preview
+from durable.cli.parameters import json_option, yes_option
+from durable.values.display import counted
+
+if TYPE_CHECKING:
+    from durable.app import Durable
+    from durable.services.actions import Action
+
+F = TypeVar("F", bound=Callable[..., Any])
+Outcomes = Iterator[tuple[UUID, str | None]]
+"""Each execution, with why nothing was done to it, or None."""
+
+_MOST_REFUSALS = 10  # that are spelled out
+
+
+def choosing(command: F) -> F:
+    for decorate in (
+        apps.database_options,
+        json_option,
+        yes_option,
+        click.option("--dry-run", is_flag=True, help="Say what matches, and change nothing."),
+        click.option("--all", "everything", is_flag=True, help="Allow it with no filter."),
+        filter_options,
+        click.argument("executions", nargs=-1),
+    ):
+        command = decorate(command)
+    return command
+
+
+def act_on_matches(
+    verb: "Action",
+    act: Callable[["Durable", Sequence[UUID]], Outcomes],
+    *,
+    executions: tuple[str, ...],
+    everything: bool,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    from durable.cli import terminal
+
+    app = apps.current_app()
+    ids, is_exact = _choose(app, verb, executions, everything, options)
+    if ids and (dry_run or not (is_exact or yes)):
+        with app.database.pool.transaction() as conn:
+            preview(conn, ids)
+    if dry_run:
+        if as_json:
+            return terminal.print_json({"matched": ids})
+        return click.echo(f"Would {verb.name} {counted(len(ids), 'execution')}.")
+    if ids and not (is_exact or yes):
+        terminal.confirm(f"{verb.name.capitalize()} {counted(len(ids), 'execution')}?")
+    outcomes: dict[UUID, str | None] = {}
+    try:
+        outcomes.update(act(app, ids))
+    finally:  # after Ctrl-C or a lost connection too, since what was done stays done
+        _report(verb, outcomes, as_json)
+    if any(outcomes.values()):
+        click.get_current_context().exit(Exit.REFUSED)
+
+
+def _choose(
+    app: "Durable",
+    verb: "Action",
+    texts: tuple[str, ...],
+    everything: bool,
+    options: dict[str, Any],
+) -> tuple[list[UUID], bool]:
+    """The executions to act on, and whether each was named by its id."""
+    from durable.services import actions, clock, find_executions
+    from durable.services.queries.executions import parse_status
+
+    with app.database.pool.transaction() as conn:
+        filters = filters_from(options, clock.now(conn))
+        if not (texts or filters or everything):
+            raise click.UsageError(f"say what to {verb.name}: give an id, a filter or --all")
+        named = {text: found for text in texts if (found := actions.by_id(conn, text))}
+        if named and filters:
+            raise click.UsageError("an id says all there is to say: leave out the filters")
+        sought = [text for text in texts if text not in named]
+        for text in sought:
+            if not find_executions(conn, text, 1, brief=True):
+                raise no_match(text)
+
+        if filters.get("blocked"):
+            verb = verb.for_blocked()
+        statuses = [parse_status(each) for each in filters.get("status") or verb.by_default]
+        if unsuited := set(statuses) - set(verb.suits):
+            raise Failure(
+                f"cannot {verb.name} a {min(unsuited)} execution: "
+                f"--status takes {' or '.join(verb.suits)}"
+            )
+        filters["status"] = statuses
+        searches = [filters | {"search": text} for text in sought] if texts else [filters]
+        ids = actions.targets(conn, searches, compensations=verb.finds_compensations)
+    if sought and not ids and not named:
+        raise Failure(
+            f"nothing to {verb.name}: no match is {' or '.join(statuses)}"
+            f"{' and passes the filters' if len(filters) > 1 else ''}. See `durable list`",
+            Exit.REFUSED,
+        )
+    return sorted({*ids, *named.values()}), not searches
+
+
+def _report(verb: "Action", outcomes: dict[UUID, str | None], as_json: bool) -> None:
+    from durable.cli import terminal
+
+    done = [each for each, why in outcomes.items() if why is None]
+    refused = {each: why for each, why in outcomes.items() if why}
+    if as_json:
+        skipped = [{"id": each, "why": why} for each, why in refused.items()]
+        return terminal.print_json({verb.done: done, "skipped": skipped})
+    for each, why in list(refused.items())[:_MOST_REFUSALS]:
+        terminal.note(f"Skipped: {why}" if str(each) in why else f"Skipped {each}: {why}")
+    left = f", and skipped {len(refused):,}" if refused else ""
+    click.echo(f"{verb.done.capitalize()} {counted(len(done), 'execution')}{left}.")

@@ -1,0 +1,45 @@
+"""`durable dashboard`."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import click
+
+from durable.cli import apps
+from durable.cli.errors import Command, Failure, unwinding_on_signals
+from durable.cli.logs import start_logging
+
+if TYPE_CHECKING:
+    pass
+
+NO_DASHBOARD = "the dashboard needs Flask and waitress: install this package's `dashboard` extra"
+port_option = click.option(
+    "--port", type=click.IntRange(0, 65535), default=8321, show_default=True, metavar="N"
+)
+
+
+def has_dashboard() -> bool:
+    return all(map(find_spec, ("flask", "waitress")))
+
+
+@click.command(cls=Command)
+@apps.app_argument
+@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS")
+@port_option
+@click.option(
+    "--token",
+    envvar="DURABLE_DASHBOARD_TOKEN",
+    metavar="SECRET",
+    help="Require this password, as any other --host must.  [default: DURABLE_DASHBOARD_TOKEN]",
+)
+@apps.database_options
+def dashboard(host: str, port: int, token: str | None) -> None:
+    """Serve the dashboard."""
+    if not has_dashboard():
+        raise Failure(NO_DASHBOARD)
+    from durable.dashboard import serve
+
+    app = apps.current_app()
+    start_logging(None)
+    with unwinding_on_signals(code=0):
+        serve(app, host, port, token, lambda url: click.echo(f"Dashboard: {url}"))

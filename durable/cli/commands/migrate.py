@@ -1,0 +1,17 @@
+"""`durable migrate`."""
+
+import click
+
+from durable.cli import apps
+from durable.cli.errors import Command
+
+
+@click.command(cls=Command)
+@apps.app_argument
+@apps.database_options
+def migrate() -> None:
+    """Create durable's tables, or bring them up to date."""
+    app = apps.current_app()
+    applied = app.migrate()
+    done = f"Applied {', '.join(applied)}" if applied else "Nothing to apply"
+    click.echo(f'{done}: schema "{app.database.schema}" is up to date.')

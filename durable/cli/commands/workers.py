@@ -1,0 +1,39 @@
+"""`durable workers`."""
+
+from dataclasses import asdict
+
+import click
+
+from durable.cli import apps
+from durable.cli.errors import Command
+from durable.cli.parameters import json_option
+from durable.values.display import inert, relative
+
+
+@click.command(cls=Command)
+@json_option
+@apps.database_options
+def workers(as_json: bool) -> None:
+    """List workers, and whether each is alive or stuck."""
+    from durable.cli import terminal
+    from durable.services import list_workers
+    from durable.services.queries.overview import lease_time
+
+    with apps.connection() as conn:
+        found, now = list_workers(conn), lease_time(conn)
+    rows = [
+        (
+            *(each.host, each.pid, terminal.state(each.status)),
+            f"{each.running}/{each.concurrency}",
+            ", ".join(each.queues),
+            relative(each.started_at, now),
+            each.seen_at and relative(each.seen_at, now),
+        )
+        for each in found
+    ]
+    headers = ("host", "pid", "status", "running", "queues", "started", "seen")
+    terminal.report(as_json, map(asdict, found), headers, rows, "No worker is running.")
+    for each in () if as_json else found:
+        if each.status == "stuck":
+            click.echo(f"\n{inert(each.host)} pid {each.pid} is stuck:")
+            click.echo("\n".join(f"  {inert(place)}" for place in each.stuck_at or ()))

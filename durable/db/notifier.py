@@ -1,0 +1,145 @@
+"""Wake-up hints between processes. Polling alone is correct; these only cut the delay."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection
+from contextlib import closing
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+from psycopg import sql
+from sqlalchemy.orm import Session, SessionTransaction, scoped_session
+
+from durable.db.liveness import Raw, hang_up, is_readable
+from durable.db.pool import Pool, is_transient
+from durable.sql.expressions import parameter
+from durable.sql.transaction import SessionLike
+
+log = logging.getLogger("durable")
+
+ANYTHING = ""  # any other topic is the name of a queue that has new work
+_PAUSE = 0.02
+_IDLE_EXIT = 5.0
+_LAST_NOTIFY = 2.0  # a hint is not worth holding up an exit for longer
+_OWED = "durable_rings"
+_NOTIFY = sa.select(
+    sa.func.pg_notify(parameter("channel"), sa.func.unnest(parameter("topics", sa.ARRAY(sa.Text))))
+)
+
+
+def _channel(schema: str) -> str:
+    return f"durable:{schema}"
+
+
+class Notifier:
+    """NOTIFY takes a global lock at commit, so a thread sends it apart, a few at a time."""
+
+    def __init__(self, pool: Pool, schema: str) -> None:
+        self._pool, self._channel = pool, _channel(schema)
+        self._topics: set[str] = set()
+        self._changed = threading.Condition()
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def notify(self, topics: Collection[str] = (ANYTHING,)) -> None:
+        if self._topics.issuperset(topics):
+            return  # not yet taken for sending, so that ring will come after this call's commit
+        with self._changed:
+            self._topics.update(topics)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._send, name="durable-bell", daemon=True)
+                self._thread.start()
+            self._changed.notify()
+
+    def notify_after(self, session: SessionLike, topics: Collection[str] = (ANYTHING,)) -> None:
+        """Ring when the caller's transaction ends."""
+        target = session() if isinstance(session, scoped_session) else session
+        if isinstance(target, sa.Connection):
+            if getattr(target.connection.dbapi_connection, "autocommit", False):
+                return self.notify(topics)
+            if not sa.event.contains(target, "commit", _pay):
+                # This fires just before the commit. A worker that finds nothing soon looks again.
+                sa.event.listen(target, "commit", _pay)
+        target.info.setdefault(_OWED, {}).setdefault(self, set()).update(topics)
+
+    def close(self) -> None:
+        with self._changed:
+            thread = self._thread
+            self._closing.set()
+            self._changed.notify()
+        if thread:
+            thread.join(_LAST_NOTIFY)
+        self._closing.clear()
+
+    def _send(self) -> None:
+        while topics := self._next_topics():
+            try:
+                self._pool.execute(_NOTIFY, {"p_channel": self._channel, "p_topics": topics})
+            except Exception as error:
+                log.debug("workers were not notified, and will poll: %r", error)
+            self._closing.wait(_PAUSE)
+
+    def _next_topics(self) -> list[str]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._topics or self._closing.is_set(), _IDLE_EXIT)
+            topics, self._topics = list(self._topics), set()
+            if not topics:
+                self._thread = None
+            return topics
+
+
+# On the class, as listening to each request's Session would cost more than the invoke's own work.
+@sa.event.listens_for(Session, "after_transaction_end")
+def _session_ended(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None:
+        _pay(session)
+
+
+def _pay(holder: Session | sa.Connection) -> None:
+    if isinstance(holder, Session) or not holder.invalidated:
+        for notifier, topics in holder.info.pop(_OWED, {}).items():
+            notifier.notify(topics)
+
+
+class Listener:
+    """Passes on the topics that are rung, from a connection of its own."""
+
+    def __init__(
+        self, connect: Callable[[], Raw], schema: str, heard: Callable[[str], Any]
+    ) -> None:
+        self._connect, self._heard = connect, heard
+        self._listen = sql.SQL("LISTEN {}").format(sql.Identifier(_channel(schema)))
+        self._stopping = threading.Event()
+        self._guard = threading.Lock()
+        self._raw: Raw | None = None
+
+    def run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                with closing(self._connect()) as raw:
+                    self._relay(raw)
+            except Exception as error:
+                if not (is_transient(error) or isinstance(error, psycopg.Error)):
+                    raise
+                self._stopping.wait(1)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        with self._guard:
+            if self._raw:
+                hang_up(self._raw)
+
+    def _relay(self, raw: Raw) -> None:
+        raw.autocommit = True
+        self._raw = raw
+        try:
+            while not self._stopping.is_set():
+                raw.execute(self._listen, prepare=False)  # again after a silence, as a ping
+                self._heard(ANYTHING)
+                while is_readable(raw, 30):
+                    for notice in raw.notifies(timeout=0):
+                        self._heard(notice.payload)
+        finally:
+            with self._guard:
+                self._raw = None

@@ -1,0 +1,75 @@
+"""The values of the status and kind columns."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    pass
+
+
+class Status(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    WAITING = "waiting"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+OPEN = (Status.PENDING, Status.RUNNING, Status.WAITING)
+ENDED = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
+
+
+class Role(StrEnum):
+    """What an execution is to its parent."""
+
+    CHILD = "child"
+    LINKED = "linked"  # a child that is cancelled with its parent
+    COMPENSATION = "compensation"
+    DEAD_LETTER = "dead_letter"
+
+
+class Cause(StrEnum):
+    """Why an execution was stopped, where `retry` needs to know."""
+
+    PARENT = "parent"
+    SUPERSEDE = "supersede"
+    REPLACED = "replaced"  # it ended otherwise, and another has since taken over its work
+
+
+class BlockedBy(StrEnum):
+    DIVERGENCE = "divergence"  # the code starts new work before the last stored step
+    UNREADABLE = "unreadable"
+    MISUSE = "misuse"
+
+
+class StepStatus(StrEnum):
+    STARTED = "started"  # its function may have been called, and its outcome is not known
+    WAITING = "waiting"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TIMED_OUT = "timed_out"
+
+
+class StepKind(StrEnum):
+    """The `ctx` call that stored a step. A transaction is a `step`."""
+
+    STEP = "step"
+    SLEEP = "sleep"
+    INVOKE = "invoke"
+    INVOKE_MANY = "invoke_many"
+    INVOKE_AND_WAIT = "invoke_and_wait"
+    WAIT_FOR_RESULT = "wait_for_result"
+    WAIT_FOR_ALL = "wait_for_all"
+    WAIT_FOR_EVENT = "wait_for_event"
+    WAIT_FOR_ANY = "wait_for_any"
+    SUBSCRIBE = "subscribe"
+    EMIT = "emit"
+    CANCEL = "cancel"
+    PATCHED = "patched"
+    CALLS = "calls"  # the calls on the app that a handler made in its body
+
+
+NOTES = (StepKind.PATCHED, StepKind.CALLS)
+"""Steps that are no work. Each shares the position of the step before it, and goes with that."""

@@ -1,0 +1,180 @@
+"""Which transaction a call on an app belongs in, and that a replay does not repeat it."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar, cast
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.db.notifier import ANYTHING
+from durable.errors import UsageError
+from durable.runtime.application import Application
+from durable.runtime.replay.app_calls import AppCall, AppCalls, Within, digest_of
+from durable.runtime.replay.context import Context, Middleware
+from durable.runtime.replay.handle import Handle
+from durable.runtime.replay.run import CURRENT_RUN, Run, origin
+from durable.runtime.replay.transactions import OPEN_STEP
+from durable.services.executions.insert import chunks
+from durable.services.executions.invoke import create, submit
+from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
+from durable.sql.transaction import SessionLike, connection_of, joined
+from durable.tasks import TaskRef, task_name
+
+T = TypeVar("T")
+
+_in_middleware = ContextVar("durable_in_middleware", default=False)
+
+
+def is_dry_run() -> bool:
+    return (run := CURRENT_RUN.get(None)) is not None and run.is_dry
+
+
+def replayed_run() -> Run | None:
+    """The current run, if a replay of it would come to this line again."""
+    run = CURRENT_RUN.get(None)
+    if run is None or run.open_steps or run.outcome or _in_middleware.get():
+        return None
+    return run
+
+
+def on_every_run(middleware: Middleware) -> Middleware:
+    """A middleware's own calls are meant for each run, so they are not replayed."""
+
+    def flagged(value: bool, fn: Callable[..., Any], *args: Any) -> Any:
+        token = _in_middleware.set(value)
+        try:
+            return fn(*args)
+        finally:
+            _in_middleware.reset(token)
+
+    def wrapped(ctx: Context, call_next: Callable[[], Any]) -> Any:
+        return flagged(True, middleware, ctx, lambda: flagged(False, call_next))
+
+    return wrapped
+
+
+class AmbientTransaction(Protocol):
+    """A framework's current transaction, which calls join without being given a `session=`."""
+
+    def join(self) -> AbstractContextManager[sa.Connection] | None:
+        """None when no transaction is open."""
+
+    def after_commit(self, callback: Callable[[], None]) -> None: ...
+
+
+class Caller(Application):
+    ambient: AmbientTransaction | None = None
+
+    def invoke_as(
+        self,
+        task: TaskRef,
+        payloads: Iterable[Any],
+        session: SessionLike | None,
+        options: InvokeOptions,
+        same_call: object = None,
+    ) -> list[Handle[Any]]:
+        """`invoke_many`, for integrations. A replay knows it by `same_call`, or by its payloads."""
+        task = self.resolve(task)
+        wanted = requests(task, payloads, options, origin(self))
+        if replayed_run() and not all(each.row.get("dedupe_key") for each in wanted):
+            started = self._once(
+                f'app.invoke("{task_name(task)}")',
+                same_call or [each.row["payload"] for each in wanted],
+                session,
+                lambda: [(str(each.id), each.created) for each in self._submit(wanted, session)],
+            )
+            return [Handle(UUID(id_), created, self, task) for id_, created in started]
+        return [Handle(each.id, each.created, self, task) for each in self._submit(wanted, session)]
+
+    def _submit(self, wanted: Sequence[Request], session: SessionLike | None) -> list[Invoked]:
+        rows = [request.row for request in wanted]
+        if is_dry_run():
+            return [Invoked(row["id"], False) for row in rows]
+        is_plain = all(request.is_plain for request in wanted)
+        # A timer, a supersede or an unknown queue concerns more than one queue's claims.
+        topics = {
+            row.get("queue", ANYTHING)
+            if is_plain and "delay" not in row and "run_at" not in row
+            else ANYTHING
+            for row in rows
+        }
+        atomic = not is_plain or len(chunks(rows)) > 1
+        if atomic or session is not None or self.ambient or OPEN_STEP.get():
+            with self._writing(session, topics, atomic=atomic) as conn:
+                return submit(conn, wanted)
+        invoked = create(self.database.pool, wanted)
+        self.database.notifier.notify(topics)
+        return invoked
+
+    def _write(
+        self,
+        what: str,
+        target: object,
+        session: SessionLike | None,
+        act: Callable[[sa.Connection], T],
+    ) -> T:
+        def write() -> T:
+            with self._writing(session) as conn:
+                return act(conn)
+
+        return self._once(what, target, session, write)
+
+    def _once(
+        self, what: str, arguments: object, session: SessionLike | None, act: Callable[[], T]
+    ) -> T:
+        """Call `act`, or return the result that it gave in an earlier run, which is plain JSON."""
+        if (run := replayed_run()) is None:
+            return act()
+        calls = run.app_calls = run.app_calls or AppCalls(run.steps, run.used)
+        if replayed := calls.replay(what, digest := digest_of(arguments)):
+            return cast(T, replayed.result)
+        if what not in calls.left_open:
+            run.admit(what)
+        result = act()
+        calls.unstored.append((AppCall(what, digest, result), self._joined_by(session)))
+        return result
+
+    def _joined_by(self, session: SessionLike | None) -> Within:
+        if session is None:
+            return "ambient" if self.ambient and self.ambient.join() else None
+        conn = connection_of(session)
+        raw: Any = conn.connection.dbapi_connection
+        return None if raw.autocommit else conn.get_transaction()
+
+    def _connection(self, session: SessionLike | None) -> AbstractContextManager[sa.Connection]:
+        return self._writing(session, ())
+
+    @contextmanager
+    def _writing(
+        self,
+        session: SessionLike | None,
+        topics: Collection[str] = (ANYTHING,),
+        *,
+        atomic: bool = True,
+    ) -> Iterator[sa.Connection]:
+        """The transaction that a call belongs in. Workers hear of `topics` after its commit."""
+        database = self.database
+        if topics and is_dry_run():
+            raise UsageError("the app changes nothing while `check` runs: move this call to a step")
+        if session is not None:
+            with joined(session, database.schema) as conn:
+                yield conn
+            if topics:
+                database.notifier.notify_after(session, topics)
+        elif (step := OPEN_STEP.get()) and step.is_on(database):
+            with joined(step.transaction.connection(), database.schema) as conn:
+                yield conn
+            if topics:
+                step.on_commit.append(lambda: database.notifier.notify(topics))
+        elif self.ambient and (theirs := self.ambient.join()):
+            with theirs as lent, joined(lent, database.schema) as conn:
+                yield conn
+            if topics:
+                self.ambient.after_commit(lambda: database.notifier.notify(topics))
+        else:
+            with database.pool.transaction() if atomic else database.pool.statement() as conn:
+                yield conn
+            if topics:
+                database.notifier.notify(topics)

@@ -1,0 +1,73 @@
+"""Where tracing, hosts and the test harness join in with a run."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, Protocol
+from uuid import UUID
+
+from durable.db.step_transaction import Guard, StepTransaction
+
+RunOutcome = Literal[
+    "completed", "failed", "cancelled", "suspended", "retrying", "rerun", "blocked", "interrupted"
+]
+
+
+class StepTry(NamedTuple):
+    execution_id: UUID
+    task: str
+    key: str
+    attempt: int  # counts from 1
+
+
+class RunSuspended(NamedTuple):
+    execution_id: UUID
+    step_key: str
+
+
+class RunEnded(NamedTuple):
+    execution_id: UUID
+    task: str
+    outcome: RunOutcome
+    start_delay: timedelta | None  # from being due to being claimed, if this was its first run
+
+
+class Orm(Protocol):
+    """A host's ORM, in which a handler may leave something open."""
+
+    def objection(self) -> str | None:
+        """What is open that a suspension or a replay would lose, and how to mend it."""
+
+    def commit(self) -> None:
+        """Commit the writes that are waiting, if there are any."""
+
+    def roll_back(self) -> None: ...
+
+
+@dataclass
+class Hooks:
+    """Each list is in the order of calling, so its first wrapper is the outermost."""
+
+    # Middleware, called with the run's Context and with what to call next.
+    around_run: list[Callable[[Any, Callable[[], Any]], Any]] = field(default_factory=list)
+    # Around calling a step's function and storing its outcome. A replayed step has no try.
+    around_step: list[Callable[[StepTry], AbstractContextManager[object]]] = field(
+        default_factory=list
+    )
+    # These two are called on the handler's thread, and may interrupt it.
+    keyed_call_returned: list[Callable[[], object]] = field(default_factory=list)
+    run_suspended: list[Callable[[RunSuspended], object]] = field(default_factory=list)
+    # Before the outcome commits, on any thread. An error is logged, and changes nothing.
+    run_ended: list[Callable[[RunEnded], object]] = field(default_factory=list)
+    thread_ended: list[Callable[[], object]] = field(default_factory=list)
+
+    orm: Orm | None = None
+    # Opens the transaction of a `ctx.transaction`, by default a Session on the app's engine.
+    step_transaction: Callable[[Guard], AbstractContextManager[StepTransaction]] | None = None
+    # What a new execution or event stores as origin["trace"].
+    trace_carrier: Callable[[], dict[str, str]] | None = None
+
+    def copy(self) -> "Hooks":
+        lists: dict[str, Any] = {k: it.copy() for k, it in vars(self).items() if type(it) is list}
+        return replace(self, **lists)

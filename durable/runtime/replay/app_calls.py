@@ -1,0 +1,74 @@
+"""Calls such as `app.invoke` in a handler's body, which every replay would otherwise repeat.
+
+They are noted as they are made, and stored as one step when a keyed call follows. So a handler
+that makes no keyed call after them stores nothing.
+"""
+
+import hashlib
+import json
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import sqlalchemy as sa
+
+from durable.errors import UsageError
+from durable.models import StepKind
+from durable.services.steps.save import StoredStep
+
+Within = sa.Transaction | Literal["ambient"] | None  # the transaction that a call has joined
+
+
+class AppCall(NamedTuple):
+    what: str
+    digest: str
+    result: Any  # plain JSON
+
+
+def digest_of(arguments: object) -> str:
+    return hashlib.sha256(json.dumps(arguments, default=str).encode()).hexdigest()[:24]
+
+
+class AppCalls:
+    """One run's: those that earlier runs stored, and those that it has made since."""
+
+    def __init__(self, steps: Mapping[str, StoredStep], reached: set[str]) -> None:
+        self.unstored: list[tuple[AppCall, Within]] = []
+        self._reached = reached  # the run's own set of keys, which grows
+        # By what and digest: the key that each call came before, and its result.
+        self._stored: dict[str, dict[str, deque[tuple[str, Any]]]] = defaultdict(dict)
+        # Made before in a transaction that a suspension rolled back, so they are no new work.
+        self.left_open: set[str] = set()
+        keys = [key for key, step in steps.items() if step.kind == StepKind.CALLS]
+        for step in sorted(map(steps.__getitem__, keys), key=lambda step: step.position):
+            record = json.loads(step.result)
+            self.left_open.update(record["open"])
+            for what, digest, result in record["calls"]:
+                self._stored[what].setdefault(digest, deque()).append((record["before"], result))
+
+    def replay(self, what: str, digest: str) -> AppCall | None:
+        alike = self._stored[what]
+        same = alike.get(digest)
+        while same:
+            before, result = same.popleft()
+            if before not in self._reached:
+                return AppCall(what, digest, result)
+        if any(before not in self._reached for calls in alike.values() for before, _ in calls):
+            raise UsageError(
+                f"{what} is called outside any step, and with other arguments than before this "
+                "replay: move it into a ctx.transaction, or use ctx.invoke, ctx.emit or ctx.cancel"
+            )
+        return None
+
+    def take_record(self, before: str, *, is_refused: bool) -> dict[str, Any] | None:
+        """What there is to store. An ambient transaction is open only if that `is_refused`."""
+
+        def is_open(within: Within) -> bool:
+            return is_refused if within == "ambient" else bool(within and within.is_active)
+
+        made = [call for call, within in self.unstored if not is_open(within)]
+        self.unstored = [each for each in self.unstored if is_open(each[1])]
+        newly_open = {call.what for call, _ in self.unstored} - self.left_open
+        self.left_open |= newly_open
+        record = {"before": before, "calls": made, "open": sorted(newly_open)}
+        return record if made or newly_open else None

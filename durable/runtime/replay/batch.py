@@ -1,0 +1,134 @@
+"""Batch tasks: one call of a handler for many executions, which still settle one by one."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from durable.errors import UsageError
+from durable.runtime.forks import call_unforked
+from durable.runtime.replay import steps
+from durable.runtime.replay.context import Context, keyed
+from durable.runtime.replay.executor import (
+    completed,
+    enter,
+    failed,
+    read_payload,
+    through_middleware,
+)
+from durable.runtime.replay.run import Interrupt, Run
+from durable.services.runs.outcomes import (
+    Outcome,
+    Requeue,
+)
+from durable.values import durations
+from durable.values.durations import Duration
+
+
+class _Lead(Run):
+    """Stands for the whole batch, which has no steps of its own."""
+
+    def enter(self, key: str, kind: Any) -> None:
+        raise UsageError(
+            f"a batch task cannot call ctx.{kind}, as its members are not always retried "
+            "together: of the keyed calls it has only sleep and sleep_until"
+        )
+
+
+class BatchContext(Context):
+    """`execution_id` and `attempt` are the first member's; `meta` is what all members share."""
+
+    __slots__ = ("_members",)
+
+    def __init__(self, members: Sequence[Run]) -> None:
+        first = members[0]
+        super().__init__(_Lead(first.writer, first.task, first.claim, {}))
+        self._members = members
+        for run in members:
+            run.on_stop = self._stop_with_the_last
+        self._stop_with_the_last()
+
+    def _stop_with_the_last(self) -> None:
+        if self.cancelled:
+            self._run.stop(gone=False)
+
+    @property
+    def members(self) -> list[Context]:
+        """One for each payload, in order, for its `execution_id`, `meta` and `cancelled`."""
+        return [Context(run) for run in self._members]
+
+    @property
+    def execution_ids(self) -> list[UUID]:
+        return [run.claim.id for run in self._members]
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        first, *others = (run.claim.meta or {} for run in self._members)
+        return {k: v for k, v in first.items() if all((k, v) in other.items() for other in others)}
+
+    @property
+    def cancelled(self) -> bool:
+        return all(run.stopped or run.gone for run in self._members)
+
+    def checkpoint(self) -> None:
+        self._run.writer.await_lease(self._run)
+        self._run.check()
+        self._run.yield_to_shutdown()
+
+    @keyed
+    def sleep(self, key: str, duration: Duration) -> None:
+        """Suspend every member. The handler then reruns, with those that have slept."""
+        self._sleep(key, lambda: durations.duration(duration, "duration"))
+
+    @keyed
+    def sleep_until(self, key: str, when: datetime) -> None:
+        self._sleep(key, lambda: durations.moment(when, "when"))
+
+    def _sleep(self, key: str, when: Callable[[], datetime | timedelta]) -> None:
+        self.checkpoint()
+        for run in self._members:
+            with suppress(Interrupt):
+                steps.sleep(run, key, when)
+        if any(run.outcome and not (run.stopped or run.gone) for run in self._members):
+            self._run.release(Requeue())
+
+
+def execute_batch(runs: Sequence[Run]) -> list[Outcome]:
+    outcomes: dict[Run, Outcome] = {}
+    payloads: dict[Run, Any] = {}
+    for run in runs:
+        try:
+            [payloads[run]] = read_payload(run) or [None]
+        except BaseException as error:
+            outcomes[run] = failed(run, error)
+    if payloads:
+        outcomes.update(zip(payloads, _call(list(payloads), list(payloads.values())), strict=True))
+    return [outcomes[run] for run in runs]
+
+
+def _call(members: list[Run], payloads: list[Any]) -> list[Outcome]:
+    ctx = BatchContext(members)
+    lead, task = ctx._run, members[0].task
+    enter(lead)
+    try:
+        results = through_middleware(ctx, partial(call_unforked, task.handler, ctx, payloads))
+        results = [None] * len(members) if results is None else results
+        if not isinstance(results, list | tuple) or len(results) != len(members):
+            raise UsageError(
+                f'batch task "{task.name}" must return None, or a list with a result or an '
+                f"exception for each of its {len(members)} payloads"
+            )
+    except BaseException as error:
+        results = [error] * len(members)
+    if lead.misuse is not None:
+        for run in members:
+            run.note_misuse(lead.misuse.error)
+        return [failed(run, lead.misuse.error) for run in members]
+    if lead.outcome is not None:
+        return [run.outcome or run.released(Requeue()) for run in members]
+    return [
+        failed(run, result) if isinstance(result, BaseException) else completed(run, result)
+        for run, result in zip(members, results, strict=True)
+    ]

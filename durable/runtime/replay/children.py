@@ -1,0 +1,138 @@
+"""Starting children, in one commit with the step that records them."""
+
+import json
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.models import Role, StepKind, StepStatus
+from durable.runtime.replay.commands import commit_with_step
+from durable.runtime.replay.handle import Handle
+from durable.runtime.replay.run import Run, origin
+from durable.runtime.replay.waits import (
+    apply_answer,
+    outcome_of,
+    target_of,
+    time_limit,
+    unwrapped,
+)
+from durable.services.executions.fence import Verdict
+from durable.services.executions.insert import insert_executions
+from durable.services.executions.invoke import try_submit
+from durable.services.executions.options import Invoked, InvokeOptions, requests
+from durable.services.runs.outcomes import Suspend
+from durable.services.steps.save import Attachment, StoredStep, perform
+from durable.services.steps.subscribe import child_row, insert_subscriptions
+from durable.services.steps.wait import Answer, Wait, evaluate_waits, waiting
+from durable.sql.contention import Busy
+from durable.sql.expressions import seconds
+from durable.tasks import TaskRef
+from durable.values.durations import Duration
+
+_FEW = 100  # more children than this get a transaction of their own
+
+
+class _Children:
+    """Those that need no lock can be attached to their step. Others are submitted alone."""
+
+    def __init__(
+        self, run: Run, task: TaskRef, payloads: Iterable[Any], linked: bool, options: InvokeOptions
+    ) -> None:
+        role = Role.LINKED if linked else Role.CHILD
+        inherited = {"parent_id": run.claim.id, "role": role.value, "meta": run.claim.meta}
+        self._wanted = requests(
+            run.app.resolve(task), payloads, options, inherited | origin(run.app)
+        )
+        self.rows = [request.row for request in self._wanted]
+        self.can_attach = len(self.rows) <= _FEW and all(each.is_plain for each in self._wanted)
+        run.check_window()
+
+    @property
+    def as_attached(self) -> list[Invoked]:
+        return [Invoked(row["id"], True) for row in self.rows]
+
+    def attachment(self) -> Attachment:
+        return Attachment(insert_executions, self.rows)
+
+    def submit(self, conn: sa.Connection) -> list[Invoked]:
+        return try_submit(conn, self._wanted)
+
+
+def invoke(
+    run: Run,
+    key: str,
+    kind: StepKind,
+    task: TaskRef,
+    payloads: Iterable[Any],
+    linked: bool,
+    options: InvokeOptions,
+) -> list[Handle[Any]]:
+    if (stored := run.begin(key, kind)) is not None:
+        started = stored.result
+    elif (children := _Children(run, task, payloads, linked, options)).can_attach:
+        started = _listed(children.as_attached)
+        run.save(
+            run.new_step(key, kind, children.attachment(), result=started, adds_dependents=True)
+        )
+    else:
+        started = commit_with_step(
+            run, key, kind, lambda conn: {"result": _listed(children.submit(conn))}
+        ).result
+    return [Handle(UUID(id_), created, run.app, task) for id_, created in json.loads(started)]
+
+
+def _listed(invoked: Sequence[Invoked]) -> str:
+    return json.dumps([[str(each.id), each.created] for each in invoked])
+
+
+def invoke_and_wait(
+    run: Run,
+    key: str,
+    task: TaskRef,
+    payload: Any,
+    timeout: Duration | None,
+    options: InvokeOptions,
+) -> Any:
+    limit = time_limit(run, key, timeout)
+    if (step := run.begin(key, StepKind.INVOKE_AND_WAIT)) is None:
+        step = _start(run, key, _Children(run, task, [payload], True, options), limit)
+    if step.status == StepStatus.WAITING:
+        step = apply_answer(run, key, run.writer.evaluate(_wait_for_child(run, key, step, limit)))
+    return unwrapped(outcome_of(run, key, step, limit, run.app.result_codec(task)))
+
+
+def _start(run: Run, key: str, children: _Children, limit: timedelta | None) -> StoredStep:
+    [row] = children.rows
+    write = run.new_step(key, StepKind.INVOKE_AND_WAIT, **waiting(seconds(limit)))
+
+    def about(invoked: Sequence[Invoked]) -> dict[str, Any]:
+        return {"execution": str(invoked[0].id), "task": row["task"], "linked": invoked[0].created}
+
+    if children.can_attach and limit != timedelta(0):
+        # The child, the step, the subscription and the suspension are one commit.
+        row["has_dependents"], write.step["detail"] = True, about(children.as_attached)
+        subscription = Attachment(insert_subscriptions, [child_row(run.claim.id, key, row)])
+        write = write._replace(attached=[children.attachment(), subscription])
+        run.suspend(Suspend(key, write, awaiting=1))
+
+    def start_and_evaluate(conn: sa.Connection) -> Answer:
+        step = perform(conn, write, lambda conn: {"detail": about(children.submit(conn))})
+        if isinstance(step, Verdict):
+            return step
+        # In the same transaction, so that with no time to wait the child never starts.
+        [answer] = evaluate_waits(conn, [_wait_for_child(run, key, step, limit)])
+        if answer is Verdict.BUSY:
+            raise Busy("the child")
+        return answer
+
+    return apply_answer(run, key, run.writer.alone(run, start_and_evaluate))
+
+
+def _wait_for_child(run: Run, key: str, step: StoredStep, limit: timedelta | None) -> Wait:
+    detail = step.detail or {}
+    child = target_of(run, detail["execution"])
+    linked = child if detail["linked"] else None
+    return Wait(run.fence, key, step.position, step.kind, seconds(limit), {key: child}, linked)

@@ -1,0 +1,69 @@
+"""Keyed calls that reach other executions: emitting and cancelling."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.errors import ExecutionNotFound
+from durable.models import StepKind, StepStatus
+from durable.runtime.replay.run import Run, origin
+from durable.services.events.emit import insert_events, new_event, try_publish
+from durable.services.executions.cancel import cancellation, try_cancel
+from durable.services.executions.lock import exists
+from durable.services.steps.save import Attachment, StepOutcome, StoredStep, perform
+from durable.values.names import ExecutionRef
+
+
+def emit(
+    run: Run,
+    key: str,
+    name: str,
+    payload: Any,
+    to: ExecutionRef | None,
+    dedupe_key: str | None,
+    meta: Mapping[str, Any] | None,
+) -> UUID:
+    if (stored := run.begin(key, StepKind.EMIT)) is not None:
+        return UUID(json.loads(stored.result))
+    event = new_event(name, payload, to, dedupe_key, meta) | origin(run.app)
+    event["meta"] = (run.claim.meta or {}) | (event["meta"] or {}) or None
+    run.check_window()
+    if dedupe_key is None:
+        attached = Attachment(insert_events, [event])
+        run.save(run.new_step(key, StepKind.EMIT, attached, **_result(str(event["id"]))))
+        return cast(UUID, event["id"])
+    step = commit_with_step(
+        run, key, StepKind.EMIT, lambda conn: _result(str(try_publish(conn, event)))
+    )
+    return UUID(json.loads(step.result))
+
+
+def cancel(run: Run, key: str, execution: ExecutionRef, reason: str | None) -> bool:
+    step, ending = run.begin(key, StepKind.CANCEL), cancellation(execution, reason)
+
+    def act(conn: sa.Connection) -> StepOutcome:
+        if (done := try_cancel(conn, ending)) or exists(conn, ending.id):
+            return _result(done)
+        return {"status": StepStatus.FAILED, "detail": {"not_found": str(ending.id)}}
+
+    if step is None:
+        run.check_window()
+        step = commit_with_step(run, key, StepKind.CANCEL, act)
+    if step.status == StepStatus.FAILED:
+        raise run.stored_failure(key, ExecutionNotFound(ending.id))
+    return bool(json.loads(step.result))
+
+
+def _result(value: Any) -> StepOutcome:
+    return {"result": json.dumps(value)}
+
+
+def commit_with_step(
+    run: Run, key: str, kind: StepKind, action: Callable[[sa.Connection], StepOutcome]
+) -> StoredStep:
+    """Do `action` once, in a transaction of its own that also stores the step."""
+    write = run.new_step(key, kind, adds_dependents=True)
+    return run.accept(key, run.writer.alone(run, lambda conn: perform(conn, write, action)))

@@ -1,0 +1,218 @@
+"""Calling a handler, and turning whatever it does into an outcome."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from durable.errors import CODE_FAULTS, ON_MISUSE, InvalidValue, PermanentError
+from durable.models import BlockedBy
+from durable.runtime import signals
+from durable.runtime.forks import call_unforked
+from durable.runtime.hooks import RunEnded, RunOutcome
+from durable.runtime.replay.context import Context
+from durable.runtime.replay.run import (
+    BLOCKED_DELAY,
+    CURRENT_RUN,
+    Interrupt,
+    Misuse,
+    Run,
+    StoredFailure,
+)
+from durable.services.executions.finish import Ending
+from durable.services.runs.outcomes import (
+    Backoff,
+    Block,
+    Outcome,
+    Release,
+    Requeue,
+    Rerun,
+    Stop,
+    Suspend,
+    Transition,
+)
+from durable.values.failures import Failure, describe, is_permanent
+from durable.values.names import storable_text
+
+log = logging.getLogger("durable")
+
+# Trying again would call the step's function again, so it mostly waits for a worker to start.
+_MISUSED_STEP_DELAY = 86_400.0
+
+
+def execute(run: Run) -> Outcome:
+    """Call it in a fresh `contextvars.Context`, so that nothing leaks from run to run."""
+    try:
+        result = call_handler(run)
+    except BaseException as error:
+        return failed(run, error)
+    return completed(run, result)
+
+
+def call_handler(run: Run) -> Any:
+    enter(run)
+    ctx, handler, arguments = Context(run), run.task.handler, read_payload(run)
+    if run.app.hooks.around_run:
+        return through_middleware(ctx, partial(call_unforked, handler, ctx, *arguments))
+    return call_unforked(handler, ctx, *arguments)
+
+
+def enter(run: Run) -> None:
+    CURRENT_RUN.set(run)
+    ON_MISUSE.set(run.note_misuse)
+
+
+def through_middleware(ctx: Context, call: Callable[[], Any]) -> Any:
+    for middleware in reversed(ctx._run.app.hooks.around_run):
+        call = partial(middleware, ctx, call)
+    return call()
+
+
+def read_payload(run: Run) -> tuple[Any, ...]:
+    task, claim = run.task, run.claim
+    if task.payload_parameter is None or (claim.payload is None and task.payload_is_optional):
+        return ()
+    codec, stored = task.payload_codec, claim.payload or "null"
+    try:
+        if claim.payload_checked:
+            text, value = codec.load(stored, classes=_is_compensation(run))
+        else:
+            what = f'the payload of "{task.name}"'
+            text, value = codec.accept(stored, what, has_passed=run.has_begun)
+    except InvalidValue as error:
+        # It suited some code once, so the fault is the deploy's and not the caller's.
+        if claim.payload_checked or run.has_begun:
+            run.unreadable(f"the payload {error}" if claim.payload_checked else str(error))
+        raise PermanentError(str(error)) from None
+    if text != stored:
+        run.revised_payload = text
+    return (value,)
+
+
+def _is_compensation(run: Run) -> bool:
+    return "compensates" in (run.claim.origin or ())
+
+
+def completed(run: Run, result: Any) -> Outcome:
+    if run.outcome is not None or run.misuse is not None:
+        return _interrupted(run, None)
+    try:
+        text = run.task.result_codec.store(result, "the task's result", classes=True).text
+    except Exception as error:  # the annotation itself may be at fault
+        return _misused(run, Misuse(error, None))
+    return run.completion(text)
+
+
+def failed(run: Run, error: BaseException) -> Outcome:
+    with suppress(Interrupt):
+        run.store_payload()
+    if isinstance(error, CODE_FAULTS) and not run.has_stored(error):
+        run.note_misuse(error)
+    if run.outcome is not None or run.misuse is not None:
+        return _interrupted(run, error.__cause__ if isinstance(error, Interrupt) else None)
+    if not (run.has_stored(error) or is_permanent(error)) and signals.may_have_caused(error):
+        return run.released(Requeue())
+    return after_failure(run, error)
+
+
+def after_failure(run: Run, error: BaseException) -> Outcome:
+    attempts = run.attempts + 1
+    if run.has_stored(error) or (delay := run.task.retry.delay_after(error, attempts)) is None:
+        return _failed_for_good(run, error)
+    seconds = delay.total_seconds()
+    _report(run, logging.WARNING, error, "failed, and is tried again in %.1f s", seconds)
+    return run.released(Backoff(seconds, attempts, describe(error)))
+
+
+def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
+    if run.misuse is not None:
+        return _misused(run, run.misuse)
+    assert run.outcome is not None
+    match run.outcome:
+        case Release(transition=Block(reason=reason)):
+            _report_block(run, None, reason)
+        case Release(transition=Rerun(delay, failure, key)):
+            message = "runs step %r again in %.1f s: %r"
+            _report(run, logging.WARNING, None, message, key, delay, failure.error)
+        case Release(transition=Backoff(delay=delay, step_key=step_key)):
+            message = "failed in step %r, and is tried again in %.1f s"
+            _report(run, logging.WARNING, cause, message, step_key, delay)
+        case Ending(failure=Failure(error)):
+            _report(run, logging.ERROR, None, "failed: %r", error)
+    return run.outcome
+
+
+def _misused(run: Run, misuse: Misuse) -> Outcome:
+    """A fault in the code is not a failure of the work, so what has begun waits for a deploy."""
+    error, key = misuse
+    if not run.has_begun and not _is_compensation(run):
+        return _failed_for_good(run, error, key)
+    where = f' in step "{key}"' if key else ""
+    reason = storable_text(f"the deployed code has a mistake{where}: {describe(error).error}")
+    _report_block(run, error, reason)
+    delay = _MISUSED_STEP_DELAY if key else BLOCKED_DELAY
+    return run.released(Block(delay, reason, BlockedBy.MISUSE))
+
+
+def _report_block(run: Run, error: Exception | None, reason: str) -> None:
+    level = logging.DEBUG if run.claim.blocked_reason else logging.ERROR
+    _report(run, level, error, "is blocked: %r", reason)
+
+
+def _failed_for_good(run: Run, error: BaseException, key: str | None = None) -> Ending:
+    attempts, failure = run.attempts + 1, describe(error)
+    if key is None and (behind := _step_behind(run, error)):
+        key, attempts = behind.step_key, max(attempts, behind.attempts)
+    _report(run, logging.ERROR, error, "failed: %r", failure.error, attempt=attempts)
+    return run.failure(failure, attempts, key)
+
+
+def _step_behind(run: Run, error: BaseException | None) -> StoredFailure | None:
+    """The stored failure or timeout that led to this error: `retry` forgets it."""
+    stored, seen = {id(each.error): each for each in run.stored_failures}, set()
+    while error is not None and id(error) not in seen:
+        if id(error) in stored:
+            return stored[id(error)]
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return run.last_failure
+
+
+def announce(run: Run, outcome: Outcome) -> None:
+    """Tell the `run_ended` hooks, unless the handler never began."""
+    if not run.app.hooks.run_ended or (name := _name_of(outcome)) is None:
+        return
+    claim = run.claim
+    delay = max(claim.now - claim.due_at, timedelta(0)) if claim.runs == 1 else None
+    ended = RunEnded(claim.id, run.task.name, "cancelled" if run.stopped else name, delay)
+    for listener in run.app.hooks.run_ended:
+        try:
+            listener(ended)
+        except Exception:
+            log.exception("a run_ended hook failed")
+
+
+_NAMES: dict[type[Transition], RunOutcome] = {
+    Suspend: "suspended",
+    Backoff: "retrying",
+    Rerun: "rerun",
+    Block: "blocked",
+    Stop: "cancelled",
+    Requeue: "interrupted",
+}
+
+
+def _name_of(outcome: Outcome) -> RunOutcome | None:
+    if isinstance(outcome, Ending):
+        return "failed" if outcome.failure else "completed"
+    return _NAMES.get(type(outcome.transition))
+
+
+def _report(
+    run: Run, level: int, error: BaseException | None, what: str, *args: Any, attempt: int = 0
+) -> None:
+    name, id_ = run.task.name, run.claim.id
+    extra = {"execution_id": str(id_), "task": name, "attempt": attempt or run.attempts + 1}
+    log.log(level, f"%r %s {what}", name, id_, *args, exc_info=error, extra=extra)

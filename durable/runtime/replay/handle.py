@@ -1,0 +1,123 @@
+"""A reference to an execution, and waiting for its result from outside a handler."""
+
+import json
+import time
+from typing import Any, Generic, TypeVar
+from uuid import UUID
+
+from durable.db.pool import Timeouts, is_transient
+from durable.errors import (
+    ExecutionCancelled,
+    ExecutionFailed,
+    InvalidValue,
+    UsageError,
+    WaitTimeout,
+)
+from durable.models import OPEN, Status
+from durable.runtime.application import Application
+from durable.runtime.replay.run import CURRENT_RUN
+from durable.services.queries.executions import read_outcome
+from durable.services.queries.explain import why_blocked
+from durable.sql.expressions import Row
+from durable.tasks import TaskRef
+from durable.values import names
+from durable.values.durations import Duration, optional_duration, spell
+from durable.values.names import ExecutionRef
+
+R = TypeVar("R", covariant=True)
+
+_SHORTEST_LOOK = 0.1  # even with no time left, a finished execution gives its result
+_LONGEST_LOOK = 10.0
+
+
+class Handle(Generic[R]):
+    """An invoked execution. `created` is false when a key led to an earlier one."""
+
+    __slots__ = ("_app", "_task", "created", "id")
+
+    def __init__(self, id: UUID, created: bool, app: Application, task: TaskRef) -> None:
+        self.id = id
+        self.created = created
+        self._app = app
+        self._task = task
+
+    def result(self, timeout: Duration | None = None) -> R:
+        """Block until the end. Raises ExecutionFailed, ExecutionCancelled or WaitTimeout."""
+        result: R = wait_for_result(self._app, self, timeout)
+        return result
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Handle {self.id}>"
+
+
+def task_of(execution: object, stored_name: str) -> TaskRef:
+    """A handle knows its task's result type, even when another app declares the task."""
+    return execution._task if isinstance(execution, Handle) else stored_name
+
+
+def unsuccessful(execution_id: UUID, status: str, error: str) -> Exception:
+    kind = ExecutionFailed if status == Status.FAILED else ExecutionCancelled
+    return kind(execution_id, error)
+
+
+def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
+    execution_id = names.execution_id(execution)
+    limit = optional_duration(timeout, "timeout")
+    if (run := CURRENT_RUN.get(None)) and not run.open_steps:
+        raise UsageError(
+            "a handler must not block on a result, which would hold its thread and not be "
+            "recorded: use ctx.wait_for_result(key, handle)"
+        )
+    row = _await_end(app, execution_id, float("inf") if limit is None else limit.total_seconds())
+    if row is None or row.status in OPEN:
+        assert limit is not None
+        why = _why_blocked(app, execution_id) if row else ""
+        raise WaitTimeout(f"execution {execution_id} did not end within {spell(limit)}{why}")
+    if row.status != Status.COMPLETED:
+        raise unsuccessful(execution_id, row.status, json.loads(row.value or '""'))
+    try:
+        codec = app.result_codec(task_of(execution, row.task))
+        return codec.load(row.value or "null", classes=True).value
+    except InvalidValue as error:
+        raise InvalidValue(f"the result of execution {execution_id} {error}") from None
+
+
+def _await_end(app: Application, execution_id: UUID, seconds: float) -> Row | None:
+    """The last look at it, or None if that got no answer."""
+    began = time.monotonic()
+    app.database.checked_pool(Timeouts(_LONGEST_LOOK))
+    while True:
+        row, left = None, seconds - (time.monotonic() - began)
+        look = min(max(left, _SHORTEST_LOOK), _LONGEST_LOOK)
+        try:
+            with app.database.pool.transaction(Timeouts(look, connect=max(look, 1))) as conn:
+                row = read_outcome(conn, execution_id)
+            if row.status not in OPEN:
+                return row
+        except Exception as error:
+            if not is_transient(error):
+                raise
+        waited = time.monotonic() - began
+        if waited >= seconds:
+            return row
+        time.sleep(min(max(waited / 10, 0.003), 0.1, seconds - waited))
+
+
+def _why_blocked(app: Application, execution_id: UUID) -> str:
+    try:
+        with app.database.pool.transaction(Timeouts(1, connect=1)) as conn:
+            why = why_blocked(conn, execution_id)
+    except Exception as error:
+        if not is_transient(error):
+            raise
+        why = None
+    return f". {why}" if why else ""

@@ -1,0 +1,395 @@
+"""One run of a handler: what it has replayed, and whether it may go on."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, Unpack
+
+import sqlalchemy as sa
+
+from durable.db.lease import Lease
+from durable.errors import InvalidValue, UsageError
+from durable.models import NOTES, BlockedBy, Status, StepKind, StepStatus
+from durable.runtime.application import Application
+from durable.runtime.hooks import RunSuspended, StepTry
+from durable.runtime.replay.app_calls import AppCalls
+from durable.runtime.replay.history import History
+from durable.services.executions.fence import Fence, Verdict
+from durable.services.executions.finish import Ending
+from durable.services.runs.claim import Claim
+from durable.services.runs.outcomes import (
+    Backoff,
+    Block,
+    Outcome,
+    Release,
+    Requeue,
+    Rerun,
+    Stop,
+    Suspend,
+    Transition,
+    as_stop,
+)
+from durable.services.steps.amend import forget_steps, revise_payload, revise_result
+from durable.services.steps.save import (
+    Attachment,
+    NewStep,
+    Saved,
+    StepDetails,
+    StepWrite,
+    StoredStep,
+    VerifyClaim,
+    Write,
+)
+from durable.services.steps.wait import Answer, Wait
+from durable.tasks import Task
+from durable.values import names
+from durable.values.codec import Codec, Stored
+from durable.values.failures import Failure
+
+T = TypeVar("T")
+
+UNDECIDED = (StepStatus.STARTED, StepStatus.WAITING)
+MAX_STEPS = 100_000
+BLOCKED_DELAY = 60.0  # a worker that starts meanwhile tries at once
+_FRESH = 0.001  # seconds for which the database's last answer still allows a step to start
+
+CURRENT_RUN: ContextVar["Run"] = ContextVar("durable_run")
+_event_creation = threading.Lock()
+
+
+class Interrupt(BaseException):
+    """Unwinds a handler, past any `except Exception`. Only the worker should catch it."""
+
+
+class RunWriter(Protocol):
+    """What a run needs of its worker. The calls that write return once they have committed."""
+
+    app: Application
+    lease: Lease
+    stopping: threading.Event
+    commit_timeouts: Mapping[str, str]
+
+    def save(self, write: Write) -> Saved: ...
+
+    def evaluate(self, wait: Wait) -> Answer: ...
+
+    def alone(self, run: "Run", attempt: Callable[[sa.Connection], T]) -> T: ...
+
+    def await_lease(self, run: "Run") -> None: ...
+
+
+class Misuse(NamedTuple):
+    error: Exception
+    step_key: str | None  # of the step whose function made it
+
+
+class StoredFailure(NamedTuple):
+    """An error that every replay raises again."""
+
+    error: BaseException
+    step_key: str
+    attempts: int  # that the step spent, if this run saw it fail
+
+
+class Run:
+    # Class-level defaults keep a run that takes no step cheap.
+    outcome: Outcome | None = None  # set by an interrupt; it overrides what the handler does
+    stopped = False  # cancelled or superseded
+    gone = False  # the claim is no longer ours
+    on_stop: Callable[[], object] | None = None
+    misuse: Misuse | None = None  # it overrides even the outcome
+    app_calls: AppCalls | None = None
+    last_stored: str | None = None  # each write proves that the database still has this step
+    revised_payload: str | None = None  # what validation made of it, until that is stored
+    verified_at = 0.0
+    verified_under: int | None = None  # the lease's token when the claim was last checked
+    last_failure: StoredFailure | None = None  # the latest step's, if it failed or timed out
+    history: History | None = None
+    position_reached = -1  # of the step that was begun last
+    is_dry = False  # it only checks that the code can replay, and writes nothing
+    _position = -1
+    _event: threading.Event | None = None
+
+    def __init__(
+        self, writer: RunWriter, task: Task[Any, Any], claim: Claim, steps: dict[str, StoredStep]
+    ) -> None:
+        self.writer, self.task, self.claim, self.steps = writer, task, claim, steps
+        self.app = writer.app
+        self.attempts, self.reruns, self.now = claim.attempts, claim.reruns, claim.now
+        self.used: set[str] = set()
+        self.patches: dict[str, list[bool]] = {}  # the answers so far, by name
+        if steps or claim.backoff_key:
+            self.history = History(steps, claim.backoff_key, self.used)
+        self.stored_failures: list[StoredFailure] = []
+        self.open_steps: dict[int, StepTry] = {}  # by the thread that runs the step's function
+
+    @property
+    def current_step(self) -> StepTry | None:
+        """This thread's step. Any other thread is taken for one that a step has started."""
+        if not (steps := self.open_steps.copy()):
+            return None
+        return steps.get(threading.get_ident()) or steps.popitem()[1]
+
+    @property
+    def fence(self) -> Fence:
+        return Fence(self.claim.id, self.claim.token, self.last_stored)
+
+    def begin(self, key: str, kind: StepKind) -> StoredStep | None:
+        """Open a keyed call, and return what an earlier run stored for it."""
+        stored = self.enter(names.name(key, "a step's key"), kind)
+        self.last_failure = None
+        if stored is None or stored.status in UNDECIDED:
+            self.admit(key, stored)
+            if stored is None or stored.status == StepStatus.STARTED:
+                self.yield_to_shutdown()
+        self.position_reached = self.next_position() if stored is None else stored.position
+        return stored
+
+    def enter(self, key: str, kind: StepKind) -> StoredStep | None:
+        self.check()
+        if step := self.current_step:
+            raise UsageError(
+                f'ctx.{kind}("{key}") was called inside step "{step.key}", which a '
+                "replay skips: move the call out into the handler"
+            )
+        if key in self.used:
+            raise UsageError(
+                f'the key "{key}" is used twice in one run: give each call its own, such as '
+                f'f"{key}-{{index}}" in a loop'
+            )
+        self.used.add(key)
+        objection = orm.objection() if (orm := self.app.hooks.orm) else None
+        refusal = objection and UsageError(f'the handler came to step "{key}" {objection}')
+        self._store_app_calls(key)  # even so, or each try of a blocked execution would repeat them
+        if refusal:
+            raise refusal
+        self.store_payload()
+        if (stored := self.steps.get(key)) is None:
+            if len(self.steps) >= MAX_STEPS:
+                raise UsageError(
+                    f"an execution holds at most {MAX_STEPS:,} steps: hand the rest to a child"
+                )
+        elif stored.kind != kind:
+            self.unreadable(
+                f'step "{key}" was stored by ctx.{stored.kind}, and is now a ctx.{kind}'
+            )
+        return stored
+
+    def _store_app_calls(self, key: str) -> None:
+        current = CURRENT_RUN.get(self)  # for a member of a batch, the run of the whole batch
+        if not (calls := current.app_calls) or not calls.unstored:
+            return
+        if current is not self:
+            raise UsageError(
+                f"a batch task called {calls.unstored[0][0].what} before a sleep, and would call "
+                "it again afterwards: give the call a dedupe_key, or make it after the last sleep"
+            )
+        if record := calls.take_record(key, is_refused=self.misuse is not None):
+            unique = f"calls {self.claim.runs}.{len(self.used)}"
+            self.save_note(unique, StepKind.CALLS, record)
+
+    def admit(self, key: str, stored: StoredStep | None = None) -> None:
+        """Interrupt the handler unless this call, which has no outcome yet, may go ahead."""
+        if self.claim.last_try and (stored is None or stored.status == StepStatus.WAITING):
+            self.release(Stop())
+        if stored is None and (history := self.history):
+            if self.task.strict_replay and history.has_diverged:
+                self.block(BlockedBy.DIVERGENCE, history.divergence(key))
+            if stale := history.passed_over_answers():
+                self.amend(lambda conn, fence: forget_steps(conn, fence, stale))
+                self.steps = {key: step for key, step in self.steps.items() if key not in stale}
+
+    def check(self) -> None:
+        """Interrupt the handler if we already know that it may not go on."""
+        if self.outcome is not None or self.misuse is not None:
+            raise Interrupt
+        if self.stopped or self.gone:
+            self.release(Stop() if self.stopped else Requeue())
+
+    def verify_claim(self) -> None:
+        """Interrupt the handler unless the lease, the claim and the window allow new work."""
+        lease = self.writer.lease
+        is_fresh = time.monotonic() - self.verified_at <= _FRESH
+        # An answer counts only if one term of the lease covers both the question and this moment.
+        while not (is_fresh and lease.is_proved and lease.token == self.verified_under):
+            self.check()
+            self.writer.await_lease(self)
+            self.verified_under, is_fresh = lease.token, True
+            self.apply_reply(self.writer.save(VerifyClaim(self.fence)))
+        self.check()
+        window = self.task.limits.window
+        if window and not self.open_steps and not window.is_open(self.now):
+            self.release(Requeue())
+
+    def check_window(self) -> None:
+        """For work whose own write checks the claim."""
+        if self.task.limits.window:
+            self.verify_claim()
+
+    def yield_to_shutdown(self) -> None:
+        if self.writer.stopping.is_set():
+            self.release(Requeue())
+
+    def apply_reply(self, saved: Saved) -> None:
+        self.now, self.verified_at = saved.now or self.now, time.monotonic()
+        if saved.verdict != Verdict.OK:
+            self.stop(gone=saved.verdict == Verdict.GONE)
+
+    def stop(self, *, gone: bool) -> None:
+        """Called from any thread."""
+        if gone:
+            self.gone = True
+        else:
+            self.stopped = True
+        if self._event:
+            self._event.set()
+        if self.on_stop:
+            self.on_stop()
+
+    @property
+    def stop_event(self) -> threading.Event:
+        with _event_creation:
+            event = self._event = self._event or threading.Event()
+        if self.stopped or self.gone:
+            event.set()
+        return event
+
+    def next_position(self) -> int:
+        if self._position < 0:
+            self._position = max((step.position for step in self.steps.values()), default=-1)
+        self._position += 1
+        return self._position
+
+    def new_step(
+        self, key: str, kind: StepKind, *attached: Attachment, **details: Unpack[StepDetails]
+    ) -> StepWrite:
+        step: NewStep = {"key": key, "kind": kind, "position": self.position_reached, **details}
+        return StepWrite(self.fence, step, attached)
+
+    def save_note(self, key: str, kind: StepKind, result: object) -> None:
+        self.save(self.new_step(key, kind, result=json.dumps(result)))
+
+    def save(self, write: StepWrite) -> None:
+        """Returns once the step is durable."""
+        self.note_saved(write.step, self.writer.save(write))
+
+    def note_saved(self, step: NewStep, saved: Saved) -> None:
+        self.apply_reply(saved)
+        if not saved.is_stored:
+            self.check()
+        status = step.get("status", StepStatus.COMPLETED)
+        self.note_step(step["key"], StoredStep(step["position"], step["kind"], status, "null"))
+
+    def accept(self, key: str, answer: StoredStep | Verdict) -> StoredStep:
+        """The step that a write has decided, unless it was refused."""
+        if isinstance(answer, Verdict):
+            self.stop(gone=answer == Verdict.GONE)
+            self.release(Stop() if self.stopped else Requeue())
+        self.note_step(key, answer)
+        return answer
+
+    def note_step(self, key: str, step: StoredStep) -> None:
+        self.steps[key] = step
+        if step.status != StepStatus.STARTED and step.kind not in NOTES:
+            self.attempts, self.reruns, self.last_stored = 0, 0, key
+
+    def load(self, key: str, codec: Codec, step: StoredStep) -> Any:
+        """A step's result. What a changed class has added to it is stored before it is used."""
+        text, value = self.decode(key, codec, step.result)
+        if text != step.result:
+            self.revise(key, text, step.detail)
+        return value
+
+    def decode(self, key: str, codec: Codec, text: str, *, classes: bool = True) -> Stored:
+        try:
+            return codec.load(text, classes=classes)
+        except InvalidValue as error:
+            self.unreadable(f'step "{key}" {error}')
+
+    def revise(self, key: str, text: str, detail: dict[str, Any] | None) -> None:
+        self.amend(lambda conn, fence: revise_result(conn, fence, key, text, detail))
+
+    def store_payload(self) -> None:
+        """Left until another run may follow, as most never have one."""
+        if (text := self.revised_payload) is not None:
+            self.amend(lambda conn, fence: revise_payload(conn, fence, text))
+            self.revised_payload = None
+
+    def amend(self, change: Callable[[sa.Connection, Fence], Verdict]) -> None:
+        if self.writer.alone(self, lambda conn: change(conn, self.fence)) == Verdict.GONE:
+            self.stop(gone=True)
+            self.check()
+
+    @property
+    def has_begun(self) -> bool:
+        return any(step.kind not in NOTES for step in self.steps.values())
+
+    def note_misuse(self, error: Exception, step_key: str | None = None) -> None:
+        if self.misuse is None:
+            self.misuse = Misuse(error, step.key if (step := self.current_step) else step_key)
+
+    def has_stored(self, error: BaseException) -> bool:
+        return any(error is stored.error for stored in self.stored_failures)
+
+    def stored_failure(self, key: str, error: Exception, attempts: int = 0) -> Exception:
+        """Mark an error as one that every replay would raise again."""
+        self.last_failure = StoredFailure(error, key, attempts)
+        self.stored_failures.append(self.last_failure)
+        return error
+
+    def unreadable(self, why: str) -> NoReturn:
+        """The deployed code does not suit what is stored. That spends no attempt."""
+        self.block(BlockedBy.UNREADABLE, f"the deployed code cannot read it: {why}")
+
+    def block(self, cause: BlockedBy, reason: str) -> NoReturn:
+        self.release(Block(BLOCKED_DELAY, names.storable_text(reason), cause))
+
+    def suspend(self, transition: Suspend) -> NoReturn:
+        for listener in self.app.hooks.run_suspended:
+            listener(RunSuspended(self.claim.id, transition.step_key))
+        self.release(transition)
+
+    def release(self, transition: Transition) -> NoReturn:
+        self.interrupt(self.released(transition))
+
+    def interrupt(self, outcome: Outcome, cause: BaseException | None = None) -> NoReturn:
+        self.outcome = self.outcome or outcome
+        raise Interrupt from cause
+
+    def released(self, transition: Transition) -> Release:
+        if self.claim.last_try and isinstance(transition, Suspend | Backoff | Rerun | Block):
+            transition = as_stop(transition)  # it has had its one try
+        return Release(self.claim.id, self.claim.token, transition, self.task.end_policy)
+
+    def completion(self, result: str) -> Ending:
+        claim, policy = self.claim, self.task.end_policy
+        return Ending(
+            claim.id, Status.COMPLETED, claim.token, result, policy, after=self.last_stored
+        )
+
+    def failure(self, failure: Failure, attempts: int, step_key: str | None) -> Ending:
+        claim, policy = self.claim, self.task.end_policy
+        return Ending(
+            claim.id,
+            Status.FAILED,
+            claim.token,
+            None,
+            policy,
+            failure,
+            attempts,
+            step_key,
+            after=self.last_stored,
+        )
+
+
+def origin(app: Application) -> dict[str, Any]:
+    """Row values that tie a new execution or event to what is happening now."""
+    trace = app.hooks.trace_carrier and app.hooks.trace_carrier()
+    found: dict[str, Any] = {"trace": trace} if trace else {}
+    # What the default dead letter starts must not come back to it, or it might never end.
+    run = CURRENT_RUN.get(None) if app.dead_letter else None
+    if run and app.dead_letter in (run.claim.origin or {}).get("dead_letters", ()):
+        found["dead_letters"] = [app.dead_letter]
+    return {"origin": found} if found else {}

@@ -1,0 +1,202 @@
+"""Transactional steps: the function's writes and the step's record are one commit.
+
+The rules are the same for every host, which only supplies `Hooks.step_transaction`.
+"""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
+
+import sqlalchemy as sa
+from psycopg.errors import DeadlockDetected, SerializationFailure
+
+from durable.db.database import Database
+from durable.db.sessions import on_engine
+from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, driver_errors
+from durable.errors import UsageError
+from durable.runtime.replay.run import Interrupt, Run
+from durable.runtime.replay.steps import Attempt
+from durable.services.executions.fence import Verdict
+from durable.services.runs.outcomes import (
+    Rerun,
+)
+from durable.services.steps.save import LockClaim, Saved, StepWrite, VerifyClaim, save_steps
+from durable.services.workers import rescue
+from durable.sql.contention import pauses
+from durable.sql.transaction import joined
+from durable.values.failures import describe
+
+log = logging.getLogger("durable")
+
+# How often in a row a function is rerun at no cost. After that, each failure spends an attempt.
+MAX_RERUNS_IF_LOST = 10
+MAX_RERUNS_IN_CONFLICT = 30
+_FENCE_PATIENCE = 0.5
+_RECONNECT_DELAY = 1.0
+
+_unreachable_at: WeakKeyDictionary[Database, float] = WeakKeyDictionary()
+
+
+class OpenStep(NamedTuple):
+    database: Database
+    transaction: StepTransaction
+    on_commit: list[Callable[[], None]]
+
+    def is_on(self, database: Database) -> bool:
+        return database is self.database or database.engine.url == self.database.engine.url
+
+
+OPEN_STEP: ContextVar[OpenStep | None] = ContextVar("durable_open_step", default=None)
+"""The transactional step whose function is running. Calls on an app join it."""
+
+
+class _NotSaved(Exception):
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+def transactional(attempt: Attempt) -> Any:
+    run = attempt.run
+    while True:
+        run.verify_claim()
+        try:
+            return _Try(attempt).perform()
+        except _NotSaved as refusal:
+            if refusal.verdict == Verdict.BUSY:
+                # Its holder may be waiting for the locks that we have now let go of.
+                run.apply_reply(run.writer.save(LockClaim(run.fence)))
+            else:
+                run.stop(gone=True)
+
+
+class _Try:
+    """One transaction of a step."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._run, self._key = attempt, attempt.run, attempt.key
+        claim = attempt.run.claim
+        self._guard = Guard(attempt.key, rescue.transaction_lock(claim.id, claim.token))
+        self._has_called = False
+
+    def perform(self) -> Any:
+        run, app, saved = self._run, self._run.app, None
+        on_commit: list[Callable[[], None]] = []
+        try:
+            with _ended_with_the_claim(run), self._begin() as transaction:
+                value, write = self._call(OpenStep(app.database, transaction, on_commit))
+                self._guard.lift(run.writer.commit_timeouts)
+                saved = _save_inside(run, transaction.connection(), write)
+        except _NotSaved:
+            raise
+        except BaseException as error:
+            self._attempt.close()
+            if saved is None or not self._has_committed():
+                self._fail(error)
+            if not self._guard.is_lost:
+                log.exception("a commit hook failed after step %r had committed", self._key)
+        finally:
+            self._attempt.close()
+        assert saved is not None
+        for callback in on_commit:
+            callback()
+        run.note_saved(write.step, saved)
+        return value
+
+    def _begin(self) -> AbstractContextManager[StepTransaction]:
+        app = self._run.app
+        host = app.hooks.step_transaction
+        return host(self._guard) if host else on_engine(app.database.engine, self._guard)
+
+    def _call(self, step: OpenStep) -> tuple[Any, StepWrite]:
+        self._has_called, token = True, OPEN_STEP.set(step)
+        try:
+            self._attempt.open()  # until after the commit, as the host's hooks belong to the step
+            result = self._attempt.encode(self._attempt.call(step.transaction.session))
+            if self._run.misuse:  # the function caught it
+                raise self._run.misuse.error
+            step.transaction.flush()
+            return result
+        finally:
+            OPEN_STEP.reset(token)
+
+    def _has_committed(self) -> bool:
+        past_this_step = VerifyClaim(self._run.fence._replace(after=self._key))
+        return self._run.writer.save(past_this_step).verdict != Verdict.GONE
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        run, causes = self._run, list(driver_errors(error))
+        if run.outcome or run.misuse:
+            pass
+        elif self._guard.has_stopped(error):
+            with suppress(UsageError):  # the run has heard of it
+                self._guard.refuse()
+        elif self._guard.is_lost or isinstance(error, TransactionLost):
+            why = " ".join(str(causes[0] if causes and self._guard.is_lost else error).split())
+            if not self._has_called:
+                self._await_database(TransactionLost(f"it could not begin: {why}"))
+            lost = TransactionLost(f"it lost its connection: {why}")
+            if run.reruns >= MAX_RERUNS_IF_LOST:
+                lost = TransactionLost(
+                    f"it lost its connection {run.reruns + 1} times in a row ({why}). If it "
+                    "outlasts idle_in_transaction_session_timeout, move slow work to a ctx.step"
+                )
+            lost.__cause__, error = error, lost
+            self._rerun(error, MAX_RERUNS_IF_LOST)
+        elif any(isinstance(each, SerializationFailure | DeadlockDetected) for each in causes):
+            time.sleep(random.uniform(0, min(0.002 * 2**run.reruns, 0.1)))  # so that rivals part
+            self._rerun(error, MAX_RERUNS_IN_CONFLICT)
+        self._attempt.fail(error, rolled_back=True)
+
+    def _rerun(self, error: BaseException, most: int) -> None:
+        # From the top: only a replay knows of a commit under way, or remakes a session's settings.
+        if self._run.reruns < most:
+            self._run.release(Rerun(0, describe(error), self._key))
+
+    def _await_database(self, error: TransactionLost) -> NoReturn:
+        """The function has not run, so this is not counted, however long it goes on."""
+        database, now = self._run.app.database, time.monotonic()
+        # The first sign of trouble is mostly a stale connection, and a new one will do.
+        is_first = _unreachable_at.get(database, float("-inf")) < now - 5 * _RECONNECT_DELAY
+        _unreachable_at[database] = now
+        delay = 0 if is_first else _RECONNECT_DELAY
+        self._run.release(Rerun(delay, describe(error), self._key, is_counted=False))
+
+
+@contextmanager
+def _ended_with_the_claim(run: Run) -> Iterator[None]:
+    """A run that has timed out keeps its thread, but must not keep its row locks."""
+
+    def end() -> None:
+        claims = [(run.claim.id, run.claim.token)]
+        with suppress(Interrupt):  # the database is away
+            run.writer.alone(run, lambda conn: rescue.end_transactions(conn, claims))
+
+    def on_stop() -> None:
+        if run.gone:
+            run.on_stop = None
+            threading.Thread(target=end, name="durable-rollback", daemon=True).start()
+
+    run.on_stop = on_stop
+    try:
+        yield
+    finally:
+        run.on_stop = None
+
+
+def _save_inside(run: Run, theirs: sa.Connection, write: StepWrite) -> Saved:
+    """Fence last, so that the execution's row is held only from here to the commit."""
+    give_up, pause = time.monotonic() + _FENCE_PATIENCE, pauses()
+    with joined(theirs, run.app.database.schema) as conn:
+        while (saved := save_steps(conn, [write])[0]).verdict == Verdict.BUSY:
+            if time.monotonic() > give_up:
+                break
+            time.sleep(next(pause))
+    if saved.verdict in (Verdict.BUSY, Verdict.GONE):
+        raise _NotSaved(saved.verdict)
+    return saved

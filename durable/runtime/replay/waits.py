@@ -1,0 +1,243 @@
+"""Keyed calls that wait: for results, for events, or for the first of several."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, Generic, TypeVar
+from uuid import UUID
+
+from durable.errors import ExecutionNotFound, InvalidValue, UsageError, WaitTimeout
+from durable.models import StepKind, StepStatus
+from durable.runtime.replay.handle import task_of, unsuccessful
+from durable.runtime.replay.run import Run
+from durable.services.events.consume import Interest
+from durable.services.runs.outcomes import (
+    Suspend,
+)
+from durable.services.steps.save import Attachment, StoredStep
+from durable.services.steps.subscribe import insert_subscriptions
+from durable.services.steps.wait import Answer, Undecided, Wait
+from durable.sql.expressions import seconds
+from durable.values import matching, names
+from durable.values.codec import PLAIN, Codec, codec_for
+from durable.values.durations import Duration, moment, optional_duration, spell
+from durable.values.names import ExecutionRef
+
+T = TypeVar("T", covariant=True)
+TIMEOUT = "timeout"
+
+
+@dataclass(eq=False)
+class EventSubscription(Generic[T]):
+    """What `ctx.subscribe` returns: a branch for one `ctx.wait_for_any`."""
+
+    _interest: Interest
+    _codec: Codec = field(repr=False)
+    closed: bool = False
+
+
+@dataclass(frozen=True)
+class Winner:
+    """How a race ended. `key` names the branch, or is "timeout"."""
+
+    key: str
+    _outcome: Any = field(repr=False)
+
+    def result(self) -> Any:
+        """The event's payload or the execution's result. Raises its failure, or WaitTimeout."""
+        return unwrapped(self._outcome)
+
+
+def unwrapped(outcome: Any) -> Any:
+    if isinstance(outcome, Exception):  # a stored value never is one
+        raise outcome
+    return outcome
+
+
+def time_limit(run: Run, key: str, timeout: Duration | None) -> timedelta | None:
+    if key in run.steps and isinstance(timeout, int):
+        return None  # its deadline is stored, so a number that lacks a unit does no harm
+    return optional_duration(timeout, "timeout")
+
+
+def _interest(
+    key: str, event: str, match: Mapping[str, Any] | None, since: datetime | None, returns: Any
+) -> EventSubscription[Any]:
+    wanted = Interest(key, matching.pattern(event, match), since and moment(since, "since"))
+    return EventSubscription(wanted, PLAIN if returns is None else codec_for(returns))
+
+
+def subscribe(
+    run: Run,
+    key: str,
+    event: str,
+    match: Mapping[str, Any] | None,
+    since: datetime | None,
+    returns: Any,
+) -> EventSubscription[Any]:
+    stored = run.begin(key, StepKind.SUBSCRIBE)
+    subscription = _interest(key, event, match, since, returns)
+    if stored is None:
+        row = Attachment(insert_subscriptions, [subscription._interest.row(run.claim.id)])
+        kind, result = StepKind.SUBSCRIBE, json.dumps(event)
+        run.save(run.new_step(key, kind, row, result=result, adds_dependents=True))
+    return subscription
+
+
+def wait_for_event(
+    run: Run,
+    key: str,
+    event: str,
+    match: Mapping[str, Any] | None,
+    since: datetime | None,
+    returns: Any,
+    timeout: Duration | None,
+) -> Any:
+    kind, limit = StepKind.WAIT_FOR_EVENT, time_limit(run, key, timeout)
+    stored = run.begin(key, kind)
+    wanted = _interest(key, event, match, since, returns)
+    step = _decided(run, key, kind, stored, limit, {event: wanted._interest})
+    return unwrapped(outcome_of(run, key, step, limit, wanted))
+
+
+def wait_for_result(run: Run, key: str, execution: ExecutionRef, timeout: Duration | None) -> Any:
+    kind, limit = StepKind.WAIT_FOR_RESULT, time_limit(run, key, timeout)
+    step = _decided(run, key, kind, run.begin(key, kind), limit, {key: target_of(run, execution)})
+    return unwrapped(outcome_of(run, key, step, limit, execution))
+
+
+def wait_for_all(
+    run: Run,
+    key: str,
+    executions: Iterable[ExecutionRef],
+    timeout: Duration | None,
+    return_exceptions: bool,
+) -> list[Any]:
+    kind, limit = StepKind.WAIT_FOR_ALL, time_limit(run, key, timeout)
+    stored = run.begin(key, kind)
+    targets = [(target_of(run, execution), execution) for execution in executions]
+    step = _decided(run, key, kind, stored, limit, {str(id_): id_ for id_, _ in targets})
+    if step.status != StepStatus.COMPLETED:
+        raise outcome_of(run, key, step, limit, None)
+    gathered, results, is_revised = json.loads(step.result), [], False
+    for id_, execution in targets:
+        if (member := gathered.get(str(id_))) is None:
+            run.unreadable(f'step "{key}" did not wait for execution {id_}')
+        if member["status"] == StepStatus.COMPLETED:
+            codec = run.app.result_codec(task_of(execution, member["task"]))
+            copied = json.dumps(member["result"])
+            text, value = run.decode(key, codec, copied)
+            if text != copied:
+                member["result"], is_revised = json.loads(text), True
+            results.append(value)
+            continue
+        error = run.stored_failure(key, unsuccessful(id_, member["status"], member["result"]))
+        if not return_exceptions:
+            raise error
+        results.append(error)
+    if is_revised:
+        run.revise(key, json.dumps(gathered), step.detail)
+    return results
+
+
+def wait_for_any(
+    run: Run,
+    key: str,
+    branches: Mapping[str, EventSubscription[Any] | ExecutionRef],
+    timeout: Duration | None,
+) -> Winner:
+    kind, limit = StepKind.WAIT_FOR_ANY, time_limit(run, key, timeout)
+    stored = run.begin(key, kind)
+    if not isinstance(branches, Mapping):
+        raise UsageError(f'wait_for_any "{key}" takes a dict of named branches')
+    if TIMEOUT in branches:
+        raise UsageError(f'wait_for_any "{key}" has a branch named "timeout": rename it')
+    open_branches: dict[str, UUID | Interest] = {}
+    for name, branch in branches.items():
+        names.name(name, "a branch's name")
+        if not isinstance(branch, EventSubscription):
+            open_branches[name] = target_of(run, branch)
+        elif not branch.closed:
+            open_branches[name] = branch._interest
+    if not open_branches and stored is None:
+        raise UsageError(f'wait_for_any "{key}" has no open branch')
+    step = _decided(run, key, kind, stored, limit, open_branches)
+    for branch in branches.values():
+        if isinstance(branch, EventSubscription):
+            branch.closed = True
+    name = (step.detail or {}).get("branch", TIMEOUT)
+    outcome = outcome_of(run, key, step, limit, branches.get(name))
+    if isinstance(outcome, ExecutionNotFound):
+        raise outcome
+    return Winner(name, outcome)
+
+
+def target_of(run: Run, execution: ExecutionRef) -> UUID:
+    if (target := names.execution_id(execution)) == run.claim.id:
+        raise UsageError("an execution cannot wait for its own result")
+    return target
+
+
+def _decided(
+    run: Run,
+    key: str,
+    kind: StepKind,
+    stored: StoredStep | None,
+    limit: timedelta | None,
+    branches: dict[str, UUID | Interest],
+) -> StoredStep:
+    if stored is not None and stored.status != StepStatus.WAITING:
+        return stored
+    wait = Wait(run.fence, key, run.position_reached, kind, seconds(limit), branches)
+    return apply_answer(run, key, run.writer.evaluate(wait))
+
+
+def apply_answer(run: Run, key: str, answer: Answer) -> StoredStep:
+    if answer is Undecided.SUSPEND:
+        run.suspend(Suspend(key))
+    return run.accept(key, answer)
+
+
+def outcome_of(
+    run: Run, key: str, step: StoredStep, limit: timedelta | None, source: object
+) -> Any:
+    """The value that a wait decided, or the exception that stands for it."""
+    detail = step.detail or {}
+    if step.status == StepStatus.COMPLETED:
+        if isinstance(source, EventSubscription):
+            return _event_payload(run, key, step, source._codec)
+        if not isinstance(source, Codec):
+            source = run.app.result_codec(task_of(source, detail.get("task", "")))
+        return run.load(key, source, step)
+    error: Exception
+    if step.status == StepStatus.TIMED_OUT:
+        after = "" if limit is None else f" after {spell(limit)}"
+        error = WaitTimeout(f'{step.kind} "{key}" timed out{after}')
+    elif "too_large" in detail:
+        error = InvalidValue(
+            f'{step.kind} "{key}" gathered {detail["too_large"]:,} bytes, over the 16 MiB limit: '
+            "wait for fewer at a time, or have the children return references"
+        )
+    elif "not_found" in detail:
+        error = ExecutionNotFound(UUID(detail["not_found"]))
+    else:
+        error = unsuccessful(UUID(detail["execution"]), step.status, json.loads(step.result))
+    return run.stored_failure(key, error)
+
+
+def _event_payload(run: Run, key: str, step: StoredStep, codec: Codec) -> Any:
+    """It is validated when it is first read, as its sender did not know its type."""
+    detail = step.detail or {}
+    if detail.get("checked"):
+        text, value = run.decode(key, codec, step.result, classes=False)
+    else:
+        try:
+            what = f'the event of step "{key}"'
+            has_passed = bool(run.history and run.history.goes_further)
+            text, value = codec.accept(step.result, what, has_passed=has_passed)
+        except InvalidValue as error:
+            run.unreadable(str(error))
+    if text != step.result:
+        run.revise(key, text, detail | {"checked": True})
+    return value

@@ -1,0 +1,1 @@
+"""The threads that claim executions, run them, and commit what they write."""

@@ -1,0 +1,221 @@
+"""Claiming: as much as there are threads for, plus what they will start in the next moments."""
+
+import logging
+import random
+import threading
+import time
+from uuid import UUID
+
+from durable.db.pool import Pool, Timeouts
+from durable.runtime.worker.background import Outage
+from durable.runtime.worker.containment import Culprits, is_refusal, reason, release_claims, sift
+from durable.runtime.worker.intake import Group, Intake
+from durable.runtime.worker.quarantine import Quarantine
+from durable.runtime.worker.thread_pool import QUICK, Job, ThreadPool
+from durable.runtime.worker.writer import Writer
+from durable.services.runs.claim import Claimant, claim, claimable, held_by
+from durable.services.runs.limits import Limiter
+from durable.services.runs.load import load_claims
+from durable.services.runs.outcomes import (
+    HandBack,
+    Release,
+)
+from durable.tasks import NO_LIMITS, Declared
+
+log = logging.getLogger("durable")
+
+_FIRST_REPOLL = 0.01
+_HELD_REPOLL = 0.05
+_STALE = 2 * QUICK  # claimed work that waits this long for a thread is handed back
+_MAX_UNSETTLED = 3000
+_AFTER_A_RIDDLE = 1.0  # seconds to hold back after a failed claim that had no culprit
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        pool: Pool,
+        writer: Writer,
+        thread_pool: ThreadPool,
+        claimant: Claimant,
+        tasks: Declared,
+        concurrency: int,
+        poll_interval: float,
+    ) -> None:
+        self.claimed = 0
+        self.asked_at = 0.0  # when the last claim that was answered began
+        self.empty_at = 0.0  # the same, of one that found nothing, and no limit about to lift
+        self.unanswered: set[int] = set()  # tokens of claims that may have committed unseen
+        self._pool, self._writer, self._thread_pool = pool, writer, thread_pool
+        self._claimant, self._tasks = claimant, tasks
+        self._concurrency, self._poll_interval = concurrency, poll_interval
+        limited = {name: task.limits for name, task in tasks.items() if task.limits != NO_LIMITS}
+        self._unlimited = [name for name in tasks if name not in limited]
+        self._limiter = Limiter(claimant.queues, limited) if limited else None
+        self._tokens = random.Random()  # of our own, as a handler may seed the shared one
+        self._wake = threading.Event()
+        self._hinted = self._may_have_more = True
+        self._poll_at = self._limiter_at = self._filled_at = 0.0
+        self._repoll = _FIRST_REPOLL
+        self._quarantine = Quarantine(writer, thread_pool)
+        self._intake = Intake(pool, writer, thread_pool, tasks)
+        self._culprits = Culprits(pool, "claiming it")
+        self._admitted: list[UUID] = []  # by the gate, for the latest claim
+        self._limited_jobs: list[Job] = []
+        thread_pool.on_low_water = self.wake
+
+    @property
+    def is_idle(self) -> bool:
+        return self.claimed == self._writer.settled
+
+    def wake(self) -> None:
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def hint(self, *, thorough: bool = False) -> None:
+        """There may be new work."""
+        if thorough:
+            self._limiter_at = 0
+        self._hinted = True
+        self.wake()
+
+    def run(self) -> None:
+        outage = Outage("claiming")
+        while not self._writer.stopping.is_set():
+            self._wake.clear()
+            try:
+                pause = self._turn()
+                outage.over()
+            except Exception as error:
+                self._writer.stopping.wait(outage.pause_after(error))
+                continue
+            if self._thread_pool.backlog:
+                pause = min(pause, _STALE)
+            if pause > 0:
+                self._wake.wait(pause)
+        self._quarantine.close()
+        self._thread_pool.hand_back()
+
+    def _turn(self) -> float:
+        """Claim if there is room and reason to. Returns for how long there is nothing to do."""
+        thread_pool, now = self._thread_pool, time.monotonic()
+        if self._quarantine.keeps_worker_clear(self.claimed - self._writer.settled):
+            return QUICK
+        self._intake.forget_started()
+        ahead = min(thread_pool.starts_soon(), self._intake.most_ahead)
+        excess = len(thread_pool.jobs) - self._concurrency
+        if excess > 0 and not ahead and now - self._filled_at > _STALE:
+            thread_pool.hand_back()
+            self._writer.on_progress(True)
+        thread_pool.low_water = self._concurrency + ahead - max(ahead // 2, 1)
+        if len(thread_pool.jobs) > thread_pool.low_water or self._is_held_up():
+            return _STALE if excess > 0 or self._is_held_up() else self._poll_interval
+        if not self._hinted and now < self._poll_at:
+            return self._poll_at - now
+
+        was_hinted, self._hinted = self._hinted, False
+        room = self._concurrency + ahead - len(thread_pool.jobs)
+        found = self._claim(room, now)
+        if found >= room:
+            self._hinted = True
+        elif not found and not self._may_have_more:
+            self.empty_at = now
+        self.asked_at = now
+        # A hint can come just before its commit, so look again soon, then less and less often.
+        self._repoll = _FIRST_REPOLL if found or was_hinted else self._repoll * 2
+        self._repoll = min(self._repoll, self._poll_interval)
+        self._poll_at = time.monotonic() + self._repoll
+        return 0
+
+    def _is_held_up(self) -> bool:
+        unsettled = self.claimed - self._writer.settled
+        is_behind = unsettled > _MAX_UNSETTLED + self._concurrency or self._writer.is_congested
+        return is_behind or not self._writer.lease.is_proved
+
+    def _claim(self, room: int, now: float) -> int:
+        token, lease_token = self._tokens.getrandbits(63), self._writer.lease.token
+        try:
+            groups = self._claim_groups(token, room, now)
+            free_threads = max(self._concurrency - len(self._thread_pool.jobs), 0)
+            jobs, surplus = self._intake.jobs(groups, free_threads, lease_token)
+        except Exception as error:
+            try:
+                if not is_refusal(error):
+                    raise
+                self._set_culprits_aside(token, room, error)
+            finally:
+                self.unanswered.add(token)
+            return room
+        self.claimed += sum(map(len, groups))
+        for run in surplus:
+            self._writer.settle(run.released(HandBack()))
+        if self._intake.has_loaded:  # as it has for any that ran before
+            jobs = self._quarantine.screen(jobs)
+        if self._limiter and jobs:
+            limited = [job for job in jobs if job.runs[0].task.limits != NO_LIMITS]
+            self._limited_jobs += limited
+            if any(job.runs[0].task.limits.batching for job in limited):
+                self._hinted = True  # a task offers one batch at a time
+        self._thread_pool.add(jobs)
+        self._filled_at = time.monotonic() if jobs else self._filled_at
+        return len(groups)
+
+    def _claim_groups(self, token: int, room: int, now: float) -> list[Group]:
+        claimant, limiter, skipped = self._claimant, self._limiter, self._culprits.skipped
+        threads = self._threads_for_limited(now, room) if limiter else 0
+        if not (limiter and threads):
+            self._may_have_more = limiter is not None
+            claims = claim(self._pool, claimant, token, self._unlimited, room, (), skipped)
+            return [[each] for each in claims]
+        with self._pool.transaction() as conn:
+            admission = limiter.admit(conn, threads, skipped)
+            self._admitted = list(admission.singles)
+            claims = claim(conn, claimant, token, self._unlimited, room, self._admitted, skipped)
+            groups = [[each] for each in claims]
+            for group in groups:
+                if others := admission.batches.get(group[0].id):
+                    self._admitted += others
+                    group += claim(conn, claimant, token, [], len(others), others)
+            limiter.record_starts(conn, admission, claims)
+        self._may_have_more = admission.contended or admission.awaits_a_run
+        if admission.contended:
+            self._repoll = _FIRST_REPOLL / 2
+        elif admission.has_backlog and not admission.singles:
+            # All held back: let other work claim in peace.
+            self._limiter_at = now + max(_HELD_REPOLL, 5 * (time.monotonic() - now))
+            self._repoll = min(self._repoll, _HELD_REPOLL)
+        return groups
+
+    def _set_culprits_aside(self, token: int, room: int, error: Exception) -> None:
+        """Find what made a claim fail, by trying it again in parts that are all rolled back."""
+        pool, claimant, culprits = self._pool, self._claimant, self._culprits
+        with pool.transaction() as conn:
+            unread = [id_ for id_, its in held_by(conn, claimant.worker_id) if its == token]
+            fronts = claimable(conn, claimant, list(self._tasks), room, culprits.skipped)
+        release_claims(pool, [Release(id_, token, HandBack()) for id_ in unread], "claiming it")
+
+        def rehearse(ids: list[UUID], timeouts: Timeouts | None) -> None:
+            with pool.transaction(timeouts) as conn:
+                claims = claim(conn, claimant, token, [], len(ids), ids)
+                while unread and claims:
+                    del claims[: len(load_claims(conn, claims))]
+                conn.rollback()
+
+        is_solved = False
+        for culprit, its_error in sift(pool, unread or list({*fronts, *self._admitted}), rehearse):
+            culprits.set_aside(culprit, its_error)
+            is_solved = True
+        if not is_solved:
+            log.warning("%r; retrying", reason("a claim", error))
+            self._writer.stopping.wait(_AFTER_A_RIDDLE / 10)
+            self._limiter_at = time.monotonic() + _AFTER_A_RIDDLE  # so that other work gets by
+
+    def _threads_for_limited(self, now: float, room: int) -> int:
+        """Limited work is hardly claimed ahead, where it would idle in a slot that others want."""
+        under_way = [job for job in self._limited_jobs if job in self._thread_pool.jobs]
+        if len(under_way) < len(self._limited_jobs):
+            self._limiter_at = 0
+        self._limited_jobs = under_way
+        return (
+            0 if now < self._limiter_at else max(min(room, self._concurrency - len(under_way)), 0)
+        )

@@ -1,0 +1,68 @@
+"""Finding the moment when nothing that a worker serves is due, and no worker is running it."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from durable.db.pool import Pool
+from durable.runtime.worker.background import Outage
+from durable.runtime.worker.dispatcher import Dispatcher
+from durable.runtime.worker.maintenance.loop import Maintenance
+from durable.services.workers.poll import activity
+from durable.tasks import Declared
+
+_PAUSE = 0.02
+# Due work that no worker can take for this long is held by someone's open transaction.
+_PATIENCE = 2.0
+
+
+class Drain:
+    def __init__(
+        self,
+        pool: Pool,
+        dispatcher: Dispatcher,
+        maintenance: Maintenance,
+        queues: list[str],
+        tasks: Declared,
+        stopping: threading.Event,
+    ) -> None:
+        self._pool, self._dispatcher, self._maintenance = pool, dispatcher, maintenance
+        self._queues, self._tasks, self._stopping = queues, tasks, stopping
+        self._moved_at = time.monotonic()
+
+    def wait(self) -> bool:
+        """False if the worker was stopped first."""
+        outage = Outage("draining")
+        while self._wait_until(lambda: self._dispatcher.is_idle):
+            try:
+                if self._is_drained():
+                    return True
+            except Exception as error:
+                self._stopping.wait(outage.pause_after(error))
+        return False
+
+    def _is_drained(self) -> bool:
+        # Other workers go on meanwhile, so look both before and after asking the limits.
+        claimed = self._dispatcher.claimed
+        if not self._maintenance.do_round() and self._is_quiet():
+            self._dispatcher.hint(thorough=True)
+            asked_at = time.monotonic()
+            self._wait_until(lambda: self._dispatcher.asked_at > asked_at)
+            if self._dispatcher.empty_at > asked_at and self._is_quiet():
+                return self._dispatcher.claimed == claimed and self._dispatcher.is_idle
+        self._dispatcher.hint()
+        self._stopping.wait(_PAUSE / 4)
+        return False
+
+    def _is_quiet(self) -> bool:
+        with self._pool.statement() as conn:
+            is_running, is_due = activity(conn, self._queues, self._tasks)
+        if is_running or not is_due or not self._dispatcher.is_idle:
+            self._moved_at = time.monotonic()
+        return not is_running and (not is_due or time.monotonic() > self._moved_at + _PATIENCE)
+
+    def _wait_until(self, holds: Callable[[], bool]) -> bool:
+        pause = 0.001
+        while not holds() and not self._stopping.wait(pause := min(pause * 1.2, _PAUSE)):
+            self._moved_at = time.monotonic()
+        return not self._stopping.is_set()

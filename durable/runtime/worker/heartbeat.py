@@ -1,0 +1,106 @@
+"""A worker's lease: keeping it, and taking a new one after losing it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from durable.db.database import Database
+from durable.db.lease import Lease, timeouts_for
+from durable.db.pool import is_transient
+from durable.errors import LeaseError, LeaseLost
+
+log = logging.getLogger("durable")
+
+_FIRST_TRIES = 5
+
+
+class Heartbeat:
+    """It has a connection of its own, so that nothing else the worker does can starve it."""
+
+    def __init__(
+        self,
+        database: Database,
+        name: str,
+        ttl: timedelta,
+        announce: Callable[[sa.Connection], None],
+    ) -> None:
+        self._pool = database.new_pool(size=1)
+        self.lease = Lease(self._pool, name, ttl)
+        self._announce = announce
+        self._timeouts = timeouts_for(
+            max(ttl, timedelta(seconds=10))
+        )  # for all but the lease itself
+        self._stopping = threading.Event()
+        self._is_announced = False
+        self._beat_at = 0.0
+        self._troubled_at: float | None = None
+
+    @property
+    def connected_for(self) -> float | None:
+        """Seconds since a renewal last failed or came late; None if none ever has."""
+        if self._is_late() or not self.lease.is_proved:
+            return 0
+        return None if self._troubled_at is None else time.monotonic() - self._troubled_at
+
+    def begin(self) -> None:
+        # A short lease has bounds that a process which is still warming up can miss.
+        for tries_left in reversed(range(_FIRST_TRIES)):
+            try:
+                self._hold()
+                break
+            except Exception as error:
+                if not (tries_left and _may_pass(error)):
+                    raise
+        self._beat_at = time.monotonic()
+
+    def run(self) -> None:
+        pause = self.lease.renew_every
+        while not self._stopping.wait(pause):
+            try:
+                self._hold()
+            except Exception as error:
+                if not _may_pass(error):
+                    raise
+                if pause == self.lease.renew_every and not self._stopping.is_set():
+                    log.warning("the worker could not renew its lease: %r", str(error))
+                self._troubled_at = time.monotonic()
+                pause = min(self.lease.renew_every / 8, 0.5)
+            else:
+                if self._is_late():  # a stall that ends with no error has held up the others too
+                    self._troubled_at = time.monotonic()
+                self._beat_at, pause = time.monotonic(), self.lease.renew_every
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.lease.abort()
+
+    def end(self, farewell: Callable[[sa.Connection], None]) -> None:
+        """`farewell` removes the lease. Whatever we still hold is then free to be recovered."""
+        with suppress(Exception), self._pool.transaction(self._timeouts) as conn:
+            farewell(conn)
+        self._pool.close()
+
+    def _is_late(self) -> bool:
+        return time.monotonic() - self._beat_at > 2 * self.lease.renew_every
+
+    def _hold(self) -> None:
+        if self._is_announced:
+            try:
+                return self.lease.renew()
+            except LeaseLost:
+                self._is_announced = False
+                raise
+        # Under the same name, so the claims that nobody has recovered yet stay ours.
+        self.lease.acquire()
+        with self._pool.transaction(self._timeouts) as conn:
+            self._announce(conn)
+        self._is_announced = True
+
+
+def _may_pass(error: Exception) -> bool:
+    return isinstance(error, LeaseError) or is_transient(error)

@@ -1,0 +1,125 @@
+"""Turning claims into jobs, while what waits for a thread stays within a budget of bytes."""
+
+import sys
+from collections import defaultdict
+from typing import Any
+from uuid import UUID
+
+from durable.db.pool import Pool
+from durable.runtime.replay.run import Run
+from durable.runtime.worker.quarantine import is_suspect
+from durable.runtime.worker.thread_pool import Job, ThreadPool
+from durable.runtime.worker.writer import Writer
+from durable.services.runs import load
+from durable.services.runs.claim import DEFERRED, Claim
+from durable.services.runs.load import Loaded
+from durable.services.runs.outcomes import (
+    Requeue,
+)
+from durable.services.steps.save import StoredStep
+from durable.tasks import Declared
+
+Group = list[Claim]  # a lone execution, or the members of a batch
+
+
+class _DeferredSteps(dict[str, StoredStep]):
+    """Fetches a large result when the replay reaches it, and does not keep it."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run.steps)
+        self._run = run
+
+    def __getitem__(self, key: str) -> StoredStep:
+        step, run = super().__getitem__(key), self._run
+        if step.result != DEFERRED:
+            return step
+        result = run.writer.alone(run, lambda conn: load.load_result(conn, run.claim.id, key))
+        if result is None:
+            run.release(Requeue())
+        return step._replace(result=result)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+class Intake:
+    def __init__(
+        self, pool: Pool, writer: Writer, thread_pool: ThreadPool, tasks: Declared
+    ) -> None:
+        self.most_ahead = sys.maxsize  # claiming further ahead would only hand more back
+        self.has_loaded = False  # anything, for the latest jobs
+        self._pool, self._writer, self._thread_pool, self._tasks = pool, writer, thread_pool, tasks
+        self._sizes: dict[Job, int] = {}  # of loaded jobs that no thread had started
+
+    def jobs(
+        self, groups: list[Group], free_threads: int, lease_token: int
+    ) -> tuple[list[Job], list[Run]]:
+        """The jobs to run, in order, and the runs that did not fit and must be handed back."""
+        loaded = self._load(groups, free_threads)
+        self.has_loaded = bool(loaded)
+        jobs: list[Job] = []
+        surplus: list[Run] = []
+        writer, tasks = self._writer, self._tasks
+        for group in groups:
+            first = group[0]
+            if len(group) == 1 == first.runs and first.payload != DEFERRED:  # the usual case
+                jobs.append(Job((Run(writer, tasks[first.task], first, {}),), lease_token))
+                continue
+            runs = []
+            for claim in group:
+                if claim.runs == 1 and claim.payload != DEFERRED:
+                    runs.append(Run(writer, tasks[claim.task], claim, {}))
+                elif whole := loaded.get(claim.id):
+                    runs.append(self._run_of(whole))
+                else:
+                    surplus.append(Run(writer, tasks[claim.task], claim, {}))
+            jobs += [Job((runs[0],), lease_token)] if len(runs) == 1 else _alike(runs, lease_token)
+        if loaded:
+            for job in jobs:
+                self._sizes[job] = sum(it.size for r in job.runs if (it := loaded.get(r.claim.id)))
+        if surplus:
+            self.most_ahead = max(len(jobs) - free_threads, 0)
+        elif jobs:
+            self.most_ahead = min(2 * self.most_ahead + 1, sys.maxsize)
+        return jobs, surplus
+
+    def forget_started(self) -> None:
+        """Or their values would stay in memory."""
+        if self._sizes:
+            held = self._thread_pool.jobs
+            self._sizes = {j: n for j, n in self._sizes.items() if not j.started_at and j in held}
+
+    def _load(self, groups: list[Group], free_threads: int) -> dict[UUID, Loaded]:
+        """A free thread always gets its job, though of a batch only the members that fit."""
+        wanted = [
+            (place, claim)
+            for place, group in enumerate(groups)
+            for claim in group
+            if claim.runs > 1 or claim.payload == DEFERRED
+        ]
+        loaded: dict[UUID, Loaded] = {}
+        spare = load.BUDGET - sum(self._sizes.values())
+        while wanted and (budget := load.BUDGET if wanted[0][0] < free_threads else spare) > 0:
+            with self._pool.statement() as conn:
+                some = load.load_claims(conn, [claim for _, claim in wanted], budget)
+            for (place, claim), whole in zip(wanted, some, strict=False):
+                if whole:
+                    loaded[claim.id] = whole
+                    spare -= whole.size if place >= free_threads else 0
+            reached = wanted[len(some) - 1][0]
+            wanted = [(place, claim) for place, claim in wanted if place > reached]
+        return loaded
+
+    def _run_of(self, loaded: Loaded) -> Run:
+        run = Run(self._writer, self._tasks[loaded.claim.task], loaded.claim, loaded.steps)
+        if any(step.result == DEFERRED for step in loaded.steps.values()):
+            run.steps = _DeferredSteps(run)
+        return run
+
+
+def _alike(members: list[Run], lease_token: int) -> list[Job]:
+    """Only members that have slept the same sleeps can replay together."""
+    alike: dict[Any, list[Run]] = defaultdict(list)
+    for run in members:
+        alike[is_suspect(run) and run, frozenset(run.steps)].append(run)
+    return [Job(tuple(runs), lease_token) for runs in alike.values()]

@@ -1,0 +1,1 @@
+"""What every worker does besides running handlers. Each chore fails apart from the others."""

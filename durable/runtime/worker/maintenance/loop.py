@@ -1,0 +1,136 @@
+"""The thread that gives each chore its turn, and watches this worker's claims."""
+
+import threading
+import time
+
+from durable.db.pool import Pool
+from durable.runtime.worker.background import Outage
+from durable.runtime.worker.containment import release_claims
+from durable.runtime.worker.dispatcher import Dispatcher
+from durable.runtime.worker.heartbeat import Heartbeat
+from durable.runtime.worker.maintenance.events import Delivery, Triggers
+from durable.runtime.worker.maintenance.registration import Registration
+from durable.runtime.worker.maintenance.rescuer import Rescuer
+from durable.runtime.worker.maintenance.schedules import BlockedSchedules, Crons, Schedules
+from durable.runtime.worker.maintenance.timers import Routing, Timers
+from durable.runtime.worker.thread_pool import ThreadPool
+from durable.runtime.worker.writer import Writer
+from durable.services.runs.claim import Claimant, held_by
+from durable.services.runs.outcomes import (
+    HandBack,
+    Release,
+)
+from durable.services.workers.poll import PendingWork, poll_work
+from durable.tasks import Declared
+
+TICK = 0.5  # also how soon a running handler hears of a cancel when no hint arrives
+_BREATH = 0.02
+
+
+class Maintenance:
+    def __init__(
+        self,
+        pool: Pool,
+        writer: Writer,
+        heartbeat: Heartbeat,
+        thread_pool: ThreadPool,
+        dispatcher: Dispatcher,
+        claimant: Claimant,
+        tasks: Declared,
+        poll_interval: float,
+    ) -> None:
+        self._pool, self._writer, self._heartbeat = pool, writer, heartbeat
+        self._thread_pool, self._dispatcher = thread_pool, dispatcher
+        self._claimant, self._tasks = claimant, tasks
+        self._tick = min(poll_interval, TICK)
+        self._triggered = [name for name, task in tasks.items() if task.trigger]
+        self._timers, crons = Timers(pool), Crons(pool, tasks)
+        self._registration = Registration(pool, claimant, tasks, crons)
+        self._chores = (
+            self._registration,
+            self._timers,
+            Schedules(pool),
+            BlockedSchedules(pool),
+            crons,
+            Rescuer(pool, heartbeat, claimant),
+            Delivery(pool),
+            Triggers(pool, tasks),
+            Routing(pool),
+        )
+        self._wake, self._closed = threading.Event(), threading.Event()
+        self._one_round = threading.Lock()
+        self._idle_for = self._tick
+
+    def hint(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._wake.set()
+
+    def register(self) -> None:
+        """Call it once, before the worker claims anything."""
+        self._registration.run(None)
+        self._timers.retry_blocked(list(self._tasks))
+
+    def run(self) -> None:
+        outage = Outage("doing chores")
+        while not self._closed.is_set():
+            self._wake.clear()
+            try:
+                if self.do_round():
+                    continue
+                outage.over()
+            except Exception as error:
+                self._closed.wait(outage.pause_after(error))
+                continue
+            self._closed.wait(_BREATH)
+            self._wake.wait(self._idle_for - _BREATH)
+
+    def do_round(self) -> bool:
+        """One batch of each chore that has work. Returns whether any got somewhere."""
+        with self._one_round:
+            self._watch_claims()
+            if self._writer.stopping.is_set():
+                return False
+            with self._pool.statement() as conn:
+                state = poll_work(conn, self._triggered, self._heartbeat.connected_for)
+            done = self._run_each(state)
+            coming = [at for chore in self._chores if (at := chore.next_due(state))]
+            waits = [(at - state.now).total_seconds() for at in coming]
+            self._idle_for = min([self._tick, *(wait if wait > 0 else 0.1 for wait in waits)])
+            return bool(done)
+
+    def _run_each(self, state: PendingWork) -> int:
+        done, outages = 0, []
+        for chore in self._chores:
+            try:
+                done += chore.run_if_due(state)
+            except Exception as error:  # the rest still get their turn
+                outages.append(error)
+        if done:
+            self._writer.on_progress(True)
+        if outages:
+            raise outages[0]
+        return done
+
+    def _watch_claims(self) -> None:
+        """Tell handlers of a cancel or a takeover, and free claims we never heard of."""
+        settled_in = time.monotonic() - _BREATH
+        jobs = [
+            job
+            for job in list(self._thread_pool.jobs)
+            if (job.started_at or settled_in) < settled_in
+        ]
+        unanswered = self._dispatcher.unanswered.copy()
+        if not jobs and not unanswered:
+            return
+        with self._pool.statement() as conn:
+            held = held_by(conn, self._claimant.worker_id)
+        for run in (run for job in jobs for run in job.runs):
+            is_flagged = held.get((run.claim.id, run.claim.token))
+            if is_flagged is not False:
+                run.stop(gone=is_flagged is None)
+        if strays := [Release(*claim, HandBack()) for claim in held if claim[1] in unanswered]:
+            release_claims(self._pool, strays, "handing it back")
+            self._writer.on_progress(True)

@@ -1,0 +1,141 @@
+"""The process-facing side of a worker: its options, starting, stopping and signals."""
+
+import logging
+import queue
+import sys
+from collections.abc import Iterable
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Self
+
+import psycopg.waiting
+
+from durable.db.pool import Pool
+from durable.errors import ConfigurationError, UsageError
+from durable.runtime.application import Application
+from durable.runtime.replay.run import CURRENT_RUN
+from durable.runtime.signals import stopping_on_signals
+from durable.runtime.worker.lifecycle import Lifecycle, Options, worker_pool
+from durable.runtime.worker.thread_pool import Supervision
+from durable.values import names
+from durable.values.durations import Duration, duration, positive_duration
+
+log = logging.getLogger("durable")
+
+_SHORTEST_LEASE = timedelta(milliseconds=100)
+
+
+class Worker:
+    """Runs an app's tasks on threads. With no `queues`, it serves all of its tasks' queues."""
+
+    def __init__(
+        self,
+        app: Application,
+        queues: Iterable[str] | str | None = None,
+        concurrency: int = 16,
+        lease: Duration = "30s",
+        *,
+        shutdown_timeout: Duration = "25s",
+        poll_interval: Duration = "500ms",
+    ) -> None:
+        if not isinstance(app, Application):
+            raise ConfigurationError(f"Worker takes a Durable app, not a {type(app).__name__}")
+        served = None
+        if queues is not None:
+            given = [queues] if isinstance(queues, str) else queues
+            if not (served := sorted({names.name(each, "a queue's name") for each in given})):
+                raise ConfigurationError("queues= is empty: to serve every queue, leave it out")
+        self._app = app
+        self._options = Options(
+            served,
+            names.whole_number(concurrency, "concurrency"),
+            duration(lease, "lease"),
+            duration(shutdown_timeout, "shutdown_timeout"),
+            positive_duration(poll_interval, "poll_interval"),
+        )
+        if self._options.lease < _SHORTEST_LEASE:
+            raise ConfigurationError(f'lease={lease!r} is too short to renew: try "30s"')
+        self._lifecycle: Lifecycle | None = None
+        self._pool: tuple[object, Pool] | None = None
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def start(self) -> Self:
+        """Start working in the background. It raises if the database cannot be used."""
+        if self._lifecycle and not self._lifecycle.ended.is_set():
+            raise UsageError("this worker is running already: stop it first, or make another")
+        lifecycle = self._new_lifecycle()
+        lifecycle.start()
+        self._lifecycle = lifecycle
+        log.info("worker %s serves %r", lifecycle.claimant.worker_id, lifecycle.claimant.queues)
+        return self
+
+    def stop(self) -> None:
+        """Let steps finish within `shutdown_timeout`, and hand the rest back.
+
+        Raises WorkerFailed if the worker had stopped for a fault of its own.
+        """
+        if lifecycle := self._lifecycle:
+            lifecycle.request_stop()
+            if CURRENT_RUN.get(None) is None:  # a handler would be waiting for itself
+                self._await_end(lifecycle)
+
+    def run(self) -> None:
+        """Work until `stop()`, SIGTERM or SIGINT. A second signal exits at once."""
+        with stopping_on_signals(self._request_stop) as signals:
+            lifecycle = self.start()._lifecycle
+            assert lifecycle is not None
+            if signals:
+                lifecycle.request_stop()
+            self._await_end(lifecycle)
+
+    def drain(self) -> None:
+        """Work until nothing that this worker serves is due or running."""
+        was_running = self._lifecycle is not None and not self._lifecycle.ended.is_set()
+        lifecycle = self._lifecycle if was_running else self.start()._lifecycle
+        assert lifecycle is not None
+        try:
+            lifecycle.drain()
+        finally:
+            if not was_running or lifecycle.failure:
+                self.stop()
+
+    def _await_end(self, lifecycle: Lifecycle) -> None:
+        # In slices: a signal that another thread receives does not end this one's wait.
+        while not lifecycle.ended.wait(0.2):
+            pass
+        if lifecycle.failure:
+            raise lifecycle.failure
+
+    def _request_stop(self) -> None:
+        if self._lifecycle:
+            self._lifecycle.request_stop()
+
+    def _new_lifecycle(self, supervision: Supervision | None = None) -> Lifecycle:
+        _refuse_a_late_patch()
+        if not self._app.tasks:
+            raise ConfigurationError(
+                "the app has no tasks: import the modules that declare them first"
+            )
+        app = self._app.for_worker()
+        database = app.database
+        database.checked_pool(None)
+        if self._pool is None or self._pool[0] is not database:
+            self._pool = database, worker_pool(app, self._options.lease)
+        return Lifecycle(app, self._pool[1], self._options, supervision)
+
+
+def _refuse_a_late_patch() -> None:
+    """What was imported before gevent's patch still blocks, and would block every greenlet."""
+    monkey = sys.modules.get("gevent.monkey")
+    blocks = getattr(psycopg.waiting.wait, "__name__", "") == "wait_c"
+    is_late = blocks or SimpleQueue is not queue.SimpleQueue
+    if monkey and monkey.is_module_patched("threading") and is_late:
+        raise ConfigurationError(
+            "gevent's patch came after durable or psycopg was imported, so a worker would hang: "
+            "call monkey.patch_all() before any other import, or not at all in a worker"
+        )

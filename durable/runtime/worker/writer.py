@@ -1,0 +1,226 @@
+"""Everything that a worker's handlers write, on the worker's own connections."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from durable.db.lease import Lease
+from durable.db.pool import Pool, Timeouts, is_transient, timeout_setting
+from durable.models import Status, StepKind
+from durable.runtime.application import Application
+from durable.runtime.replay.run import Run
+from durable.runtime.worker.background import BackgroundThreads, Outage
+from durable.runtime.worker.containment import (
+    block_claim,
+    blocked_for,
+    is_refusal,
+    is_timeout,
+    probe,
+    reason,
+)
+from durable.runtime.worker.group_commit import GroupCommit
+from durable.services.executions.fence import Verdict
+from durable.services.executions.finish import POLL, Ending
+from durable.services.runs.outcomes import (
+    Block,
+    Outcome,
+    Requeue,
+    Stop,
+    Suspend,
+    as_stop,
+)
+from durable.services.runs.settle import settle
+from durable.services.steps.save import Saved, StepWrite, Write, save_steps
+from durable.services.steps.wait import Answer, Wait, evaluate_waits
+from durable.sql.contention import Busy, pauses
+
+T = TypeVar("T")
+
+LONE_WRITERS = 4
+_BULKY = 16 * 1024  # characters of an outcome, past which its sender may have to wait
+_GONE = Saved(Verdict.GONE, None)
+
+
+class Writer:
+    def __init__(
+        self, app: Application, pool: Pool, lease: Lease, background: BackgroundThreads
+    ) -> None:
+        self.app, self.lease = app, lease
+        self.stopping = threading.Event()
+        self.settled = 0
+        self.on_progress: Callable[[bool], None] = lambda may_have_made_work: None
+        # A worker that freezes between its fence and its commit must not block the takeover.
+        idle = max(lease.ttl.total_seconds(), 2)
+        self.commit_timeouts: Mapping[str, str] = {
+            "idle_in_transaction_session_timeout": timeout_setting(idle)
+        }
+        self._pool = pool
+        self._counting = threading.Lock()
+        self._lone_writers = threading.Semaphore(LONE_WRITERS)
+        self._steps = GroupCommit(
+            "saving steps", background, pool, self._save, self._block_step, _GONE
+        )
+        self._waits: GroupCommit[Wait, Answer] = GroupCommit(
+            "deciding waits",
+            background,
+            pool,
+            self._evaluate,
+            self._block_wait,
+            Verdict.GONE,
+            _is_linked,
+        )
+        self._outcomes = GroupCommit(
+            "settling",
+            background,
+            pool,
+            self._settle,
+            self._block_outcome,
+            Verdict.GONE,
+            _may_cascade,
+        )
+
+    @property
+    def is_congested(self) -> bool:
+        """So much waits to be settled that no more work should start."""
+        return self._outcomes.is_congested
+
+    def save(self, write: Write) -> Saved:
+        return self._steps.ask(write, _weight(write))
+
+    def evaluate(self, wait: Wait) -> Answer:
+        return self._waits.ask(wait)
+
+    def settle(self, outcome: Outcome) -> None:
+        """`settled` counts it when it has committed. Only a large value may have to wait here."""
+        if isinstance(outcome, Ending):
+            weight = len(outcome.result) if outcome.result else 0
+        elif isinstance(outcome.transition, Suspend) and outcome.transition.write:
+            weight = _weight(outcome.transition.write)
+        else:
+            weight = 0
+        if weight > _BULKY:
+            self._outcomes.send_bulky(outcome, weight)
+        else:
+            self._outcomes.send(outcome, weight or _BULKY)  # it may hold a traceback
+
+    def settle_in_larger_batches(self, while_: Callable[[], object]) -> None:
+        self._outcomes.can_wait = while_
+
+    def alone(self, run: Run, attempt: Callable[[sa.Connection], T]) -> T:
+        """Run `attempt` in a transaction of its own, again and again while it raises Busy."""
+        pause, outage = pauses(longest=0.2), Outage("writing for a handler")
+        has_timed_out = False
+        while True:
+            try:
+                with self._lone_writers, self._pool.transaction() as conn:
+                    result = attempt(conn)
+            except Busy:
+                time.sleep(next(pause))
+            except sa.exc.DBAPIError as error:
+                may_be_ours = is_refusal(error) and self._is_answering()
+                if may_be_ours and (has_timed_out or not is_timeout(error)):
+                    run.release(Block(blocked_for(error), reason("a write for it", error)))
+                has_timed_out = may_be_ours
+                time.sleep(outage.pause_after(error) if is_transient(error) else next(pause))
+            except Exception as error:
+                time.sleep(outage.pause_after(error))
+            else:
+                self.on_progress(True)
+                return result
+            run.check()
+
+    def await_lease(self, run: Run) -> None:
+        """Hold the handler back while the lease is unproved."""
+        while not self.lease.is_proved:
+            run.check()
+            if self.stopping.wait(0.02):
+                run.release(Requeue())
+
+    def close(self) -> None:
+        for batcher in (self._steps, self._waits, self._outcomes):
+            batcher.close()
+
+    def _is_answering(self) -> bool:
+        try:
+            probe(self._pool)
+        except Exception as error:
+            return not is_transient(error)
+        return True
+
+    def _save(
+        self, writes: list[Write], patient: bool, timeouts: Timeouts | None
+    ) -> list[Saved | None]:
+        if timeouts or any(isinstance(write, StepWrite) and write.attached for write in writes):
+            with self._pool.transaction(timeouts) as conn:
+                replies = save_steps(conn, writes)
+            self.on_progress(True)
+        else:
+            replies = save_steps(self._pool, writes)
+        return [None if saved.verdict is Verdict.BUSY else saved for saved in replies]
+
+    def _evaluate(
+        self, waits: list[Wait], patient: bool, timeouts: Timeouts | None
+    ) -> list[Answer | None]:
+        with self._pool.transaction(timeouts) as conn:
+            answers = evaluate_waits(conn, waits, POLL * patient)
+        return [None if answer is Verdict.BUSY else answer for answer in answers]
+
+    def _settle(
+        self, outcomes: list[Outcome], patient: bool, timeouts: Timeouts | None
+    ) -> list[Verdict | None]:
+        with self._pool.transaction(timeouts) as conn:
+            verdicts, may_have_made_work = settle(conn, outcomes, POLL * patient)
+        self._count(len(verdicts) - verdicts.count(Verdict.BUSY), may_have_made_work)
+        return [None if verdict is Verdict.BUSY else verdict for verdict in verdicts]
+
+    def _count(self, settled: int, may_have_made_work: bool) -> None:
+        with self._counting:
+            self.settled += settled
+        self.on_progress(may_have_made_work)
+
+    # Blocking takes the claim away, so the handler unwinds as it does after a takeover.
+
+    def _block_step(self, write: Write, error: Exception) -> Saved | None:
+        what, had_effect = "checking its claim", False
+        if isinstance(write, StepWrite):
+            what, had_effect = (
+                f'saving step "{write.step["key"]}"',
+                write.step["kind"] == StepKind.STEP,
+            )
+        is_blocked = block_claim(self._pool, write.fence[:2], what, error, had_effect=had_effect)
+        return _GONE if is_blocked else None
+
+    def _block_wait(self, wait: Wait, error: Exception) -> Answer | None:
+        what = f'deciding wait "{wait.key}"'
+        return Verdict.GONE if block_claim(self._pool, wait.fence[:2], what, error) else None
+
+    def _block_outcome(self, outcome: Outcome, error: Exception) -> Verdict | None:
+        assert outcome.token is not None
+        claim, what = (outcome.id, outcome.token), "saving how its run ended"
+        had_effect = isinstance(outcome, Ending) or bool(as_stop(outcome.transition).failure)
+        if not block_claim(self._pool, claim, what, error, had_effect=had_effect):
+            return None
+        self._count(1, True)
+        return Verdict.GONE
+
+
+def _weight(write: Write) -> int:
+    if not isinstance(write, StepWrite):
+        return 0
+    weight = len(write.step.get("result", ""))
+    for attachment in write.attached:
+        weight += sum(len(row.get("payload") or "") for row in attachment.rows)
+    return weight
+
+
+def _is_linked(wait: Wait) -> bool:
+    return bool(wait.linked_child)
+
+
+def _may_cascade(outcome: Outcome) -> bool:
+    if isinstance(outcome, Ending):
+        return outcome.status != Status.COMPLETED
+    return isinstance(outcome.transition, Stop)

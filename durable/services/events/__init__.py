@@ -1,0 +1,1 @@
+"""Emitting events, delivering them, and reading them."""

@@ -1,0 +1,134 @@
+"""Emitting an event. It only inserts, so it locks no execution; workers deliver it later."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB, insert
+
+from durable.errors import ExecutionEnded, ExecutionNotFound
+from durable.models import Cause, Status
+from durable.services.events import terms
+from durable.services.executions.insert import chunks
+from durable.services.executions.options import new_id
+from durable.sql.contention import Busy, retry_while_busy, without_waiting
+from durable.sql.expressions import NOW, Executor, Query, as_json, batch, packed, parameter
+from durable.sql.tables import events, executions
+from durable.sql.transaction import SessionLike, joined
+from durable.values import matching, names
+from durable.values.codec import MESSAGE
+from durable.values.names import ExecutionRef
+
+_v, _e = events.c, executions.c
+
+
+def _insert(*, if_key_is_free: bool) -> Query:
+    new = batch(
+        id=sa.Uuid,
+        name=sa.Text,
+        payload=sa.Text,
+        size=sa.Integer,
+        tags=JSONB,
+        recipient_id=sa.Uuid,
+        dedupe_key=sa.Text,
+        meta=JSONB,
+        origin=JSONB,
+    )
+    values = {**new.c, "payload": as_json(new.c.payload), "emitted_at": NOW}
+    rows = insert(events).from_select(list(values), sa.select(*values.values()))
+    if if_key_is_free:
+        rows = rows.on_conflict_do_nothing()
+    added = rows.returning(_v.id, _v.name, _v.tags, _v.recipient_id, _v.emitted_at).cte("added")
+    return sa.select(added.c.id).add_cte(terms.listing(added).cte("listed"))
+
+
+_INSERT, _INSERT_IF_KEY_IS_FREE = _insert(if_key_is_free=False), _insert(if_key_is_free=True)
+_keyed = sa.select(_v.id).filter_by(name=parameter("name"), dedupe_key=parameter("key"))
+_BROADCAST_HOLDER = _keyed.where(_v.recipient_id.is_(None))
+_ADDRESSED_HOLDER = _keyed.where(_v.recipient_id == parameter("id", sa.Uuid))
+_RECIPIENT = sa.select(_e.status, _e.ended_at, _e.stop_cause).filter_by(id=parameter("id", sa.Uuid))
+
+
+def emit(
+    session: SessionLike,
+    name: str,
+    payload: Any = None,
+    *,
+    to: ExecutionRef | None = None,
+    dedupe_key: str | None = None,
+    meta: Mapping[str, Any] | None = None,
+) -> UUID:
+    """Add an event to the session's transaction, and return its id (or the key's holder's)."""
+    event = new_event(name, payload, to, dedupe_key, meta)
+    with joined(session) as conn:
+        return publish(conn, event)
+
+
+def new_event(
+    name: str,
+    payload: Any,
+    to: ExecutionRef | None,
+    dedupe_key: str | None,
+    meta: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    name = names.name(name, "an event's name")
+    text = MESSAGE.store(payload, f'the payload of event "{name}"').text
+    return {
+        "id": new_id(),
+        "name": name,
+        "payload": text,
+        "size": len(text),
+        "tags": matching.tags_of(name, text),
+        "recipient_id": None if to is None else names.execution_id(to),
+        "dedupe_key": names.optional_name(dedupe_key, "dedupe_key"),
+        "meta": names.meta(meta),
+    }
+
+
+def publish(conn: sa.Connection, event: dict[str, Any]) -> UUID:
+    """For a caller, who is told if the recipient can never read it."""
+    if event["recipient_id"] and (refusal := _refusal(conn, event["recipient_id"])):
+        if event["dedupe_key"] is not None and (holder := _holder(conn, event)):
+            return holder
+        raise refusal
+    if event["dedupe_key"] is None:
+        return try_publish(conn, event)
+    return retry_while_busy(conn, lambda: try_publish(conn, event))
+
+
+def _refusal(conn: sa.Connection, recipient_id: UUID) -> Exception | None:
+    """One that failed or was cancelled may be retried, and would then read the event."""
+    recipient = conn.execute(_RECIPIENT, {"p_id": recipient_id}).first()
+    if recipient is None:
+        return ExecutionNotFound(recipient_id)
+    is_replaced = recipient.ended_at and recipient.stop_cause in (Cause.SUPERSEDE, Cause.REPLACED)
+    if recipient.status == Status.COMPLETED or is_replaced:
+        return ExecutionEnded(recipient_id, recipient.status)
+    return None
+
+
+def try_publish(conn: sa.Connection, event: dict[str, Any]) -> UUID:
+    """Raises Busy."""
+    holder: UUID | None = event["id"]
+    if event["dedupe_key"] is None:
+        insert_events(conn, [event])
+    # Read before inserting: ON CONFLICT would wait for a worker that is delivering the holder.
+    elif not (holder := _holder(conn, event)):
+        with without_waiting(conn, "the event's dedupe_key"):
+            holder = conn.scalar(_INSERT_IF_KEY_IS_FREE, packed([event]))
+    if holder is None:
+        raise Busy("the event's dedupe_key")
+    return holder
+
+
+def insert_events(conn: Executor, unkeyed: Sequence[Mapping[str, Any]]) -> None:
+    for chunk in chunks(unkeyed):
+        conn.execute(_INSERT, packed(chunk))
+
+
+def _holder(conn: sa.Connection, event: dict[str, Any]) -> UUID | None:
+    key = {"p_name": event["name"], "p_key": event["dedupe_key"]}
+    if event["recipient_id"] is None:
+        return conn.execute(_BROADCAST_HOLDER, key).scalar()
+    return conn.execute(_ADDRESSED_HOLDER, key | {"p_id": event["recipient_id"]}).scalar()

@@ -1,0 +1,1 @@
+"""An execution's life: invoking, waking, ending, cancelling and retrying it."""

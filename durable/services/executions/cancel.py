@@ -1,0 +1,44 @@
+"""Cancelling an execution and its linked tree."""
+
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.errors import ExecutionNotFound, InvalidValue
+from durable.models import Status
+from durable.services.executions.finish import Ending, end_or_raise
+from durable.services.executions.lock import exists
+from durable.sql.contention import retry_while_busy
+from durable.sql.transaction import SessionLike, joined
+from durable.values import names
+from durable.values.failures import Failure
+from durable.values.names import ExecutionRef
+
+DEFAULT_REASON = "Cancelled by user"
+
+
+def cancellation(execution: ExecutionRef, reason: str | None) -> Ending:
+    if not isinstance(reason, str | None):
+        raise InvalidValue(f"reason must be a string, not {type(reason).__name__}: use str(...)")
+    failure = Failure(names.storable_text(reason or DEFAULT_REASON))
+    return Ending(names.execution_id(execution), Status.CANCELLED, failure=failure)
+
+
+def cancel(session: SessionLike, execution: ExecutionRef, *, reason: str | None = None) -> bool:
+    """True if this call cancelled it; False if it had ended, or was being stopped already."""
+    ending = cancellation(execution, reason)
+    with joined(session) as conn:
+        return retry_while_busy(conn, lambda: try_cancel(conn, ending)) or _refuse_unknown(
+            conn, ending.id
+        )
+
+
+def try_cancel(conn: sa.Connection, ending: Ending) -> bool:
+    """Raises Busy."""
+    return end_or_raise(conn, [ending])[0]
+
+
+def _refuse_unknown(conn: sa.Connection, execution_id: UUID) -> bool:
+    if not exists(conn, execution_id):
+        raise ExecutionNotFound(execution_id)
+    return False

@@ -1,0 +1,95 @@
+"""The claim check that every write made for a handler goes through."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.sql.expressions import (
+    ONE,
+    Column,
+    batch,
+    found,
+    inline,
+    lateral,
+    materialized,
+    skip_locked,
+)
+from durable.sql.tables import executions, steps
+
+
+class Verdict(IntEnum):
+    OK = 0
+    STOPPED = 1  # still ours, but it has been cancelled or superseded
+    BUSY = 2  # still ours, but locked by another transaction: nothing was written
+    GONE = 3  # no longer ours, or the database has lost the run's steps: nothing was written
+
+
+VERDICTS = list(Verdict)
+
+
+class Fence(NamedTuple):
+    """What a run shows with each write."""
+
+    id: UUID
+    token: int
+    after: str | None = None  # the key of the last step that it has stored
+
+
+def claims(**columns: Any) -> sa.FromClause:
+    """A batch whose members each carry their index `n`, and the fields of a `Fence`."""
+    return batch(n=sa.Integer, id=sa.Uuid, token=sa.BigInteger, after=sa.Text, **columns)
+
+
+def has_its_steps(claim: sa.FromClause) -> sa.ColumnElement[bool]:
+    """A failover may keep a claim and lose the steps stored under it, though only the latest."""
+    s = steps.c
+    last = (s.execution_id == claim.c.id) & (s.key == claim.c.after) & s.ended_at.is_not(None)
+    return claim.c.after.is_(None) | found(sa.select(ONE).where(last).correlate_except(steps))
+
+
+def must_stop(execution: sa.FromClause) -> sa.ColumnElement[bool]:
+    return execution.c.stop_status.is_not(None) & ~execution.c.last_try
+
+
+def owns(row: sa.FromClause, claim: sa.FromClause) -> sa.ColumnElement[bool]:
+    return (row.c.id == claim.c.id) & (row.c.claim_token == claim.c.token)
+
+
+def fenced(members: sa.FromClause, *columns: str, only_looks: Column | None = None) -> sa.CTE:
+    """Each member with its `verdict`, whether its row is now `locked`, and the row's `columns`.
+
+    The flag and the token are read by the locking query itself, which sees the newest version.
+    Members for which `only_looks` holds take no lock.
+    """
+    looks = sa.false() if only_looks is None else only_looks
+    row, seen = executions.alias("row"), executions.alias("seen")
+    wanted = sa.select(row.c.id, must_stop(row).label("stops"), *(row.c[name] for name in columns))
+    held = lateral(skip_locked(wanted.where(~looks, owns(row, members))), "held")
+
+    def by_flag(stops: Column) -> Column:
+        return sa.case((stops, inline(Verdict.STOPPED.value)), else_=inline(Verdict.OK.value))
+
+    if_ours = sa.case((looks, by_flag(must_stop(seen))), else_=inline(Verdict.BUSY.value))
+    unlocked = sa.select(if_ours).where(owns(seen, members)).scalar_subquery()
+    locked = held.c.id.is_not(None)
+    gone = inline(Verdict.GONE.value)
+    verdict = sa.case(
+        (~has_its_steps(members), gone),
+        (locked, by_flag(held.c.stops)),
+        else_=sa.func.coalesce(unlocked, gone),
+    )
+    return materialized(
+        sa.select(
+            members,
+            verdict.label("verdict"),
+            locked.label("locked"),
+            *(held.c[name].label(f"row_{name}") for name in columns),
+        ).outerjoin_from(members, held, sa.true()),
+        "fenced",
+    )
+
+
+def may_go_on(members: sa.FromClause) -> sa.ColumnElement[bool]:
+    return members.c.verdict == inline(Verdict.OK.value)

@@ -1,0 +1,400 @@
+"""The one way that an execution ends: settled, cancelled, superseded, timed out or dropped."""
+
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
+
+from durable.models import Cause, Status, StepKind, StepStatus
+from durable.services.executions import followups
+from durable.services.executions.fence import Verdict, claims, fenced, may_go_on
+from durable.services.executions.lock import SUCCESSOR, Affected, lock_affected
+from durable.services.executions.remove import remove_if_due
+from durable.services.executions.wake import came_in_time, count_down
+from durable.sql.contention import Busy
+from durable.sql.expressions import (
+    NOW,
+    ONE,
+    ZERO,
+    Column,
+    Query,
+    Row,
+    among_names,
+    as_json,
+    batch,
+    found,
+    inline,
+    interval,
+    lateral,
+    looked_up,
+    materialized,
+    packed,
+    seconds,
+)
+from durable.sql.tables import executions, steps, subscriptions, tasks
+from durable.tasks import EndPolicy
+from durable.values.failures import Failure
+
+POLL = 0.5  # seconds for which a lone ending may keep its locks while it tries for the rest
+
+
+class Ending(NamedTuple):
+    """With a `token` it is a handler's own outcome. Without, a running execution is flagged."""
+
+    id: UUID
+    status: Status
+    token: int | None = None
+    result: str | None = None
+    end_policy: EndPolicy | None = None  # by default, as the task was last registered
+    failure: Failure | None = None
+    attempts: int | None = None
+    step_key: str | None = None
+    cause: Cause | None = None
+    after: str | None = None  # the last step that the run has stored
+    last_error: str | None = None  # what `failure` traces, when its `error` is a reason to stop
+
+
+class Stopped(NamedTuple):
+    """A run that has obeyed its flag, which supplies the status and the reason."""
+
+    id: UUID
+    token: int
+    end_policy: EndPolicy | None
+    failure: Failure | None  # what it was failing with meanwhile
+    step_key: str | None
+
+
+def end(conn: sa.Connection, endings: Sequence[Ending | Stopped], poll: float = 0) -> list[Verdict]:
+    """OK where this call decided the end, BUSY where it was put off, and otherwise GONE."""
+    verdicts = [Verdict.OK] * len(endings)
+    roots = [
+        {"n": n, "id": root.id, "token": root.token, "cascades": _cascades(root)}
+        for n, root in enumerate(endings)
+    ]
+    sets, put_off = lock_affected(conn, roots, poll)
+    plan = _Plan()
+    for n, ending in enumerate(endings):
+        if n in put_off:
+            verdicts[n] = Verdict.BUSY
+        elif not plan.add_root(ending, sets.get(n, [])):
+            verdicts[n] = Verdict.GONE
+    # Only now the cascades, so that a child which ends in this batch keeps its own outcome.
+    for n, rows in sets.items():
+        if verdicts[n] == Verdict.OK:
+            plan.add_descendants(rows)
+    plan.carry_out(conn)
+    return verdicts
+
+
+def _cascades(root: Ending | Stopped) -> bool:
+    return isinstance(root, Stopped) or root.status != Status.COMPLETED
+
+
+def end_or_raise(conn: sa.Connection, endings: Sequence[Ending]) -> list[bool]:
+    """Whether this call decided each end. Raises Busy."""
+    verdicts = end(conn, endings, POLL * random.uniform(0.5, 1))
+    if Verdict.BUSY in verdicts:
+        busy = endings[verdicts.index(Verdict.BUSY)].id
+        raise Busy(f"execution {busy}, or one that is linked to it or waits for it,")
+    return [verdict == Verdict.OK for verdict in verdicts]
+
+
+class _Plan:
+    """What becomes of each locked row."""
+
+    def __init__(self) -> None:
+        self.fates: dict[UUID, Ending] = {}
+        self.rows: dict[UUID, Affected] = {}
+        self.successors: dict[UUID, UUID] = {}
+        self.cancelled_children: dict[UUID, list[UUID]] = {}
+
+    def add_root(self, ending: Ending | Stopped, rows: list[Affected]) -> bool:
+        row = next((row for row in rows if row.depth == 0), None)
+        if row is None or row.ended_at or row.id in self.fates:
+            return False
+        if ending.token is None:
+            if row.stop_status:
+                return False
+        elif ending.token != row.claim_token:
+            return False
+        elif row.stop_status:
+            ending = _overruled(ending, row, row.stop_status)
+        assert isinstance(ending, Ending)  # the flag was read under this transaction's lock
+        self.fates[row.id], self.rows[row.id] = ending, row
+        return True
+
+    def add_descendants(self, rows: list[Affected]) -> None:
+        for row in sorted(rows, key=lambda row: row.depth):
+            if row.depth == SUCCESSOR and not row.ended_at:
+                self.successors[row.id] = row.after_id
+            if row.depth <= 0 or row.id in self.fates or row.stop_status:
+                continue
+            parent = self.fates.get(row.parent_id)
+            if parent and parent.failure:
+                reason = Failure(parent.failure.error)
+                cancelled = Ending(row.id, Status.CANCELLED, failure=reason, cause=Cause.PARENT)
+                self.fates[row.id], self.rows[row.id] = cancelled, row
+                self.cancelled_children.setdefault(parent.id, []).append(row.id)
+
+    def carry_out(self, conn: sa.Connection) -> None:
+        flagged: list[Ending] = []
+        ended: list[Ending] = []
+        for fate in self.fates.values():
+            still_running = fate.token is None and self.rows[fate.id].claim_token is not None
+            (flagged if still_running else ended).append(fate)
+        if flagged:
+            conn.execute(_FLAG, packed([self._record(fate) for fate in flagged]))
+        undone = {f.id for f in ended if f.status != Status.COMPLETED and self.rows[f.id].runs}
+        effects = followups.compensable_steps(conn, undone)
+        in_doubt = {
+            step.id
+            for step in effects
+            if step.status == StepStatus.STARTED and not self.rows[step.id].last_try
+        }
+        if in_doubt:
+            conn.execute(
+                _GRANT_LAST_TRY, packed([self._record(self.fates[id_]) for id_ in in_doubt])
+            )
+        if ended := [fate for fate in ended if fate.id not in in_doubt]:
+            self._end(conn, ended, [step for step in effects if step.id not in in_doubt])
+
+    def _end(self, conn: sa.Connection, ended: list[Ending], effects: list[Row]) -> None:
+        unknown = {self.rows[fate.id].task for fate in ended if fate.end_policy is None}
+        registered = _registered_policies(conn, unknown)
+        policy = {f.id: f.end_policy or registered[self.rows[f.id].task] for f in ended}
+        keep = {fate.id: _keep(fate.status, policy[fate.id]) for fate in ended}
+        conn.execute(_END, packed([self._record(fate) | {"keep": keep[fate.id]} for fate in ended]))
+
+        last_compensations, hopeless = followups.start_compensations(conn, effects)
+        end(conn, [Ending(id_, Status.FAILED, failure=why) for id_, why in hopeless.items()])
+        followups.send_dead_letters(
+            conn,
+            {
+                fate.id: target
+                for fate in ended
+                if fate.status == Status.FAILED and fate.cause != Cause.SUPERSEDE
+                if (target := policy[fate.id].dead_letter)
+            },
+        )
+        blockers = {f.id: last_compensations.get(f.id, self.rows[f.id].after_id) for f in ended}
+        followups.pass_turn_on(conn, self.successors, blockers)
+        expired = [f.id for f in ended if keep[f.id] == 0 or self.rows[f.id].remove_at]
+        remove_if_due(conn, expired)
+
+    def _record(self, fate: Ending) -> dict[str, Any]:
+        if fate.failure is None:
+            return {"id": fate.id, "status": fate.status.value, "result": fate.result}
+        return {
+            "id": fate.id,
+            "status": fate.status.value,
+            "attempts": fate.attempts,
+            "step_key": fate.step_key,
+            "cause": fate.cause and fate.cause.value,
+            "last_error": fate.last_error,
+            "cancelled_children": self.cancelled_children.get(fate.id),
+            **fate.failure._asdict(),
+        }
+
+
+def _overruled(own: Ending | Stopped, row: Affected, status: Status) -> Ending:
+    """A run's outcome gives way to its flag. If it failed, that is kept beside the reason."""
+    ending = Ending(row.id, status, own.token, None, own.end_policy, cause=row.stop_cause)
+    if row.last_try or not (own.failure and own.failure.error_type):
+        return ending._replace(failure=Failure(row.error))
+    failure = own.failure._replace(error=row.error)
+    return ending._replace(failure=failure, last_error=own.failure.error, step_key=own.step_key)
+
+
+def _keep(status: Status, policy: EndPolicy) -> float | None:
+    return seconds(
+        policy.remove_on_complete if status == Status.COMPLETED else policy.remove_on_fail
+    )
+
+
+_END_POLICIES = sa.select(tasks.c.name, *(tasks.c[name] for name in EndPolicy._fields)).where(
+    among_names(tasks.c.name, "tasks")
+)
+
+
+def _registered_policies(conn: sa.Connection, names: set[str]) -> dict[str, EndPolicy]:
+    rows: Iterable[Row] = conn.execute(_END_POLICIES, {"p_tasks": list(names)}) if names else []
+    return dict.fromkeys(names, EndPolicy()) | {name: EndPolicy(*policy) for name, *policy in rows}
+
+
+def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
+    held = ("worker_id", "claim_token", "stop_status", "awaiting", "step_key")
+    cleared = (*held, "blocked_reason", "blocked_by", *Failure._fields)
+    return (
+        sa.update(executions)
+        .where(looked_up(executions.c.id, rows.c.id))
+        .values(
+            {
+                **dict.fromkeys(cleared, sa.null()),
+                "status": status,
+                "result": as_json(rows.c.result),
+                "ready": sa.false(),
+                "last_try": sa.false(),
+                "ended_at": NOW,
+                "remove_at": sa.func.coalesce(executions.c.remove_at, NOW + interval(rows.c.keep)),
+                **values,
+            }
+        )
+    )
+
+
+def _complete_standalone_statement() -> Query:
+    members = fenced(
+        claims(result=sa.Text, keep=sa.Double), "has_dependents", "remove_at", "last_try"
+    )
+    m = members.c
+    is_standalone = (
+        may_go_on(members) & ~m.row_has_dependents & ~m.row_last_try & m.row_remove_at.is_(None)
+    )
+    completed = _stamp(members, inline(Status.COMPLETED)).where(is_standalone).cte("completed")
+    return sa.select(members.c.n).where(is_standalone.is_not(True)).add_cte(completed)
+
+
+_COMPLETE_STANDALONE = _complete_standalone_statement()
+
+
+def complete_standalone(conn: sa.Connection, endings: Mapping[int, Ending]) -> list[int]:
+    """A short cut for completions that concern no other row. Returns the keys of the rest."""
+    rest, members = [], []
+    for n, ending in endings.items():
+        policy = ending.end_policy
+        if (
+            ending.status is not Status.COMPLETED
+            or policy is None
+            or (keep := seconds(policy.remove_on_complete)) == 0
+        ):
+            rest.append(n)
+        else:
+            claim = {"n": n, "id": ending.id, "token": ending.token, "after": ending.after}
+            members.append(claim | {"result": ending.result, "keep": keep})
+    return rest + list(conn.scalars(_COMPLETE_STANDALONE, packed(members))) if members else rest
+
+
+_fates = batch(
+    id=sa.Uuid,
+    status=sa.Text,
+    result=sa.Text,
+    error=sa.Text,
+    error_type=sa.Text,
+    traceback=sa.Text,
+    attempts=sa.Integer,
+    step_key=sa.Text,
+    cause=sa.Text,
+    last_error=sa.Text,
+    cancelled_children=ARRAY(sa.Uuid),
+    keep=sa.Double,
+)
+
+
+def _why_it_stops() -> dict[str, Column]:
+    """A bare reason, such as a cancel's, leaves on record the failure that was being retried."""
+    f, e = _fates.c, executions.c
+    is_reason = f.error.is_not(None) & f.error_type.is_(None)
+    was_flagged, was_failing = e.stop_status.is_not(None), e.attempts > ZERO
+
+    def kept(name: str, if_failing: Column) -> Column:
+        earlier = sa.case((was_flagged, e[name]), (was_failing, if_failing))
+        return sa.case((is_reason, earlier), else_=f[name])
+
+    return {
+        "error": f.error,
+        "last_error": kept("last_error", e.error),
+        "error_type": kept("error_type", e.error_type),
+        "traceback": kept("traceback", e.traceback),
+        "step_key": kept("step_key", sa.case((~e.resuming, e.step_key))),
+        "attempts": sa.func.coalesce(f.attempts, e.attempts),
+        "stop_cause": f.cause,
+        "cancelled_children": sa.func.array_cat(e.cancelled_children, f.cancelled_children),
+    }
+
+
+_FLAG = (
+    sa.update(executions)
+    .where(looked_up(executions.c.id, _fates.c.id))
+    .values(stop_status=_fates.c.status, **_why_it_stops())
+)
+_GRANT_LAST_TRY = _FLAG.values(
+    **dict.fromkeys(("worker_id", "claim_token", "awaiting", "blocked_reason"), sa.null()),
+    **dict.fromkeys(("last_try", "ready", "resuming"), sa.true()),
+    status=inline(Status.PENDING),
+    run_at=NOW,
+)
+
+
+def outcome_of(execution: sa.FromClause) -> Column:
+    """What a waiter is given: the result, or else the error as a JSON string."""
+    return sa.func.coalesce(execution.c.result, sa.func.to_json(execution.c.error))
+
+
+def _ended() -> sa.CTE:
+    e = executions.c
+    stamp = _stamp(_fates, _fates.c.status, **_why_it_stops())
+    return stamp.returning(
+        e.id, e.status, e.ended_at, e.has_dependents, outcome_of(executions).label("outcome")
+    ).cte("ended")
+
+
+# By key, a plan may read all of a waiter's subscriptions, or all of a target's, to find each one.
+# The address holds, since only the holder of a waiter's lock changes its subscriptions.
+_addressed = subscriptions.to_metadata(sa.MetaData())
+_addressed.append_column(sa.Column("ctid", system=True))
+
+
+def _told(ended: sa.CTE) -> sa.CTE:
+    """The subscriptions that await these, each with whether its wait `is_decided` by that alone."""
+    s, w, e = _addressed.c, steps.c, ended.c
+    awaiting = sa.select(s.execution_id, s.key, s.wait_key, s.ctid.label("address"))
+    waiter = lateral(
+        awaiting.where(e.has_dependents, s.source_id == e.id, s.status.is_(None)), "waiter"
+    )
+    # The commonest wait is decided here, which spares the parent a round trip when it resumes.
+    is_decided = (e.status == inline(Status.COMPLETED)) & found(
+        sa.select(ONE).where(
+            w.execution_id == waiter.c.execution_id,
+            w.key == waiter.c.key,
+            w.kind == inline(StepKind.INVOKE_AND_WAIT),
+            w.status == inline(StepStatus.WAITING),
+            came_in_time(e.ended_at, w.deadline),
+        )
+    )
+    # One statement must not change a row twice, so waiters that end here too are left out.
+    survives = waiter.c.execution_id.not_in(sa.select(ended.alias("also_ended").c.id))
+    told = sa.select(waiter, e.status, e.outcome, e.ended_at, is_decided.label("is_decided"))
+    return materialized(told.join_from(ended, waiter, sa.true()).where(survives), "told")
+
+
+def _resolved_waits(told: sa.CTE) -> list[sa.CTE]:
+    t = told.c
+    its = _addressed.c.ctid == t.address
+    copied = sa.update(_addressed).where(its, ~t.is_decided)
+    decided = sa.update(steps).where(
+        looked_up(steps.c.execution_id, t.execution_id), steps.c.key == t.key, t.is_decided
+    )
+    return [
+        copied.values(status=t.status, outcome=t.outcome, ended_at=t.ended_at).cte("copied"),
+        decided.values(status=t.status, result=t.outcome, ended_at=t.ended_at).cte("decided"),
+        sa.delete(_addressed).where(its, t.is_decided).cte("spent"),
+    ]
+
+
+def _closed_subscriptions(ended: sa.CTE) -> sa.CTE:
+    theirs = looked_up(subscriptions.c.execution_id, ended.c.id)
+    return (
+        sa.delete(subscriptions).where(ended.c.has_dependents, theirs).cte("closed_subscriptions")
+    )
+
+
+def _end_statement() -> sa.Update:
+    ended = _ended()
+    told = _told(ended)
+    return count_down(told).add_cte(*_resolved_waits(told), _closed_subscriptions(ended))
+
+
+_END = _end_statement()

@@ -1,0 +1,103 @@
+"""The one statement that creates executions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB, Insert, insert
+
+from durable.sql.expressions import (
+    NOW,
+    TRANSACTION_START,
+    ZERO,
+    Column,
+    Executor,
+    Timestamp,
+    as_json,
+    batch,
+    interval,
+    packed,
+)
+from durable.sql.tables import executions, tasks
+
+CHUNK = 5000
+_CHUNK_CHARACTERS = 64 * 1024 * 1024  # well under the 1 GB limit on a parameter
+
+new_rows = batch(
+    id=sa.Uuid,
+    task=sa.Text,
+    queue=sa.Text,
+    payload=sa.Text,
+    checked=sa.Boolean,
+    priority=sa.Integer,
+    run_at=Timestamp,
+    delay=sa.Double,
+    group=sa.Text,
+    meta=JSONB,
+    origin=JSONB,
+    dedupe_key=sa.Text,
+    holds_key=sa.Boolean,
+    parent_id=sa.Uuid,
+    role=sa.Text,
+    after_id=sa.Uuid,
+    has_dependents=sa.Boolean,
+)
+
+
+def invoked_values(after_id: Column) -> dict[str, Column]:
+    """What an invocation decides; a supersede or a debounce writes these over a holder's."""
+    new = new_rows.c
+    registered_queue = sa.select(tasks.c.queue).where(tasks.c.name == new.task).scalar_subquery()
+    run_at = sa.func.coalesce(new.run_at, NOW + interval(new.delay), NOW)
+    return {
+        "queue": sa.func.coalesce(new.queue, registered_queue),
+        "payload": as_json(new.payload),
+        "payload_checked": new.checked.is_(True),
+        "priority": sa.func.coalesce(new.priority, ZERO),
+        "run_at": run_at,
+        "ready": (run_at <= NOW) & after_id.is_(None),
+        "group": new.group,
+        "meta": new.meta,
+    }
+
+
+def _insert() -> Insert:
+    copied = ("id", "task", "origin", "dedupe_key", "holds_key", "parent_id", "role", "after_id")
+    values = {
+        **{name: new_rows.c[name] for name in copied},
+        **invoked_values(new_rows.c.after_id),
+        "has_dependents": new_rows.c.has_dependents.is_(True),
+        "created_at": NOW,
+        "events_since": TRANSACTION_START,
+    }
+    return insert(executions).from_select(list(values), sa.select(*values.values()))
+
+
+_INSERT = _insert()
+_INSERT_IF_KEY_IS_FREE = _INSERT.on_conflict_do_nothing(
+    index_elements=["dedupe_key", "task", "holds_key"],
+    index_where=executions.c.dedupe_key.is_not(None),
+).returning(executions.c.id)
+
+
+def chunks(
+    rows: Sequence[Mapping[str, Any]], value: str = "payload"
+) -> list[Sequence[Mapping[str, Any]]]:
+    largest = max((len(row[value] or " ") for row in rows), default=1)
+    size = min(CHUNK, _CHUNK_CHARACTERS // largest + 1)
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def insert_executions(conn: Executor, rows: Sequence[Mapping[str, Any]]) -> None:
+    for chunk in chunks(rows):
+        conn.execute(_INSERT, packed(chunk))
+
+
+def insert_if_key_is_free(conn: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> set[UUID]:
+    """The ids of those that were inserted."""
+    return {
+        inserted
+        for chunk in chunks(rows)
+        for inserted in conn.scalars(_INSERT_IF_KEY_IS_FREE, packed(chunk))
+    }

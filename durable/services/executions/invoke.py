@@ -1,0 +1,217 @@
+"""Invoking tasks, with deduplication, supersede, debounce and throttle."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any, Unpack
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from durable.models import Cause, Role, Status
+from durable.services.executions.finish import Ending, end_or_raise
+from durable.services.executions.insert import (
+    insert_executions,
+    insert_if_key_is_free,
+    invoked_values,
+    new_rows,
+)
+from durable.services.executions.lock import lock_one
+from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
+from durable.sql.contention import Busy, retry_while_busy, without_waiting
+from durable.sql.expressions import (
+    NOW,
+    Executor,
+    Query,
+    batch,
+    inline,
+    interval,
+    lateral,
+    looked_up,
+    packed,
+    parameter,
+    seconds,
+    unindexed,
+)
+from durable.sql.tables import executions, throttles
+from durable.sql.transaction import SessionLike, joined
+from durable.tasks import OMITTED, TaskRef
+from durable.values.failures import Failure
+
+SUPERSEDED = "superseded by reinvoke"
+
+
+def invoke(
+    session: SessionLike, task: TaskRef, payload: Any = OMITTED, **options: Unpack[InvokeOptions]
+) -> Invoked:
+    """Add an execution to the session's transaction."""
+    return invoke_many(session, task, [payload], **options)[0]
+
+
+def invoke_many(
+    session: SessionLike, task: TaskRef, payloads: Iterable[Any], **options: Unpack[InvokeOptions]
+) -> list[Invoked]:
+    """Add one execution for each payload, or `Invocation`, to the session's transaction."""
+    checked = requests(task, payloads, options)
+    with joined(session) as conn:
+        return submit(conn, checked)
+
+
+def submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
+    if all(request.is_plain for request in wanted):
+        return create(conn, wanted)
+    return retry_while_busy(conn, lambda: try_submit(conn, wanted))
+
+
+def try_submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
+    """Raises Busy."""
+    invoked: list[Invoked] = []
+    for way, run in groupby(wanted, _way):
+        invoked += way(conn, list(run))
+    return invoked
+
+
+def _way(request: Request) -> Any:
+    if request.is_plain:
+        return create
+    if request.throttle is not None:
+        return _throttle
+    return _replace if request.supersede or request.debounce else _deduplicate
+
+
+def create(conn: Executor, wanted: Sequence[Request]) -> list[Invoked]:
+    insert_executions(conn, [request.row for request in wanted])
+    return [Invoked(request.row["id"], True) for request in wanted]
+
+
+def _holders() -> Query:
+    keys = batch(task=sa.Text, dedupe_key=sa.Text)
+    holder = lateral(
+        sa.select(executions.c.id).where(
+            executions.c.dedupe_key == keys.c.dedupe_key,
+            executions.c.task == keys.c.task,
+            executions.c.holds_key,
+        )
+    )
+    return sa.select(keys.c.task, keys.c.dedupe_key, holder.c.id).join_from(keys, holder, sa.true())
+
+
+_HOLDERS = _holders()
+Key = tuple[str, str]
+
+
+def _key(request: Request) -> Key:
+    return request.row["task"], request.row.get("dedupe_key", "")
+
+
+def _find_holders(conn: sa.Connection, keys: Iterable[Key]) -> dict[Key, UUID]:
+    asked = packed([{"task": task, "dedupe_key": key} for task, key in keys])
+    return {(task, key): holder for task, key, holder in conn.execute(_HOLDERS, asked)}
+
+
+def _deduplicate(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
+    first = {_key(request): request.row for request in reversed(wanted)}
+    # Read before inserting: ON CONFLICT would wait for whoever has updated a holder.
+    holders = _find_holders(conn, first)
+    if missing := sorted(first.keys() - holders.keys()):
+        with without_waiting(conn, "the dedupe_key"):
+            inserted = insert_if_key_is_free(conn, [first[key] for key in missing])
+        holders |= {key: first[key]["id"] for key in missing if first[key]["id"] in inserted}
+        if beaten := first.keys() - holders.keys():
+            holders |= _find_holders(conn, beaten)
+        if len(holders) < len(first):
+            raise Busy("the dedupe_key")
+    return [Invoked(holders[_key(r)], holders[_key(r)] == r.row["id"]) for r in wanted]
+
+
+_this = executions.c.id == parameter("id", sa.Uuid)
+_OVERWRITE = sa.update(executions).where(looked_up(executions.c.id, new_rows.c.id))
+_OVERWRITE = _OVERWRITE.values(invoked_values(executions.c.after_id))
+_RELEASE_KEY = sa.update(executions).where(_this).values(holds_key=sa.null())
+_NOTE_REPLACEMENT = sa.update(executions).where(_this).values(stop_cause=inline(Cause.REPLACED))
+_MARK_DEPENDENTS = sa.update(executions).where(_this).values(has_dependents=sa.true())
+_PREDECESSOR = sa.select(executions.c.ended_at, executions.c.after_id).where(_this)
+_LAST_COMPENSATION = (
+    sa.select(executions.c.id)
+    .where(
+        executions.c.parent_id == parameter("id", sa.Uuid),
+        executions.c.role == inline(Role.COMPENSATION),
+        unindexed(executions.c.ended_at.is_(None)),
+    )
+    .order_by(executions.c.origin["order"].as_integer().desc())
+)
+
+
+def _replace(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
+    return [_replace_one(conn, request) for request in wanted]
+
+
+def _replace_one(conn: sa.Connection, request: Request) -> Invoked:
+    [invoked] = _deduplicate(conn, [request])
+    if invoked.created:
+        return invoked
+    holder = lock_one(conn, invoked.id)
+    if holder is None or not holder.holds_key:  # a rival replaced it after our read
+        raise Busy("the dedupe_key")
+    if holder.status == Status.PENDING and not holder.runs:
+        conn.execute(_OVERWRITE, packed([request.row | {"id": holder.id}]))
+        return invoked
+    conn.execute(_RELEASE_KEY, {"p_id": holder.id})
+    row = request.row
+    if request.supersede:
+        ending = Ending(
+            holder.id, Status.FAILED, failure=Failure(SUPERSEDED), cause=Cause.SUPERSEDE
+        )
+        if not end_or_raise(conn, [ending])[0]:
+            conn.execute(_NOTE_REPLACEMENT, {"p_id": holder.id})
+        row = row | {"after_id": _hold_what_is_still_stopping(conn, holder.id)}
+    insert_executions(conn, [row])
+    return Invoked(row["id"], True)
+
+
+def _hold_what_is_still_stopping(conn: sa.Connection, holder: UUID) -> UUID | None:
+    """The last execution that must end before the holder's successor starts, made to tell it."""
+    candidate: UUID | None = holder
+    while candidate and (row := conn.execute(_PREDECESSOR, {"p_id": candidate}).first()):
+        last = conn.scalar(_LAST_COMPENSATION, {"p_id": candidate}) if row.ended_at else candidate
+        if last:
+            locked = lock_one(conn, last)
+            if locked is None or locked.ended_at:
+                raise Busy(f"execution {last}")
+            conn.execute(_MARK_DEPENDENTS, {"p_id": last})
+            return last
+        candidate = row.after_id  # it was cancelled while it waited its own turn
+    return None
+
+
+_throttle_key = {"task": parameter("task"), "key": parameter("key")}
+_CURRENT_PERIOD = (
+    sa.select(throttles.c.execution_id)
+    .filter_by(**_throttle_key)
+    .where(unindexed(throttles.c.until > NOW))
+)
+_length = interval(parameter("seconds", sa.Double))
+_period = insert(throttles).values(
+    **_throttle_key, execution_id=parameter("id", sa.Uuid), until=NOW + _length
+)
+_OPEN_PERIOD = _period.on_conflict_do_update(
+    index_elements=["task", "key"],
+    set_={name: _period.excluded[name] for name in ("execution_id", "until")},
+    # Not NOW: in this clause SQLAlchemy leaves the schema off a subquery's table.
+    where=throttles.c.until <= _period.excluded.until - _length,
+).returning(throttles.c.execution_id)
+
+
+def _throttle(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
+    return [_throttle_one(conn, request) for request in wanted]
+
+
+def _throttle_one(conn: sa.Connection, request: Request) -> Invoked:
+    key = dict(zip(("p_task", "p_key"), _key(request), strict=True))
+    if first := conn.scalar(_CURRENT_PERIOD, key):
+        return Invoked(first, False)
+    period = {"p_id": request.row["id"], "p_seconds": seconds(request.throttle)}
+    with without_waiting(conn, "the throttle"):
+        if not conn.scalar(_OPEN_PERIOD, key | period):
+            raise Busy("the throttle")
+    return create(conn, [request])[0]

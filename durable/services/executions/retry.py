@@ -1,0 +1,282 @@
+"""Reopening a failed or cancelled execution, with the children that its ending closed."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import NoReturn
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.errors import ExecutionNotFound, NotRetryable
+from durable.models import NOTES, BlockedBy, Cause, Role, Status, StepKind, StepStatus
+from durable.services.executions import objections
+from durable.services.executions.cancel import cancellation
+from durable.services.executions.finish import end_or_raise
+from durable.services.executions.followups import UNSTORABLE
+from durable.services.executions.lock import exists, lock_ids, lock_one
+from durable.services.executions.objections import UNSUCCESSFUL
+from durable.sql.contention import Busy, retry_while_busy
+from durable.sql.expressions import (
+    NOW,
+    Row,
+    among_names,
+    as_text,
+    parameter,
+)
+from durable.sql.tables import (
+    bookmarks,
+    executions,
+    receipts,
+    steps,
+    subscriptions,
+)
+from durable.sql.transaction import SessionLike, joined
+from durable.values import names
+from durable.values.failures import Failure
+from durable.values.names import ExecutionRef
+
+_e, _s = executions.c, steps.c
+_CLEARED = (
+    *("ended_at", "remove_at", "stop_cause", "step_key", "after_id", "cancelled_children"),
+    *("last_error", "backoff_key", *Failure._fields),
+)
+
+
+def retry(session: SessionLike, execution: ExecutionRef, *, from_step: str | None = None) -> None:
+    """Run it again, keeping finished steps; `from_step` forgets that step and all later ones."""
+    execution_id = names.execution_id(execution)
+    from_step = names.optional_name(from_step, "from_step")
+    with joined(session) as conn:
+        retry_while_busy(conn, lambda: _Retry(conn, execution_id).carry_out(from_step))
+
+
+class _Retry:
+    """One try at a retry. A refusal may come half-way, so the caller must roll back."""
+
+    def __init__(self, conn: sa.Connection, root_id: UUID) -> None:
+        self._conn, self._root_id = conn, root_id
+
+    def carry_out(self, from_step: str | None) -> None:
+        conn = self._conn
+        if (root := lock_one(conn, self._root_id)) is None:
+            raise ExecutionNotFound(self._root_id)
+        if root.blocked_reason and root.status == Status.PENDING:
+            return self._unblock(root, from_step)
+        if objection := objections.to_reopening(conn, root, from_step):
+            self._refuse(objection)
+        if root.role == Role.LINKED:
+            _rejoin_parent(conn, root)
+        to_reopen = self._reopen(root, from_step)
+        while to_reopen:
+            to_reopen += self._reopen(to_reopen.pop(), None)
+
+    def _refuse(self, why: str) -> NoReturn:
+        raise NotRetryable(f"execution {self._root_id} cannot be retried: {why}")
+
+    def _unblock(self, row: Row, from_step: str | None) -> None:
+        """Try it again now. If it has diverged, this is the word that its new path may run."""
+        if from_step is not None:
+            self._refuse(
+                "it is blocked, and has not ended. Leave out from_step, or cancel it first"
+            )
+        this = sa.update(executions).where(_e.id == row.id)
+        if row.blocked_by == BlockedBy.DIVERGENCE:
+            _unbind(self._conn, row.id)
+            this = this.values(backoff_key=None)
+        self._conn.execute(
+            this.values(ready=True, run_at=NOW, blocked_reason=None, blocked_by=None)
+        )
+
+    def _reopen(self, row: Row, from_step: str | None) -> list[Row]:
+        """Reopen one locked execution, and return its children that are to follow."""
+        conn = self._conn
+        _call_off_compensations(conn, row.id)
+        _take_back_outcome(conn, row.id)
+        conn.execute(
+            sa.update(executions)
+            .where(_e.id == row.id)
+            .values(
+                status=Status.PENDING, ready=True, resuming=False, run_at=NOW, has_dependents=True
+            )
+            .values(attempts=0, losses=0, reruns=0, discarded=False, **dict.fromkeys(_CLEARED))
+        )
+        its_cascade = (_e.parent_id == row.id) & (_e.stop_cause == Cause.PARENT)
+        needed = {
+            *(row.cancelled_children or ()),
+            *conn.scalars(sa.select(_e.id).where(its_cascade)),
+        }
+        forgotten, replaced = [], set()
+        if to_forget := self._steps_to_forget(row, from_step):
+            # Another outcome may lead another way, past none of the steps that followed.
+            _unbind(conn, row.id, _s.position > to_forget[0][0].position)
+        for step, is_asked in to_forget:
+            if step.is_in_doubt:
+                _undecide(conn, row.id, step.key, StepStatus.STARTED)
+            elif not is_asked and (child := self._child_to_await_again(step)):
+                needed.add(child)
+                _undecide(conn, row.id, step.key, StepStatus.WAITING)
+            else:
+                forgotten.append(step.key)
+                replaced.update(self._give_up_children(step, is_asked))
+                needed.update(() if is_asked else self._awaited_children(row, step))
+        conn.execute(sa.delete(steps).where(_s.execution_id == row.id, _s.key.in_(forgotten)))
+        give_back(conn, row.id, forgotten)
+        children = [self._needed_child(each) for each in sorted(needed - replaced)]
+        return [child for child in children if child.status in UNSUCCESSFUL]
+
+    def _steps_to_forget(self, row: Row, from_step: str | None) -> list[tuple[Row, bool]]:
+        """Each with whether the caller asked for it to be redone."""
+        names_others = _s.kind.in_([StepKind.INVOKE, StepKind.INVOKE_MANY]) | (
+            (_s.kind == StepKind.WAIT_FOR_ALL) & (_s.key == row.step_key)
+        )
+        is_in_doubt = sa.and_(
+            _s.compensate.is_not(None),
+            _s.status != StepStatus.COMPLETED,
+            _s.detail[UNSTORABLE].astext.is_(None),
+        )
+        stored = self._conn.execute(
+            sa.select(_s.key, _s.kind, _s.status, _s.detail, _s.position)
+            .add_columns(is_in_doubt.label("is_in_doubt"))
+            .add_columns(sa.case((names_others, as_text(_s.result))).label("others"))
+            .where(_s.execution_id == row.id)
+            .order_by(_s.position, _s.kind.in_(NOTES))
+        ).all()
+        keys = [step.key for step in stored]
+        if from_step is not None and from_step not in keys:
+            known = ", ".join(map(repr, keys[:20])) or "none"
+            raise NotRetryable(f"execution {row.id} has no step {from_step!r}. Its steps: {known}")
+        first_redone = len(keys) if from_step is None else keys.index(from_step)
+
+        def ended_the_run(step: Row) -> bool:
+            may_fail = step.status != StepStatus.COMPLETED or step.kind == StepKind.WAIT_FOR_ALL
+            return bool(may_fail and step.key == row.step_key)
+
+        return [
+            (step, index >= first_redone)
+            for index, step in enumerate(stored)
+            if index >= first_redone or step.status == StepStatus.WAITING or ended_the_run(step)
+        ]
+
+    def _child_to_await_again(self, step: Row) -> UUID | None:
+        """Of an `invoke_and_wait`. With none, the step is forgotten and starts another."""
+        detail = step.detail or {}
+        if step.kind != StepKind.INVOKE_AND_WAIT or "execution" not in detail:
+            return None
+        child = lock_one(self._conn, UUID(detail["execution"]))
+        if child is None and step.status in (StepStatus.WAITING, StepStatus.TIMED_OUT):
+            self._refuse(
+                f"the child of step {step.key!r} has been removed, and may have completed. "
+                f"To run it again, pass from_step={step.key!r}"
+            )
+        if child is None or not detail["linked"]:
+            return None
+        is_spent = child.status in UNSUCCESSFUL and objections.to_reopening(self._conn, child)
+        return None if is_spent else UUID(detail["execution"])
+
+    def _give_up_children(self, step: Row, is_asked: bool) -> list[UUID]:
+        """Those that a forgotten step started. New ones will take their place."""
+        conn, started = self._conn, _started_by(step)
+        rows = [row for each in started if (row := lock_one(conn, each))]
+        # One that goes on or has completed is found again by its key.
+        old = [r.id for r in rows if not r.holds_key or r.stop_status or r.status in UNSUCCESSFUL]
+        if old and (objection := objections.to_replacing(conn, old, is_asked=is_asked)):
+            self._refuse(f"step {step.key!r} would start its children anew, but {objection}")
+        if old:
+            spent = sa.update(executions).where(_e.id.in_(old), _e.status.in_(UNSUCCESSFUL))
+            conn.execute(spent.values(holds_key=None, stop_cause=Cause.REPLACED))
+        return started
+
+    def _awaited_children(self, parent: Row, step: Row) -> list[UUID]:
+        """The linked children whose failure a wait passed on."""
+        awaited = [(step.detail or {}).get("execution")]
+        if step.kind == StepKind.WAIT_FOR_ALL and step.status == StepStatus.COMPLETED:
+            awaited = list(json.loads(step.others))
+        elif step.kind not in (StepKind.WAIT_FOR_RESULT, StepKind.WAIT_FOR_ANY):
+            return []
+        ids = [UUID(each) for each in awaited if each]
+        if removed := next((each for each in ids if not exists(self._conn, each)), None):
+            self._refuse(f"step {step.key!r} awaits execution {removed}, which has been removed")
+        linked = sa.select(_e.id).where(_e.parent_id == parent.id, _e.role == Role.LINKED)
+        return list(set(ids).intersection(self._conn.scalars(linked)))
+
+    def _needed_child(self, child_id: UUID) -> Row:
+        conn = self._conn
+        if (child := lock_one(conn, child_id)) is None:
+            self._refuse(f"its child {child_id} was cancelled with it, and has been removed")
+        named = f'its child "{child.task}" {child_id}'
+        if child.last_try:
+            self._refuse(f"{named} is still stopping. Retry once that has ended")
+        if child.stop_status:
+            raise Busy(f"execution {child_id}, which is still stopping,")
+        if child.status in UNSUCCESSFUL and (objection := objections.to_reopening(conn, child)):
+            self._refuse(f"it needs {named}, which cannot run again: {objection}")
+        if child.role != Role.LINKED:  # it was retried alone meanwhile
+            conn.execute(sa.update(executions).where(_e.id == child_id).values(role=Role.LINKED))
+        return child
+
+
+def _started_by(step: Row) -> list[UUID]:
+    if step.kind == StepKind.INVOKE_AND_WAIT and (step.detail or {}).get("linked"):
+        return [UUID(step.detail["execution"])]
+    if step.kind in (StepKind.INVOKE, StepKind.INVOKE_MANY):
+        return [UUID(child) for child, created in json.loads(step.others) if created]
+    return []
+
+
+def _rejoin_parent(conn: sa.Connection, child: Row) -> None:
+    """An open child may stay linked only to a parent that can still cancel it."""
+    parent = lock_one(conn, child.parent_id)
+    if parent is None or parent.ended_at or parent.stop_status:
+        conn.execute(sa.update(executions).where(_e.id == child.id).values(role=Role.CHILD))
+    else:
+        conn.execute(sa.update(executions).where(_e.id == parent.id).values(has_dependents=True))
+
+
+def _call_off_compensations(conn: sa.Connection, execution_id: UUID) -> None:
+    """The steps stay on record, so a later ending starts them anew."""
+    # An unstorable result's is the only record of an effect, as its step is forgotten.
+    owed = objections.compensations(conn, execution_id)
+    if ids := [each.id for each in owed if each.origin.get("lacks") != UNSTORABLE]:
+        end_or_raise(conn, [cancellation(each, "Cancelled: retried") for each in ids])
+        conn.execute(sa.delete(executions).where(_e.id.in_(ids)))
+
+
+def _take_back_outcome(conn: sa.Connection, execution_id: UUID) -> None:
+    """From the waits that are still undecided. One that then wakes too soon counts again."""
+    s = subscriptions.c
+    is_told = (s.source_id == execution_id) & s.status.is_not(None)
+    waiters: Sequence[UUID] = conn.scalars(sa.select(s.execution_id).where(is_told)).all()
+    if not waiters:
+        return
+    if busy := set(waiters) - lock_ids(conn, waiters):
+        raise Busy(f"execution {min(busy)}, which waits for it,")
+    untold = sa.update(subscriptions).values(status=None, outcome=None, ended_at=None)
+    conn.execute(untold.where(is_told))
+
+
+def _unbind(conn: sa.Connection, execution_id: UUID, *which: sa.ColumnElement[bool]) -> None:
+    conn.execute(
+        sa.update(steps).where(_s.execution_id == execution_id, *which).values(binding=False)
+    )
+
+
+def _undecide(conn: sa.Connection, execution_id: UUID, key: str, status: StepStatus) -> None:
+    conn.execute(
+        sa.update(steps)
+        .where(_s.execution_id == execution_id, _s.key == key)
+        .values(status=status, result=None, ended_at=None, started_at=NOW)
+        .values(deadline=NOW + (_s.deadline - _s.started_at))
+    )
+
+
+_reader = parameter("id", sa.Uuid)
+_GIVE_BACK = (
+    sa.delete(receipts)
+    .where(receipts.c.execution_id == _reader, among_names(receipts.c.key, "keys"))
+    .add_cte(sa.delete(bookmarks).where(bookmarks.c.execution_id == _reader).cte("unmarked"))
+)
+
+
+def give_back(conn: sa.Connection, execution_id: UUID, keys: Collection[str]) -> None:
+    """Make unread again the events that these steps took. The caller holds the execution's lock."""
+    conn.execute(_GIVE_BACK, {"p_id": execution_id, "p_keys": list(keys)})

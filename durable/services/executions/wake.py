@@ -1,0 +1,159 @@
+"""Making executions claimable: by an outcome, by a timer, or by a task's registration."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.models import Status
+from durable.sql.expressions import (
+    NOW,
+    ONE,
+    ZERO,
+    Column,
+    Query,
+    among,
+    among_names,
+    inline,
+    interval,
+    lateral,
+    looked_up,
+    materialized,
+    packed_ids,
+    parameter,
+    skip_locked,
+    unindexed,
+)
+from durable.sql.tables import executions, tasks
+
+BATCH = 1000
+_e = executions.c
+
+HAS_TIMER = sa.and_(
+    ~_e.ready,
+    _e.status.in_([inline(Status.PENDING), inline(Status.WAITING)]),
+    _e.after_id.is_(None),
+)
+NOT_SKIPPED = ~among(_e.id, "skipped")
+
+
+def skipping(ids: Collection[UUID]) -> dict[str, Any]:
+    return packed_ids(ids, "skipped")
+
+
+def came_in_time(at: Column, deadline: Column) -> sa.ColumnElement[bool]:
+    """An outcome counts by when it happened, however late its waiter gets to see it."""
+    return (at > deadline).is_not(True)
+
+
+def count_down(arrivals: sa.FromClause) -> sa.Update:
+    """Count each (`execution_id`, `wait_key`) against that wait, and wake those satisfied.
+
+    The caller holds the waiters' locks. One that is still running finds the count at zero
+    when it suspends.
+    """
+    counts = materialized(
+        sa.select(arrivals.c.execution_id, arrivals.c.wait_key, sa.func.count().label("arrived"))
+        .group_by(arrivals.c.execution_id, arrivals.c.wait_key),
+        "arrival_counts",
+    )  # fmt: skip
+    wakes = (_e.status == inline(Status.WAITING)) & (_e.awaiting <= counts.c.arrived)
+    return (
+        sa.update(executions)
+        .where(
+            looked_up(_e.id, counts.c.execution_id),
+            _e.step_key == counts.c.wait_key,
+            _e.awaiting > ZERO,
+        )
+        .values(
+            awaiting=sa.func.greatest(_e.awaiting - counts.c.arrived, ZERO),
+            status=sa.case((wakes, inline(Status.PENDING)), else_=_e.status),
+            ready=_e.ready | wakes,
+            run_at=sa.case((wakes, NOW), else_=_e.run_at),
+        )
+    )
+
+
+class Sweep(NamedTuple):
+    """A change to a batch of executions, which can also be made to chosen ones."""
+
+    next_batch: Query
+    change_next: sa.Update
+    change_chosen: sa.Update
+
+    def run(self, conn: sa.Connection, skipped: Collection[UUID] = ()) -> int:
+        return conn.execute(self.change_next, skipping(skipped)).rowcount
+
+    def members(self, conn: sa.Connection, skipped: Collection[UUID]) -> list[UUID]:
+        return list(conn.scalars(self.next_batch, skipping(skipped)))
+
+    def run_on(self, conn: sa.Connection, ids: Collection[UUID]) -> int:
+        return conn.execute(self.change_chosen, packed_ids(ids)).rowcount
+
+
+def _change(rows: Query, **values: Column) -> sa.Update:
+    held = materialized(rows, "held")
+    return sa.update(executions).where(looked_up(_e.id, held.c.id)).values(**values)
+
+
+def _chosen(condition: Column) -> Query:
+    return skip_locked(sa.select(_e.id).where(among(_e.id), unindexed(condition)))
+
+
+def _sweep(next_batch: Query, condition: Column, **values: Column) -> Sweep:
+    return Sweep(next_batch, _change(next_batch, **values), _change(_chosen(condition), **values))
+
+
+def _timers() -> Sweep:
+    is_due = HAS_TIMER & (_e.run_at <= NOW)
+    due = sa.select(_e.id).where(is_due, NOT_SKIPPED).order_by(_e.run_at).limit(inline(BATCH))
+    return _sweep(skip_locked(due), is_due, status=inline(Status.PENDING), ready=sa.true())
+
+
+def _routing() -> Sweep:
+    is_stray, is_its_task = _e.ready & _e.queue.is_(None), _e.task == tasks.c.name
+    strays = sa.select(_e.id).where(is_stray, is_its_task, NOT_SKIPPED).correlate(tasks)
+    of_task = lateral(skip_locked(strays.limit(inline(BATCH))))
+    routable = sa.select(of_task).join_from(tasks, of_task, sa.true()).limit(inline(BATCH))
+    its_queue = sa.select(tasks.c.queue).where(is_its_task).scalar_subquery()
+    return _sweep(routable, is_stray, queue=its_queue)
+
+
+TIMERS = _timers()
+"""Readies those whose sleep, delay, backoff or deadline has come."""
+ROUTING = _routing()
+"""Gives a queue to those that were invoked by name before their task was known."""
+
+# Clamped, since Python cannot read every time that the column can hold.
+_soon = sa.func.least(sa.func.greatest(_e.run_at, NOW), NOW + interval(inline(3600)))
+NEXT_TIMER = (
+    sa.select(_soon).where(HAS_TIMER, _e.run_at.is_not(None)).order_by(_e.run_at).limit(ONE)
+)
+
+_BLOCKED = sa.select(_e.id).where(
+    _e.blocked_reason.is_not(None), among_names(_e.task, "tasks"), unindexed(HAS_TIMER)
+)
+_RETRY_BLOCKED = _change(_chosen(HAS_TIMER & _e.blocked_reason.is_not(None)), run_at=NOW)
+_BLOCK = _change(
+    _chosen((_e.ready | HAS_TIMER) & (_e.run_at <= NOW)),
+    status=inline(Status.PENDING),
+    ready=sa.false(),
+    run_at=NOW + interval(parameter("delay", sa.Double)),
+    blocked_reason=parameter("reason"),
+)
+
+
+def block_unclaimed(conn: sa.Connection, execution_id: UUID, delay: float, reason: str) -> bool:
+    """Block an execution that is due and unclaimed. False if it no longer is, or is busy."""
+    given = packed_ids([execution_id]) | {"p_delay": delay, "p_reason": reason}
+    return bool(conn.execute(_BLOCK, given).rowcount)
+
+
+def find_blocked(conn: sa.Connection, task_names: list[str]) -> list[UUID]:
+    return list(conn.scalars(_BLOCKED, {"p_tasks": task_names}))
+
+
+def retry_blocked(conn: sa.Connection, ids: Collection[UUID]) -> None:
+    """Make their timers due."""
+    conn.execute(_RETRY_BLOCKED, packed_ids(ids))

@@ -1,0 +1,70 @@
+"""Taking, renewing and releasing leases. Each call is one transaction of the caller's."""
+
+from datetime import timedelta
+from hashlib import blake2b
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from durable.models.lease import LEASE_TOKENS
+from durable.sql.expressions import LEASE_NOW, ONE, Column, interval, parameter
+from durable.sql.tables import leases
+
+RESERVED_PREFIX = "durable:"
+
+_l = leases.c
+_named = _l.name == parameter("name")
+_ours = _named & (_l.token == parameter("token", sa.BigInteger))
+_ttl = interval(parameter("ttl", sa.Double))
+_term = {
+    "token": LEASE_TOKENS.next_value(),
+    "holder": parameter("holder", sa.Uuid),
+    "ttl": _ttl,
+    "expires_at": LEASE_NOW + _ttl,
+}
+
+_LOCK = sa.select(sa.func.pg_advisory_xact_lock(parameter("key", sa.BigInteger)))
+_TRY_LOCK = sa.select(sa.func.pg_try_advisory_xact_lock(parameter("key", sa.BigInteger)))
+_new = insert(leases).values(name=parameter("name"), **_term)
+_ACQUIRE = _new.on_conflict_do_update(
+    index_elements=["name"],
+    set_={name: _new.excluded[name] for name in _term},
+    # Our own row means that an earlier try committed, and its reply was lost.
+    where=(_l.expires_at <= LEASE_NOW) | (_l.holder == _new.excluded.holder),
+).returning(_l.token)
+_RENEW = (
+    sa.update(leases).where(_ours, _l.expires_at > LEASE_NOW).values(expires_at=LEASE_NOW + _l.ttl)
+)
+_RELEASE = sa.delete(leases).where(_ours)
+
+
+def is_live(name: Column) -> sa.ColumnElement[bool]:
+    return sa.select(ONE).where(_l.name == name, _l.expires_at > LEASE_NOW).exists()
+
+
+def lock_key(name: str) -> int:
+    """The advisory lock that a renewal and a takeover both take."""
+    return int.from_bytes(blake2b(f"lease {name}".encode(), digest_size=8).digest(), signed=True)
+
+
+def try_lock(conn: sa.Connection, name: str) -> bool:
+    return bool(conn.scalar(_TRY_LOCK, {"p_key": lock_key(name)}))
+
+
+def acquire(conn: sa.Connection, name: str, holder: UUID, ttl: timedelta) -> int | None:
+    """The new fencing token, or None if another holds the lease."""
+    conn.execute(_LOCK, {"p_key": lock_key(name)})
+    term = {"p_name": name, "p_holder": holder, "p_ttl": ttl.total_seconds()}
+    token: int | None = conn.scalar(_ACQUIRE, term)
+    return token
+
+
+def renew(conn: sa.Connection, name: str, token: int) -> bool:
+    conn.execute(_LOCK, {"p_key": lock_key(name)})
+    return conn.execute(_RENEW, {"p_name": name, "p_token": token}).rowcount == 1
+
+
+def release(conn: sa.Connection, name: str, token: int) -> None:
+    conn.execute(_LOCK, {"p_key": lock_key(name)})
+    conn.execute(_RELEASE, {"p_name": name, "p_token": token})

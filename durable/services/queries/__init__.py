@@ -1,0 +1,1 @@
+"""Reading, for people and for tools. Nothing here writes."""

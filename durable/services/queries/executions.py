@@ -1,0 +1,190 @@
+"""Reading executions. What these return is detached, and stays readable after the call."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, TypedDict, Unpack
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
+from sqlalchemy.orm import Session, selectinload
+
+from durable.errors import ConfigurationError, ExecutionNotFound, InvalidValue
+from durable.models import Execution, Status
+from durable.services.executions.finish import outcome_of
+from durable.services.executions.wake import HAS_TIMER
+from durable.services.queries.search import has_field, is_found_by
+from durable.sql.contention import local_settings
+from durable.sql.expressions import ONE, Column, Query, Row, as_text, found, inline, parameter
+from durable.sql.tables import executions
+from durable.sql.transaction import SessionLike, joined
+from durable.tasks import TaskRef, task_name
+from durable.values import names
+from durable.values.durations import moment
+from durable.values.names import ExecutionRef
+
+_e = executions.c
+_WITH_DETAILS = (selectinload(Execution.steps), selectinload(Execution.subscriptions))
+_RECENT, _MOST_SORTED = 20_000, 100_000
+# Implied by each status, and spelled as the partial indexes are, so that history is not read.
+_INDEXED_STATUSES = {
+    Status.PENDING: sa.or_(_e.ready, HAS_TIMER, _e.after_id.is_not(None)),
+    Status.RUNNING: _e.worker_id.is_not(None),
+    Status.WAITING: HAS_TIMER,
+}
+# The reason stays on the row while the execution is tried again.
+IS_BLOCKED = _e.blocked_reason.is_not(None) & (_e.status == inline(Status.PENDING))
+_OUTCOME = sa.select(_e.task, _e.status, as_text(outcome_of(executions)).label("value")).where(
+    _e.id == parameter("id", sa.Uuid)
+)
+_ANY_IS_BLOCKED = sa.select(found(sa.select(ONE).where(IS_BLOCKED)))
+
+
+class Filters(TypedDict, total=False):
+    status: str | Iterable[str] | None
+    task: TaskRef | None
+    queue: str | None
+    search: str | None  # an id, a dedupe key, `key=value` in meta, or a value under any meta key
+    fields: Mapping[str, str] | None  # as `meta`, with values as typed: "7" also finds 7
+    parent: ExecutionRef | None
+    dedupe_key: str | None
+    meta: Mapping[str, Any] | None  # these fields have these values
+    since: datetime | None  # created at or after
+    until: datetime | None  # created before
+    blocked: bool | None
+
+
+@contextmanager
+def reading(session: SessionLike) -> Iterator[Session]:
+    """A Session of our own on the caller's transaction, so that theirs caches nothing stale."""
+    with joined(session) as conn:
+        if not conn.in_transaction():
+            conn.begin()
+        with Session(conn, join_transaction_mode="rollback_only") as reader:
+            yield reader
+
+
+def get_execution(session: SessionLike, execution: ExecutionRef) -> Execution:
+    """The execution, with its `steps` and `subscriptions`. Raises ExecutionNotFound."""
+    execution_id = names.execution_id(execution)
+    with reading(session) as reader:
+        if (stored := reader.get(Execution, execution_id, options=_WITH_DETAILS)) is None:
+            raise ExecutionNotFound(execution_id)
+        return stored
+
+
+def list_executions(
+    session: SessionLike,
+    *,
+    limit: int = 100,
+    after: ExecutionRef | None = None,
+    **filters: Unpack[Filters],
+) -> list[Execution]:
+    """A page of executions, newest first. For the next page, pass the last one as `after`."""
+    with reading(session) as reader:
+        page = newest(reader, filters, limit, after)
+        return list(reader.scalars(page.options(*_WITH_DETAILS)))
+
+
+def newest(
+    reader: Session, filters: Filters, limit: int, after: ExecutionRef | None = None
+) -> Query:
+    """The statement for a page of `Execution`s."""
+    if (statuses := _statuses(filters)) is not None:
+        filters = filters | {"status": statuses}  # an iterator can be read only once
+    limit, where = names.whole_number(limit, "limit"), conditions(filters)
+    older = [] if after is None else [_e.id < names.execution_id(after)]
+    if where:
+        conn, ids = reader.connection(), sa.select(_e.id).where(*older)
+        page = _page_of_long_history(conn, ids, where, limit, _is_indexed(filters))
+        if page is not None:
+            where = [_e.id == sa.any_(sa.literal(list(page), ARRAY(sa.Uuid)))]
+    return sa.select(Execution).where(*where, *older).order_by(_e.id.desc()).limit(limit)
+
+
+def _page_of_long_history(
+    conn: sa.Connection, ids: Query, where: Sequence[Column], limit: int, is_indexed: bool
+) -> Sequence[UUID] | None:
+    """None where walking back from the newest is quick: a short history, or very many matches.
+
+    The planner takes matches to be spread evenly, and would walk the whole history for ones
+    that are rare or old. So walk only the recent rows, then collect the matches and sort them.
+    """
+    walk = _RECENT if is_indexed else 5 * _RECENT  # with no index, collecting reads every row
+    floor = conn.scalar(ids.order_by(_e.id.desc()).offset(inline(walk)).limit(ONE))
+    if floor is None:
+        return None
+    matches = ids.where(*where)
+    recent = conn.scalars(matches.where(_e.id > floor).order_by(_e.id.desc()).limit(limit)).all()
+    if len(recent) == limit:
+        return recent
+    some = matches.limit(inline(_MOST_SORTED)).subquery("matches")
+    page = sa.select(some.c.id, sa.func.count().over()).order_by(some.c.id.desc()).limit(limit)
+    with local_settings(conn, {"enable_seqscan": "off" if is_indexed else "on"}):
+        rows = conn.execute(page).all()
+    return None if rows and rows[0][1] == _MOST_SORTED else [row.id for row in rows]
+
+
+def _is_indexed(filters: Filters) -> bool:
+    statuses = _statuses(filters)
+    is_open = statuses is not None and statuses <= _INDEXED_STATUSES.keys()
+    lookups = ("search", "fields", "meta", "dedupe_key", "parent", "blocked")
+    return is_open or any(filters.get(name) for name in lookups)
+
+
+def _statuses(filters: Filters) -> set[Status] | None:
+    if (status := filters.get("status")) is None:
+        return None
+    return set(map(parse_status, [status] if isinstance(status, str) else status))
+
+
+def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
+    if unknown := filters.keys() - Filters.__annotations__.keys():
+        known = ", ".join(Filters.__annotations__)
+        raise ConfigurationError(f"{min(unknown)}= is not a filter: use {known}")
+    where: list[sa.ColumnElement[bool]] = []
+    if (statuses := _statuses(filters)) is not None:
+        where.append(sa.or_(sa.false(), *map(_has_status, sorted(statuses))))
+    if (text := filters.get("search")) is not None:
+        where.append(is_found_by(text))
+    where += [has_field(*field) for field in (filters.get("fields") or {}).items()]
+    if (task := filters.get("task")) is not None:
+        where.append(_e.task == task_name(task))
+    if (queue := filters.get("queue")) is not None:
+        where.append(_e.queue == names.name(queue, "queue"))
+    if (key := filters.get("dedupe_key")) is not None:
+        where.append(_e.dedupe_key == names.name(key, "dedupe_key"))
+    if (parent := filters.get("parent")) is not None:
+        where.append(_e.parent_id == names.execution_id(parent))
+    if meta := names.meta(filters.get("meta")):
+        where.append(_e.meta.contains(meta))
+    if (is_blocked := filters.get("blocked")) is not None:
+        where.append(IS_BLOCKED if is_blocked else ~IS_BLOCKED)
+    if (since := filters.get("since")) is not None:
+        where.append(_e.created_at >= moment(since, "since"))
+    if (until := filters.get("until")) is not None:
+        where.append(_e.created_at < moment(until, "until"))
+    return where
+
+
+def _has_status(status: Status) -> sa.ColumnElement[bool]:
+    return sa.and_(_e.status == inline(status), _INDEXED_STATUSES.get(status, sa.true()))
+
+
+def parse_status(text: str) -> Status:
+    try:
+        return Status(str(text).strip().lower().replace("canceled", "cancelled"))
+    except ValueError:
+        raise InvalidValue(f"{text!r} is not a status: use {', '.join(Status)}") from None
+
+
+def read_outcome(conn: sa.Connection, execution_id: UUID) -> Row:
+    """Its `task`, `status` and, once it has ended, its result or error as the JSON `value`."""
+    if (row := conn.execute(_OUTCOME, {"p_id": execution_id}).first()) is None:
+        raise ExecutionNotFound(execution_id)
+    return row
+
+
+def any_is_blocked(conn: sa.Connection) -> bool:
+    return bool(conn.scalar(_ANY_IS_BLOCKED))

@@ -1,0 +1,69 @@
+"""Saying in one sentence why an execution is where it is."""
+
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.errors import ExecutionNotFound
+from durable.services.queries.executions import IS_BLOCKED, any_is_blocked
+from durable.services.queries.explain import chains
+from durable.services.queries.explain.clauses import Narrator
+from durable.services.queries.explain.wording import quoted
+from durable.sql.expressions import among, packed_ids
+from durable.sql.tables import executions
+from durable.sql.transaction import SessionLike, joined
+from durable.values import names
+from durable.values.display import counted, inert, stamp
+from durable.values.names import ExecutionRef
+
+_FIRST, _LAST = 3, 2  # how many are named at each end of a long chain
+
+
+def explain(session: SessionLike, execution: ExecutionRef) -> str:
+    """One sentence on why it is where it is. A chain of waits is followed to its root."""
+    execution_id = names.execution_id(execution)
+    with joined(session) as conn:
+        return inert(_sentence(conn, execution_id))
+
+
+def _sentence(conn: sa.Connection, execution_id: UUID) -> str:
+    narrator = Narrator(conn)
+    if (row := narrator.read(execution_id)) is None:
+        raise ExecutionNotFound(execution_id)
+    chain = chains.follow(conn, execution_id)
+    ids, sentence, index = chain.ids, quoted(row.task), 0
+    while True:
+        following = narrator.read(ids[index + 1]) if index + 1 < len(ids) else None
+        clause = narrator.describe(row, following)
+        sentence += f" {clause.text}"
+        # Things move on while we read, so the chain may end sooner than it did.
+        if following is None or not clause.leads_on:
+            return f"{sentence}."
+        row, index = following, index + 1
+        if chain.circle and index == len(ids) - 1:
+            return f"{sentence}, so they are waiting on each other {_way_out(narrator, chain)}."
+        sentence += ", which"
+        resume_at = len(ids) - _LAST
+        if index == _FIRST < resume_at - 1 and (later := narrator.read(ids[resume_at])):
+            between = counted(resume_at - index - 1, "more execution")
+            sentence += f" is waiting, through {between}, for {quoted(later.task)} {later.id}"
+            sentence += ", which"
+            row, index = later, resume_at
+
+
+def _way_out(narrator: Narrator, chain: chains.Chain) -> str:
+    if deadlines := [link.deadline for link in chain.circle if link.deadline]:
+        return f"until a timeout at {stamp(min(deadlines), narrator.now)}"
+    if any(link.is_race for link in chain.circle):
+        return "until another branch of a race wins, or one of them is cancelled"
+    return "until one of them is cancelled"
+
+
+def why_blocked(conn: sa.Connection, execution_id: UUID) -> str | None:
+    """The explanation of a blocked execution: this one, or one that it waits for."""
+    if not any_is_blocked(conn):
+        return None
+    awaited = packed_ids(chains.reachable(conn, execution_id))
+    first = sa.select(executions.c.id).where(among(executions.c.id), IS_BLOCKED).limit(1)
+    blocked = conn.scalar(first, awaited)
+    return f"{blocked} {explain(conn, blocked)}" if blocked else None

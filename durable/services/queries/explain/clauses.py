@@ -1,0 +1,187 @@
+"""What one execution is doing, as the words that follow its name."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.models import Role, Status, StepKind, StepStatus
+from durable.services.events import consume
+from durable.services.events.consume import Interest
+from durable.services.queries.explain.holds import why_held
+from durable.services.queries.explain.wording import brief, quoted, worker_name
+from durable.services.queries.overview import WorkerInfo, list_workers
+from durable.sql.expressions import Row, now, parameter
+from durable.sql.tables import executions, steps, subscriptions
+from durable.values.display import as_plain_json, counted, stamp
+from durable.values.matching import Pattern
+
+_MOST_BRANCHES = 3  # that are named
+
+_e, _s = executions.c, subscriptions.c
+_READ = (
+    sa.select(*(column for column in _e if column.name not in ("payload", "result", "traceback")))
+    .add_columns(steps.c.kind, steps.c.deadline)
+    .outerjoin_from(
+        executions, steps, (steps.c.execution_id == _e.id) & (steps.c.key == _e.step_key)
+    )
+    .where(_e.id == parameter("id", sa.Uuid))
+)
+_BRANCHES = (
+    sa.select(_s.key, _s.source_id, _s.task, _s.status, _s.event, _s.tags, _s.since)
+    .add_columns(_s.match)
+    .where(_s.execution_id == parameter("id", sa.Uuid), _s.wait_key == parameter("key"))
+    .order_by(_s.key, _s.source_id)
+)
+_IN_DOUBT = sa.select(steps.c.key).where(
+    steps.c.execution_id == parameter("id", sa.Uuid), steps.c.status == StepStatus.STARTED
+)
+
+
+class Clause(NamedTuple):
+    text: str
+    leads_on: bool = False  # it ends by naming the next execution of the chain
+
+
+class Narrator:
+    def __init__(self, conn: sa.Connection) -> None:
+        self._conn = conn
+        self.now = now(conn)
+
+    def read(self, execution_id: UUID) -> Row | None:
+        return self._conn.execute(_READ, {"p_id": execution_id}).first()
+
+    def describe(self, row: Row, following: Row | None) -> Clause:
+        if row.ended_at:
+            return self._ended(row, following)
+        if row.status == Status.RUNNING:
+            return Clause(self._running(row))
+        if row.status == Status.WAITING:
+            return self._waiting(row, following)
+        if row.after_id is None:
+            return Clause(self._pending(row))
+        if following and following.id == row.after_id:
+            return Clause(f"may not start before the end of {_named(following)}", leads_on=True)
+        return Clause(f"may not start before the end of execution {row.after_id}")
+
+    @cached_property
+    def _workers(self) -> list[WorkerInfo]:
+        return list_workers(self._conn)
+
+    def _ended(self, row: Row, following: Row | None) -> Clause:
+        at = stamp(row.ended_at, self.now)
+        if row.status == Status.COMPLETED:
+            return Clause(f"completed at {at}")
+        text = f"was cancelled at {at}"
+        if row.status == Status.FAILED:
+            tries = f" after {row.attempts} attempts" if row.attempts > 1 else ""
+            text = f"failed{_in_step(row)} at {at}{tries}"
+        text += f": {brief(row.error or 'no reason')}"
+        if row.last_error:
+            where = _in_step(row) if row.status == Status.CANCELLED else ""
+            text += f" (it had been failing{where}: {brief(row.last_error)})"
+        if following and following.role == Role.COMPENSATION and following.parent_id == row.id:
+            return Clause(f"{text}; undoing it falls to {_named(following)}", leads_on=True)
+        return Clause(text)
+
+    def _running(self, row: Row) -> str:
+        owner = next((worker for worker in self._workers if worker.id == row.worker_id), None)
+        if owner and owner.alive:
+            text = f"is running in {worker_name(owner)}"
+            if row.last_try:
+                text += f", {self._last_try(row)}"
+            elif row.stop_status:
+                text += f", and stops at its next ctx call: {brief(row.error or 'no reason')}"
+            return text
+        name = worker_name(owner) if owner else f"worker {row.worker_id}"
+        text = f"was running in {name}, which has lost its lease, so a takeover is due"
+        if not any(worker.alive for worker in self._workers):
+            return f"{text}, but no worker is alive to make it"
+        return text
+
+    def _waiting(self, row: Row, following: Row | None) -> Clause:
+        step, is_sleep = f"at step {quoted(row.step_key)}", row.kind == StepKind.SLEEP
+        if row.deadline and row.deadline <= self.now:
+            what = "was due to wake" if is_sleep else "was due to time out"
+            return Clause(f"{what} {step} at {stamp(row.deadline, self.now)}{self._outlook(row)}")
+        until = f"until {stamp(row.deadline, self.now)}" if row.deadline else "with no timeout"
+        if is_sleep:
+            return Clause(f"is sleeping {step} {until}")
+
+        branches = self._conn.execute(_BRANCHES, {"p_id": row.id, "p_key": row.step_key}).all()
+        if arrived := self._arrived(row, branches):
+            return Clause(f"has been sent the {arrived} that it awaits {step}{self._outlook(row)}")
+        unmet = [branch for branch in branches if branch.status is None]
+        others = [each for each in unmet if not following or each.source_id != following.id]
+        last = None
+        if following and len(others) < len(unmet):
+            last = f"{'its child ' * (following.parent_id == row.id)}{_named(following)}"
+        if row.kind == StepKind.WAIT_FOR_ALL and len(branches) > 1:
+            what = f"{len(unmet):,} of {len(branches):,} executions"
+            what += f", {'among them' if others else 'namely'} {last}" if last else ""
+        else:
+            named = [_branch(each) for each in others[:_MOST_BRANCHES]]
+            if more := len(others) - len(named):
+                named.append(counted(more, "other"))
+            what = " or ".join([*named, last] if last else named) or "an outcome that has just come"
+        return Clause(f"is waiting {step}, {until}, for {what}", leads_on=last is not None)
+
+    def _arrived(self, row: Row, branches: Sequence[Row]) -> str | None:
+        """An event that would end the wait, but that no worker has delivered yet."""
+        wanted = [each for each in branches if each.event]
+        asked = [
+            consume.Sought(
+                row.id, Interest(each.key, Pattern(each.event, None, each.tags), each.since)
+            )
+            for each in wanted
+        ]
+        found = zip(wanted, consume.oldest_unread(self._conn, asked), strict=True)
+        return next((_branch(branch) for branch, event in found if event), None)
+
+    def _pending(self, row: Row) -> str:
+        at, is_due = stamp(row.run_at, self.now), row.ready or row.run_at <= self.now
+        outlook = self._outlook(row) if is_due else ""
+        if row.last_try:
+            return f"has been due to run since {at}, {self._last_try(row)}{outlook}"
+        if row.blocked_reason:
+            again = "is due another try" if is_due else f"is tried again at {at}"
+            return f"is blocked because {brief(row.blocked_reason, 900)}; it {again}{outlook}"
+        if row.attempts and row.error and not row.resuming:
+            failure = f"{counted(row.attempts, 'failed attempt')}{_in_step(row)}"
+            state = f"has been due a retry since {at}" if is_due else f"is backing off until {at}"
+            return f"{state} after {failure} ({brief(row.error)}){outlook}"
+        if row.error and row.resuming and row.step_key and row.step_key == row.backoff_key:
+            again = f"is due to run step {quoted(row.step_key)} again at {at}"
+            return f"{again}, as its transaction was rolled back ({brief(row.error)}){outlook}"
+        verb = "resume" if row.runs else "start"
+        if not is_due:
+            return f"is due to {verb} at {at}"
+        lost = f" after losing {counted(row.losses, 'worker')}" if row.losses else ""
+        return f"has been due to {verb} since {at}{lost}{outlook}"
+
+    def _last_try(self, row: Row) -> str:
+        key = self._conn.scalar(_IN_DOUBT, {"p_id": row.id})
+        to = f"only to learn whether step {quoted(key)} took effect" if key else "only to stop"
+        return f"{to}, and then ends as {row.stop_status} ({brief(row.error or 'no reason')})"
+
+    def _outlook(self, row: Row) -> str:
+        reason = why_held(self._conn, row, self._workers, self.now)
+        return f", but {reason}" if reason else ", and a worker is about to take it"
+
+
+def _named(row: Row) -> str:
+    return f"{quoted(row.task)} {row.id}"
+
+
+def _in_step(row: Row) -> str:
+    return f" in step {quoted(row.step_key)}" if row.step_key else ""
+
+
+def _branch(branch: Row) -> str:
+    if branch.event is None:
+        return f"{quoted(branch.task)} {branch.source_id}"
+    if branch.match is None:
+        return f"event {quoted(branch.event)}"
+    return f"event {quoted(branch.event)} matching {brief(as_plain_json(branch.match))}"

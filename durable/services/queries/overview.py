@@ -1,0 +1,140 @@
+"""What an operator looks at: search results, trees, workers and schedules.
+
+The executions here are detached and come without their steps; `get_execution` has those. With
+`brief`, they also lack their payload, result and traceback.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Unpack
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.orm import defer
+
+from durable.errors import ExecutionNotFound
+from durable.models import Execution, Schedule
+from durable.services.queries.executions import Filters, newest, reading
+from durable.sql.expressions import LEASE_NOW, among, packed_ids
+from durable.sql.tables import executions, leases, tasks, workers
+from durable.sql.transaction import SessionLike, joined
+from durable.values import names
+from durable.values.names import ExecutionRef
+
+_e, _w = executions.c, workers.c
+_BRIEF = tuple(
+    defer(column, raiseload=True)
+    for column in (Execution.payload, Execution.result, Execution.traceback)
+)
+
+
+@dataclass
+class Tree:
+    execution: Execution
+    children: list["Tree"] = field(default_factory=list)  # oldest first
+    omitted: int = 0  # its children that the limit left out
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: UUID
+    host: str
+    pid: int
+    queues: list[str]
+    tasks: list[str]
+    concurrency: int
+    started_at: datetime
+    seen_at: datetime | None  # when it last renewed its lease
+    alive: bool
+    running: int
+    stuck_at: list[str] | None  # where its threads are, if all have been stuck for minutes
+
+    @property
+    def status(self) -> str:
+        return "dead" if not self.alive else "stuck" if self.stuck_at else "alive"
+
+
+def find_executions(
+    session: SessionLike,
+    text: str | None,
+    limit: int = 100,
+    *,
+    after: ExecutionRef | None = None,
+    brief: bool = False,
+    **filters: Unpack[Filters],
+) -> list[Execution]:
+    """Newest first, by id, dedupe key, `key=value` in meta, or a value under any meta key."""
+    with reading(session) as reader:
+        page = newest(reader, filters | {"search": text}, limit, after)
+        return list(reader.scalars(page.options(*_BRIEF if brief else ())))
+
+
+def executions_by_id(session: SessionLike, ids: Iterable[UUID]) -> list[Execution]:
+    """Newest first, and brief."""
+    wanted = sa.select(Execution).options(*_BRIEF).where(among(_e.id)).order_by(_e.id.desc())
+    with reading(session) as reader:
+        return list(reader.scalars(wanted, packed_ids(ids)))
+
+
+def execution_tree(
+    session: SessionLike, execution: ExecutionRef, limit: int = 200, *, brief: bool = False
+) -> Tree:
+    """It and its descendants, nearest first, up to `limit` in all. Raises ExecutionNotFound."""
+    root_id, room = names.execution_id(execution), names.whole_number(limit, "limit") - 1
+    is_child, options = among(_e.parent_id), _BRIEF if brief else ()
+    count = sa.select(_e.parent_id, sa.func.count()).where(is_child).group_by(_e.parent_id)
+    with reading(session) as reader:
+        if (found := reader.get(Execution, root_id, options=options)) is None:
+            raise ExecutionNotFound(root_id)
+        root = Tree(found)
+        level = {root_id: root}
+        while level:
+            parents, level, ids = level, {}, packed_ids(level)
+            first = sa.select(Execution).where(is_child).order_by(_e.parent_id, _e.id).limit(room)
+            for child in reader.scalars(first.options(*options), ids):
+                assert child.parent_id is not None
+                level[child.id] = Tree(child)
+                parents[child.parent_id].children.append(level[child.id])
+            room -= len(level)
+            for parent_id, total in reader.execute(count, ids) if not room else ():
+                parents[parent_id].omitted = max(total - len(parents[parent_id].children), 0)
+        return root
+
+
+_running = (
+    sa.select(_e.worker_id, sa.func.count().label("running"))
+    .where(_e.worker_id.is_not(None))
+    .group_by(_e.worker_id)
+    .subquery()
+)
+_WORKERS = (
+    sa.select(_w.id, _w.host, _w.pid, _w.queues, _w.tasks, _w.concurrency, _w.started_at)
+    .add_columns(leases.c.expires_at - leases.c.ttl, (leases.c.expires_at > LEASE_NOW).is_(True))
+    .add_columns(sa.func.coalesce(_running.c.running, 0), _w.stuck_at)
+    .outerjoin_from(workers, leases, leases.c.name == _w.lease_name)
+    .outerjoin(_running, _running.c.worker_id == _w.id)
+    .order_by(_w.started_at, _w.id)
+)
+
+
+def list_workers(session: SessionLike) -> list[WorkerInfo]:
+    """Oldest first. A dead one is listed until another has taken over from it."""
+    with joined(session) as conn:
+        return [WorkerInfo(*row) for row in conn.execute(_WORKERS)]
+
+
+def lease_time(conn: sa.Connection) -> datetime:
+    """The clock that a worker's times go by, which tests do not move."""
+    return conn.execute(sa.select(LEASE_NOW)).scalar_one()
+
+
+def task_names(conn: sa.Connection) -> list[str]:
+    """Those that any worker has ever declared."""
+    return list(conn.scalars(sa.select(tasks.c.name)))
+
+
+def list_schedules(session: SessionLike) -> list[Schedule]:
+    """By name: those that tasks declare, and those made at run time."""
+    with reading(session) as reader:
+        return list(reader.scalars(sa.select(Schedule).order_by(Schedule.name, Schedule.declared)))

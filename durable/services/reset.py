@@ -1,0 +1,35 @@
+"""What only tests may do to a database: empty it, and find the next timer to skip to."""
+
+from datetime import datetime, timedelta
+
+import sqlalchemy as sa
+
+from durable.models import Base, Status, StepKind
+from durable.services.executions.wake import HAS_TIMER
+from durable.sql.tables import executions, settings, steps
+
+_e = executions.c
+_is_asleep = sa.exists().where(
+    steps.c.execution_id == _e.id, steps.c.key == _e.step_key, steps.c.kind == StepKind.SLEEP
+)
+_TIMERS = sa.select(_e.run_at).where(HAS_TIMER, _e.blocked_reason.is_(None))
+_PAUSES = _TIMERS.where((_e.status == Status.PENDING) | _is_asleep)
+
+
+def next_timer(conn: sa.Connection) -> datetime | None:
+    """When the next sleep, backoff, delay or wait's timeout is over."""
+    soonest: datetime | None = conn.scalar(_TIMERS.order_by(_e.run_at).limit(1))
+    return soonest
+
+
+def is_any_pausing(conn: sa.Connection) -> bool:
+    """Some execution needs only time to go on: it sleeps, backs off or is delayed."""
+    return bool(conn.scalar(sa.select(_PAUSES.exists())))
+
+
+def empty(conn: sa.Connection) -> None:
+    """Leave the schema as it was when just migrated."""
+    for table in reversed(Base.metadata.sorted_tables):
+        if table is not settings:
+            conn.execute(sa.delete(table))
+    conn.execute(sa.update(settings).values(clock_offset=timedelta(0)))

@@ -1,0 +1,1 @@
+"""A worker's hold on an execution, from its claim to its settlement."""

@@ -1,0 +1,279 @@
+"""Which executions of limited tasks may start now.
+
+Claimers of one task take turns on its row in `tasks`, and count what runs only after locking it.
+What is held back is never touched, so it spends no attempt, no thread and no write.
+"""
+
+import heapq
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from durable.models.execution import has_indexed_group
+from durable.services.executions.wake import NOT_SKIPPED, skipping
+from durable.services.runs.allowance import Allowance, gathers_until, read_allowances
+from durable.services.runs.claim import PLACE, PLACE_COLUMNS, Claim, front_of, open_lanes
+from durable.sql.expressions import (
+    NOW,
+    ONE,
+    Query,
+    Row,
+    among,
+    batch,
+    interval,
+    lateral,
+    packed,
+    packed_ids,
+    parameter,
+    skip_locked,
+)
+from durable.sql.tables import executions, starts, tasks
+from durable.tasks import Limits
+
+_FEW = 16  # tasks that are looked at together
+_e = executions.c
+_has_indexed_group = has_indexed_group(_e.task, _e.queue, _e.group)
+Place = tuple[Any, ...]
+
+
+class Admission(NamedTuple):
+    singles: dict[UUID, Row]  # with one member of each batch, which stands in line for it
+    batches: dict[UUID, list[UUID]]  # by that member: the others, to claim if it is claimed
+    contended: bool  # some tasks could not be looked at, so ask again soon
+    has_backlog: bool
+    awaits_a_run: bool  # one of the backlogged tasks is running, and its end may make room
+
+
+def _heads() -> Query:
+    lane = open_lanes().c
+    return sa.select(lane.task, lane.rank, lane.run_at, lane.id)
+
+
+def _lock_backlogged() -> Query:
+    lanes = open_lanes()
+    backlogged = sa.select(lanes.c.task, lanes.c.queue).distinct().subquery()
+    row = lateral(skip_locked(sa.select(tasks.c.name).where(tasks.c.name == backlogged.c.task)))
+    return sa.select(
+        backlogged, row.c.name.is_not(None).label("locked"), NOW.label("now")
+    ).outerjoin_from(backlogged, row, sa.true())
+
+
+def _fronts(*conditions: sa.ColumnElement[bool]) -> Query:
+    lanes = open_lanes()
+    columns = (_e.task, _e.group, _e.resuming, *PLACE_COLUMNS)
+    front = front_of(lanes, parameter("limit", sa.Integer), *columns).where(*conditions).lateral()
+    return sa.select(front).join_from(lanes, front, sa.true())
+
+
+def _group_fronts() -> Query:
+    """The first rows of the next few groups in name order, however long their backlogs are."""
+    in_lane = sa.and_(_e.ready, _e.task == parameter("task"), _e.queue == parameter("queue"))
+    in_lane &= _has_indexed_group
+    first = sa.select(_e.group).where(in_lane).order_by(_e.group).limit(ONE)
+    walk = sa.select(first.where(_e.group > parameter("after")).subquery()).cte(recursive=True)
+    following = first.where(_e.group > walk.c.group).lateral()
+    walk = walk.union_all(sa.select(following).join_from(walk, following, sa.true()))
+    groups = sa.select(walk).limit(parameter("groups", sa.Integer)).subquery()
+    front = (
+        sa.select(_e.task, _e.group, _e.resuming, *PLACE_COLUMNS)
+        .where(in_lane, _e.group == groups.c.group, NOT_SKIPPED)
+        .order_by(*PLACE)
+        .limit(parameter("limit", sa.Integer))
+        .lateral()
+    )
+    return sa.select(front).join_from(groups, front, sa.true())
+
+
+def _record_starts() -> sa.Insert:
+    new = sa.select(batch(task=sa.Text, count=sa.Integer, period=sa.Double)).cte("new")
+    forgotten = sa.delete(starts).where(
+        starts.c.task == new.c.task, starts.c.started_at <= NOW - interval(new.c.period)
+    )
+    rows = sa.select(new.c.task, NOW, new.c["count"])
+    recorded = insert(starts).from_select(["task", "started_at", "count"], rows)
+    return recorded.on_conflict_do_update(
+        index_elements=["task", "started_at"],
+        set_={"count": starts.c["count"] + recorded.excluded["count"]},
+    ).add_cte(forgotten.cte("forgotten"))
+
+
+_LOCK_BACKLOGGED, _FRONTS, _GROUP_FRONTS = _lock_backlogged(), _fronts(), _group_fronts()
+_HEADS, _UNGROUPED_FRONTS = _heads(), _fronts(_has_indexed_group.is_not(True))
+_FIRST_FREE = skip_locked(sa.select(_e.id).where(among(_e.id)).order_by(*PLACE).limit(ONE))
+_RECORD_STARTS = _record_starts()
+
+
+class _Line:
+    """The backlogged tasks, first head first.
+
+    Listing them costs as much as there are, so a list is used for ten times as long as it took.
+    """
+
+    def __init__(self, queues: list[str], names: list[str]) -> None:
+        self._asked = {"p_queues": queues, "p_tasks": names}
+        self._heap: list[tuple[Place, str]] = []
+        self._good_until = 0.0
+
+    def refresh(self, conn: sa.Connection) -> bool:
+        """Returns whether every task that has a backlog is now in line."""
+        names, began = self._asked["p_tasks"], time.monotonic()
+        if len(names) <= _FEW:
+            self._heap = [((), name) for name in sorted(names)]
+        elif self._heap and began < self._good_until:
+            return False
+        else:
+            heads = reversed(_in_order(conn.execute(_HEADS, self._asked)))
+            self._heap = sorted({row.task: (_place(row), row.task) for row in heads}.values())
+            self._good_until = began + 10 * (time.monotonic() - began)
+        return True
+
+    def take(self, count: int, before: Place | None) -> list[str]:
+        heap, names = self._heap, list[str]()
+        while heap and len(names) < count and (before is None or heap[0][0] < before):
+            names.append(heapq.heappop(heap)[1])
+        return names
+
+    def put_back(self, rows: list[Row]) -> None:
+        for name, first in {row.task: row for row in reversed(rows)}.items():
+            heapq.heappush(self._heap, (_place(first), name))
+
+
+class Limiter:
+    """One worker's admissions. It remembers only how far it is through the tasks and groups."""
+
+    def __init__(self, queues: list[str], limits: Mapping[str, Limits]) -> None:
+        self._queues, self._limits = queues, limits
+        self._line = _Line(queues, list(limits))
+        self._skipping = skipping(())
+        self._last_group: dict[tuple[str, str], str] = {}
+        self._next_full_scan: dict[tuple[str, str], float] = {}
+
+    def admit(self, conn: sa.Connection, threads: int, skipped: Collection[UUID] = ()) -> Admission:
+        """Claim what this returns in the same transaction, then call `record_starts`."""
+        self._skipping = skipping(skipped)
+        is_complete = self._line.refresh(conn)
+        offers: list[Row] = []
+        batches: dict[UUID, list[UUID]] = {}
+        contended = has_backlog = awaits_a_run = False
+        count, last = max(threads, _FEW), None
+        while names := self._line.take(count, before=last):
+            some = self._admit_from(conn, names, threads)
+            offers = _in_order([*offers, *some.singles.values()])
+            batches |= some.batches
+            contended |= some.contended
+            has_backlog |= some.has_backlog
+            awaits_a_run |= some.awaits_a_run
+            count, last = count * 2, _place(offers[threads - 1]) if len(offers) >= threads else None
+        self._line.put_back(offers)
+        singles = {row.id: row for row in offers[:threads]}
+        contended |= not is_complete and len(singles) < threads
+        return Admission(singles, batches, contended, has_backlog, awaits_a_run)
+
+    def _admit_from(self, conn: sa.Connection, names: list[str], threads: int) -> Admission:
+        backlogs = conn.execute(
+            _LOCK_BACKLOGGED, {"p_queues": self._queues, "p_tasks": names}
+        ).all()
+        lanes = _by_task(
+            row
+            for row in backlogs
+            if row.locked
+            and (not (window := self._limits[row.task].window) or window.is_open(row.now))
+        )
+        limits = {name: self._limits[name] for name in lanes}
+        allowances = read_allowances(conn, limits) if lanes else {}
+        admission = Admission(
+            singles={},
+            batches={},
+            contended=not all(row.locked for row in backlogs),
+            has_backlog=bool(backlogs),
+            awaits_a_run=any(allowance.running for allowance in allowances.values()),
+        )
+        with_room = {name: each for name, each in allowances.items() if each.slots > 0}
+        for name, front in self._fronts(conn, with_room, threads).items():
+            allowance = allowances[name]
+            if batching := allowance.limits.batching:
+                members = {row.id: row for row in front[: batching.size]}
+                is_due = gathers_until(batching, front, backlogs[0].now) is None
+                if is_due and (first := conn.scalar(_FIRST_FREE, packed_ids(members))):
+                    admission.singles[first] = members.pop(first)
+                    admission.batches[first] = list(members)
+                continue
+            taken = {row.id: row for row in front if allowance.takes(row)}
+            for lane in lanes[name]:
+                if allowance.met_full_group and len(taken) < threads:
+                    further = self._further_groups(conn, lane, allowance, threads)
+                    taken |= {r.id: r for r in further if r.id not in taken and allowance.takes(r)}
+            admission.singles.update(taken)
+        return admission
+
+    def _fronts(
+        self, conn: sa.Connection, allowances: Mapping[str, Allowance], threads: int
+    ) -> dict[str, list[Row]]:
+        by_depth = defaultdict(list)
+        most = int(min(threads, max((each.slots for each in allowances.values()), default=0)))
+        for name, allowance in allowances.items():
+            batching = allowance.limits.batching
+            by_depth[batching.size if batching else most].append(name)
+        rows: list[Row] = []
+        for depth, names in by_depth.items():
+            asked = {"p_queues": self._queues, "p_tasks": names, "p_limit": depth}
+            rows += conn.execute(_FRONTS, asked | self._skipping)
+        return _by_task(_in_order(rows))
+
+    def record_starts(
+        self, conn: sa.Connection, admission: Admission, claims: Sequence[Claim]
+    ) -> None:
+        rows = [row for claim in claims if (row := admission.singles.get(claim.id))]
+        started = [
+            {"task": name, "count": count, "period": rate[1].total_seconds()}
+            for name, count in Counter(row.task for row in rows if not row.resuming).items()
+            if (rate := self._limits[name].rate)
+        ]
+        if started:
+            conn.execute(_RECORD_STARTS, packed(started))
+
+    def _further_groups(
+        self, conn: sa.Connection, lane: Row, allowance: Allowance, threads: int
+    ) -> list[Row]:
+        """Look past a full group's backlog, going round the groups so that each gets its turn."""
+        wanted = threads + len(allowance.running)  # every full group is among the running
+        asked = {"p_task": lane.task, "p_queue": lane.queue, "p_groups": wanted} | self._skipping
+        asked["p_limit"] = min(threads, allowance.limits.group_concurrency or threads)
+        after = self._last_group.get((lane.task, lane.queue), "")
+        rows = list(conn.execute(_GROUP_FRONTS, asked | {"p_after": after}))
+        groups = sorted({row.group for row in rows})
+        went_round = len(groups) < wanted
+        if went_round and after:
+            rows += conn.execute(_GROUP_FRONTS, asked | {"p_after": ""})
+        self._last_group[lane.task, lane.queue] = "" if went_round else groups[-1]
+        rows += self._ungrouped(conn, lane, threads)
+        return _in_order({row.id: row for row in rows}.values())
+
+    def _ungrouped(self, conn: sa.Connection, lane: Row, threads: int) -> list[Row]:
+        """No index finds these behind a backlog, so the search gets a twentieth of our time."""
+        if (began := time.monotonic()) < self._next_full_scan.get((lane.task, lane.queue), 0):
+            return []
+        asked = {"p_tasks": [lane.task], "p_queues": [lane.queue], "p_limit": threads}
+        rows = list(conn.execute(_UNGROUPED_FRONTS, asked | self._skipping))
+        self._next_full_scan[lane.task, lane.queue] = began + 20 * (time.monotonic() - began)
+        return rows
+
+
+def _place(row: Row) -> Place:
+    return row.rank, row.run_at, row.id
+
+
+def _in_order(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=_place)
+
+
+def _by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    grouped = defaultdict(list)
+    for row in rows:
+        grouped[row.task].append(row)
+    return grouped

@@ -1,0 +1,70 @@
+"""Giving up claims: each run ends its execution, or releases it to run again later."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from durable.services.executions.fence import Verdict, claims, has_its_steps
+from durable.services.executions.finish import Ending, Stopped, complete_standalone, end
+from durable.services.runs.outcomes import Outcome, Release, Requeue, Suspend, as_stop
+from durable.services.runs.release import release
+from durable.services.steps.save import save_steps
+from durable.sql.expressions import packed
+
+
+class Settled(NamedTuple):
+    verdicts: list[Verdict]  # OK, BUSY or GONE; one that has committed before is GONE
+    may_have_made_work: bool
+
+
+def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) -> Settled:
+    verdicts = [Verdict.OK] * len(outcomes)
+    own = {n: each for n, each in enumerate(outcomes) if isinstance(each, Ending)}
+    releases = {n: each for n, each in enumerate(outcomes) if isinstance(each, Release)}
+
+    own = {n: own[n] for n in complete_standalone(conn, own)}
+    for n in _ahead_of_the_database(conn, own):
+        releases[n] = _replay(own.pop(n))
+    writes = {
+        n: each.transition.write
+        for n, each in releases.items()
+        if isinstance(each.transition, Suspend) and each.transition.write
+    }
+    for n, saved in zip(
+        writes, save_steps(conn, list(writes.values())) if writes else (), strict=True
+    ):
+        if saved.verdict == Verdict.GONE:  # the claim may still be ours
+            releases[n] = _replay(releases[n])
+        else:
+            verdicts[n] = saved.verdict
+    unrefused = {n: each for n, each in releases.items() if verdicts[n] == Verdict.OK}
+    for n, verdict in release(conn, unrefused).items():
+        verdicts[n] = verdict
+    stopped = {n: _stopped(each) for n, each in releases.items() if verdicts[n] == Verdict.STOPPED}
+
+    # Last, so that a failure's cascade finds the children that were released above.
+    endings = own | stopped
+    for n, verdict in zip(endings, end(conn, list(endings.values()), poll), strict=True):
+        verdicts[n] = verdict
+    return Settled(verdicts, any(verdicts[n] == Verdict.OK for n in [*releases, *endings]))
+
+
+_asked = claims()
+_LACKING_STEPS = sa.select(_asked.c.n).where(~has_its_steps(_asked))
+
+
+def _ahead_of_the_database(conn: sa.Connection, endings: Mapping[int, Ending]) -> Sequence[int]:
+    """The endings of runs whose last step is not stored."""
+    asked = [{"n": n, "id": e.id, "after": e.after} for n, e in endings.items() if e.after]
+    return conn.scalars(_LACKING_STEPS, packed(asked)).all() if asked else []
+
+
+def _replay(outcome: Outcome) -> Release:
+    assert outcome.token is not None
+    return Release(outcome.id, outcome.token, Requeue(), outcome.end_policy)
+
+
+def _stopped(refused: Release) -> Stopped:
+    stop = as_stop(refused.transition)
+    return Stopped(refused.id, refused.token, refused.end_policy, stop.failure, stop.step_key)

@@ -1,0 +1,242 @@
+"""Cron schedules: those made at run time, and those that tasks declare."""
+
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from durable.models import Status
+from durable.services.executions.cancel import cancellation
+from durable.services.executions.finish import end_or_raise
+from durable.services.executions.insert import insert_executions
+from durable.services.executions.lock import lock_one
+from durable.services.executions.options import new_id, store_payload
+from durable.services.retention import is_abandoned
+from durable.sql import expressions
+from durable.sql.contention import retry_while_busy, without_waiting
+from durable.sql.expressions import (
+    NOW,
+    ONE,
+    Column,
+    Row,
+    Timestamp,
+    among_names,
+    as_json,
+    as_text,
+    found,
+    inline,
+    parameter,
+    skip_locked,
+    unindexed,
+)
+from durable.sql.tables import executions, schedules, tasks
+from durable.sql.transaction import SessionLike, joined
+from durable.tasks import OMITTED, Declared, Task, TaskRef, task_name
+from durable.values import names
+from durable.values.calendar import CatchUp, Cron
+
+BATCH = 500
+_BATCH_CHARACTERS = 32 * 1024 * 1024  # of the payloads of one schedule's ticks
+_s, _e = schedules.c, executions.c
+
+
+def schedule(
+    session: SessionLike,
+    name: str,
+    task: TaskRef,
+    payload: Any = OMITTED,
+    *,
+    cron: str,
+    timezone: str = "UTC",
+    catch_up: CatchUp = "latest",
+) -> None:
+    """Create or replace the schedule of this name. Repeating a call changes nothing."""
+    name = names.name(name, "a schedule's name")
+    parsed = Cron.parse(cron, timezone, catch_up)
+    what = {
+        "task": task_name(task),
+        "queue": task.queue if isinstance(task, Task) else None,
+        "payload": as_json(sa.literal(store_payload(task, payload), sa.Text)),
+    }
+
+    def attempt() -> None:
+        with without_waiting(conn, f'schedule "{name}"'):
+            _define(conn, name, False, parsed, what)
+
+    with joined(session) as conn:
+        retry_while_busy(conn, attempt)
+
+
+def unschedule(session: SessionLike, name: str) -> bool:
+    """Remove a schedule, and cancel its executions that have not started. False if unknown."""
+    name = names.name(name, "a schedule's name")
+    unstarted = sa.select(_e.id).where(
+        _is_open_tick(sa.literal(_tick_key(name, False))),
+        unindexed((_e.status == inline(Status.PENDING)) & (_e.runs == 0)),
+    )
+
+    def attempt() -> bool:
+        with without_waiting(conn, f'schedule "{name}"'):
+            removal = sa.delete(schedules).where(_s.name == name, ~_s.declared)
+            if not conn.execute(removal).rowcount:
+                return False
+        held = [lock_one(conn, each) for each in conn.scalars(unstarted).all()]
+        reason = "Cancelled: unscheduled"
+        end_or_raise(conn, [cancellation(row.id, reason) for row in held if row and not row.runs])
+        return True
+
+    with joined(session) as conn:
+        return retry_while_busy(conn, attempt)
+
+
+def _tick_key(name: str, declared: bool) -> str:
+    """Finds a schedule's executions. None of them holds the key, so it deduplicates nothing."""
+    return f"{'cron' if declared else 'schedule'}:{name}"
+
+
+def _is_open_tick(key: Column) -> sa.ColumnElement[bool]:
+    is_open = (_e.dedupe_key == key) & _e.holds_key.is_(None) & _e.ended_at.is_(None)
+    return sa.and_(is_open, _e.origin.has_key(inline("scheduled_for")))
+
+
+def _define(
+    conn: sa.Connection, name: str, declared: bool, cron: Cron, what: Mapping[str, Any]
+) -> datetime:
+    """Returns when this cron line took effect."""
+    now = expressions.now(conn)
+    always = {**what, "catch_up": cron.catch_up, "seen_at": now, "blocked_reason": None}
+    if_changed = {"cron": cron.line, "timezone": cron.timezone, "defined_at": now}
+    if_changed["next_at"] = cron.next_after(now)
+    new = insert(schedules).values(
+        name=name, declared=declared, fired_through=now, **always, **if_changed
+    )
+    is_same = (_s.cron == cron.line) & (_s.timezone == cron.timezone)
+    kept = {key: sa.case((is_same, _s[key]), else_=new.excluded[key]) for key in if_changed}
+    upsert = new.on_conflict_do_update(schedules.primary_key, set_={**always, **kept})
+    defined_at: datetime = conn.execute(upsert.returning(_s.defined_at)).scalar_one()
+    return defined_at
+
+
+def register_cron(conn: sa.Connection, task: Task[Any, Any]) -> datetime:
+    """Returns when the task's cron line took effect."""
+    assert task.cron is not None
+    return _define(conn, task.name, True, task.cron, {"task": task.name, "queue": task.queue})
+
+
+def forget_abandoned(conn: sa.Connection, declared: Declared) -> None:
+    abandoned = sa.select(_s.name).where(_s.declared, is_abandoned(schedules, declared))
+    is_free = _s.name.in_(abandoned.with_for_update(skip_locked=True))
+    conn.execute(sa.delete(schedules).where(_s.declared, is_free))
+
+
+def _is_waiting_for_a_run() -> sa.ColumnElement[bool]:
+    """Its runs must not overlap, and one has not ended. A task that is unknown may turn out so."""
+    may_overlap = sa.select(ONE).where(
+        tasks.c.name == _s.task, tasks.c.concurrency.is_distinct_from(ONE)
+    )
+    prefix = sa.case((_s.declared, inline(_tick_key("", True))), else_=inline(_tick_key("", False)))
+    open_ticks = sa.select(ONE).where(_is_open_tick(prefix + _s.name))
+    return ~found(may_overlap.correlate(schedules)) & found(open_ticks.correlate(schedules))
+
+
+_is_waiting = _is_waiting_for_a_run()
+_is_due = ~_s.declared & (_s.next_at <= NOW) & ~_is_waiting
+_are_named = (_s.declared == parameter("declared", sa.Boolean)) & among_names(_s.name, "names")
+DUE_SCHEDULES = sa.select(_s.name).where(_is_due, _s.blocked_reason.is_(None))
+_NEXT_DUE = skip_locked(DUE_SCHEDULES.order_by(_s.next_at).limit(inline(BATCH)))
+BLOCKED_SCHEDULES = sa.select(_s.name).where(_is_due, _s.blocked_reason.is_not(None))
+_LOCK = skip_locked(sa.select(_s.name).where(_are_named, ~_is_waiting))
+_concurrency = sa.select(sa.func.coalesce(tasks.c.concurrency, inline(0))).where(
+    tasks.c.name == _s.task
+)
+_READ = sa.select(
+    *(_s.name, _s.declared, _s.task, _s.queue, _s.cron, _s.timezone, _s.catch_up),
+    *(_s.defined_at, _s.fired_through, _s.payload.is_not(None).label("has_payload")),
+    (sa.func.coalesce(_concurrency.scalar_subquery(), ONE) == ONE).label("is_serial"),
+    NOW.label("now"),
+).where(_are_named, ~_is_waiting)
+_PAYLOAD = sa.select(as_text(_s.payload)).where(_are_named)
+_ADVANCE = (
+    sa.update(schedules)
+    .where(_are_named)
+    .values(fired_through=parameter("through", Timestamp), next_at=parameter("next", Timestamp))
+    .values(blocked_reason=sa.null())
+)
+_BLOCK = (
+    sa.update(schedules)
+    .where(
+        _are_named, _s.name.in_(skip_locked(sa.select(_s.name).where(_are_named)).correlate(None))
+    )
+    .values(blocked_reason=parameter("reason"))
+)
+
+
+class Line(NamedTuple):
+    """A cron line, and when it took effect."""
+
+    cron: Cron
+    defined_at: datetime
+
+
+def due_schedules(conn: sa.Connection) -> list[str]:
+    """A batch of those made at run time."""
+    return list(conn.scalars(_NEXT_DUE))
+
+
+def blocked_schedules(conn: sa.Connection) -> list[str]:
+    return list(conn.scalars(BLOCKED_SCHEDULES))
+
+
+def block(conn: sa.Connection, name: str, declared: bool, reason: str) -> None:
+    conn.execute(_BLOCK, _named([name], declared) | {"p_reason": reason})
+
+
+def fire_schedules(conn: sa.Connection, names: Collection[str]) -> int:
+    """Fire these of the schedules made at run time. Returns how many were free to fire."""
+    held = _lock(conn, names, False)
+    for row in held:
+        _fire(conn, row, Line(Cron(row.cron, row.timezone, row.catch_up), row.defined_at))
+    return len(held)
+
+
+def fire_crons(conn: sa.Connection, lines: Mapping[str, Line]) -> dict[str, datetime]:
+    """Fire these tasks by the caller's own lines. Returns the next tick of those that were free.
+
+    During a deploy two lines may be live. They share `fired_through`, so no tick runs twice.
+    """
+    return {row.name: _fire(conn, row, lines[row.name]) for row in _lock(conn, lines, True)}
+
+
+def _named(names: Collection[str], declared: bool) -> dict[str, Any]:
+    return {"p_names": list(names), "p_declared": declared}
+
+
+def _lock(conn: sa.Connection, names: Collection[str], declared: bool) -> list[Row]:
+    held = conn.scalars(_LOCK, _named(names, declared)).all()
+    # A new statement, to see the run that another worker fired just before we got the lock.
+    return list(conn.execute(_READ, _named(held, declared))) if held else []
+
+
+def _fire(conn: sa.Connection, row: Row, line: Line) -> datetime:
+    cron, this = line.cron, _named([row.name], row.declared)
+    through = max(row.fired_through, line.defined_at)
+    if cron.next_after(through) <= row.now:
+        payload = conn.scalar(_PAYLOAD, this) if row.has_payload else None
+        most = 1 if row.is_serial else min(BATCH, _BATCH_CHARACTERS // len(payload or " ") + 1)
+        ticks, through = cron.due(through, row.now, most)
+        shared = {"task": row.task, "queue": row.queue, "payload": payload}
+        shared["dedupe_key"] = _tick_key(row.name, row.declared)
+        insert_executions(
+            conn,
+            [
+                shared | {"id": new_id(), "run_at": at, "origin": {"scheduled_for": at}}
+                for at in ticks
+            ],
+        )
+    elif row.declared:  # another line may own `next_at`
+        return cron.next_after(through)
+    next_at = cron.next_after(through)
+    conn.execute(_ADVANCE, this | {"p_through": through, "p_next": next_at})
+    return next_at

@@ -1,0 +1,1 @@
+"""What a run stores: steps, waits and subscriptions."""

@@ -1,0 +1,1 @@
+"""What the database knows of workers, and taking over from lost ones."""

@@ -1,0 +1,70 @@
+"""One cheap question that tells a worker which chores have work."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from durable.services.events.deliver import FIRINGS_FOR_TASKS, UNDELIVERED
+from durable.services.executions.wake import NEXT_TIMER
+from durable.services.runs.claim import open_lanes
+from durable.services.schedules import BLOCKED_SCHEDULES, DUE_SCHEDULES
+from durable.services.workers.rescue import DEAD_WORKERS
+from durable.sql.expressions import NOW, ONE, among_names, found
+from durable.sql.tables import executions, firings
+from durable.tasks import NO_LIMITS, Declared
+
+_e = executions.c
+
+
+class PendingWork(NamedTuple):
+    now: datetime
+    next_timer: datetime | None
+    has_events: bool
+    has_firings: bool
+    has_unrouted: bool
+    has_due_schedules: bool
+    has_blocked_schedules: bool
+    has_dead_workers: bool
+
+
+_PENDING_WORK = sa.select(
+    NOW,
+    NEXT_TIMER.scalar_subquery(),
+    found(UNDELIVERED),
+    found(FIRINGS_FOR_TASKS),
+    found(sa.select(ONE).where(_e.ready, _e.queue.is_(None)).order_by(_e.queue, _e.task)),
+    found(DUE_SCHEDULES),
+    found(BLOCKED_SCHEDULES),
+    found(DEAD_WORKERS),
+)
+_is_served = among_names(_e.task, "served") & among_names(_e.queue, "queues")
+_ACTIVITY = sa.select(
+    found(sa.select(ONE).where(_e.worker_id.is_not(None), _is_served)),
+    sa.or_(
+        found(sa.select(ONE).select_from(open_lanes())),
+        found(UNDELIVERED),
+        found(sa.select(ONE).where(among_names(firings.c.task, "triggered"))),
+        found(DUE_SCHEDULES),
+        NEXT_TIMER.scalar_subquery() <= NOW,
+    ),
+)
+
+
+def poll_work(
+    conn: sa.Connection, triggered_tasks: list[str], connected_for: float | None
+) -> PendingWork:
+    asked = {"p_tasks": triggered_tasks, "p_connected": connected_for}
+    return PendingWork(*conn.execute(_PENDING_WORK, asked).one())
+
+
+def activity(conn: sa.Connection, queues: list[str], served: Declared) -> tuple[bool, bool]:
+    """In one snapshot: whether any of this is running, and whether any is due and has no limit."""
+    asked = {
+        "p_queues": queues,
+        "p_served": list(served),
+        "p_tasks": [name for name, task in served.items() if task.limits == NO_LIMITS],
+        "p_triggered": [name for name, task in served.items() if task.trigger],
+    }
+    is_running, is_due = conn.execute(_ACTIVITY, asked).one()
+    return is_running, bool(is_due)

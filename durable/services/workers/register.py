@@ -1,0 +1,86 @@
+"""Publishing what a worker serves: itself, its queues, its tasks and their triggers."""
+
+import os
+import socket
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from durable.services import retention
+from durable.services.retention import is_abandoned
+from durable.services.runs.claim import Claimant
+from durable.sql.expressions import LEASE_NOW, NOW, ONE, found
+from durable.sql.tables import firings, queues, tasks, triggers, workers
+from durable.tasks import Declared, Task
+
+
+def register_worker(
+    conn: sa.Connection, claimant: Claimant, declared: Declared, concurrency: int
+) -> None:
+    row = insert(workers).values(
+        id=claimant.worker_id,
+        lease_name=claimant.lease_name,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        queues=claimant.queues,
+        tasks=sorted(declared),
+        concurrency=concurrency,
+        started_at=LEASE_NOW,
+    )
+    conn.execute(row.on_conflict_do_nothing())
+    policy = {name: task.end_policy for name, task in declared.items()}
+    retention.declare_for_worker(conn, claimant.worker_id, policy)
+
+
+def register_tasks(conn: sa.Connection, served_queues: list[str], declared: Declared) -> None:
+    """Queues before tasks, each in name order. What is unchanged is not written, or locked."""
+    wanted = {*served_queues, *(task.queue for task in declared.values())}
+    if new := sorted(wanted - set(conn.scalars(sa.select(queues.c.name)))):
+        conn.execute(insert(queues).on_conflict_do_nothing(), [{"name": name} for name in new])
+
+    stored = {row.name: row._asdict() for row in conn.execute(sa.select(tasks))}
+    for name in sorted(declared):
+        row, before = _task_row(declared[name]), stored.get(name, {})
+        if before and row != before:
+            row |= retention.prevailing(conn, name, declared[name].end_policy)
+        if row != before:
+            conn.execute(
+                insert(tasks).values(row).on_conflict_do_update(tasks.primary_key, set_=row)
+            )
+            retention.note_change(conn, name, before, row)
+    _register_triggers(conn, declared)
+
+
+def _task_row(task: Task[Any, Any]) -> dict[str, Any]:
+    concurrency, group_concurrency, rate, window, batching = task.limits
+    return {
+        "name": task.name,
+        "queue": task.queue,
+        **task.end_policy._asdict(),
+        "concurrency": concurrency,
+        "group_concurrency": group_concurrency,
+        "rate_count": rate and rate[0],
+        "rate_period": rate and rate[1],
+        "window_opens": window and window.opens,
+        "window_closes": window and window.closes,
+        "window_timezone": window and window.timezone,
+        "batch_size": batching and batching.size,
+        "batch_wait": batching and batching.wait,
+    }
+
+
+def _register_triggers(conn: sa.Connection, declared: Declared) -> None:
+    t = triggers.c
+    for name in sorted(declared):
+        if pattern := declared[name].trigger:
+            row = {"task": name, "event": pattern.event, "tags": pattern.tags, "seen_at": NOW}
+            upsert = insert(triggers).values(fingerprint=pattern.fingerprint, **row)
+            seen = {"seen_at": upsert.excluded.seen_at}
+            conn.execute(upsert.on_conflict_do_update(triggers.primary_key, set_=seen))
+    abandoned = sa.select(t.fingerprint, t.task).where(is_abandoned(triggers, declared))
+    is_free = sa.tuple_(t.fingerprint, t.task).in_(abandoned.with_for_update(skip_locked=True))
+    if conn.execute(sa.delete(triggers).where(is_free)).rowcount:
+        f = firings.c
+        its_trigger = (t.task == f.task) & (t.fingerprint == sa.any_(f.fingerprints))
+        conn.execute(sa.delete(firings).where(~found(sa.select(ONE).where(its_trigger))))

@@ -1,0 +1,143 @@
+"""The pieces that every statement is built from: the clock, batches, lookups and row locks."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Protocol
+from uuid import UUID
+
+import sqlalchemy as sa
+from pydantic_core import to_json
+from sqlalchemy.dialects.postgresql import ARRAY, array
+from sqlalchemy.sql.selectable import LateralFromClause
+
+from durable.models.base import JsonText
+from durable.models.base import Timestamp as Timestamp
+from durable.sql.tables import receipts, settings
+
+Column = sa.ColumnElement[Any]
+if TYPE_CHECKING:  # SQLAlchemy 2.0 cannot evaluate these
+    Query = sa.Select[*tuple[Any, ...]]
+    Row = sa.Row[*tuple[Any, ...]]
+else:
+    Query, Row = sa.Select, sa.Row
+
+
+class Result(Protocol):
+    def all(self) -> Sequence[Any]: ...
+
+
+class Executor(Protocol):
+    """A Connection, or a pool that commits each statement by itself and gives plain tuples."""
+
+    def execute(self, statement: Any, parameters: Mapping[str, Any], /) -> Result: ...
+
+
+def inline(constant: str | int) -> Column:
+    """One of our own constants, written into the SQL so that a plan can use a partial index."""
+    if isinstance(constant, int):
+        return sa.literal_column(str(constant), sa.Integer)
+    return sa.literal_column(f"'{constant}'", sa.Text)
+
+
+ZERO, ONE = inline(0), inline(1)
+FIRST_ID = UUID(int=0)
+BEFORE_ANY_ID = sa.cast(inline(str(FIRST_ID)), sa.Uuid)
+_CLOCK_OFFSET = sa.select(settings.c.clock_offset).where(settings.c.id == ONE).scalar_subquery()
+
+NOW: sa.ColumnElement[datetime] = sa.func.statement_timestamp(type_=Timestamp) + _CLOCK_OFFSET
+"""The one clock: the database's, plus an offset that only tests set."""
+
+TRANSACTION_START = sa.func.transaction_timestamp(type_=Timestamp) + _CLOCK_OFFSET
+LEASE_NOW = sa.func.clock_timestamp(type_=Timestamp)
+
+_READ_CLOCK = sa.select(NOW)
+
+
+def now(conn: sa.Connection) -> datetime:
+    return conn.execute(_READ_CLOCK).scalar_one()
+
+
+def interval(seconds: Column) -> Column:
+    """Lengths travel as seconds, since an interval's days stretch with daylight saving."""
+    return sa.func.make_interval(*[ZERO] * 6, seconds, type_=sa.Interval)
+
+
+def seconds(length: timedelta | None) -> float | None:
+    return None if length is None else length.total_seconds()
+
+
+def parameter(name: str, kind: Any = sa.Text) -> sa.BindParameter[Any]:
+    """The prefix keeps it apart from the columns of an updated table."""
+    return sa.bindparam(f"p_{name}", type_=kind)
+
+
+def as_text(value: Column) -> Column:
+    return sa.cast(value, sa.Text)
+
+
+def as_json(text: Column) -> Column:
+    return sa.cast(text, JsonText)
+
+
+def batch(name: str = "batch", /, **columns: Any) -> sa.FromClause:
+    """Rows that arrive as one parameter, made by `packed`. A key left out is NULL."""
+    rows = sa.func.json_to_recordset(as_json(parameter(name)))
+    typed = [sa.column(column, kind) for column, kind in columns.items()]
+    return rows.table_valued(*typed).render_derived(name, with_types=True)
+
+
+def packed(rows: Sequence[Mapping[str, Any]], name: str = "batch") -> dict[str, Any]:
+    return {f"p_{name}": to_json(rows).decode()}
+
+
+def among(column: Column, name: str = "ids") -> sa.ColumnElement[bool]:
+    """`column` is one of the ids given by `packed_ids`."""
+    ids = sa.select(sa.cast(parameter(name), ARRAY(sa.Uuid))).scalar_subquery()
+    return column == sa.any_(sa.cast(ids, ARRAY(sa.Uuid)))
+
+
+def packed_ids(ids: Iterable[UUID], name: str = "ids") -> dict[str, Any]:
+    return {f"p_{name}": "{" + ",".join([each.hex for each in ids]) + "}"}
+
+
+def among_names(column: Column, name: str) -> sa.ColumnElement[bool]:
+    return column == sa.any_(parameter(name, ARRAY(sa.Text)))
+
+
+def skip_locked(query: Query) -> Query:
+    """FOR NO KEY UPDATE SKIP LOCKED: take the rows that are free, and never wait."""
+    return query.with_for_update(key_share=True, skip_locked=True)
+
+
+def lateral(query: Query, name: str | None = None) -> LateralFromClause:
+    """A lookup run once for each outer row. The OFFSET stops it being replanned as a join."""
+    return query.offset(ZERO).lateral(name)
+
+
+def looked_up(column: Column, key: Column) -> sa.ColumnElement[bool]:
+    """`lateral` for the table that a statement changes. Joined by `=`, one that was small when the
+    plan was made would be read whole, and each of its rows compared with the whole batch."""
+    return column == sa.any_(array([key]))
+
+
+def found(query: Query) -> sa.ColumnElement[bool]:
+    """EXISTS, as a lookup for each outer row."""
+    return query.offset(ZERO).exists()
+
+
+def materialized(query: Query, name: str) -> sa.CTE:
+    """A CTE that runs exactly once, as one that limits or locks must."""
+    return query.cte(name).prefix_with("MATERIALIZED")
+
+
+def unindexed(condition: Column) -> sa.ColumnElement[bool]:
+    """Hides a partial index's predicate. Stale statistics make such an index look empty, and
+    the planner would then scan all of it rather than look a row up by its key."""
+    return sa.cast(condition, sa.Integer) == ONE
+
+
+def is_taken(execution_id: Column, event_id: Column) -> sa.ColumnElement[bool]:
+    """A wait of that execution has already been given that event."""
+    r = receipts.c
+    taken = (r.execution_id == execution_id) & (r.event_id == event_id) & r.key.is_not(None)
+    return found(sa.select(ONE).where(taken).correlate_except(receipts))

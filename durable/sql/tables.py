@@ -1,0 +1,34 @@
+"""The models' tables, for Core statements."""
+
+from typing import cast
+
+import sqlalchemy as sa
+
+from durable import models
+from durable.models.base import Timestamp as Timestamp
+
+
+def _table(model: type[models.Base]) -> sa.Table:
+    return cast(sa.Table, model.__table__)
+
+
+bookmarks = _table(models.Bookmark)
+event_retentions = _table(models.EventRetention)
+event_terms = _table(models.EventTerm)
+events = _table(models.Event)
+executions = _table(models.Execution)
+firings = _table(models.Firing)
+leases = _table(models.LeaseRecord)
+queues = _table(models.Queue)
+receipts = _table(models.Receipt)
+retention_changes = _table(models.RetentionChange)
+schedules = _table(models.Schedule)
+settings = _table(models.Settings)
+starts = _table(models.Start)
+steps = _table(models.Step)
+subscriptions = _table(models.Subscription)
+tasks = _table(models.RegisteredTask)
+throttles = _table(models.Throttle)
+triggers = _table(models.Trigger)
+worker_retentions = _table(models.WorkerRetention)
+workers = _table(models.WorkerRecord)

@@ -1,0 +1,146 @@
+"""Running our statements inside a caller's Session or Connection."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import psycopg
+import sqlalchemy as sa
+from psycopg.pq import TransactionStatus
+from sqlalchemy.orm import Session, scoped_session
+
+from durable.errors import ConfigurationError, SchemaError
+from durable.models import SCHEMA, Execution
+from durable.models.settings import REVISION, VERSION_TABLE
+from durable.sql.contention import apply_settings
+from durable.sql.cursors import binary_cursor
+from durable.sql.expressions import inline
+from durable.sql.tables import settings
+
+SessionLike = Session | scoped_session[Any] | sa.Connection
+
+OWN = "durable_own"  # an execution option: the connection is ours, and is set up already
+_versions = sa.Table(VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.Text), schema=SCHEMA)
+# A Session that routes is asked where it would send this, so that it names the primary.
+_A_WRITE = {"mapper": sa.inspect(Execution), "clause": sa.update(Execution)}
+_STREAMING = ("stream_results", "yield_per")  # a server-side cursor takes only a plain SELECT
+# For each engine: the schemas found in order, and whether it connects through a pooler.
+_checked: WeakKeyDictionary[sa.Engine, dict[str, bool]] = WeakKeyDictionary()
+
+
+def connection_of(session: SessionLike) -> sa.Connection:
+    if isinstance(session, sa.Connection):
+        return session
+    if not isinstance(session, Session | scoped_session):
+        raise ConfigurationError(
+            f"session= takes a SQLAlchemy Session or Connection, not {type(session).__name__}"
+        )
+    try:
+        return session.connection(bind_arguments=dict(_A_WRITE))
+    except sa.exc.UnboundExecutionError:
+        return session.connection(bind_arguments={"bind": _only_bind(session)})
+
+
+def _only_bind(session: Session | scoped_session[Any]) -> sa.Engine | sa.Connection:
+    held = vars(session() if isinstance(session, scoped_session) else session)
+    binds = set(held.get("binds", held.get("_Session__binds", {})).values())  # private before 2.1
+    if len(binds) != 1:
+        raise ConfigurationError(
+            "this Session does not say which engine has durable's tables: "
+            "add `durable.models.Base: engine` to its binds="
+        )
+    return binds.pop()  # type: ignore[no-any-return]
+
+
+def require_psycopg(dialect: sa.Dialect) -> None:
+    if dialect.name != "postgresql":
+        raise ConfigurationError(f"durable needs PostgreSQL, and this database is {dialect.name}")
+    if dialect.driver != "psycopg" or dialect.is_async:
+        raise ConfigurationError(
+            f"durable needs the synchronous psycopg 3 driver, and this engine uses "
+            f"{dialect.driver}: create it with a URL that starts postgresql+psycopg://"
+        )
+
+
+def require_utf8(conn: sa.Connection) -> None:
+    encoding = conn.scalar(sa.select(sa.func.current_setting(inline("server_encoding"))))
+    if encoding != "UTF8":
+        raise ConfigurationError(
+            f"the database's encoding is {encoding}, and durable needs UTF8 to store any text: "
+            "use a database made with CREATE DATABASE ... ENCODING 'UTF8' TEMPLATE template0"
+        )
+
+
+def behind_pooler(raw: psycopg.Connection[Any], backend_pid: int | None) -> bool:
+    """PgBouncer and its kin hand the client a made-up process id."""
+    return raw.info.backend_pid != backend_pid
+
+
+@contextmanager
+def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Connection]:
+    """The caller's connection, fit for our statements, and afterwards as it was."""
+    conn = connection_of(session)
+    options = conn.get_execution_options()
+    if options.get(OWN):
+        yield conn
+        return
+    require_psycopg(conn.dialect)
+    lent: Any = conn.connection.dbapi_connection
+    raw = lent.connection  # psycopg's own, even if `lent` wraps it
+    theirs = options.get("schema_translate_map")
+    schema = schema or (theirs or {}).get(SCHEMA, SCHEMA)
+    with ExitStack() as undo:
+        if theirs or schema != SCHEMA:
+            # Replaced, not merged: a cached statement needs a map of the same shape each time.
+            conn.execution_options(schema_translate_map={SCHEMA: schema})
+            undo.callback(conn.execution_options, schema_translate_map=theirs)
+        if streaming := {name: options[name] for name in _STREAMING if options.get(name)}:
+            conn.execution_options(**dict.fromkeys(streaming))
+            undo.callback(conn.execution_options, **streaming)
+        if "cursor" not in vars(lent):
+            lent.cursor = partial(binary_cursor, raw)
+            undo.callback(delattr, lent, "cursor")
+        known = _checked.setdefault(conn.engine, {})
+        if known.get(schema, True):
+            undo.callback(setattr, raw, "prepare_threshold", raw.prepare_threshold)
+            raw.prepare_threshold = None
+        if raw.autocommit and raw.info.transaction_status == TransactionStatus.IDLE:
+            undo.enter_context(raw.transaction())  # or our locks would last one statement
+        if (encoding := raw.pgconn.parameter_status(b"client_encoding")) != b"UTF8":
+            apply_settings(conn, {"client_encoding": "UTF8"})
+            undo.callback(_restore_encoding, conn, raw, encoding.decode())
+        if schema not in known:
+            check_schema(conn, schema)
+            known[schema] = behind_pooler(raw, conn.scalar(sa.select(sa.func.pg_backend_pid())))
+        yield conn
+
+
+def _restore_encoding(conn: sa.Connection, raw: psycopg.Connection[Any], encoding: str) -> None:
+    if raw.info.transaction_status == TransactionStatus.INTRANS:  # or else the rollback does it
+        apply_settings(conn, {"client_encoding": encoding})
+
+
+def check_schema(conn: sa.Connection, schema: str) -> None:
+    """Refuse a schema that this release cannot use, without aborting the transaction."""
+    require_utf8(conn)
+    table = sa.func.format("%I.%I", sa.cast(schema, sa.Text), sa.cast(VERSION_TABLE, sa.Text))
+    command = "durable migrate" + (f" --schema {schema}" if schema != SCHEMA else "")
+    installed = conn.scalar(sa.select(sa.func.to_regclass(table).is_not(None)))
+    revision = conn.scalar(sa.select(_versions.c.version_num)) if installed else None
+    if revision is None:
+        raise SchemaError(
+            f'the database has no durable tables in schema "{schema}": '
+            f"run `{command}`, or call app.migrate()"
+        )
+    if revision < REVISION:
+        raise SchemaError(
+            f"the database's schema is at revision {revision}, and this release needs "
+            f"{REVISION}: run `{command}`, or call app.migrate()"
+        )
+    if conn.execute(sa.select(settings.c.oldest_supported)).scalar_one() > REVISION:
+        raise SchemaError(
+            f"the database's schema is at revision {revision}, which no longer suits a release "
+            f"built for {REVISION}: upgrade sqlalchemy-durable"
+        )

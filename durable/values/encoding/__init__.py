@@ -1,0 +1,1 @@
+"""How the codec turns a value into JSON, and back."""

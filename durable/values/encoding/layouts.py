@@ -1,0 +1,259 @@
+"""Taking apart and putting together dataclasses, models and named tuples, running none of their
+validators unless asked to."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator
+from types import MemberDescriptorType
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AliasChoices, AliasPath, BaseModel, RootModel
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined, SchemaValidator, core_schema
+
+from durable.values.encoding import hints
+from durable.values.encoding.shapes import Shape, shape_of
+from durable.values.encoding.tagged import TAG
+
+_MISSING = object()
+
+
+class Field(NamedTuple):
+    name: str
+    key: str  # in the stored JSON
+    inputs: tuple[tuple[Any, ...], ...]  # the paths at which validation looks for it
+    hint: Any
+    shape: Shape
+    default: Callable[[], Any] | None = None
+
+    def fitting(self, value: Any) -> Any:
+        """Validation, for a type that pydantic cannot describe."""
+        if not self.shape.fits(value):
+            raise ValueError(f"it is a {type(value).__qualname__}")
+        return value
+
+
+def _field(name: str, hint: Any, default: Callable[[], Any] | None = None) -> Field:
+    return Field(name, name, ((name,),), hint, shape_of(hint), default)
+
+
+def _pydantic_field(name: str, info: FieldInfo) -> Field:
+    hint: Any = Annotated[info.annotation, *info.metadata] if info.metadata else info.annotation
+    alias = info.validation_alias or info.alias or name
+    choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+    inputs = tuple(tuple(c.path) if isinstance(c, AliasPath) else (c,) for c in choices)
+    return Field(name, info.serialization_alias or info.alias or name, inputs, hint, shape_of(hint))
+
+
+def _dataclass_field(field: dataclasses.Field[Any], hint: Any) -> Field:
+    if isinstance(info := field.default, FieldInfo):
+        hint = Annotated[hint, *info.metadata] if info.metadata else hint
+        default = functools.partial(info.get_default, call_default_factory=True)
+        return _field(field.name, hint, None if info.is_required() else default)
+    if field.default is not dataclasses.MISSING:
+        return _field(field.name, hint, lambda: field.default)
+    factory = field.default_factory
+    return _field(field.name, hint, None if factory is dataclasses.MISSING else factory)
+
+
+def attributes(instance: Any) -> dict[str, Any]:
+    """What it holds in its `__dict__` and its slots, without what it merely caches."""
+    cls: Any = type(instance)
+    slots, cached = _slots_and_caches(cls)
+    held = object.__getattribute__(instance, "__dict__") if cls.__dictoffset__ else {}
+    found = {name: part for name, part in held.items() if name not in cached}
+    for name, slot in slots.items():
+        try:
+            found[name] = slot.__get__(instance)
+        except AttributeError:
+            continue
+    return found
+
+
+def assign(instance: Any, parts: dict[str, Any]) -> None:
+    """The reverse of `attributes`. It passes by `frozen`, properties and `__setattr__`."""
+    cls: Any = type(instance)
+    slots, _ = _slots_and_caches(cls)
+    if not slots and cls.__dictoffset__:
+        object.__getattribute__(instance, "__dict__").update(parts)
+        return
+    for name, part in parts.items():
+        if name in slots:
+            slots[name].__set__(instance, part)
+        elif cls.__dictoffset__:
+            object.__getattribute__(instance, "__dict__")[name] = part
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_and_caches(cls: type) -> tuple[dict[str, Any], set[str]]:
+    members = {name: part for base in reversed(cls.__mro__) for name, part in vars(base).items()}
+    slots = {
+        name: part
+        for name, part in members.items()
+        if isinstance(part, MemberDescriptorType) and not name.startswith("__")
+    }
+    cached = {name for name, part in members.items() if type(part).__name__ == "cached_property"}
+    return slots, cached | {"__orig_class__"}
+
+
+class Layout:
+    def __init__(self, cls: Any, arguments: tuple[Any, ...]) -> None:
+        self.cls = cls
+        self.is_model = BaseModel in cls.__mro__
+        self.is_root = RootModel in cls.__mro__
+        self.is_tuple = issubclass(cls, tuple)
+        self.validates_itself = self.is_model or "__pydantic_validator__" in vars(cls)
+        self.takes_extras = self.is_model and cls.model_config.get("extra") == "allow"
+        fields = list(self._fields(arguments))
+        if len({TAG, *(field.key for field in fields)}) <= len(fields):
+            fields = [field._replace(key=field.name) for field in fields]
+        self.fields = {field.name: field for field in fields}
+        self._order = [*self.fields]
+        self.by_key = {path[0]: f for f in fields for path in f.inputs if len(path) == 1}
+        self.by_key |= self.fields | {field.key: field for field in fields}
+        self._validators: dict[tuple[frozenset[str], ...], SchemaValidator] = {}
+
+    def _fields(self, arguments: tuple[Any, ...]) -> Iterator[Field]:
+        cls = self.cls
+        if self.is_model:
+            if not cls.__pydantic_complete__:
+                cls.model_rebuild(raise_errors=False)
+            yield from (_pydantic_field(name, info) for name, info in cls.model_fields.items())
+            return
+        known = hints.of_class(cls, arguments)
+        if self.is_tuple:
+            defaults = getattr(cls, "_field_defaults", {})
+            for name in cls._fields:
+                default = functools.partial(defaults.get, name) if name in defaults else None
+                yield _field(name, known.get(name, Any), default)
+            return
+        for field in dataclasses.fields(cls):
+            if self.validates_itself and not arguments:
+                yield _pydantic_field(field.name, cls.__pydantic_fields__[field.name])
+            else:
+                yield _dataclass_field(field, known.get(field.name, Any))
+
+    def take_apart(self, instance: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its fields by name, and its other attributes."""
+        others = attributes(instance)
+        if self.is_tuple:
+            return dict(zip(self.fields, instance, strict=True)), others
+        if self.is_model:
+            others |= getattr(instance, "__pydantic_private__", None) or {}
+        fields = {}
+        for name in self.fields:
+            part = others.pop(name, _MISSING)
+            if part is _MISSING and not self.is_model:
+                part = getattr(instance, name, _MISSING)  # a default, or behind a descriptor
+            if part is not _MISSING:
+                fields[name] = part
+        return fields, others
+
+    def build(
+        self,
+        fields: dict[str, Any],
+        others: dict[str, Any],
+        extras: dict[str, Any] | None = None,
+        unset: Collection[str] = (),
+    ) -> Any:
+        cls = self.cls
+        if self.is_tuple:
+            instance = tuple.__new__(cls, [fields[name] for name in self.fields])
+            assign(instance, others)
+            return instance
+        instance = cls.__new__(cls) if issubclass(cls, Exception) else object.__new__(cls)
+        if self.is_model:
+            private = self._private(others)
+            others = {name: part for name, part in others.items() if name not in (private or ())}
+            put = functools.partial(object.__setattr__, instance)
+            put("__pydantic_fields_set__", {*fields, *(extras or ())}.difference(unset))
+            if not self.is_root:
+                put("__pydantic_extra__", (extras or {}) if self.takes_extras else None)
+            if not self.is_root or private is not None:
+                put("__pydantic_private__", private)
+        if [*fields] != self._order:
+            fields = {name: fields[name] for name in self._order if name in fields}
+        assign(instance, fields | others)
+        return instance
+
+    def _private(self, others: dict[str, Any]) -> dict[str, Any] | None:
+        if not self.cls.__pydantic_post_init__:
+            return None
+        private = {}
+        for name, declared in self.cls.__private_attributes__.items():
+            if name in others:
+                private[name] = others[name]
+            elif declared.default_factory is not None:
+                private[name] = declared.default_factory()
+            elif (default := declared.get_default()) is not PydanticUndefined:
+                private[name] = default
+        return private
+
+    def validate(
+        self, fields: dict[str, Any], names: Collection[str], *, strict: bool | None = None
+    ) -> dict[str, Any]:
+        """Validate only the named fields, giving those that are absent their defaults."""
+        key = frozenset(names), frozenset(fields)
+        if (validator := self._validators.get(key)) is None:
+            validator = self._validators[key] = self._validator(*key)
+        valid: dict[str, Any] = validator.validate_python(fields, strict=strict)[0]
+        return valid
+
+    def _validator(self, names: frozenset[str], given: frozenset[str]) -> SchemaValidator:
+        definitions: dict[str, Any] = {}
+        own, config = _own_schemas(self.cls, definitions) if self.validates_itself else ({}, None)
+        schemas = {}
+        for name, field in self.fields.items():
+            schema: Any = core_schema.any_schema()
+            if name in names and name in own:
+                schema = own[name]
+            elif name in names:
+                if adapter := hints.adapter_for(field.hint):
+                    schema = _without_definitions(adapter.core_schema, definitions)
+                else:
+                    schema = core_schema.no_info_plain_validator_function(field.fitting)
+                if field.default:
+                    schema = core_schema.with_default_schema(schema, default_factory=field.default)
+            elif name not in given:
+                continue
+            # The others pass through, so that a validator finds them in `info.data`.
+            schemas[name] = core_schema.model_field(schema)
+        whole = core_schema.model_fields_schema(schemas, extra_behavior="ignore")
+        return SchemaValidator(
+            core_schema.definitions_schema(whole, [*definitions.values()]), config
+        )
+
+
+def _without_definitions(schema: Any, definitions: dict[str, Any]) -> Any:
+    schema = dict(schema)
+    if schema["type"] == "definitions":
+        definitions |= {definition["ref"]: definition for definition in schema["definitions"]}
+        return schema["schema"]
+    return schema
+
+
+def _own_schemas(cls: type, definitions: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The schema of each field of a pydantic class, which includes its `@field_validator`s."""
+    if (adapter := hints.adapter_for(cls)) is None:
+        return {}, None
+    schema, config = _without_definitions(adapter.core_schema, definitions), None
+    while schema and schema["type"] not in ("model-fields", "dataclass-args"):
+        config = schema.get("config", config)
+        if schema.get("root_model"):
+            return {"root": schema["schema"]}, config
+        schema = definitions.get(schema.get("schema_ref")) or schema.get("schema")
+    fields = schema["fields"] if schema else {}
+    named = fields.items() if isinstance(fields, dict) else [(f["name"], f) for f in fields]
+    return {name: field["schema"] for name, field in named}, config
+
+
+_generic_layout = hints.cached_by_annotation(lambda alias: Layout(alias.__origin__, alias.__args__))
+_layout = functools.lru_cache(maxsize=1024)(lambda cls: Layout(cls, ()))
+
+
+def layout_of(cls: type, shape: Shape | None = None) -> Layout:
+    """`shape` may give the arguments of a generic class."""
+    for option in shape.classes if shape else ():
+        if option.cls is cls and option.arguments:
+            return _generic_layout(option.bare)
+    return _layout(cls)

@@ -1,0 +1,82 @@
+"""Most of the Django tests are in django_site, a project that runs in a process of its own."""
+
+import json
+import uuid
+from contextlib import closing
+from textwrap import dedent
+
+import psycopg
+import pytest
+
+from durable import Durable
+from tests.support.projects import ROOT, libpq_variables, python, run_pytest
+
+SITE = ROOT / "tests/integrations/django_site"
+POSTGRES = {"ENGINE": "django.db.backends.postgresql"}
+
+
+@pytest.fixture
+def manage(empty_url):
+    def manage(*arguments, **settings):
+        variables = libpq_variables(empty_url) | {"SITE_SETTINGS": json.dumps(settings)}
+        command = ("-m", "django", *arguments, "--settings=settings")
+        return python(*command, cwd=SITE, **variables)
+
+    return manage
+
+
+@pytest.mark.timeout(300)  # it is a whole suite
+def test_the_sites_own_tests_pass_and_its_test_database_is_dropped(empty_url):
+    output = run_pytest("--tb=short", cwd=SITE, **libpq_variables(empty_url))
+
+    assert " passed" in output
+    with psycopg.connect(empty_url) as conn:
+        left = "SELECT FROM pg_database WHERE datname = 'test_' || current_database()"
+        assert conn.execute(left).fetchall() == []
+
+
+def test_manage_py_migrates_and_runs_tasks_of_modules_that_it_never_imported(manage, empty_url):
+    script = """
+        from django.core.management import call_command
+        from notes import mail, tasks
+
+        call_command("migrate", run_syncdb=True)
+        mail.send.enqueue("ada")
+        tasks.add.enqueue(1, 2)
+    """
+    assert "Applied durable's revisions 0001" in manage("shell", "-c", dedent(script))
+    manage("durable", "worker", "--drain")
+
+    with closing(Durable(empty_url, schema="jobs")) as app:
+        assert [each.result for each in app.list_executions()] == [[3], "sent to ada"]
+
+
+def test_another_alias_its_options_and_its_role_are_used(manage, empty_url):
+    role, name = f"role_{uuid.uuid4().hex}", libpq_variables(empty_url)["PGDATABASE"]
+    with psycopg.connect(empty_url, autocommit=True) as admin:
+        admin.execute(f"CREATE ROLE {role}")
+        admin.execute(f"GRANT CREATE ON DATABASE {name} TO {role}")
+    options = {"assume_role": role, "server_side_binding": True, "isolation_level": 3}
+    databases = {
+        "default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
+        "work": POSTGRES | {"NAME": name, "OPTIONS": options, "AUTOCOMMIT": False},
+    }
+    script = """
+        from django.db import transaction
+        from durable import Worker
+        from durable.integrations.django import app
+
+        app.migrate()
+        handle = app.invoke(app.task(name="t")(lambda ctx: ctx.transaction("s", lambda _: 42)))
+        transaction.commit("work")
+        Worker(app).drain()
+        print(handle.result(timeout=0), [step.key for step in app.get_execution(handle).steps])
+    """
+    output = manage(
+        "shell", "-c", dedent(script), DATABASES=databases, DURABLE={"database": "work"}
+    )
+
+    assert output.endswith("42 ['s']\n")
+    with psycopg.connect(empty_url) as conn:
+        owners = "SELECT DISTINCT tableowner FROM pg_tables WHERE schemaname = 'durable'"
+        assert conn.execute(owners).fetchall() == [(role,)]

@@ -1,0 +1,3 @@
+from tests.support.readers import scene
+
+__all__ = ["scene"]

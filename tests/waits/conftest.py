@@ -1,3 +1,0 @@
-from tests.waits.readers import scene
-
-__all__ = ["scene"]
