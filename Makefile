@@ -17,8 +17,8 @@ demo: ## Kill a worker half-way through some orders and watch another finish the
 test: dev-venv ## Run the tests
 	@scripts/postgres $(VENV)
 	@scripts/test-tools
-	@$(VENV)/bin/python -m compileall -q durable tests/chaos tests/faults tests/support
-	$(VENV)/bin/pytest -n $(JOBS) $(ARGS)
+	@# Many tests start a process, which would otherwise compile all that it imports.
+	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest -n $(JOBS) $(ARGS)
 
 lint: dev-venv ## Check style, types and layers
 	$(VENV)/bin/ruff check .

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from hypothesis import settings
 
 from durable import Durable, Worker
+from durable.db.compiled import STATEMENT_CACHE
 from durable.db.urls import parse_url
 from durable.local import LocalPostgres
 from durable.services import clock as database_clock
@@ -82,7 +83,9 @@ def empty_url(postgres):
 @pytest.fixture
 def engine(url):
     """A host's engine, apart from the app's."""
-    engine = sa.create_engine(parse_url(url), max_overflow=30)
+    engine = sa.create_engine(
+        parse_url(url), max_overflow=30, execution_options={"compiled_cache": STATEMENT_CACHE}
+    )
     yield engine
     engine.dispose()
 

@@ -1,4 +1,4 @@
-"""A prebuilt Core statement, compiled once to run straight on the driver."""
+"""Compiling each of our Core statements once in a process."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from sqlalchemy.util import LRUCache
 
 from durable.db.liveness import Raw
 from durable.models import SCHEMA
@@ -14,13 +15,30 @@ from durable.sql.cursors import RawCursor
 _DIALECT = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
+class _StatementCache(LRUCache[Any, Any]):
+    """For all of our engines, whose dialects are alike. Compiling is most of a worker's start."""
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return super().get(_without_dialect(key), default)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(_without_dialect(key), value)
+
+
+def _without_dialect(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([part for part in key if not isinstance(part, sa.Dialect)])
+
+
+STATEMENT_CACHE = _StatementCache(1000)
+
+
 class Rows(list[Any]):
     def all(self) -> "Rows":
         return self
 
 
 class Compiled:
-    """It skips SQLAlchemy's type conversions, so it suits only what psycopg adapts by itself."""
+    """A statement that runs straight on the driver, so it suits only what psycopg adapts itself."""
 
     def __init__(self, statement: sa.ClauseElement, schema: str) -> None:
         compiled: Any = statement.compile(

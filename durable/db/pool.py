@@ -14,7 +14,7 @@ from weakref import WeakSet
 import psycopg
 import sqlalchemy as sa
 
-from durable.db.compiled import Rows, compiled
+from durable.db.compiled import STATEMENT_CACHE, Rows, compiled
 from durable.db.liveness import Raw, ReplyTimeout, is_readable
 from durable.errors import DatabaseUnavailable
 from durable.models import SCHEMA
@@ -134,7 +134,7 @@ class Pool:
         self._settings = _FORMATS | timeouts.settings()
         if hot:
             self._settings |= INDEX_PLANS | {"plan_cache_mode": "force_generic_plan"}
-        options: dict[str, Any] = {OWN: True, PATIENCE: 30.0}
+        options: dict[str, Any] = {OWN: True, PATIENCE: 30.0, "compiled_cache": STATEMENT_CACHE}
         if schema != SCHEMA:
             options["schema_translate_map"] = {SCHEMA: schema}
         self.engine = look_after(

@@ -15,6 +15,7 @@ from durable.services.events.emit import insert_events, new_event
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.runs.claim import claim
 from durable.services.runs.settle import settle
+from durable.services.steps.save import StoredStep
 from durable.services.steps.wait import Undecided, Wait, evaluate_waits
 from durable.values.encoding import tagged
 from durable.values.matching import pattern
@@ -110,7 +111,7 @@ class Reader:
     def evaluate(self):
         with self._scene.transaction() as conn:
             [answer] = evaluate_waits(conn, [self.wait()])
-        if not isinstance(answer, Verdict):
+        if isinstance(answer, StoredStep):
             self.taken.append(tagged.loads(answer.result))
         return answer
 
