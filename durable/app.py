@@ -59,11 +59,18 @@ class BatchTaskDecorator(Protocol):
 
 
 class Durable(Caller):
-    """An app's tasks, and its way to the database. It connects on first use.
+    """Your app's tasks, and its way to the database. It connects on first use.
 
-    `source` is an Engine, a URL, a function that gives either, or None for DURABLE_DATABASE_URL.
-    A call that takes `session=` joins that transaction; without it, the call commits by itself.
-    `dead_letter` is for tasks that name none; give a name if it is a task of this app.
+    - `source` is an Engine, a URL, a function that gives either, or None to read
+      DURABLE_DATABASE_URL.
+    - `schema` is the PostgreSQL schema that holds durable's tables.
+    - `event_retention` is how long events are kept. None keeps them for ever.
+    - `dead_letter` is the dead letter of each task that names none. Give its name if it is a task
+      of this app.
+
+    A call that takes `session=` (a Session, scoped session or Connection) joins that transaction.
+    Without it, the call commits by itself, unless it is made inside `ctx.transaction` or Django's
+    `atomic()`, which it joins.
     """
 
     def __init__(
@@ -89,7 +96,25 @@ class Durable(Caller):
     @overload
     def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
     def task(self, handler: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
-        """Declare a handler, as `@app.task` or `@app.task(...)`."""
+        """Declare a handler, as `@app.task` or `@app.task(...)`.
+
+        The handler takes `(ctx)` or `(ctx, payload)`. A bad option raises a ValueError at once.
+
+        - `name`: the task's name. By default, the function's.
+        - `queue`: where its executions go. By default, "default".
+        - `retry`: a `Retry`, for the handler and for its steps.
+        - `timeout`: how long one run may take. Sleeps and waits do not count.
+        - `dead_letter`: a task to invoke with the payload when an execution fails for good.
+        - `remove_on_complete`, `remove_on_fail`: how long ended executions are kept. By default,
+          for ever.
+        - `cron`: a cron line. `catch_up` says which missed ticks run: "latest", "all" or "none".
+        - `window`: the time of day when it may run, such as `("22:00", "06:00")`.
+        - `timezone`: the zone of `cron` and `window`. By default, "UTC".
+        - `on_event`: start an execution for each event of this name that has the fields in `match`.
+        - `concurrency`, `group_concurrency`: how many may run at once, in all and for each `group`.
+        - `rate_limit`: how many may start in a period, such as `(100, "1m")`.
+        - `strict_replay`: False lets steps come in any order, so a renamed step runs again.
+        """
         if handler is None:
             return lambda handler: self._add(declare(handler, options))
         return self._add(declare(handler, options))
@@ -97,7 +122,12 @@ class Durable(Caller):
     def batch_task(
         self, *, size: int = 100, wait: Duration = "1s", **options: Unpack[CommonOptions]
     ) -> BatchTaskDecorator:
-        """Declare a handler of up to `size` payloads, gathered for up to `wait`."""
+        """Declare a handler of up to `size` payloads, gathered for up to `wait`.
+
+        It takes `(ctx, payloads)`, and returns None, or a list with a result or an exception for
+        each payload. Of the options of `task`, it takes `name`, `queue`, `retry`, `timeout`,
+        `dead_letter`, `remove_on_complete`, `remove_on_fail`, `window` and `timezone`.
+        """
         batching = Batching(names.whole_number(size, "size"), duration(wait, "wait"))
         return lambda handler: self._add(declare(handler, cast(TaskOptions, options), batching))
 
@@ -140,7 +170,21 @@ class Durable(Caller):
         session: SessionLike | None = None,
         **options: Unpack[InvokeOptions],
     ) -> Handle[Any]:
-        """Start an execution."""
+        """Start an execution of a task, given as itself or by name, and return its handle.
+
+        With no payload, the handler's default applies. A payload that does not fit the handler's
+        annotation, or cannot be stored, raises InvalidValue.
+
+        - `queue`: another queue than the task's.
+        - `priority`: a larger one runs first. By default, 0.
+        - `delay` or `run_at`: start no sooner than this.
+        - `dedupe_key`: while an execution of the task holds this key, return that one's handle.
+        - `supersede`: replace the holder of `dedupe_key` instead.
+        - `throttle`: start at most one in this period for each `dedupe_key`.
+        - `debounce`: start once calls with this `dedupe_key` have paused for this long.
+        - `group`: what the task's `group_concurrency` counts it under.
+        - `meta`: fields to search by, such as `{"order": 7}`. Children inherit them.
+        """
         return self.invoke_as(task, [payload], session, options)[0]
 
     @overload
@@ -169,7 +213,10 @@ class Durable(Caller):
         session: SessionLike | None = None,
         **options: Unpack[InvokeOptions],
     ) -> list[Handle[Any]]:
-        """Start one execution for each payload or `Invocation`, in one commit."""
+        """Start one execution for each payload, in one commit, and return their handles in order.
+
+        It takes the options of `invoke`. Wrap a payload in `Invocation` to give it its own.
+        """
         return self.invoke_as(task, payloads, session, options)
 
     @overload
@@ -179,7 +226,11 @@ class Durable(Caller):
         self, execution: ExecutionRef, *, timeout: Duration | None = ...
     ) -> Any: ...
     def wait_for_result(self, execution: ExecutionRef, *, timeout: Duration | None = None) -> Any:
-        """Block until the end. Raises ExecutionFailed, ExecutionCancelled or WaitTimeout."""
+        """Block until the execution ends, and return its result.
+
+        Raises ExecutionFailed, ExecutionCancelled, WaitTimeout or ExecutionNotFound. In a handler,
+        use `ctx.wait_for_result`.
+        """
         return handle.wait_for_result(self, execution, timeout)
 
     def cancel(
@@ -189,7 +240,11 @@ class Durable(Caller):
         reason: str | None = None,
         session: SessionLike | None = None,
     ) -> bool:
-        """Cancel an execution and its linked tree. True if this call cancelled it."""
+        """Cancel an execution and its linked children. Their compensations then run.
+
+        Returns False if it had already ended or been told to stop. Raises ExecutionNotFound, or
+        ExecutionBusy if another transaction holds its row for too long.
+        """
         cancel = partial(services.cancel, execution=execution, reason=reason)
         return self._write("app.cancel", names.execution_id(execution), session, cancel)
 
@@ -203,7 +258,11 @@ class Durable(Caller):
         meta: Mapping[str, Any] | None = None,
         session: SessionLike | None = None,
     ) -> UUID:
-        """Publish an event, to everyone or `to` one execution. Returns its id."""
+        """Publish an event, to everyone or `to` one execution, and return its id.
+
+        A second event with the same name, recipient and `dedupe_key` is not stored. Raises
+        ExecutionNotFound or ExecutionEnded if the recipient could never read it.
+        """
         event = new_event(name, payload, to, dedupe_key, meta) | origin(self)
 
         def send() -> str:
@@ -224,13 +283,19 @@ class Durable(Caller):
         from_step: str | None = None,
         session: SessionLike | None = None,
     ) -> None:
-        """Rerun a failed or cancelled execution, keeping its finished steps."""
+        """Rerun a failed or cancelled execution, keeping its finished steps.
+
+        `from_step` also forgets that step and all later ones. A blocked execution is tried again at
+        once, and if it has diverged, its new steps may run. Raises NotRetryable if the retry would
+        repeat an effect or lose one.
+        """
         retry = partial(services.retry, execution=execution, from_step=from_step)
         self._write("app.retry", names.execution_id(execution), session, retry)
 
     def get_execution(
         self, execution: ExecutionRef, *, session: SessionLike | None = None
     ) -> Execution:
+        """The execution as it is now, with its `steps`. Raises ExecutionNotFound."""
         with self._connection(session) as conn:
             return services.get_execution(conn, execution)
 
@@ -242,7 +307,15 @@ class Durable(Caller):
         session: SessionLike | None = None,
         **filters: Unpack[Filters],
     ) -> list[Execution]:
-        """A page of executions, newest first. For the next page, pass the last one as `after`."""
+        """A page of executions, newest first. For the next page, pass the last one as `after`.
+
+        - `status`, `task`, `queue`, `parent`, `dedupe_key`: with that value. `status` may be a
+          list.
+        - `meta`: with these fields. `fields` takes them as text, so "7" also finds 7.
+        - `search`: by an id, a dedupe key, a value in `meta`, or `key=value`.
+        - `since`, `until`: created in that range.
+        - `blocked`: blocked, or with False, not blocked.
+        """
         with self._connection(session) as conn:
             return services.list_executions(conn, limit=limit, after=after, **filters)
 
@@ -262,7 +335,10 @@ class Durable(Caller):
         catch_up: CatchUp = "latest",
         session: SessionLike | None = None,
     ) -> None:
-        """Create or replace the schedule of this name."""
+        """Create or replace the schedule of this name, which invokes `task` at each tick of `cron`.
+
+        `catch_up` says which missed ticks run: "latest", "all" or "none".
+        """
 
         def define(conn: sa.Connection) -> None:
             services.schedule(
@@ -278,23 +354,29 @@ class Durable(Caller):
         self._write("app.schedule", name, session, define)
 
     def unschedule(self, name: str, *, session: SessionLike | None = None) -> bool:
-        """Remove a schedule, and cancel its executions that have not started."""
+        """Remove a schedule, and cancel its executions that have not started. False if unknown."""
         return self._write("app.unschedule", name, session, partial(services.unschedule, name=name))
 
     def pause_queue(self, name: str, *, session: SessionLike | None = None) -> None:
+        """Stop workers taking from a queue. What is running goes on until it ends or waits."""
         self._write("app.pause_queue", name, session, partial(services.pause_queue, name=name))
 
     def resume_queue(self, name: str, *, session: SessionLike | None = None) -> None:
+        """Let workers take from a paused queue again."""
         self._write("app.resume_queue", name, session, partial(services.resume_queue, name=name))
 
     def drop_queue(
         self, name: str, *, force: bool = False, session: SessionLike | None = None
     ) -> int:
-        """Remove a queue's executions, and return how many. `force` cancels open ones."""
+        """Remove a queue's executions, and return how many.
+
+        Raises QueueNotEmpty if any is open, unless `force` is given, which cancels them.
+        """
         drop = partial(drop_in_batches, lambda: self._writing(session), name, force)
         return self._once("app.drop_queue", name, session, drop)
 
     def queue_stats(self, *, session: SessionLike | None = None) -> dict[str | None, QueueStats]:
+        """The counts of each queue's open executions, by the queue's name."""
         with self._connection(session) as conn:
             return services.queue_stats(conn)
 
@@ -307,7 +389,10 @@ class Durable(Caller):
         return Check(self, [] if task is None else [task_name(task)], sample).run()
 
     def lease(self, name: str, *, ttl: Duration = "30s") -> Lease:
-        """For a `with` block, which raises LeaseHeld if another holds this name."""
+        """A lock across machines, for a `with` block, which raises LeaseHeld if another has it.
+
+        It is renewed in the background. If its holder dies, it is free again after `ttl`.
+        """
         if names.name(name, "a lease's name").startswith(RESERVED_PREFIX):
             raise ConfigurationError(f'lease names that start "{RESERVED_PREFIX}" are reserved')
         return Lease(self.database.pool, name, positive_duration(ttl, "ttl"))

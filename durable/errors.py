@@ -44,7 +44,11 @@ class InvalidDuration(Misuse, InvalidValue):
 
 
 class UsageError(Misuse, RuntimeError):
-    """A call that cannot work where it was made. It blocks the execution that made it."""
+    """A call that cannot work where it was made.
+
+    In a handler it cannot be caught. It blocks the execution, or fails one that has stored no step
+    and is no compensation.
+    """
 
 
 CODE_FAULTS = (Misuse, InvalidValue, ConfigurationError)
@@ -81,7 +85,10 @@ def blank_error(cls: Any, /, *args: Any, **_: Any) -> Any:
 
 
 class StepFailed(DurableError):
-    """A step has used up its attempts."""
+    """A step has used up its attempts.
+
+    It has the step's `key`, and the last failure's `error`, `error_type` and `traceback` as text.
+    """
 
     def __init__(self, key: str, error: str, error_type: str, traceback: str) -> None:
         super().__init__(key, error, error_type, traceback)
@@ -95,7 +102,7 @@ class StepFailed(DurableError):
 
 
 class ExecutionFailed(DurableError):
-    """The awaited execution failed."""
+    """The awaited execution failed. It has that one's `execution_id` and `error`."""
 
     def __init__(self, execution_id: UUID, error: str) -> None:
         super().__init__(execution_id, error)
@@ -107,7 +114,7 @@ class ExecutionFailed(DurableError):
 
 
 class ExecutionCancelled(DurableError):
-    """The awaited execution was cancelled."""
+    """The awaited execution was cancelled. It has that one's `execution_id` and `reason`."""
 
     def __init__(self, execution_id: UUID, reason: str) -> None:
         super().__init__(execution_id, reason)
@@ -119,7 +126,7 @@ class ExecutionCancelled(DurableError):
 
 
 class ExecutionNotFound(DurableError, LookupError):
-    """No stored execution has this id."""
+    """No stored execution has this id: it is wrong, not yet committed, or removed."""
 
     def __init__(self, execution_id: UUID) -> None:
         super().__init__(execution_id)
@@ -149,7 +156,7 @@ class ExecutionBusy(DurableError):
 
 
 class NotRetryable(DurableError):
-    """`retry` cannot rerun this execution."""
+    """`retry` refused, and changed nothing. The message says why, and what to do instead."""
 
 
 class QueueNotFound(DurableError, LookupError):

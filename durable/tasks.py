@@ -33,7 +33,11 @@ OMITTED: Any = _Omitted()
 
 @dataclass(frozen=True)
 class Retry:
-    """How often to try in all, and how long to back off in between."""
+    """A retry policy, for `@app.task(retry=)` or `ctx.step(retry=)`.
+
+    `attempts` counts every try, the first included. The pause starts at `delay` and is multiplied
+    by `factor` after each failure, up to `max_delay`. Jitter takes off up to a quarter.
+    """
 
     attempts: int = 3
     delay: Duration = "5s"
@@ -119,7 +123,10 @@ NO_LIMITS = Limits()
 
 @dataclass(frozen=True, eq=False)
 class Task(Generic[P, R]):
-    """A declared handler that takes a payload `P` and returns an `R`."""
+    """What `@app.task` returns: a handler that takes a payload `P` and returns an `R`.
+
+    Pass it to `invoke`. `name` and `queue` are as declared, and `handler` is your function.
+    """
 
     name: str
     handler: Callable[..., Any] = field(repr=False)
@@ -148,6 +155,7 @@ class Task(Generic[P, R]):
         return parameter is None or parameter.default is not parameter.empty
 
     def store_payload(self, payload: Any) -> str | None:
+        """The payload as validated JSON, or None if it is omitted. Raises InvalidValue."""
         if payload is OMITTED:
             if self.payload_is_optional:
                 return None

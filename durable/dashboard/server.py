@@ -35,7 +35,10 @@ def serve(
 def listen(
     app: Durable, host: str = HOST, port: int = PORT, token: str | None = None
 ) -> Iterator[str]:
-    """Serve in the background for a `with` block, which is given the URL."""
+    """Serve the dashboard in the background for a `with` block, which is given the URL.
+
+    Beyond loopback it needs a `token`. Port 0 picks a free one.
+    """
     host = host.strip().strip("[]")
     if token is not None:
         site = create_dashboard(app, token=token)

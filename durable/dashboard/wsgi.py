@@ -38,7 +38,14 @@ _ANSWERS: dict[type[errors.DurableError], type[HTTPException]] = {
 def create_dashboard(
     app: Durable, authorize: Authorize | None = None, token: str | None = None
 ) -> WSGIApplication:
-    """A WSGI app, which may be mounted under a prefix. Given both guards, both must pass."""
+    """The dashboard as a WSGI app, which may be mounted under a prefix.
+
+    Give it at least one guard, or it raises ConfigurationError. Given both, a request must pass
+    both.
+
+    - `authorize` is given each request, and returns a bool, or a response to send instead.
+    - `token` is a secret of at least 16 characters, sent as a password or as a bearer token.
+    """
     checks: list[Guard] = []
     if token is not None:
         checks.append(guards.token_guard(token))

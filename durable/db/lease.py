@@ -32,7 +32,10 @@ def timeouts_for(ttl: timedelta) -> Timeouts:
 
 
 class Lease:
-    """As a context manager, it is acquired, kept alive in the background, and released."""
+    """A named lock that expires unless it is renewed. Get one from `app.lease`.
+
+    A `with` block acquires it, renews it in the background, and releases it.
+    """
 
     def __init__(self, pool: Pool, name: str, ttl: timedelta) -> None:
         self.name, self.ttl = name, ttl
@@ -55,11 +58,12 @@ class Lease:
 
     @property
     def is_proved(self) -> bool:
-        """By our own clock, the last successful renewal still covers this moment."""
+        """Whether the last renewal still covers this moment, by this process's clock."""
         return time.monotonic() < self._proved_until and not self._closing.is_set()
 
     @property
     def renew_every(self) -> float:
+        """The seconds between renewals in the background: a quarter of `ttl`."""
         return self.ttl.total_seconds() / 4
 
     def __enter__(self) -> Self:
@@ -82,7 +86,7 @@ class Lease:
             self._entered.release()
 
     def acquire(self) -> None:
-        """Raises LeaseHeld if another holds it."""
+        """Take the lease, without renewing it in the background. Raises LeaseHeld."""
         self._closing.clear()
         # No term is running out yet, so even a short lease can wait for its first connection.
         timeouts = self._timeouts._replace(connect=_LONGEST.connect)
@@ -110,6 +114,7 @@ class Lease:
         self._closing.set()
 
     def release(self) -> None:
+        """Give the lease up. If the database cannot be reached, it expires by itself."""
         self.abort()
         if self._heartbeat:
             self._heartbeat.join()

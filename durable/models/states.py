@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 
 class Status(StrEnum):
+    """Where an execution is. It is open while pending, running or waiting, and has ended after."""
+
     PENDING = "pending"
     RUNNING = "running"
     WAITING = "waiting"

@@ -24,7 +24,10 @@ _PAGE = 1000
 
 @dataclass(frozen=True)
 class Problem:
-    """The open executions of one task that would be blocked or stranded for one cause."""
+    """The open executions of one task that would be blocked or stranded for one cause.
+
+    `count` says how many there are, `example` is the id of one, and `reason` explains that one.
+    """
 
     task: str
     cause: str

@@ -37,6 +37,7 @@ def pause_queue(session: SessionLike, name: str) -> None:
 
 
 def resume_queue(session: SessionLike, name: str) -> None:
+    """Let workers take from a paused queue again."""
     _set_paused(session, name, False)
 
 

@@ -79,6 +79,8 @@ class _Factory(SQLAlchemyModelFactory):
 
 
 class QueueFactory(_Factory):
+    """A queue's row."""
+
     class Meta:
         model = models.Queue
 
@@ -87,6 +89,8 @@ class QueueFactory(_Factory):
 
 
 class RegisteredTaskFactory(_Factory):
+    """A task as a worker would have registered it."""
+
     class Meta:
         model = models.RegisteredTask
 
@@ -214,6 +218,8 @@ class WorkerFactory(_Factory):
 
 
 class LeaseFactory(_Factory):
+    """A lease's row."""
+
     class Meta:
         model = models.LeaseRecord
 
@@ -226,6 +232,8 @@ class LeaseFactory(_Factory):
 
 
 class ScheduleFactory(_Factory):
+    """A schedule's row."""
+
     class Meta:
         model = models.Schedule
 

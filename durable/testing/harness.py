@@ -28,14 +28,17 @@ class Clock:
         self._app = app
 
     def now(self) -> datetime:
+        """The time that durable goes by, in UTC."""
         with _transaction(self._app) as conn:
             return clock.now(conn)
 
     def advance(self, by: Duration) -> None:
+        """Move the clock on by this much. What falls due runs at the next `drain`."""
         with _transaction(self._app) as conn:
             clock.advance(conn, duration(by, "by"))
 
     def move_to(self, when: datetime) -> None:
+        """Set the clock to this moment, which must have a time zone."""
         with _transaction(self._app) as conn:
             clock.advance(conn, moment(when, "when") - clock.now(conn))
 

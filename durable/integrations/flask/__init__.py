@@ -40,9 +40,11 @@ _EXTENSION, _DATABASE = "durable", "durable.database"  # keys in `app.extensions
 
 
 class FlaskDurable(Durable):
-    """A Durable on the current Flask app's database; outside its apps, on the latest one's.
+    """A `Durable` for Flask. Handlers run in an app context, and `flask durable` is added.
 
-    That is Flask-SQLAlchemy's default engine, or without it the app's DURABLE_DATABASE_URL.
+    It uses Flask-SQLAlchemy's default engine, or without that the app's DURABLE_DATABASE_URL. The
+    app is the current one, or outside an app context the last that was given to `init_app`. The
+    options are those of `Durable`.
     """
 
     _unbound: Database
@@ -66,7 +68,7 @@ class FlaskDurable(Durable):
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
-        """It does not connect, and may come before or after `db.init_app`."""
+        """Set up a Flask app. It does not connect, and may come before or after `db.init_app`."""
         if _EXTENSION in app.extensions:
             raise ConfigurationError(f"durable is already set up on {app!r}: call init_app once")
         app.extensions[_EXTENSION] = self
@@ -83,6 +85,7 @@ class FlaskDurable(Durable):
 
     @database.setter
     def database(self, database: Database) -> None:
+        """The current Flask app's database."""
         if "_unbound" in vars(self):
             raise ConfigurationError(
                 "FlaskDurable uses its Flask app's database: give the URL to your app factory"
@@ -90,6 +93,7 @@ class FlaskDurable(Durable):
         self._unbound = database
 
     def for_worker(self) -> "FlaskDurable":
+        """This extension, pinned to the current Flask app for a worker's threads."""
         if (app := self._flask_app()) is None:
             return self
         pinned = self._pinned_to(app)

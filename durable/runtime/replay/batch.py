@@ -38,7 +38,10 @@ class _Lead(Run):
 
 
 class BatchContext(Context):
-    """`execution_id` and `attempt` are the first member's; `meta` is what all members share."""
+    """A batch handler's first argument. Of the keyed calls it has `sleep` and `sleep_until`.
+
+    `execution_id` and `attempt` are the first member's.
+    """
 
     __slots__ = ("_members",)
 
@@ -61,18 +64,22 @@ class BatchContext(Context):
 
     @property
     def execution_ids(self) -> list[UUID]:
+        """The id of each payload's execution, in order."""
         return [run.claim.id for run in self._members]
 
     @property
     def meta(self) -> dict[str, Any]:
+        """The fields of `meta` that all members share."""
         first, *others = (run.claim.meta or {} for run in self._members)
         return {k: v for k, v in first.items() if all((k, v) in other.items() for other in others)}
 
     @property
     def cancelled(self) -> bool:
+        """Whether every member should stop."""
         return all(run.stopped or run.gone for run in self._members)
 
     def checkpoint(self) -> None:
+        """Stop here if every member should, or if the worker is shutting down."""
         self._run.writer.await_lease(self._run)
         self._run.check()
         self._run.yield_to_shutdown()
@@ -84,6 +91,7 @@ class BatchContext(Context):
 
     @keyed
     def sleep_until(self, key: str, when: datetime) -> None:
+        """As `sleep`, until a moment that has a time zone."""
         self._sleep(key, lambda: durations.moment(when, "when"))
 
     def _sleep(self, key: str, when: Callable[[], datetime | timedelta]) -> None:

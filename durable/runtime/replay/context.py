@@ -33,7 +33,10 @@ _task_log = logging.getLogger("durable.task")
 
 @dataclass(frozen=True)
 class DeadLetter:
-    """The failed execution whose payload a dead-letter task was given."""
+    """The failed execution whose payload a dead-letter task was given.
+
+    It has that execution's `id`, its `task`'s name, and its `error` and `error_type`.
+    """
 
     id: UUID
     task: str
@@ -61,7 +64,12 @@ def keyed(method: F) -> F:
 
 
 class Context:
-    """A handler reruns from the top. Each keyed call happens once, and is replayed after that."""
+    """A handler's first argument, through which it makes steps, sleeps, waits and children.
+
+    A handler starts again from the top after each sleep, wait, failure and crash. A call that takes
+    a `key` happens once, and after that returns what it stored. A run may use each key only once,
+    and a step's function may make no call that takes one.
+    """
 
     __slots__ = ("_run",)
 
@@ -70,15 +78,17 @@ class Context:
 
     @property
     def execution_id(self) -> UUID:
+        """This execution's id. It is the same on every run, so it suits an idempotency key."""
         return self._run.claim.id
 
     @property
     def task(self) -> str:
+        """The task's name."""
         return self._run.task.name
 
     @property
     def attempt(self) -> int:
-        """1, plus the failures since the last progress."""
+        """Which try this is: 1, plus the failures since a step was last stored."""
         return step.attempt if (step := self._run.current_step) else self._run.attempts + 1
 
     @property
@@ -88,6 +98,7 @@ class Context:
 
     @property
     def meta(self) -> dict[str, Any]:
+        """A copy of the `meta` that this execution was given or inherited."""
         return dict(self._run.claim.meta or {})
 
     @property
@@ -97,29 +108,30 @@ class Context:
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The cron tick that this execution stands for."""
+        """The cron tick that this execution stands for, or None if no schedule started it."""
         tick = self.origin.get("scheduled_for")
         return datetime.fromisoformat(tick) if tick else None
 
     @property
     def dead_letter(self) -> DeadLetter | None:
+        """In a dead-letter task, the execution that failed. Otherwise None."""
         about = self.origin.get("dead_letter")
         return DeadLetter(**about | {"id": UUID(about["id"])}) if about else None
 
     @property
     def logger(self) -> logging.LoggerAdapter[logging.Logger]:
-        """Its records carry `execution_id`, `task` and `attempt`."""
+        """A logger whose records carry `execution_id`, `task` and `attempt`."""
         extra = {"execution_id": str(self.execution_id), "task": self.task, "attempt": self.attempt}
         return _MergingAdapter(_task_log, extra)
 
     @property
     def cancelled(self) -> bool:
-        """This run should stop: it was cancelled, superseded, timed out or taken over."""
+        """Whether this run should stop: it was cancelled, superseded, timed out or taken over."""
         return self._run.stopped or self._run.gone
 
     @property
     def cancel_event(self) -> threading.Event:
-        """Set when `cancelled` turns true."""
+        """An event that is set when `cancelled` turns true, for a long step to wait on."""
         return self._run.stop_event
 
     def checkpoint(self) -> None:
@@ -139,7 +151,17 @@ class Context:
         retry: Retry | None = None,
         compensate: TaskRef | None = None,
     ) -> R:
-        """Call `fn(*args)` and store its result, or return the result stored before."""
+        """Call `fn(*args)` and store its result, or return the result stored before.
+
+        After a crash `fn` may be called again, so give an outside service an idempotency key.
+
+        - `returns`: the result's type, in place of the function's annotation.
+        - `retry`: a policy in place of the task's.
+        - `compensate`: a task that is given the result, to undo the step, if the execution later
+          fails or is cancelled.
+
+        Raises StepFailed when its attempts run out. A PermanentError is raised as it is, at once.
+        """
         call = steps.Call(key, fn, args, returns, retry, compensate)
         result: R = steps.step(self._run, call, steps.plain)
         return result
@@ -154,7 +176,11 @@ class Context:
         retry: Retry | None = None,
         compensate: TaskRef | None = None,
     ) -> R:
-        """A step that calls `fn(session, *args)`. Its writes and the step are one commit."""
+        """A step that calls `fn(session, *args)`. Its database writes happen exactly once.
+
+        They commit together with the step's record. The function itself may run again, so call
+        outside services from a `step`. It takes the options of `step`, and raises as that does.
+        """
         call = steps.Call(key, fn, args, returns, retry, compensate)
         result: R = steps.step(self._run, call, transactions.transactional)
         return result
@@ -171,11 +197,12 @@ class Context:
 
     @keyed
     def sleep(self, key: str, duration: Duration) -> None:
-        """Suspend for this long, holding no thread."""
+        """Suspend for this long, holding no thread. Give a timedelta, or text such as "30s"."""
         steps.sleep(self._run, key, lambda: durations.duration(duration, "duration"))
 
     @keyed
     def sleep_until(self, key: str, when: datetime) -> None:
+        """Suspend until this moment, which must have a time zone."""
         steps.sleep(self._run, key, lambda: durations.moment(when, "when"))
 
     @overload
@@ -217,7 +244,11 @@ class Context:
         cancel_with_parent: bool = False,
         **options: Unpack[InvokeOptions],
     ) -> Handle[Any]:
-        """Start a child, without waiting for it."""
+        """Start a child, and return its handle without waiting for it.
+
+        With `cancel_with_parent`, it is cancelled if this execution fails or is cancelled. It takes
+        the options of `Durable.invoke`.
+        """
         kind = StepKind.INVOKE
         return children.invoke(self._run, key, kind, task, [payload], cancel_with_parent, options)[
             0
@@ -253,7 +284,7 @@ class Context:
         cancel_with_parent: bool = False,
         **options: Unpack[InvokeOptions],
     ) -> list[Handle[Any]]:
-        """Start one child for each payload, in one commit."""
+        """Start one child for each payload, as `invoke` does, in one commit."""
         kind = StepKind.INVOKE_MANY
         return children.invoke(self._run, key, kind, task, payloads, cancel_with_parent, options)
 
@@ -296,7 +327,11 @@ class Context:
         timeout: Duration | None = None,
         **options: Unpack[InvokeOptions],
     ) -> Any:
-        """Start a linked child and return its result. A timeout cancels it."""
+        """Start a child that is cancelled with this execution, and return its result.
+
+        Raises ExecutionFailed or ExecutionCancelled. After `timeout`, it cancels the child and
+        raises WaitTimeout. It takes the options of `Durable.invoke`.
+        """
         return children.invoke_and_wait(self._run, key, task, payload, timeout, options)
 
     @overload
@@ -311,7 +346,10 @@ class Context:
     def wait_for_result(
         self, key: str, execution: ExecutionRef, *, timeout: Duration | None = None
     ) -> Any:
-        """Any execution's result. It links nothing and cancels nothing."""
+        """Suspend until any execution ends, and return its result. A timeout does not cancel it.
+
+        Raises ExecutionFailed, ExecutionCancelled, WaitTimeout or ExecutionNotFound.
+        """
         return waits.wait_for_result(self._run, key, execution, timeout)
 
     @overload
@@ -341,7 +379,11 @@ class Context:
         timeout: Duration | None = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        """Once all have ended, their results in order. It raises the first failure among them."""
+        """Suspend until all have ended, and return their results in order.
+
+        It raises the first failure in the list, or with `return_exceptions` returns each failure in
+        place of that result. Raises WaitTimeout after `timeout`.
+        """
         return waits.wait_for_all(self._run, key, executions, timeout, return_exceptions)
 
     @keyed
@@ -354,7 +396,7 @@ class Context:
         since: datetime | None = None,
         returns: Any = None,
     ) -> EventSubscription[Any]:
-        """A branch for `wait_for_any`."""
+        """Make an event a branch for `wait_for_any`. The options are those of `wait_for_event`."""
         return waits.subscribe(self._run, key, event, match, since, returns)
 
     @overload
@@ -390,7 +432,15 @@ class Context:
         returns: Any = None,
         timeout: Duration | None = None,
     ) -> Any:
-        """The payload of the oldest matching event not yet read, even if it came before."""
+        """Suspend until an event of this name comes, and return its payload.
+
+        It takes the oldest that this execution has not read, even one that came before the call.
+
+        - `match`: values that the payload's top-level fields must have.
+        - `since`: how far back to look. By default, to when this execution was invoked.
+        - `returns`: the type to read the payload as.
+        - `timeout`: raise WaitTimeout after this long.
+        """
         return waits.wait_for_event(self._run, key, event, match, since, returns, timeout)
 
     @keyed
@@ -401,7 +451,10 @@ class Context:
         *,
         timeout: Duration | None = None,
     ) -> Winner:
-        """The branch whose outcome came first. It closes the subscriptions among them."""
+        """Suspend until the first of several named subscriptions or executions has an outcome.
+
+        The winner's `key` is its name, or "timeout". The subscriptions among them are closed.
+        """
         return waits.wait_for_any(self._run, key, branches, timeout)
 
     @keyed
@@ -415,11 +468,12 @@ class Context:
         dedupe_key: str | None = None,
         meta: Mapping[str, Any] | None = None,
     ) -> UUID:
+        """Publish an event exactly once, to everyone or `to` one execution, and return its id."""
         return commands.emit(self._run, key, name, payload, to, dedupe_key, meta)
 
     @keyed
     def cancel(self, key: str, execution: ExecutionRef, *, reason: str | None = None) -> bool:
-        """True if this call cancelled it. Raises ExecutionNotFound."""
+        """Cancel an execution. True if this call cancelled it. Raises ExecutionNotFound."""
         return commands.cancel(self._run, key, execution, reason)
 
 

@@ -31,7 +31,10 @@ _LONGEST_LOOK = 10.0
 
 
 class Handle(Generic[R]):
-    """An invoked execution. `created` is false when a key led to an earlier one."""
+    """An invoked execution. Pass it wherever an execution is wanted.
+
+    `id` is the execution's UUID. `created` is False when a key led to an earlier execution.
+    """
 
     __slots__ = ("_app", "_task", "created", "id")
 
@@ -42,7 +45,11 @@ class Handle(Generic[R]):
         self._task = task
 
     def result(self, timeout: Duration | None = None) -> R:
-        """Block until the end. Raises ExecutionFailed, ExecutionCancelled or WaitTimeout."""
+        """Block until the execution ends, and return its result.
+
+        Raises ExecutionFailed, ExecutionCancelled, WaitTimeout or ExecutionNotFound. In a handler,
+        use `ctx.wait_for_result`.
+        """
         result: R = wait_for_result(self._app, self, timeout)
         return result
 

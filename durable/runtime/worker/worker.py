@@ -26,7 +26,16 @@ _SHORTEST_LEASE = timedelta(milliseconds=100)
 
 
 class Worker:
-    """Runs an app's tasks on threads. With no `queues`, it serves all of its tasks' queues."""
+    """Runs an app's tasks on threads of this process. A `with` block starts and stops it.
+
+    In production, prefer `durable worker`, whose supervisor can replace a stuck process.
+
+    - `queues`: the queues to serve. By default, those of all the app's tasks.
+    - `concurrency`: how many handlers may run at once.
+    - `lease`: how long it may be silent before other workers take over its executions.
+    - `shutdown_timeout`: how long `stop` lets steps finish.
+    - `poll_interval`: how often it looks for work when it is not notified of any.
+    """
 
     def __init__(
         self,

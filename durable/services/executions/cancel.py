@@ -25,7 +25,10 @@ def cancellation(execution: ExecutionRef, reason: str | None) -> Ending:
 
 
 def cancel(session: SessionLike, execution: ExecutionRef, *, reason: str | None = None) -> bool:
-    """True if this call cancelled it; False if it had ended, or was being stopped already."""
+    """Cancel an execution and its linked children, in the session's transaction.
+
+    Returns False if it had already ended or been told to stop. Raises ExecutionNotFound.
+    """
     ending = cancellation(execution, reason)
     with joined(session) as conn:
         return retry_while_busy(conn, lambda: try_cancel(conn, ending)) or _refuse_unknown(

@@ -44,7 +44,7 @@ SUPERSEDED = "superseded by reinvoke"
 def invoke(
     session: SessionLike, task: TaskRef, payload: Any = OMITTED, **options: Unpack[InvokeOptions]
 ) -> Invoked:
-    """Add an execution to the session's transaction."""
+    """Add an execution to the session's transaction. It takes the options of `Durable.invoke`."""
     return invoke_many(session, task, [payload], **options)[0]
 
 

@@ -31,7 +31,7 @@ class InvokeOptions(TypedDict, total=False):
 
 
 class Invocation(Generic[P]):
-    """An item for `invoke_many` that has options of its own."""
+    """A payload for `invoke_many`, with options of `invoke` that apply to it alone."""
 
     def __init__(self, payload: P, **options: Unpack[InvokeOptions]) -> None:
         self.payload = payload

@@ -43,7 +43,10 @@ _CLEARED = (
 
 
 def retry(session: SessionLike, execution: ExecutionRef, *, from_step: str | None = None) -> None:
-    """Run it again, keeping finished steps; `from_step` forgets that step and all later ones."""
+    """Rerun a failed or cancelled execution, keeping its finished steps, or try a blocked one now.
+
+    `from_step` also forgets that step and all later ones. Raises NotRetryable.
+    """
     execution_id = names.execution_id(execution)
     from_step = names.optional_name(from_step, "from_step")
     with joined(session) as conn:

@@ -23,7 +23,14 @@ _e = executions.c
 
 @dataclass(frozen=True)
 class QueueStats:
-    """A queue's open executions. `name` is None for those whose task is not yet registered."""
+    """A queue's open executions. `name` is None for those whose task is not yet registered.
+
+    - `ready`: due, and waiting for a worker or held by a limit.
+    - `delayed`: not yet due, as after a delay or a failure.
+    - `blocked`: waiting for code that suits them.
+    - `running`, `waiting`: with that status.
+    - `oldest_wait`: for how long the oldest ready one has been due.
+    """
 
     name: str | None
     paused: bool = False
@@ -36,6 +43,7 @@ class QueueStats:
 
     @property
     def pending(self) -> int:
+        """How many are ready, delayed or blocked."""
         return self.ready + self.delayed + self.blocked
 
 
