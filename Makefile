@@ -1,10 +1,11 @@
 # Every target sets up what it needs. ARGS goes to the command that the target runs.
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+DOCS_VENV ?= .venv-docs
 JOBS ?= 3
 EVERYTHING = --editable '.[dashboard,django,flask,otel,testing]' --group dev
 
-.PHONY: help demo test lint chaos bench lint-bench matrix dev-venv bench-venv
+.PHONY: help demo test lint docs chaos bench lint-bench matrix dev-venv bench-venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -25,6 +26,10 @@ lint: dev-venv ## Check style, types and layers
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: ## Build the manual as a searchable site, in site/
+	@scripts/venv $(DOCS_VENV) --group docs
+	PATH="$(abspath $(DOCS_VENV))/bin:$$PATH" mkdocs build --strict
 
 chaos: dev-venv ## Run workflows while workers and the server are killed
 	@scripts/postgres $(VENV)

@@ -5,11 +5,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 
 import durable
-from durable import Context, Durable
+from durable import Context, Durable, services, testing
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -74,9 +75,30 @@ def test_links_lead_to_files_and_headings_that_exist():
     assert broken == []
 
 
-def test_the_readme_lists_every_page_and_the_reference_every_name():
-    readme, reference = (ROOT / "README.md").read_text(), (ROOT / "docs/api.md").read_text()
+def test_the_readme_and_the_site_list_every_page():
+    readme, site = (ROOT / "README.md").read_text(), (ROOT / "mkdocs.yml").read_text()
+    pages = [page.name for page in ROOT.glob("docs/*.md")]
+
+    assert [page for page in pages if f"docs/{page}" not in readme or f" {page}" not in site] == []
+
+
+def test_the_reference_lists_every_name_and_includes_its_docstring():
+    reference = (ROOT / "docs/api.md").read_text()
+    included = " ".join(re.findall(r"<!-- docstrings\n(.*?)-->", reference, re.DOTALL))
     names = [*durable.__all__, *vars(Durable), *vars(Context)]
 
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
     assert [n for n in names if n[0] != "_" and not re.search(rf"`[\w.@]*\b{n}\b", reference)] == []
+    assert [n for n in durable.__all__ if not re.search(rf"\bdurable\.{n}\b", included)] == []
+
+
+def test_every_public_call_has_a_docstring():
+    modules = (durable, services, testing)
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    members = {
+        f"{name}.{member}": value
+        for name, owner in public.items()
+        for member, value in vars(owner).items()
+        if member[0] != "_" and isinstance(value, FunctionType | property)
+    }
+
+    assert [name for name, value in (public | members).items() if not value.__doc__] == []

@@ -1,0 +1,81 @@
+site_name: durable
+site_description: Durable execution for synchronous Python on nothing but PostgreSQL
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate}
+
+hooks: [scripts/docs_hooks.py]
+watch: [durable, README.md, CHANGELOG.md, CONTRIBUTING.md]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - toc: {permalink: true}
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_overloads: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - Start:
+      - Overview: index.md
+      - tutorial.md
+      - from-celery.md
+  - Write workflows:
+      - workflows.md
+      - values.md
+      - transactions.md
+      - children.md
+      - events.md
+      - cancellation.md
+      - flow-control.md
+      - leases.md
+      - testing.md
+  - Add it to your app:
+      - flask.md
+      - django.md
+      - services.md
+      - migrations.md
+  - Run it:
+      - deployment.md
+      - changing-workflows.md
+      - operating.md
+      - command-line.md
+      - dashboard.md
+      - telemetry.md
+  - Look up:
+      - api.md
+      - glossary.md
+      - guarantees.md
+      - performance.md
+      - changelog.md
+  - Contribute:
+      - architecture.md
+      - contributing.md
