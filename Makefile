@@ -30,6 +30,7 @@ lint: dev-venv ## Check style, types and layers
 docs: ## Build the manual as a searchable site, in site/
 	@scripts/venv $(DOCS_VENV) --group docs
 	PATH="$(abspath $(DOCS_VENV))/bin:$$PATH" mkdocs build --strict
+	@echo "To read and search it: python3 -m http.server --bind 127.0.0.1 --directory site"
 
 chaos: dev-venv ## Run workflows while workers and the server are killed
 	@scripts/postgres $(VENV)

@@ -33,7 +33,7 @@ plugins:
         python:
           paths: [.]
           options:
-            filters: ["!^_"]
+            filters: ["!^_", "!^(backoff|delay_after|for_worker|store_payload)$"]  # for durable itself
             heading_level: 3
             members_order: source
             separate_signature: true
