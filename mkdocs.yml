@@ -27,7 +27,8 @@ markdown_extensions:
           format: !!python/name:pymdownx.superfences.fence_code_format
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-.,:=()\[\]"]+'  # so that "patched" finds ctx.patched(...)
   - mkdocstrings:
       handlers:
         python:
