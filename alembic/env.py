@@ -31,7 +31,7 @@ def run(**source: object) -> None:
 if context.is_offline_mode():
     raise CommandError("the revisions look at stored rows, so --sql cannot run them: leave it out")
 try:
-    pool = Database(schema=schema).new_pool(size=1, bounds=Timeouts.for_migrations())
+    pool = Database(schema=schema).new_pool(size=1, timeouts=Timeouts.for_migrations())
     with pool.transaction() as conn:
         require_utf8(conn)
         prepare(conn, schema)

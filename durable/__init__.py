@@ -33,10 +33,12 @@ if TYPE_CHECKING:
     from durable.db.lease import Lease
     from durable.models import Status
     from durable.runtime.check import Problem
+    from durable.runtime.entities import EntityType
     from durable.runtime.replay.batch import BatchContext
-    from durable.runtime.replay.context import Context, DeadLetter
+    from durable.runtime.replay.context import Context, DeadLetter, EntityContext
     from durable.runtime.replay.handle import Handle
     from durable.runtime.replay.waits import EventSubscription, Winner
+    from durable.runtime.streams import StreamItem
     from durable.runtime.worker.worker import Worker
     from durable.services import Invocation, QueueStats
     from durable.tasks import Retry, Task
@@ -47,6 +49,8 @@ _HOMES = {
     "Context": "runtime.replay.context",
     "DeadLetter": "runtime.replay.context",
     "Durable": "app",
+    "EntityContext": "runtime.replay.context",
+    "EntityType": "runtime.entities",
     "EventSubscription": "runtime.replay.waits",
     "Handle": "runtime.replay.handle",
     "Invocation": "services",
@@ -55,6 +59,7 @@ _HOMES = {
     "QueueStats": "services",
     "Retry": "tasks",
     "Status": "models",
+    "StreamItem": "runtime.streams",
     "Task": "tasks",
     "Winner": "runtime.replay.waits",
     "Worker": "runtime.worker.worker",
@@ -68,6 +73,8 @@ __all__ = [
     "DeadLetter",
     "Durable",
     "DurableError",
+    "EntityContext",
+    "EntityType",
     "EventSubscription",
     "ExecutionBusy",
     "ExecutionCancelled",
@@ -92,6 +99,7 @@ __all__ = [
     "SchemaError",
     "Status",
     "StepFailed",
+    "StreamItem",
     "Task",
     "UsageError",
     "WaitTimeout",

@@ -1,6 +1,6 @@
 """The front door."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 from uuid import UUID
@@ -11,15 +11,18 @@ from durable import services
 from durable.db.database import Database, Source
 from durable.db.lease import Lease
 from durable.db.pool import Timeouts
-from durable.errors import ConfigurationError
+from durable.errors import ConfigurationError, InvalidValue, UsageError
 from durable.models import SCHEMA, Execution
 from durable.runtime.caller import Caller, is_dry_run, on_every_run
 from durable.runtime.check import Check, Problem
+from durable.runtime.entities import EntityType
 from durable.runtime.replay import handle
 from durable.runtime.replay.batch import BatchContext
 from durable.runtime.replay.context import Context, Middleware
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.run import origin
+from durable.runtime.replay.run import CURRENT_RUN, origin
+from durable.runtime.streams import Reader, StreamItem
+from durable.services.entities.state import read_state
 from durable.services.events.emit import new_event, publish
 from durable.services.executions.options import Invocation, InvokeOptions
 from durable.services.leases import RESERVED_PREFIX
@@ -31,6 +34,7 @@ from durable.tasks import (
     OMITTED,
     Batching,
     CommonOptions,
+    EntitySpec,
     Task,
     TaskOptions,
     TaskRef,
@@ -39,11 +43,13 @@ from durable.tasks import (
 )
 from durable.values import names
 from durable.values.calendar import CatchUp
+from durable.values.codec import PLAIN
 from durable.values.durations import Duration, duration, optional_duration, positive_duration
-from durable.values.names import ExecutionRef
+from durable.values.names import EntityId, ExecutionRef
 
 P = TypeVar("P")
 R = TypeVar("R")
+S = TypeVar("S")
 M = TypeVar("M", bound=Middleware)
 
 
@@ -116,8 +122,8 @@ class Durable(Caller):
         - `strict_replay`: False lets steps come in any order, so a renamed step runs again.
         """
         if handler is None:
-            return lambda handler: self._add(declare(handler, options))
-        return self._add(declare(handler, options))
+            return lambda handler: self.add_task(declare(handler, options))
+        return self.add_task(declare(handler, options))
 
     def batch_task(
         self, *, size: int = 100, wait: Duration = "1s", **options: Unpack[CommonOptions]
@@ -129,7 +135,36 @@ class Durable(Caller):
         `dead_letter`, `remove_on_complete`, `remove_on_fail`, `window` and `timezone`.
         """
         batching = Batching(names.whole_number(size, "size"), duration(wait, "wait"))
-        return lambda handler: self._add(declare(handler, cast(TaskOptions, options), batching))
+        return lambda handler: self.add_task(declare(handler, cast(TaskOptions, options), batching))
+
+    def entity(self, name: str, state: Callable[[], S]) -> EntityType[S]:
+        """Declare a kind of entity. Each new id starts from `state()`, so give fields defaults."""
+        return EntityType(self, EntitySpec(name, state))
+
+    @overload
+    def get_state(
+        self, entity: EntityType[S], entity_id: EntityId, *, session: SessionLike | None = ...
+    ) -> S | None: ...
+    @overload
+    def get_state(
+        self, entity: str, entity_id: EntityId, *, session: SessionLike | None = ...
+    ) -> Any: ...
+    def get_state(
+        self,
+        entity: EntityType[Any] | str,
+        entity_id: EntityId,
+        *,
+        session: SessionLike | None = None,
+    ) -> Any:
+        """The state that the last completed call left, or None. It does not wait for open calls."""
+        spec = entity.spec if isinstance(entity, EntityType) else self.entities.get(entity)
+        name = spec.name if spec else names.name(cast(str, entity), "an entity's name")
+        with self._connection(session) as conn:
+            text = read_state(conn, name, entity_id := names.entity_id(entity_id))
+        try:
+            return text and (spec.codec if spec else PLAIN).load(text, classes=True).value
+        except InvalidValue as error:
+            raise InvalidValue(f'the state of {name} "{entity_id}" {error}') from None
 
     def middleware(self, middleware: M) -> M:
         """Wrap each run in `middleware(ctx, call_next)`, which must return `call_next()`."""
@@ -232,6 +267,24 @@ class Durable(Caller):
         use `ctx.wait_for_result`.
         """
         return handle.wait_for_result(self, execution, timeout)
+
+    def stream(
+        self, execution: ExecutionRef, after: str | None = None, timeout: Duration | None = None
+    ) -> Iterator[StreamItem]:
+        """Yield what an execution publishes, from the start or `after` a cursor, until it ends.
+
+        Raises WaitTimeout if it has not ended within `timeout`, or ExecutionNotFound. It holds no
+        connection while it waits.
+        """
+        if (run := CURRENT_RUN.get(None)) and not run.open_steps:
+            raise UsageError("a handler must not block on a stream: read it inside a ctx.step")
+        return Reader(self.database, execution, timeout).after(after).items()
+
+    def astream(
+        self, execution: ExecutionRef, after: str | None = None, timeout: Duration | None = None
+    ) -> AsyncIterator[StreamItem]:
+        """As `stream`, for `async for`."""
+        return Reader(self.database, execution, timeout).after(after).aitems()
 
     def cancel(
         self,

@@ -84,15 +84,18 @@ class CommonOptions(TypedDict, total=False):
     window: tuple[str | time, str | time] | None
 
 
-class TaskOptions(CommonOptions, total=False):
-    cron: str | None
-    catch_up: CatchUp
-    on_event: str | None
-    match: Mapping[str, Any] | None
+class EntityTaskOptions(CommonOptions, total=False):
     concurrency: int | None
     group_concurrency: int | None
     rate_limit: tuple[int, Duration] | None
     strict_replay: bool
+
+
+class TaskOptions(EntityTaskOptions, total=False):
+    cron: str | None
+    catch_up: CatchUp
+    on_event: str | None
+    match: Mapping[str, Any] | None
 
 
 class EndPolicy(NamedTuple):
@@ -122,6 +125,29 @@ NO_LIMITS = Limits()
 
 
 @dataclass(frozen=True, eq=False)
+class EntitySpec:
+    """A kind of entity. Its tasks are named "<name>.<task>", as the database relies on."""
+
+    name: str
+    state_type: Callable[[], Any]
+
+    def __post_init__(self) -> None:
+        if "." in names.name(self.name, "an entity's name"):
+            raise ConfigurationError(f'the entity name "{self.name}" holds a dot: use "_" instead')
+        try:
+            self.state_type()
+        except Exception as error:
+            raise ConfigurationError(
+                f'a new "{self.name}" starts from its state\'s class, called with no arguments, '
+                f"which raised {error!r}: pass the class itself, and give each field a default"
+            ) from None
+
+    @cached_property
+    def codec(self) -> Codec:
+        return codec_for(self.state_type)
+
+
+@dataclass(frozen=True, eq=False)
 class Task(Generic[P, R]):
     """What `@app.task` returns: a handler that takes a payload `P` and returns an `R`.
 
@@ -139,6 +165,7 @@ class Task(Generic[P, R]):
     cron: Cron | None = field(repr=False)
     trigger: matching.Pattern | None = field(repr=False)
     strict_replay: bool = field(repr=False)
+    entity: EntitySpec | None = field(repr=False)
 
     # Codecs are built on first use, when forward references can be resolved.
     @cached_property
@@ -190,6 +217,16 @@ TaskRef = Task[Any, Any] | str
 """A task, or its name."""
 
 
+def standalone_name(task: TaskRef, use: str) -> str:
+    """For a task that is started with no entity id."""
+    if isinstance(task, Task) and task.entity:
+        raise ConfigurationError(
+            f'"{task.name}" is a task of an entity, and {use} has no entity_id to give it: '
+            "use a plain task that invokes it"
+        )
+    return task_name(task)
+
+
 def task_name(task: TaskRef) -> str:
     if isinstance(task, Task):
         return task.name
@@ -199,15 +236,22 @@ def task_name(task: TaskRef) -> str:
 
 
 def declare(
-    handler: Callable[..., Any], options: TaskOptions, batching: Batching | None = None
+    handler: Callable[..., Any],
+    options: TaskOptions,
+    batching: Batching | None = None,
+    entity: EntitySpec | None = None,
 ) -> Task[Any, Any]:
     """Check a declaration, so that a mistake shows at import and not in a worker."""
     if not callable(handler):
         raise ConfigurationError(f"{handler!r} is not a function: write @app.task(name=...)")
-    allowed = (CommonOptions if batching else TaskOptions).__annotations__
+    allowed = (
+        CommonOptions if batching else EntityTaskOptions if entity else TaskOptions
+    ).__annotations__
     if unknown := options.keys() - allowed.keys():
         raise ConfigurationError(f"{min(unknown)}= is not an option here: use {', '.join(allowed)}")
     name = names.name(options.get("name", getattr(handler, "__name__", "")), "a task's name")
+    if entity:
+        name = names.name(f"{entity.name}.{name}", "a task's name")
     for dependent, needs in (
         ("catch_up", ["cron"]),
         ("match", ["on_event"]),
@@ -233,6 +277,7 @@ def declare(
         trigger=None if event is None else matching.pattern(event, options.get("match")),
         # What a batch sleeps for may depend on who else is in it.
         strict_replay=options.get("strict_replay") is not False and not batching,
+        entity=entity,
     )
     if task.cron and not task.payload_is_optional:
         raise ConfigurationError(
@@ -267,7 +312,7 @@ def _payload_parameter(name: str, handler: Callable[..., Any]) -> inspect.Parame
 
 def _end_policy(name: str, options: TaskOptions) -> EndPolicy:
     target = options.get("dead_letter")
-    dead_letter = None if target is None else task_name(target)
+    dead_letter = None if target is None else standalone_name(target, "a dead letter")
     if dead_letter == name:
         raise ConfigurationError(f'task "{name}" would dead-letter for ever: name another task')
     return EndPolicy(

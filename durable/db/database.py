@@ -15,6 +15,7 @@ from durable.db.connect import add_hook, connect_like
 from durable.db.liveness import Raw, network_timeouts
 from durable.db.notifier import Notifier
 from durable.db.pool import Pool, Timeouts, look_after
+from durable.db.watcher import Watcher
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA
 from durable.sql.transaction import check_schema, require_psycopg
@@ -43,6 +44,7 @@ class Database:
         self._owns_engine = self._schema_is_checked = False
         self._pool = self.new_pool(size=5, overflow=15)
         self.notifier = Notifier(self._pool, self.schema)
+        self.watcher = Watcher(self.checked_pool)
         _databases.add(self)
 
     @property
@@ -119,6 +121,7 @@ def _reset_after_fork() -> None:
     for database in _databases:
         database._lock = threading.Lock()
         database.notifier = Notifier(database._pool, database.schema)
+        database.watcher = Watcher(database.checked_pool)
         if database._engine:  # even a host's: transactional steps and `session=` run on it
             database._engine.dispose(close=False)
 

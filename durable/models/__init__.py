@@ -1,9 +1,11 @@
 """The ORM models. Query and join them freely; change them only through the services."""
 
 from durable.models.base import SCHEMA, Base
+from durable.models.entity import Entity, OpenTurn
 from durable.models.event import Bookmark, Event, EventTerm, Firing, Receipt, Trigger
 from durable.models.execution import Execution, Step, Subscription
 from durable.models.lease import LeaseRecord, WorkerRecord
+from durable.models.output import StepProgress, StreamEntry
 from durable.models.registry import Queue, RegisteredTask, Start, Throttle
 from durable.models.retention import EventRetention, RetentionChange, WorkerRetention
 from durable.models.schedule import Schedule
@@ -29,12 +31,14 @@ __all__ = [
     "BlockedBy",
     "Bookmark",
     "Cause",
+    "Entity",
     "Event",
     "EventRetention",
     "EventTerm",
     "Execution",
     "Firing",
     "LeaseRecord",
+    "OpenTurn",
     "Queue",
     "Receipt",
     "RegisteredTask",
@@ -46,7 +50,9 @@ __all__ = [
     "Status",
     "Step",
     "StepKind",
+    "StepProgress",
     "StepStatus",
+    "StreamEntry",
     "Subscription",
     "Throttle",
     "Trigger",

@@ -22,7 +22,8 @@ class Event(Base):
     id: Mapped[UUID] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(Name)
     payload: Mapped[Any] = mapped_column(Value, nullable=True)
-    tags: Mapped[dict[str, str]] = mapped_column(JSONB)
+    # None for an event from SQL, until a worker has indexed it. Meanwhile it passes for delivered.
+    tags: Mapped[dict[str, str] | None] = mapped_column(JSONB)
     recipient_id: Mapped[UUID | None]
     dedupe_key: Mapped[str | None] = mapped_column(Name)
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
@@ -45,6 +46,7 @@ class Event(Base):
             *("name", "emitted_at", "id"),
             postgresql_where=~column("delivered"),
         ),
+        Index("events_unindexed", "name", "emitted_at", postgresql_where=column("tags").is_(None)),
         Index("events_broadcast", "emitted_at", "id", postgresql_where=_is_broadcast),
         Index("events_addressed", "emitted_at", "id", postgresql_where=~_is_broadcast),
         Index(

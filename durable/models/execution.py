@@ -35,6 +35,11 @@ def has_indexed_group(
     return size(task) + size(queue) + size(group) <= sa.literal_column("2600")
 
 
+def key_scope(entity_id: sa.ColumnElement[Any]) -> sa.ColumnElement[str]:
+    """A dedupe key is held for one task and one entity id."""
+    return sa.func.coalesce(entity_id, sa.literal_column("''"))
+
+
 class Execution(Base):
     """One invocation of a task."""
 
@@ -95,6 +100,25 @@ class Execution(Base):
     # The linked children that its ending cancelled. Retention may remove their rows.
     cancelled_children: Mapped[list[UUID] | None] = mapped_column(ARRAY(sa.Uuid))
 
+    # Set on a call to an entity, and on that call's compensations.
+    entity: Mapped[str | None] = mapped_column(Name)
+    entity_id: Mapped[str | None] = mapped_column(Name)
+    # Its place in the entity's line, until it gets the turn. Once it is due, `run_at` is None.
+    line_at: Mapped[datetime | None]
+    # The version of the state that its steps were stored under, once it has ended unsuccessfully.
+    state_seen: Mapped[UUID | None]
+
+    generation: Mapped[int] = mapped_column(server_default="1")  # `continue_as_new` adds one
+    continued_at: Mapped[datetime | None]
+    # When the previous generation began. Children that had ended by then may be removed.
+    needs_children_since: Mapped[datetime | None]
+
+    progress: Mapped[Any] = mapped_column(Value, nullable=True)
+    stream_length: Mapped[int | None] = mapped_column(sa.BigInteger)  # its last item's number
+    # How far the handler's body has got with each: a step's position, and the calls since.
+    progress_mark: Mapped[list[int] | None] = mapped_column(ARRAY(sa.Integer))
+    stream_mark: Mapped[list[int] | None] = mapped_column(ARRAY(sa.Integer))
+
     result: Mapped[Any] = mapped_column(Value, nullable=True)
     error: Mapped[str | None]
     # When `error` is the reason that it was stopped: the failure that the next two describe.
@@ -123,6 +147,7 @@ class Execution(Base):
             "flagged_only_while_running",
         ),
         Check(~is_set("result") | (_status == "completed"), "result_only_if_completed"),
+        Check(~_ready | ~is_set("line_at"), "ready_only_in_turn"),
         Index(
             "executions_ready",
             *("queue", "task", "resuming", _rank, "run_at", "id"),
@@ -151,7 +176,7 @@ class Execution(Base):
         ),
         Index(
             "executions_dedupe",
-            *("dedupe_key", "task", "holds_key"),
+            *("dedupe_key", "task", key_scope(column("entity_id")), "holds_key"),
             unique=True,
             postgresql_where=is_set("dedupe_key"),
         ),
@@ -159,6 +184,23 @@ class Execution(Base):
             "executions_open_ticks",
             "dedupe_key",
             postgresql_where=is_set("dedupe_key") & ~is_set("holds_key") & ~is_set("ended_at"),
+        ),
+        Index(
+            "executions_by_entity",
+            "entity_id",
+            "entity",
+            "id",
+            postgresql_where=is_set("entity_id"),
+        ),
+        Index(
+            "executions_lines",
+            *("entity", "entity_id", column("line_at").nulls_first(), "id"),
+            postgresql_where=is_set("entity") & ~is_set("ended_at"),
+        ),
+        Index(
+            "executions_arrivals",
+            "run_at",
+            postgresql_where=is_set("line_at") & is_set("run_at") & ~is_set("ended_at"),
         ),
         # Not jsonb_path_ops, which cannot find a value under an unknown key.
         Index("executions_meta", "meta", postgresql_using="gin", postgresql_where=is_set("meta")),

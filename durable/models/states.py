@@ -71,7 +71,8 @@ class StepKind(StrEnum):
     CANCEL = "cancel"
     PATCHED = "patched"
     CALLS = "calls"  # the calls on the app that a handler made in its body
+    STATE = "state"  # an entity's state as a call found it, with what its class filled in
 
 
-NOTES = (StepKind.PATCHED, StepKind.CALLS)
+NOTES = (StepKind.PATCHED, StepKind.CALLS, StepKind.STATE)
 """Steps that are no work. Each shares the position of the step before it, and goes with that."""

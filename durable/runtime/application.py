@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 from durable.db.database import Database
 from durable.errors import ConfigurationError
 from durable.runtime.hooks import Hooks
-from durable.tasks import Task, TaskRef, task_name
+from durable.tasks import EntitySpec, Task, TaskRef, standalone_name
 from durable.values.codec import PLAIN, Codec
 
 T = TypeVar("T", bound=Task[Any, Any])
@@ -19,6 +19,7 @@ class Application:
         self.database = database
         self.event_retention = event_retention
         self.tasks: dict[str, Task[Any, Any]] = {}
+        self.entities: dict[str, EntitySpec] = {}
         self._dead_letter: str | None = None
         self.hooks = Hooks()
 
@@ -35,7 +36,7 @@ class Application:
 
     @dead_letter.setter
     def dead_letter(self, task: TaskRef | None) -> None:
-        name = None if task is None else task_name(task)
+        name = None if task is None else standalone_name(task, "a dead letter")
         if self._dead_letter not in (None, name):
             raise ConfigurationError(
                 f'the default dead letter is already "{self._dead_letter}": set it in one place'
@@ -60,7 +61,7 @@ class Application:
             return task
         return replace(task, end_policy=task.end_policy._replace(dead_letter=self._dead_letter))
 
-    def _add(self, task: T) -> T:
+    def add_task(self, task: T) -> T:
         task = self._with_defaults(task)
         if (first := self.tasks.setdefault(task.name, task)) is not task:
             raise ConfigurationError(

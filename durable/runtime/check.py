@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 from uuid import UUID
 
-from durable.errors import ConfigurationError
+from durable.errors import ConfigurationError, InvalidValue
 from durable.runtime.application import Application
 from durable.runtime.dry_run import Finding, Replayer
+from durable.services.entities.state import states_after
 from durable.services.queries import histories
 from durable.services.queries.explain.wording import nearest
 from durable.services.queries.histories import Recording
 from durable.services.queries.overview import task_names
-from durable.tasks import Task
+from durable.tasks import EntitySpec, Task
 from durable.values import names
 
 _PAGE = 1000
@@ -72,6 +73,9 @@ class Check:
                 recordings = histories.recordings(conn, ids)
             self.replay(recordings)
             on_progress(self.checked)
+        for spec in self._app.entities.values():
+            if not self._tasks or any(name.startswith(f"{spec.name}.") for name in self._tasks):
+                self._check_states(spec)
         return sorted(self._problems.values(), key=lambda each: (each.task, each.cause))
 
     def replay(self, recordings: list[Recording]) -> None:
@@ -95,6 +99,20 @@ class Check:
             for task, name in sorted(found | self._needed.keys())
             for needed in [self._needed[task, name]]
         ]
+
+    def _check_states(self, spec: EntitySpec) -> None:
+        """Those with no open call too, as their next one would be blocked."""
+        last, left = "", self._sample or float("inf")
+        while left > 0:
+            with self._pool.transaction() as conn:
+                rows = states_after(conn, spec.name, last)
+            for last, version, text in rows:
+                try:
+                    spec.codec.load(text, classes=True)
+                except InvalidValue as error:
+                    why = f'the state of {spec.name} "{last}" {error}'
+                    self._note(spec.name, version, Finding("unreadable state", why))
+            left = left - len(rows) if rows else 0
 
     def _pages(self) -> Iterator[list[UUID]]:
         for ids in self._ids():

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
-from durable.errors import CODE_FAULTS, PermanentError
+from durable.errors import CODE_FAULTS, PermanentError, UsageError
 from durable.models import BlockedBy
 from durable.runtime.application import Application
-from durable.runtime.replay.executor import call_handler, read_payload
+from durable.runtime.replay.executor import call_handler, read_payload, read_state
 from durable.runtime.replay.history import History
 from durable.runtime.replay.run import CURRENT_RUN, Interrupt, Run
 from durable.services.queries.histories import Recording
@@ -57,14 +57,19 @@ class DryRun(Run):
         pass
 
     def replay(self) -> None:
+        if self.claim.turn and self.claim.turn.is_stale:
+            return  # it fails at its turn under any release
         try:
             # A handler that has made no keyed call may do its work in its body.
             if self.history and not self.history.is_exhausted and not self.task.limits.batching:
                 self._call_handler(self.history)
             else:
                 read_payload(self)
+                read_state(self)
         except PermanentError as error:
             self.finding = Finding(BlockedBy.UNREADABLE.value, f"it would fail, as {error}")
+        except UsageError as error:
+            self.note_misuse(error)
         except Interrupt:
             pass
         if self.misuse and not self.finding:

@@ -10,7 +10,15 @@ from uuid import UUID
 from durable.db.step_transaction import Guard, StepTransaction
 
 RunOutcome = Literal[
-    "completed", "failed", "cancelled", "suspended", "retrying", "rerun", "blocked", "interrupted"
+    "completed",
+    "failed",
+    "cancelled",
+    "suspended",
+    "retrying",
+    "rerun",
+    "blocked",
+    "interrupted",
+    "continued",
 ]
 
 

@@ -37,7 +37,7 @@ from durable.sql.tables import executions
 
 _e = executions.c
 
-TOO_LATE_TO_CANCEL = "it has ended, or is being stopped already"
+TOO_LATE_TO_CANCEL = "it has already ended, or been told to stop"
 
 
 class Action(NamedTuple):

@@ -14,6 +14,7 @@ from durable.services.executions.remove import remove_if_due, remove_unlocked
 from durable.services.executions.wake import HAS_TIMER
 from durable.services.leases import RESERVED_PREFIX
 from durable.services.retention import follow_changes, restamp
+from durable.services.runs.generations import SPENT
 from durable.sql.expressions import (
     FIRST_ID,
     LEASE_NOW,
@@ -26,6 +27,7 @@ from durable.sql.expressions import (
     found,
     inline,
     interval,
+    looked_up,
     materialized,
     packed_ids,
     parameter,
@@ -37,6 +39,7 @@ from durable.sql.tables import (
     executions,
     firings,
     leases,
+    receipts,
     retention_changes,
     subscriptions,
     throttles,
@@ -57,9 +60,12 @@ def _event_is_expendable() -> sa.ColumnElement[bool]:
     may_be_read = sa.select(ONE).where(
         _e.id == _v.recipient_id, _e.status != inline(Status.COMPLETED)
     )
+    its_receipt = (receipts.c.execution_id == _v.recipient_id) & (receipts.c.event_id == _v.id)
+    is_spent = sa.select(ONE).where(its_receipt, receipts.c.key == inline(SPENT))
     return sa.and_(
         unindexed(_v.delivered),
-        ~found(may_be_read),
+        _v.tags.is_not(None),
+        ~found(may_be_read) | found(is_spent),
         ~found(sa.select(ONE).where(firings.c.event_id == _v.id)),
     )
 
@@ -71,7 +77,12 @@ def _remove_events() -> Query:
         .cte("removed")
     )
     unlisted = terms.unlisting(removed).cte("unlisted")
-    return sa.select(sa.func.count()).select_from(removed).add_cte(unlisted)
+    its_receipt = (
+        looked_up(receipts.c.execution_id, removed.c.recipient_id),
+        looked_up(receipts.c.event_id, removed.c.id),
+    )
+    spent = sa.delete(receipts).where(*its_receipt).cte("spent")
+    return sa.select(sa.func.count()).select_from(removed).add_cte(unlisted, spent)
 
 
 def _page(table: sa.Table, age: Column, *conditions: Column) -> Query:

@@ -12,7 +12,7 @@ _e = executions.c
 _is_asleep = sa.exists().where(
     steps.c.execution_id == _e.id, steps.c.key == _e.step_key, steps.c.kind == StepKind.SLEEP
 )
-_TIMERS = sa.select(_e.run_at).where(HAS_TIMER, _e.blocked_reason.is_(None))
+_TIMERS = sa.select(_e.run_at).where(HAS_TIMER, _e.run_at.is_not(None), _e.blocked_reason.is_(None))
 _PAUSES = _TIMERS.where((_e.status == Status.PENDING) | _is_asleep)
 
 

@@ -33,7 +33,7 @@ from durable.sql.expressions import (
 )
 from durable.sql.tables import executions, schedules, tasks
 from durable.sql.transaction import SessionLike, joined
-from durable.tasks import OMITTED, Declared, Task, TaskRef, task_name
+from durable.tasks import OMITTED, Declared, Task, TaskRef, standalone_name
 from durable.values import names
 from durable.values.calendar import CatchUp, Cron
 
@@ -56,7 +56,7 @@ def schedule(
     name = names.name(name, "a schedule's name")
     parsed = Cron.parse(cron, timezone, catch_up)
     what = {
-        "task": task_name(task),
+        "task": standalone_name(task, "a schedule"),
         "queue": task.queue if isinstance(task, Task) else None,
         "payload": as_json(sa.literal(store_payload(task, payload), sa.Text)),
     }

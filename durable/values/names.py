@@ -10,6 +10,7 @@ from durable.errors import InvalidValue
 from durable.values.encoding import limits, tagged
 
 MAX_NAME = 255
+MAX_ENTITY_ID_BYTES = 255  # it shares an index entry with a task's name and a key
 MAX_TEXT = 20_000
 MAX_META_BYTES = 64 * 1024
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
@@ -20,6 +21,7 @@ class HasId(Protocol):
     def id(self) -> UUID: ...
 
 
+EntityId = str | int | UUID
 ExecutionRef = HasId | UUID | str
 """A Handle, an Execution, a UUID or its text."""
 
@@ -41,6 +43,17 @@ def label(value: str, what: str) -> str:
     if isinstance(value, str) and value.isspace():
         raise InvalidValue(f"{what} {value!r} is blank: give it a name, or leave it out")
     return name(value.strip() if isinstance(value, str) else value, what)
+
+
+def entity_id(value: EntityId) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
+        raise InvalidValue(f"entity_id must be text, an int or a UUID, not {type(value).__name__}")
+    text = name(value if isinstance(value, str) else str(value), "entity_id")
+    if text.isspace() or len(text.encode()) > MAX_ENTITY_ID_BYTES:
+        raise InvalidValue(
+            f"entity_id {text[:20]!r} must be 1 to {MAX_ENTITY_ID_BYTES} bytes, and not blank"
+        )
+    return text
 
 
 def optional_name(value: str | None, what: str) -> str | None:

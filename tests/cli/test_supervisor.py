@@ -19,7 +19,7 @@ SHOP = """
     import os, re, subprocess, sys, time
     from pathlib import Path
     from durable import Durable, Retry
-    from durable.runtime import stalls
+    from durable.runtime.worker import stalls
 
     app = Durable(os.environ.get("SHOP_URL"))
     stalls.STUCK_AFTER = float(os.environ.get("STUCK_AFTER", 300))

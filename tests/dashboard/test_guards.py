@@ -137,6 +137,7 @@ def test_authorize_sees_the_request_and_may_send_its_own_answer(app):
 
     client, headers = Client(create_dashboard(app, authorize)), {"Sec-Fetch-Site": "same-origin"}
 
+    app.resume_queue("q")
     assert client.get("/").location == "/login"
     assert client.get("/", headers={"X-Role": "viewer"}).status_code == 200
     for role, status in (("viewer", 403), ("admin", 303)):

@@ -351,7 +351,7 @@ def test_a_database_without_the_schema_gets_a_page_that_says_so(empty_url):
 def test_a_locked_table_gets_a_page_that_says_so_and_no_endless_wait(engine, operator, monkeypatch):
     operator.get("/")
     with engine.begin() as rival, monkeypatch.context() as patch:
-        patch.setattr("durable.dashboard.pages._BOUNDS", Timeouts(statement=0.1))
+        patch.setattr("durable.dashboard.pages._TIMEOUTS", Timeouts(statement=0.1))
         rival.execute(sa.text("LOCK durable.executions"))
         page = operator.get("/")
 

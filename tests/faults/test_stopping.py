@@ -36,7 +36,7 @@ def announcing_its_stop(url, journal, pauses):
     hand_back = thread_pool.ThreadPool.hand_back
 
     def announce(handlers):
-        if handlers._store.stopping.is_set():
+        if handlers._writer.stopping.is_set():
             journal.note("stopping")
         hand_back(handlers)
 

@@ -147,7 +147,7 @@ def test_a_worker_whose_threads_are_all_stuck_says_where(
     watch = start_worker(concurrency=2, lease="1h")._lifecycle._stalls
     app.invoke(pay)
     gate.await_arrival()
-    [job] = watch._handlers.jobs
+    [job] = watch._thread_pool.jobs
     job.started_at = job.runs[0].verified_at = job.started_at - 1
     assert watch._stuck_jobs() == []  # a thread is free
 

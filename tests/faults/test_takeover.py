@@ -198,10 +198,10 @@ def test_an_answer_from_before_a_takeover_starts_no_step(
     order.result(SOON)
     eventually(lambda: lease.token > token and lease.is_proved)
     # The chores would soon tell the run that it is gone. The step must not depend on that.
-    for job in stale._lifecycle._handlers.jobs:
+    for job in stale._lifecycle._thread_pool.jobs:
         monkeypatch.setattr(job.runs[0], "gone", False)
     gate.open()
-    eventually(lambda: not stale._lifecycle._handlers.jobs)
+    eventually(lambda: not stale._lifecycle._thread_pool.jobs)
     assert calls == [order.id]
 
 

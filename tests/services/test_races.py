@@ -109,7 +109,7 @@ def test_a_wait_that_registers_while_its_event_is_delivered_wakes(race, puppetee
         def check():
             assert waiter.taken or state(waiter) == "pending"
 
-        return [waiter.look, suspend], [emit, deliver], check
+        return [waiter.evaluate, suspend], [emit, deliver], check
 
     race(set_up)
 

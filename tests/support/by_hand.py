@@ -29,10 +29,10 @@ class HandWorker:
         lease = Lease(self.pool, f"by hand {uuid4()}", _LEASE)
         lease.acquire()
         self._claimant = Claimant(uuid4(), lease.name, [])
-        self._store = Writer(app, self.pool, lease, BackgroundThreads(lambda why, error: None))
+        self._writer = Writer(app, self.pool, lease, BackgroundThreads(lambda why, error: None))
 
     def close(self):
-        self._store.close()
+        self._writer.close()
         self.pool.close()
 
     def run(self, execution_id):
@@ -40,7 +40,7 @@ class HandWorker:
         with self.pool.statement() as conn:
             [claimed] = claim(conn, self._claimant, next(self._tokens), [], 1, [execution_id])
             steps = load_claims(conn, [claimed])[0].steps if claimed.runs > 1 else {}
-        run = Run(self._store, self._app.tasks[claimed.task], claimed, steps)
+        run = Run(self._writer, self._app.tasks[claimed.task], claimed, steps)
         self._settle(contextvars.Context().run(execute, run))
 
     def lose(self, ctx):

@@ -71,4 +71,4 @@ class AppCalls:
         newly_open = {call.what for call, _ in self.unstored} - self.left_open
         self.left_open |= newly_open
         record = {"before": before, "calls": made, "open": sorted(newly_open)}
-        return record if made or newly_open else None
+        return record if made or (newly_open and not is_refused) else None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from uuid import UUID
 
 from durable.errors import UsageError
@@ -35,6 +35,9 @@ class _Lead(Run):
             f"a batch task cannot call ctx.{kind}, as its members are not always retried "
             "together: of the keyed calls it has only sleep and sleep_until"
         )
+
+    def open_outbox(self) -> NoReturn:
+        raise UsageError("a batch has no stream or progress of its own: use one of ctx.members")
 
 
 class BatchContext(Context):

@@ -14,6 +14,7 @@ from durable.runtime.replay.handle import Handle
 from durable.runtime.replay.run import Run, origin
 from durable.runtime.replay.waits import (
     apply_answer,
+    evaluate,
     outcome_of,
     target_of,
     time_limit,
@@ -100,18 +101,22 @@ def invoke_and_wait(
     if (step := run.begin(key, StepKind.INVOKE_AND_WAIT)) is None:
         step = _start(run, key, _Children(run, task, [payload], True, options), limit)
     if step.status == StepStatus.WAITING:
-        step = apply_answer(run, key, run.writer.evaluate(_wait_for_child(run, key, step, limit)))
+        step = evaluate(run, _wait_for_child(run, key, step, limit))
     return unwrapped(outcome_of(run, key, step, limit, run.app.result_codec(task)))
 
 
 def _start(run: Run, key: str, children: _Children, limit: timedelta | None) -> StoredStep:
     [row] = children.rows
+    # Before it is started, and again after, when a waiter of ours may have committed too.
+    is_call = "entity" in row and run.is_under_a_turn
+    if is_call:
+        run.refuse_own_line((), (row["entity"], row["entity_id"]))
     write = run.new_step(key, StepKind.INVOKE_AND_WAIT, **waiting(seconds(limit)))
 
     def about(invoked: Sequence[Invoked]) -> dict[str, Any]:
         return {"execution": str(invoked[0].id), "task": row["task"], "linked": invoked[0].created}
 
-    if children.can_attach and limit != timedelta(0):
+    if children.can_attach and not is_call and limit != timedelta(0):
         # The child, the step, the subscription and the suspension are one commit.
         row["has_dependents"], write.step["detail"] = True, about(children.as_attached)
         subscription = Attachment(insert_subscriptions, [child_row(run.claim.id, key, row)])
@@ -128,7 +133,7 @@ def _start(run: Run, key: str, children: _Children, limit: timedelta | None) -> 
             raise Busy("the child")
         return answer
 
-    return apply_answer(run, key, run.writer.alone(run, start_and_evaluate))
+    return apply_answer(run, key, run.writer.alone(run, start_and_evaluate), [row["id"]] * is_call)
 
 
 def _wait_for_child(run: Run, key: str, step: StoredStep, limit: timedelta | None) -> Wait:

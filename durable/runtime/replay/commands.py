@@ -1,20 +1,23 @@
-"""Keyed calls that reach other executions: emitting and cancelling."""
+"""Keyed calls that act at once: emitting, cancelling, and continuing as new."""
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.errors import ExecutionNotFound
+from durable.errors import ExecutionNotFound, UsageError
 from durable.models import StepKind, StepStatus
 from durable.runtime.replay.run import Run, origin
 from durable.services.events.emit import insert_events, new_event, try_publish
 from durable.services.executions.cancel import cancellation, try_cancel
 from durable.services.executions.lock import exists
+from durable.services.runs.outcomes import Continue
 from durable.services.steps.save import Attachment, StepOutcome, StoredStep, perform
 from durable.values.names import ExecutionRef
+
+_CONTINUE = "(continue as new)"
 
 
 def emit(
@@ -67,3 +70,15 @@ def commit_with_step(
     """Do `action` once, in a transaction of its own that also stores the step."""
     write = run.new_step(key, kind, adds_dependents=True)
     return run.accept(key, run.writer.alone(run, lambda conn: perform(conn, write, action)))
+
+
+def continue_as_new(run: Run, payload: Any) -> NoReturn:
+    run.enter(_CONTINUE, "continue_as_new")
+    if run.claim.turn:
+        raise UsageError(
+            "a call to an entity cannot continue_as_new, as it would keep the turn for ever: "
+            "return, and invoke the next call with entity_id=ctx.entity_id"
+        )
+    text = run.task.store_payload(payload)
+    run.admit(_CONTINUE)
+    run.release(Continue(text, run.last_stored))

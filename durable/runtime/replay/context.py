@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import wraps
-from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, cast, overload
+from typing import Any, Generic, Literal, NoReturn, TypeVar, TypeVarTuple, Unpack, cast, overload
 from uuid import UUID
 
 from sqlalchemy.orm import Session
 
 from durable.errors import CODE_FAULTS
 from durable.models import StepKind
-from durable.runtime.replay import children, commands, patches, steps, transactions, waits
+from durable.runtime.replay import children, commands, output, patches, steps, transactions, waits
 from durable.runtime.replay.handle import Handle
 from durable.runtime.replay.run import Interrupt, Run
+from durable.runtime.replay.state import changed_in_a_step
 from durable.runtime.replay.waits import EventSubscription, Winner
 from durable.services.executions.options import Invocation, InvokeOptions
 from durable.tasks import OMITTED, Retry, Task, TaskRef
@@ -25,6 +26,7 @@ from durable.values.names import ExecutionRef
 
 P = TypeVar("P")
 R = TypeVar("R")
+S = TypeVar("S")
 Args = TypeVarTuple("Args")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -140,6 +142,38 @@ class Context:
         if not self._run.open_steps:
             self._run.yield_to_shutdown()
         self._run.verify_claim()
+
+    @property
+    def progress(self) -> Any:
+        """Inside a step, the last value that this step gave `set_progress`. At first it is None.
+
+        It outlasts a crash and a failed try, so a long step can resume where it stopped.
+        """
+        return output.progress(self._run)
+
+    def set_progress(self, value: Any) -> None:
+        """Store a value of up to 8 KiB, which `Execution.progress` shows. Usable inside a step.
+
+        A replay does not move it back. In `ctx.transaction` it commits or rolls back with the step.
+        """
+        output.set_progress(self._run, value)
+
+    def publish(self, value: Any) -> None:
+        """Append a value of up to 64 KiB to this execution's stream. Usable inside a step.
+
+        It does not wait for a commit, and a replay publishes nothing again. Read it with
+        `app.stream`.
+        """
+        output.publish(self._run, value)
+
+    @keyed
+    def continue_as_new(self, payload: Any = OMITTED) -> NoReturn:
+        """Drop this execution's steps, and start its handler afresh with this payload.
+
+        It never returns. The id, the waiters, open children and unread events all stay, and
+        recorded compensations are dropped. Use it so that an endless loop stays quick.
+        """
+        commands.continue_as_new(self._run, payload)
 
     @keyed
     def step(
@@ -475,6 +509,34 @@ class Context:
     def cancel(self, key: str, execution: ExecutionRef, *, reason: str | None = None) -> bool:
         """Cancel an execution. True if this call cancelled it. Raises ExecutionNotFound."""
         return commands.cancel(self._run, key, execution, reason)
+
+
+class EntityContext(Context, Generic[S]):
+    """What a task of an entity is given: a `Context` with the entity's id and state."""
+
+    __slots__ = ()
+
+    @property
+    def entity_id(self) -> str:
+        """The id that was called, as text."""
+        assert self._run.claim.turn is not None
+        return self._run.claim.turn.entity_id
+
+    @property
+    def state(self) -> S:
+        """The state as this call found it. Change it in the handler, and never inside a step.
+
+        It is saved in the commit that completes the call. Setting it to None deletes it.
+        """
+        assert self._run.state is not None
+        return cast(S, self._run.state.value)
+
+    @state.setter
+    def state(self, value: S | None) -> None:
+        assert self._run.state is not None
+        if step := self._run.current_step:
+            raise changed_in_a_step(step.key)
+        self._run.state.value = value
 
 
 Middleware = Callable[[Context, Callable[[], Any]], Any]

@@ -7,12 +7,12 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from durable.errors import CODE_FAULTS, ON_MISUSE, InvalidValue, PermanentError
+from durable.errors import CODE_FAULTS, ON_MISUSE, InvalidValue, PermanentError, UsageError
 from durable.models import BlockedBy
 from durable.runtime import signals
 from durable.runtime.forks import call_unforked
 from durable.runtime.hooks import RunEnded, RunOutcome
-from durable.runtime.replay.context import Context
+from durable.runtime.replay.context import Context, EntityContext
 from durable.runtime.replay.run import (
     BLOCKED_DELAY,
     CURRENT_RUN,
@@ -21,10 +21,12 @@ from durable.runtime.replay.run import (
     Run,
     StoredFailure,
 )
+from durable.runtime.replay.state import STATE_KEY, HeldState
 from durable.services.executions.finish import Ending
 from durable.services.runs.outcomes import (
     Backoff,
     Block,
+    Continue,
     Outcome,
     Release,
     Requeue,
@@ -53,7 +55,8 @@ def execute(run: Run) -> Outcome:
 
 def call_handler(run: Run) -> Any:
     enter(run)
-    ctx, handler, arguments = Context(run), run.task.handler, read_payload(run)
+    handler, arguments = run.task.handler, read_payload(run)
+    ctx = EntityContext[Any](run) if read_state(run) else Context(run)
     if run.app.hooks.around_run:
         return through_middleware(ctx, partial(call_unforked, handler, ctx, *arguments))
     return call_unforked(handler, ctx, *arguments)
@@ -91,23 +94,54 @@ def read_payload(run: Run) -> tuple[Any, ...]:
     return (value,)
 
 
+def read_state(run: Run) -> bool:
+    """Give the run its entity's state as the call found it. False if its task has no entity."""
+    spec, turn, task = run.task.entity, run.claim.turn, run.task.name
+    if spec is None:
+        if turn and not _is_compensation(run):
+            raise UsageError(f'"{task}" is no task of an entity, and was invoked with an entity_id')
+        return False
+    if turn is None or turn.entity != spec.name:
+        raise UsageError(f'"{task}" is a task of an entity, and was invoked with no entity_id')
+    if turn.is_stale:
+        raise PermanentError(
+            f'the state of {spec.name} "{turn.entity_id}" changed while this retry was in line, '
+            "so its stored steps no longer fit. Invoke it afresh"
+        )
+    if found := run.steps.get(STATE_KEY):
+        run.state = HeldState(spec, run.load(STATE_KEY, spec.codec, found), turn.state, None)
+        return True
+    try:
+        if turn.state is None:
+            text, value = spec.codec.store(spec.state_type(), "at its start", classes=True)
+        else:
+            text, value = spec.codec.load(turn.state, classes=True)
+    except InvalidValue as error:
+        run.unreadable(f'the state of {spec.name} "{turn.entity_id}" {error}')
+    run.state = HeldState(spec, value, turn.state, None if text == turn.state else text)
+    return True
+
+
 def _is_compensation(run: Run) -> bool:
     return "compensates" in (run.claim.origin or ())
 
 
 def completed(run: Run, result: Any) -> Outcome:
+    run.flush_output()
     if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, None)
     try:
         text = run.task.result_codec.store(result, "the task's result", classes=True).text
+        state = run.state.change() if run.state else None
     except Exception as error:  # the annotation itself may be at fault
         return _misused(run, Misuse(error, None))
-    return run.completion(text)
+    return run.completion(text, state)
 
 
 def failed(run: Run, error: BaseException) -> Outcome:
+    run.flush_output()
     with suppress(Interrupt):
-        run.store_payload()
+        run.store_input()
     if isinstance(error, CODE_FAULTS) and not run.has_stored(error):
         run.note_misuse(error)
     if run.outcome is not None or run.misuse is not None:
@@ -200,6 +234,7 @@ _NAMES: dict[type[Transition], RunOutcome] = {
     Rerun: "rerun",
     Block: "blocked",
     Stop: "cancelled",
+    Continue: "continued",
     Requeue: "interrupted",
 }
 

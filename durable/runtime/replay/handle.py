@@ -1,5 +1,6 @@
 """A reference to an execution, and waiting for its result from outside a handler."""
 
+import asyncio
 import json
 import time
 from typing import Any, Generic, TypeVar
@@ -16,6 +17,7 @@ from durable.errors import (
 from durable.models import OPEN, Status
 from durable.runtime.application import Application
 from durable.runtime.replay.run import CURRENT_RUN
+from durable.runtime.streams import Reader, refuse_to_block_a_loop
 from durable.services.queries.executions import read_outcome
 from durable.services.queries.explain import why_blocked
 from durable.sql.expressions import Row
@@ -53,6 +55,11 @@ class Handle(Generic[R]):
         result: R = wait_for_result(self._app, self, timeout)
         return result
 
+    async def aresult(self, timeout: Duration | None = None) -> R:
+        """As `result`, for async code. While it waits it holds no thread and no connection."""
+        result: R = await await_result(self._app, self, timeout)
+        return result
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handle) and other.id == self.id
 
@@ -84,6 +91,9 @@ def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration
             "a handler must not block on a result, which would hold its thread and not be "
             "recorded: use ctx.wait_for_result(key, handle)"
         )
+    refuse_to_block_a_loop("waiting for a result", "await handle.aresult()")
+    if run:
+        run.refuse_own_line([execution_id])
     row = _await_end(app, execution_id, float("inf") if limit is None else limit.total_seconds())
     if row is None or row.status in OPEN:
         assert limit is not None
@@ -96,6 +106,18 @@ def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration
         return codec.load(row.value or "null", classes=True).value
     except InvalidValue as error:
         raise InvalidValue(f"the result of execution {execution_id} {error}") from None
+
+
+async def await_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
+    limit = optional_duration(timeout, "timeout")
+    if CURRENT_RUN.get(None):  # the rules of a handler apply, and its thread is held anyway
+        return await asyncio.to_thread(wait_for_result, app, execution, limit)
+    try:
+        await Reader(app.database, execution, limit).next_page(None)
+    except WaitTimeout as error:
+        why = await asyncio.to_thread(_why_blocked, app, names.execution_id(execution))
+        raise WaitTimeout(f"{error}{why}") from None
+    return await asyncio.to_thread(wait_for_result, app, execution, limit)
 
 
 def _await_end(app: Application, execution_id: UUID, seconds: float) -> Row | None:

@@ -3,9 +3,10 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, Unpack
+from uuid import UUID
 
 import sqlalchemy as sa
 
@@ -16,8 +17,12 @@ from durable.runtime.application import Application
 from durable.runtime.hooks import RunSuspended, StepTry
 from durable.runtime.replay.app_calls import AppCalls
 from durable.runtime.replay.history import History
+from durable.runtime.replay.outbox import Outbox
+from durable.runtime.replay.state import STATE_KEY, HeldState
+from durable.services.entities.circles import own_line
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.executions.finish import Ending
+from durable.services.executions.turns import NewState
 from durable.services.runs.claim import Claim
 from durable.services.runs.outcomes import (
     Backoff,
@@ -51,12 +56,13 @@ from durable.values.failures import Failure
 T = TypeVar("T")
 
 UNDECIDED = (StepStatus.STARTED, StepStatus.WAITING)
+UNDER_A_TURN = "under_a_turn"  # a key of `origin`
 MAX_STEPS = 100_000
 BLOCKED_DELAY = 60.0  # a worker that starts meanwhile tries at once
 _FRESH = 0.001  # seconds for which the database's last answer still allows a step to start
 
 CURRENT_RUN: ContextVar["Run"] = ContextVar("durable_run")
-_event_creation = threading.Lock()
+_creation = threading.Lock()
 
 
 class Interrupt(BaseException):
@@ -74,6 +80,11 @@ class RunWriter(Protocol):
     def save(self, write: Write) -> Saved: ...
 
     def evaluate(self, wait: Wait) -> Answer: ...
+
+    def send_output(self, outbox: Outbox) -> None:
+        """It returns at once."""
+
+    def save_output(self, outbox: Outbox) -> Verdict: ...
 
     def alone(self, run: "Run", attempt: Callable[[sa.Connection], T]) -> T: ...
 
@@ -101,6 +112,8 @@ class Run:
     on_stop: Callable[[], object] | None = None
     misuse: Misuse | None = None  # it overrides even the outcome
     app_calls: AppCalls | None = None
+    outbox: Outbox | None = None
+    state: HeldState | None = None  # of the entity that it calls
     last_stored: str | None = None  # each write proves that the database still has this step
     revised_payload: str | None = None  # what validation made of it, until that is stored
     verified_at = 0.0
@@ -147,7 +160,7 @@ class Run:
         self.position_reached = self.next_position() if stored is None else stored.position
         return stored
 
-    def enter(self, key: str, kind: StepKind) -> StoredStep | None:
+    def enter(self, key: str, kind: str) -> StoredStep | None:
         self.check()
         if step := self.current_step:
             raise UsageError(
@@ -165,7 +178,8 @@ class Run:
         self._store_app_calls(key)  # even so, or each try of a blocked execution would repeat them
         if refusal:
             raise refusal
-        self.store_payload()
+        self.store_input()
+        self.flush_output()
         if (stored := self.steps.get(key)) is None:
             if len(self.steps) >= MAX_STEPS:
                 raise UsageError(
@@ -200,6 +214,22 @@ class Run:
             if stale := history.passed_over_answers():
                 self.amend(lambda conn, fence: forget_steps(conn, fence, stale))
                 self.steps = {key: step for key, step in self.steps.items() if key not in stale}
+
+    @property
+    def is_under_a_turn(self) -> bool:
+        """It is a call to an entity, or descends from one."""
+        return bool(self.claim.turn or UNDER_A_TURN in (self.claim.origin or ()))
+
+    def refuse_own_line(
+        self, targets: Collection[UUID], new_call: tuple[str, str] | None = None
+    ) -> None:
+        if not (self.is_under_a_turn and (targets or new_call)):
+            return
+        if held := self.writer.alone(self, lambda c: own_line(c, self.claim.id, targets, new_call)):
+            raise UsageError(
+                f'this waits for a later call to {held[0]} "{held[1]}", which cannot start until '
+                "the current call has ended: invoke it without waiting, or call its code directly"
+            )
 
     def check(self) -> None:
         """Interrupt the handler if we already know that it may not go on."""
@@ -250,7 +280,7 @@ class Run:
 
     @property
     def stop_event(self) -> threading.Event:
-        with _event_creation:
+        with _creation:
             event = self._event = self._event or threading.Event()
         if self.stopped or self.gone:
             event.set()
@@ -311,11 +341,26 @@ class Run:
     def revise(self, key: str, text: str, detail: dict[str, Any] | None) -> None:
         self.amend(lambda conn, fence: revise_result(conn, fence, key, text, detail))
 
-    def store_payload(self) -> None:
-        """Left until another run may follow, as most never have one."""
+    def store_input(self) -> None:
+        """What validation filled in. It is left until another run may follow, as few do."""
+        if self.state and (text := self.state.unsaved) is not None:
+            self.save(self.new_step(STATE_KEY, StepKind.STATE, result=text))
+            self.state.unsaved = None
         if (text := self.revised_payload) is not None:
             self.amend(lambda conn, fence: revise_payload(conn, fence, text))
             self.revised_payload = None
+
+    def open_outbox(self) -> Outbox:
+        with _creation:
+            self.outbox = self.outbox or Outbox(self.claim)
+        return self.outbox
+
+    def flush_output(self) -> None:
+        """Returns once all that has been published or reported is stored."""
+        if self.outbox and not self.outbox.is_empty:
+            verdict = self.writer.save_output(self.outbox)
+            if verdict != Verdict.OK:
+                self.stop(gone=verdict == Verdict.GONE)
 
     def amend(self, change: Callable[[sa.Connection, Fence], Verdict]) -> None:
         if self.writer.alone(self, lambda conn: change(conn, self.fence)) == Verdict.GONE:
@@ -324,7 +369,9 @@ class Run:
 
     @property
     def has_begun(self) -> bool:
-        return any(step.kind not in NOTES for step in self.steps.values())
+        return self.claim.generation > 1 or any(
+            step.kind not in NOTES for step in self.steps.values()
+        )
 
     def note_misuse(self, error: Exception, step_key: str | None = None) -> None:
         if self.misuse is None:
@@ -363,10 +410,16 @@ class Run:
             transition = as_stop(transition)  # it has had its one try
         return Release(self.claim.id, self.claim.token, transition, self.task.end_policy)
 
-    def completion(self, result: str) -> Ending:
+    def completion(self, result: str, state: NewState | None) -> Ending:
         claim, policy = self.claim, self.task.end_policy
         return Ending(
-            claim.id, Status.COMPLETED, claim.token, result, policy, after=self.last_stored
+            claim.id,
+            Status.COMPLETED,
+            claim.token,
+            result,
+            policy,
+            after=self.last_stored,
+            state=state,
         )
 
     def failure(self, failure: Failure, attempts: int, step_key: str | None) -> Ending:
@@ -389,7 +442,9 @@ def origin(app: Application) -> dict[str, Any]:
     trace = app.hooks.trace_carrier and app.hooks.trace_carrier()
     found: dict[str, Any] = {"trace": trace} if trace else {}
     # What the default dead letter starts must not come back to it, or it might never end.
-    run = CURRENT_RUN.get(None) if app.dead_letter else None
+    run = CURRENT_RUN.get(None)
     if run and app.dead_letter in (run.claim.origin or {}).get("dead_letters", ()):
         found["dead_letters"] = [app.dead_letter]
+    if run and run.is_under_a_turn:
+        found[UNDER_A_TURN] = True
     return {"origin": found} if found else {}

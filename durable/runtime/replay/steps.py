@@ -24,7 +24,7 @@ from durable.services.runs.outcomes import (
 )
 from durable.services.steps.amend import remove_start_mark
 from durable.services.steps.save import StepDetails, StepWrite, StoredStep
-from durable.tasks import Retry, TaskRef, retry_policy, task_name
+from durable.tasks import Retry, Task, TaskRef, retry_policy, task_name
 from durable.values import names
 from durable.values.codec import Codec, codec_for, codec_of
 from durable.values.failures import Failure, describe, dump_failure, is_permanent, load_failure
@@ -57,6 +57,8 @@ class Attempt:
         self._call, self._codec = call, codec
         self._policy = run.task.retry if call.retry is None else retry_policy(call.retry)
         self._compensate = None if call.compensate is None else task_name(call.compensate)
+        if call.compensate is not None:
+            _check_entity_of(run, call.compensate)
         self._in_doubt = in_doubt  # an earlier try may have taken effect
         self._has_marked = False
         self._began = time.monotonic()
@@ -82,7 +84,18 @@ class Attempt:
             self.run.steps.pop(self.key, None)
 
     def call(self, *first: Any) -> Any:
-        return call_unforked(self._call.fn, *first, *self._call.args)
+        run, fn, args = self.run, self._call.fn, (*first, *self._call.args)
+        if run.outbox or run.claim.shown.stream_length:
+            run.open_outbox().begin_try(self.key)
+        try:
+            if run.state is None:
+                return call_unforked(fn, *args)
+            with run.state.kept_unchanged(self.key):
+                return call_unforked(fn, *args)
+        finally:
+            if run.outbox:
+                run.outbox.end_try(self.key)
+                run.flush_output()
 
     def encode(self, result: Any) -> tuple[Any, StepWrite]:
         """The result as a replay will give it, and the write that would store it."""
@@ -139,6 +152,15 @@ class Attempt:
     def _write(self, **details: Unpack[StepDetails]) -> StepWrite:
         details["took"] = time.monotonic() - self._began
         return self.run.new_step(self.key, StepKind.STEP, **details)
+
+
+def _check_entity_of(run: Run, compensation: TaskRef) -> None:
+    task = run.app.resolve(compensation)
+    if isinstance(task, Task) and task.entity and task.entity is not run.task.entity:
+        raise UsageError(
+            f'compensate="{task.name}" is a task of an entity, which only a call to the same '
+            "entity can give an id: use a plain task that invokes it"
+        )
 
 
 def step(run: Run, call: Call, perform: Callable[[Attempt], Any]) -> Any:

@@ -26,7 +26,15 @@ from durable.services.executions.fence import Verdict
 from durable.services.runs.outcomes import (
     Rerun,
 )
-from durable.services.steps.save import LockClaim, Saved, StepWrite, VerifyClaim, save_steps
+from durable.services.steps.output import store_progress
+from durable.services.steps.save import (
+    Attachment,
+    LockClaim,
+    Saved,
+    StepWrite,
+    VerifyClaim,
+    save_steps,
+)
 from durable.services.workers import rescue
 from durable.sql.contention import pauses
 from durable.sql.transaction import joined
@@ -117,11 +125,14 @@ class _Try:
         self._has_called, token = True, OPEN_STEP.set(step)
         try:
             self._attempt.open()  # until after the commit, as the host's hooks belong to the step
-            result = self._attempt.encode(self._attempt.call(step.transaction.session))
+            value, write = self._attempt.encode(self._attempt.call(step.transaction.session))
             if self._run.misuse:  # the function caught it
                 raise self._run.misuse.error
             step.transaction.flush()
-            return result
+            if self._run.outbox and (progress := self._run.outbox.held_back.get(self._key)):
+                attached = Attachment(store_progress, [progress.row(self._run.claim.id)])
+                write = write._replace(attached=[attached])
+            return value, write
         finally:
             OPEN_STEP.reset(token)
 

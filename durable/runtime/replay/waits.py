@@ -1,7 +1,7 @@
 """Keyed calls that wait: for results, for events, or for the first of several."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar
@@ -190,11 +190,19 @@ def _decided(
     if stored is not None and stored.status != StepStatus.WAITING:
         return stored
     wait = Wait(run.fence, key, run.position_reached, kind, seconds(limit), branches)
-    return apply_answer(run, key, run.writer.evaluate(wait))
+    return evaluate(run, wait)
 
 
-def apply_answer(run: Run, key: str, answer: Answer) -> StoredStep:
+def evaluate(run: Run, wait: Wait) -> StoredStep:
+    targets = [on for on in wait.branches.values() if isinstance(on, UUID)]
+    is_race = wait.kind == StepKind.WAIT_FOR_ANY and len(wait.branches) > 1
+    return apply_answer(run, wait.key, run.writer.evaluate(wait), [] if is_race else targets)
+
+
+def apply_answer(run: Run, key: str, answer: Answer, needed: Collection[UUID] = ()) -> StoredStep:
     if answer is Undecided.SUSPEND:
+        # After the wait has committed, so that of two which close a circle one sees the other.
+        run.refuse_own_line(needed)
         run.suspend(Suspend(key))
     return run.accept(key, answer)
 

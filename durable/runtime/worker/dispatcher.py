@@ -12,7 +12,9 @@ from durable.runtime.worker.containment import Culprits, is_refusal, reason, rel
 from durable.runtime.worker.intake import Group, Intake
 from durable.runtime.worker.quarantine import Quarantine
 from durable.runtime.worker.thread_pool import QUICK, Job, ThreadPool
+from durable.runtime.worker.turns import Turns
 from durable.runtime.worker.writer import Writer
+from durable.services.entities import lines
 from durable.services.runs.claim import Claimant, claim, claimable, held_by
 from durable.services.runs.limits import Limiter
 from durable.services.runs.load import load_claims
@@ -46,6 +48,8 @@ class Dispatcher:
         self.asked_at = 0.0  # when the last claim that was answered began
         self.empty_at = 0.0  # the same, of one that found nothing, and no limit about to lift
         self.unanswered: set[int] = set()  # tokens of claims that may have committed unseen
+        self.turns = Turns(pool)
+        self._serves_entities = any(task.entity for task in tasks.values())
         self._pool, self._writer, self._thread_pool = pool, writer, thread_pool
         self._claimant, self._tasks = claimant, tasks
         self._concurrency, self._poll_interval = concurrency, poll_interval
@@ -115,6 +119,8 @@ class Dispatcher:
 
         was_hinted, self._hinted = self._hinted, False
         room = self._concurrency + ahead - len(thread_pool.jobs)
+        if self._serves_entities:
+            was_hinted |= self._give_turns()
         found = self._claim(room, now)
         if found >= room:
             self._hinted = True
@@ -126,6 +132,14 @@ class Dispatcher:
         self._repoll = min(self._repoll, self._poll_interval)
         self._poll_at = time.monotonic() + self._repoll
         return 0
+
+    def _give_turns(self) -> bool:
+        """Here as well as in a chore, so that a call starts at once. True if more may follow."""
+        advance = self.turns.give()
+        if advance.turns_given:
+            self._writer.app.database.notifier.notify()
+        self._hinted |= advance.progress >= lines.BATCH
+        return advance.is_contended
 
     def _is_held_up(self) -> bool:
         unsettled = self.claimed - self._writer.settled

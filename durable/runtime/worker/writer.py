@@ -11,6 +11,7 @@ from durable.db.lease import Lease
 from durable.db.pool import Pool, Timeouts, is_transient, timeout_setting
 from durable.models import Status, StepKind
 from durable.runtime.application import Application
+from durable.runtime.replay.outbox import Outbox
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.background import BackgroundThreads, Outage
 from durable.runtime.worker.containment import (
@@ -26,6 +27,7 @@ from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import POLL, Ending
 from durable.services.runs.outcomes import (
     Block,
+    Continue,
     Outcome,
     Requeue,
     Stop,
@@ -33,6 +35,7 @@ from durable.services.runs.outcomes import (
     as_stop,
 )
 from durable.services.runs.settle import settle
+from durable.services.steps.output import store_output
 from durable.services.steps.save import Saved, StepWrite, Write, save_steps
 from durable.services.steps.wait import Answer, Wait, evaluate_waits
 from durable.sql.contention import Busy, pauses
@@ -81,6 +84,9 @@ class Writer:
             Verdict.GONE,
             _may_cascade,
         )
+        self._outputs = GroupCommit(
+            "saving output", background, pool, self._save_output, self._block_output, Verdict.GONE
+        )
 
     @property
     def is_congested(self) -> bool:
@@ -93,12 +99,20 @@ class Writer:
     def evaluate(self, wait: Wait) -> Answer:
         return self._waits.ask(wait)
 
+    def send_output(self, outbox: Outbox) -> None:
+        self._outputs.send(outbox, outbox.weight)
+
+    def save_output(self, outbox: Outbox) -> Verdict:
+        return self._outputs.ask(outbox, outbox.weight)
+
     def settle(self, outcome: Outcome) -> None:
         """`settled` counts it when it has committed. Only a large value may have to wait here."""
         if isinstance(outcome, Ending):
             weight = len(outcome.result) if outcome.result else 0
         elif isinstance(outcome.transition, Suspend) and outcome.transition.write:
             weight = _weight(outcome.transition.write)
+        elif isinstance(outcome.transition, Continue):
+            weight = len(outcome.transition.payload or "")
         else:
             weight = 0
         if weight > _BULKY:
@@ -140,7 +154,7 @@ class Writer:
                 run.release(Requeue())
 
     def close(self) -> None:
-        for batcher in (self._steps, self._waits, self._outcomes):
+        for batcher in (self._steps, self._waits, self._outcomes, self._outputs):
             batcher.close()
 
     def _is_answering(self) -> bool:
@@ -167,6 +181,17 @@ class Writer:
         with self._pool.transaction(timeouts) as conn:
             answers = evaluate_waits(conn, waits, POLL * patient)
         return [None if answer is Verdict.BUSY else answer for answer in answers]
+
+    def _save_output(
+        self, outboxes: list[Outbox], patient: bool, timeouts: Timeouts | None
+    ) -> list[Verdict | None]:
+        taken = {outbox: outbox.take() for outbox in set(outboxes)}
+        with self._pool.transaction(timeouts) as conn:
+            verdicts = dict(zip(taken, store_output(conn, list(taken.values())), strict=True))
+        for outbox, verdict in verdicts.items():
+            if verdict is not Verdict.BUSY:
+                outbox.discard(taken[outbox])
+        return [None if verdicts[each] is Verdict.BUSY else verdicts[each] for each in outboxes]
 
     def _settle(
         self, outcomes: list[Outcome], patient: bool, timeouts: Timeouts | None
@@ -196,6 +221,12 @@ class Writer:
     def _block_wait(self, wait: Wait, error: Exception) -> Answer | None:
         what = f'deciding wait "{wait.key}"'
         return Verdict.GONE if block_claim(self._pool, wait.fence[:2], what, error) else None
+
+    def _block_output(self, outbox: Outbox, error: Exception) -> Verdict | None:
+        claim, what = outbox.take().fence[:2], "saving its stream or its progress"
+        return (
+            Verdict.GONE if block_claim(self._pool, claim, what, error, had_effect=True) else None
+        )
 
     def _block_outcome(self, outcome: Outcome, error: Exception) -> Verdict | None:
         assert outcome.token is not None

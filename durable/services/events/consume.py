@@ -19,6 +19,7 @@ from durable.sql.contention import INDEX_PLANS, local_settings
 from durable.sql.expressions import (
     BEFORE_ANY_ID,
     FIRST_ID,
+    NOW,
     ONE,
     ZERO,
     Column,
@@ -188,7 +189,11 @@ def _search() -> Query:
     oldest = lateral(
         content.where(_v.id == oldest_id, came_in_time(_v.emitted_at, w.deadline)), "oldest"
     )
-    is_cut_short = oldest_id.is_(None) & end.id.is_not(None)
+    # One from SQL is found only once it is indexed, so nothing that it might beat is decided.
+    decided_at = sa.func.coalesce(oldest.c.emitted_at, sa.case((w.deadline <= NOW, w.deadline)))
+    is_unindexed = _v.tags.is_(None) & (_v.name == w.event) & (_v.emitted_at <= decided_at)
+    may_be_beaten = found(sa.select(ONE).where(is_unindexed).correlate_except(events))
+    is_cut_short = (oldest_id.is_(None) & end.id.is_not(None)) | may_be_beaten
     return (
         sa.select(oldest, is_cut_short.label("is_cut_short"), late.c.emitted_at.label("late_at"))
         .add_columns(w.since, w.ahead_at, w.ahead_id, end.hops, end.passed_at, end.passed_id)

@@ -13,6 +13,7 @@ from durable.services.executions import followups
 from durable.services.executions.fence import Verdict, claims, fenced, may_go_on
 from durable.services.executions.lock import SUCCESSOR, Affected, lock_affected
 from durable.services.executions.remove import remove_if_due
+from durable.services.executions.turns import NewState, give_up_turns
 from durable.services.executions.wake import came_in_time, count_down
 from durable.sql.contention import Busy
 from durable.sql.expressions import (
@@ -55,6 +56,7 @@ class Ending(NamedTuple):
     cause: Cause | None = None
     after: str | None = None  # the last step that the run has stored
     last_error: str | None = None  # what `failure` traces, when its `error` is a reason to stop
+    state: NewState | None = None  # of its entity, if it completes
 
 
 class Stopped(NamedTuple):
@@ -168,6 +170,12 @@ class _Plan:
         keep = {fate.id: _keep(fate.status, policy[fate.id]) for fate in ended}
         conn.execute(_END, packed([self._record(fate) | {"keep": keep[fate.id]} for fate in ended]))
 
+        calls = [fate for fate in ended if self.rows[fate.id].entity]
+        give_up_turns(
+            conn,
+            {call.id: call.state for call in calls if call.status == Status.COMPLETED},
+            [call.id for call in calls if call.status != Status.COMPLETED],
+        )
         last_compensations, hopeless = followups.start_compensations(conn, effects)
         end(conn, [Ending(id_, Status.FAILED, failure=why) for id_, why in hopeless.items()])
         followups.send_dead_letters(
@@ -247,11 +255,15 @@ def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
 
 def _complete_standalone_statement() -> Query:
     members = fenced(
-        claims(result=sa.Text, keep=sa.Double), "has_dependents", "remove_at", "last_try"
+        claims(result=sa.Text, keep=sa.Double), "has_dependents", "remove_at", "last_try", "entity"
     )
     m = members.c
     is_standalone = (
-        may_go_on(members) & ~m.row_has_dependents & ~m.row_last_try & m.row_remove_at.is_(None)
+        may_go_on(members)
+        & ~m.row_has_dependents
+        & ~m.row_last_try
+        & m.row_remove_at.is_(None)
+        & m.row_entity.is_(None)
     )
     completed = _stamp(members, inline(Status.COMPLETED)).where(is_standalone).cte("completed")
     return sa.select(members.c.n).where(is_standalone.is_not(True)).add_cte(completed)
@@ -268,6 +280,7 @@ def complete_standalone(conn: sa.Connection, endings: Mapping[int, Ending]) -> l
         if (
             ending.status is not Status.COMPLETED
             or policy is None
+            or ending.state is not None
             or (keep := seconds(policy.remove_on_complete)) == 0
         ):
             rest.append(n)

@@ -31,7 +31,9 @@ from durable.values.failures import Failure
 UNSTORABLE, IN_DOUBT = "unstorable", "in doubt"
 
 _e = executions.c
-_source = sa.select(_e.id, _e.priority, _e.group, _e.meta, _e.origin).where(among(_e.id))
+_source = sa.select(
+    _e.id, _e.priority, _e.group, _e.meta, _e.origin, _e.entity, _e.entity_id
+).where(among(_e.id))
 _undoable = lateral(
     sa.select(steps).where(steps.c.execution_id == _e.id, steps.c.compensate.is_not(None))
 )
@@ -87,7 +89,8 @@ def start_compensations(
             origin = {"compensates": step.key, "order": order}
             # As checked, a payload that a deploy cannot read blocks it rather than failing it.
             row = _followup(step, step.compensate, Role.COMPENSATION, origin)
-            row["checked"] = True
+            # It is in no line, so its call's turn lasts until it has ended.
+            row |= {"checked": True, "entity": step.entity, "entity_id": step.entity_id}
             if step.status == StepStatus.COMPLETED:
                 row |= {"after_id": last.get(source_id), "has_dependents": True}
                 last[source_id] = row["id"]

@@ -7,6 +7,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB, Insert, insert
 
+from durable.models.execution import key_scope
 from durable.sql.expressions import (
     NOW,
     TRANSACTION_START,
@@ -42,6 +43,9 @@ new_rows = batch(
     role=sa.Text,
     after_id=sa.Uuid,
     has_dependents=sa.Boolean,
+    entity=sa.Text,
+    entity_id=sa.Text,
+    in_line=sa.Boolean,  # it must wait for its entity's turn
 )
 
 
@@ -56,7 +60,8 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
         "payload_checked": new.checked.is_(True),
         "priority": sa.func.coalesce(new.priority, ZERO),
         "run_at": run_at,
-        "ready": (run_at <= NOW) & after_id.is_(None),
+        "ready": (run_at <= NOW) & after_id.is_(None) & new.in_line.is_(None),
+        "line_at": sa.case((new.in_line, sa.func.greatest(run_at, NOW))),
         "group": new.group,
         "meta": new.meta,
     }
@@ -65,7 +70,7 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
 def _insert() -> Insert:
     copied = ("id", "task", "origin", "dedupe_key", "holds_key", "parent_id", "role", "after_id")
     values = {
-        **{name: new_rows.c[name] for name in copied},
+        **{name: new_rows.c[name] for name in (*copied, "entity", "entity_id")},
         **invoked_values(new_rows.c.after_id),
         "has_dependents": new_rows.c.has_dependents.is_(True),
         "created_at": NOW,
@@ -76,7 +81,7 @@ def _insert() -> Insert:
 
 _INSERT = _insert()
 _INSERT_IF_KEY_IS_FREE = _INSERT.on_conflict_do_nothing(
-    index_elements=["dedupe_key", "task", "holds_key"],
+    index_elements=["dedupe_key", "task", key_scope(sa.column("entity_id")), "holds_key"],
     index_where=executions.c.dedupe_key.is_not(None),
 ).returning(executions.c.id)
 

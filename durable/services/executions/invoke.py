@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from durable.models import Cause, Role, Status
+from durable.models.execution import key_scope
 from durable.services.executions.finish import Ending, end_or_raise
 from durable.services.executions.insert import (
     insert_executions,
@@ -85,28 +86,31 @@ def create(conn: Executor, wanted: Sequence[Request]) -> list[Invoked]:
 
 
 def _holders() -> Query:
-    keys = batch(task=sa.Text, dedupe_key=sa.Text)
+    keys = batch(task=sa.Text, dedupe_key=sa.Text, scope=sa.Text)
     holder = lateral(
         sa.select(executions.c.id).where(
             executions.c.dedupe_key == keys.c.dedupe_key,
             executions.c.task == keys.c.task,
+            key_scope(executions.c.entity_id) == keys.c.scope,
             executions.c.holds_key,
         )
     )
-    return sa.select(keys.c.task, keys.c.dedupe_key, holder.c.id).join_from(keys, holder, sa.true())
+    return sa.select(keys, holder.c.id).join_from(keys, holder, sa.true())
 
 
 _HOLDERS = _holders()
-Key = tuple[str, str]
+Key = tuple[str, str, str]  # a task, a dedupe key, and an entity's id or nothing
 
 
 def _key(request: Request) -> Key:
-    return request.row["task"], request.row.get("dedupe_key", "")
+    return request.row["task"], request.row.get("dedupe_key", ""), request.row.get("entity_id", "")
 
 
 def _find_holders(conn: sa.Connection, keys: Iterable[Key]) -> dict[Key, UUID]:
-    asked = packed([{"task": task, "dedupe_key": key} for task, key in keys])
-    return {(task, key): holder for task, key, holder in conn.execute(_HOLDERS, asked)}
+    asked = packed([{"task": task, "dedupe_key": key, "scope": scope} for task, key, scope in keys])
+    return {
+        (task, key, scope): holder for task, key, scope, holder in conn.execute(_HOLDERS, asked)
+    }
 
 
 def _deduplicate(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
@@ -153,7 +157,8 @@ def _replace_one(conn: sa.Connection, request: Request) -> Invoked:
     holder = lock_one(conn, invoked.id)
     if holder is None or not holder.holds_key:  # a rival replaced it after our read
         raise Busy("the dedupe_key")
-    if holder.status == Status.PENDING and not holder.runs:
+    has_its_turn = holder.entity is not None and holder.line_at is None
+    if holder.status == Status.PENDING and not holder.runs and not has_its_turn:
         conn.execute(_OVERWRITE, packed([request.row | {"id": holder.id}]))
         return invoked
     conn.execute(_RELEASE_KEY, {"p_id": holder.id})
@@ -164,7 +169,8 @@ def _replace_one(conn: sa.Connection, request: Request) -> Invoked:
         )
         if not end_or_raise(conn, [ending])[0]:
             conn.execute(_NOTE_REPLACEMENT, {"p_id": holder.id})
-        row = row | {"after_id": _hold_what_is_still_stopping(conn, holder.id)}
+        if "entity" not in row:  # a line keeps that order anyway
+            row = row | {"after_id": _hold_what_is_still_stopping(conn, holder.id)}
     insert_executions(conn, [row])
     return Invoked(row["id"], True)
 
@@ -207,7 +213,9 @@ def _throttle(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
 
 
 def _throttle_one(conn: sa.Connection, request: Request) -> Invoked:
-    key = dict(zip(("p_task", "p_key"), _key(request), strict=True))
+    task, dedupe_key, entity_id = _key(request)
+    scoped = f"{len(entity_id)} {entity_id} {dedupe_key}" if entity_id else dedupe_key
+    key = {"p_task": task, "p_key": scoped}
     if first := conn.scalar(_CURRENT_PERIOD, key):
         return Invoked(first, False)
     period = {"p_id": request.row["id"], "p_seconds": seconds(request.throttle)}

@@ -56,6 +56,7 @@ class Affected(NamedTuple):
     has_dependents: bool
     ended_at: datetime | None
     remove_at: datetime | None
+    entity: str | None
 
 
 _STATE = Affected._fields[3:]
@@ -134,6 +135,9 @@ _MORE = (
     "cancelled_children",
     "blocked_reason",
     "blocked_by",
+    "entity_id",
+    "line_at",
+    "state_seen",
 )
 _LOCK_ONE = skip_locked(sa.select(*(executions.c[name] for name in (*_STATE, *_MORE)))).where(_this)
 _EXISTS = sa.select(found(sa.select(ONE).where(_this)))

@@ -5,9 +5,11 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Cause, Role, Status, StepStatus
+from durable.models import NOTES, Cause, Role, Status, StepKind, StepStatus
+from durable.models.execution import key_scope
 from durable.services.executions.followups import UNSTORABLE
 from durable.services.executions.lock import lock_one
+from durable.services.executions.turns import is_stale
 from durable.sql.expressions import ONE, Query, Row, among, found, inline, lateral, packed_ids
 from durable.sql.tables import executions, steps
 
@@ -28,13 +30,38 @@ def to_reopening(conn: sa.Connection, row: Row, from_step: str | None = None) ->
         return "the result of the step that it compensates is not known. Undo that step by hand"
     if row.after_id and conn.scalar(sa.select(_e.ended_at.is_(None)).where(_e.id == row.after_id)):
         return f"it must follow execution {row.after_id}. Retry it once that has ended"
-    return _to_its_effects(conn, row, from_step)
+    return _to_its_effects(conn, row, from_step) or _to_its_state(conn, row, from_step)
+
+
+def _to_its_state(conn: sa.Connection, row: Row, from_step: str | None) -> str | None:
+    if not row.state_seen or not conn.scalar(
+        sa.select(is_stale(executions)).where(_e.id == row.id)
+    ):
+        return None
+    is_run_again = (
+        (_s.kind == StepKind.STEP) & (_s.status == StepStatus.FAILED) & (_s.key == row.step_key)
+    )
+    first = conn.execute(
+        sa.select(_s.key, _s.compensate, is_run_again.label("is_run_again"))
+        .where(_s.execution_id == row.id, _s.kind.not_in(NOTES))
+        .order_by(_s.position)
+        .limit(2)
+    ).all()
+    if all(step.is_run_again and not step.compensate for step in first):
+        return None
+    if first[0].key == from_step and not first[0].compensate:
+        return None
+    return (
+        f'the state of {row.entity} "{row.entity_id}" has changed since its steps were stored. '
+        f"Invoke it afresh, or forget them all with from_step={first[0].key!r}"
+    )
 
 
 def _holder_of_its_key(conn: sa.Connection, row: Row) -> UUID | None:
     if row.dedupe_key is None or row.holds_key:
         return None
     same_key = (_e.dedupe_key == row.dedupe_key) & (_e.task == row.task)
+    same_key &= key_scope(_e.entity_id) == (row.entity_id or "")
     holder: UUID | None = conn.scalar(sa.select(_e.id).where(same_key, _e.holds_key))
     return holder
 

@@ -13,6 +13,7 @@ from durable.tasks import OMITTED, Task, TaskRef, task_name
 from durable.values import names
 from durable.values.codec import MESSAGE
 from durable.values.durations import Duration, duration, moment, optional_duration
+from durable.values.names import EntityId
 
 P = TypeVar("P", covariant=True)
 
@@ -28,6 +29,7 @@ class InvokeOptions(TypedDict, total=False):
     debounce: Duration | None
     group: str | None
     meta: Mapping[str, Any] | None
+    entity_id: EntityId | None
 
 
 class Invocation(Generic[P]):
@@ -77,11 +79,14 @@ def requests(
     if isinstance(task, Task):
         base |= {"queue": task.queue, "checked": True}
     shared = _template(base, options)
+    is_call = bool(task.entity) if isinstance(task, Task) else None
     made = []
     for item in payloads:
         template, payload = shared, item
         if isinstance(item, Invocation):
             template, payload = _template(base, {**options, **item.options}), item.payload
+        if is_call is not None and is_call != ("entity" in template.row):
+            raise _entity_mismatch(base["task"], is_call)
         row = {**template.row, "id": uuid7(), "payload": store_payload(task, payload)}
         if (template.debounce or template.throttle is not None) and row["payload"] not in (
             None,
@@ -122,6 +127,13 @@ def _template(base: dict[str, Any], options: InvokeOptions) -> Request:
     for option in ("group", "dedupe_key"):
         if option in given:
             row[option] = names.name(given[option], option)
+    if "entity_id" in given:
+        entity, dot, _ = row["task"].partition(".")
+        if not (entity and dot):
+            raise _entity_mismatch(row["task"], is_call=False)
+        if "priority" in given:
+            raise ConfigurationError("calls to an entity run in order, so leave out priority=")
+        row |= {"entity": entity, "entity_id": names.entity_id(given["entity_id"]), "in_line": True}
     if "priority" in given:
         row["priority"] = names.whole_number(given["priority"], "priority", least=1 - 2**31)
     if "run_at" in given:
@@ -142,8 +154,18 @@ def _template(base: dict[str, Any], options: InvokeOptions) -> Request:
     return request
 
 
+def _entity_mismatch(task: str, is_call: bool) -> Exception:
+    if is_call:
+        return InvalidValue(
+            f'"{task}" is a task of an entity: say which one with entity_id=. '
+            "From another of its tasks, that may be entity_id=ctx.entity_id"
+        )
+    return InvalidValue(f'"{task}" is no task of an entity, so leave out entity_id=')
+
+
 def _require_key(request: Request, differing: str) -> None:
-    if (request.debounce or request.throttle is not None) and not request.row.get("dedupe_key"):
+    is_scoped = request.row.get("dedupe_key") or "entity" in request.row
+    if (request.debounce or request.throttle is not None) and not is_scoped:
         raise InvalidValue(
             f"{'debounce' if request.debounce else 'throttle'}= would merge calls that have "
             f"different {differing}: give a dedupe_key= that says which calls are the same, "

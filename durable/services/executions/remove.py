@@ -20,22 +20,23 @@ from durable.sql.expressions import (
     packed_ids,
     unindexed,
 )
-from durable.sql.tables import events, executions
+from durable.sql.tables import executions
 
-_e, _v = executions.c, events.c
+_e = executions.c
 
 
-def _is_open(execution_id: Column) -> sa.ColumnElement[bool]:
-    other = executions.alias()
+def _is_needed_by_its_parent() -> sa.ColumnElement[bool]:
+    parent = executions.alias("parent")
+    is_recent = (_e.ended_at < parent.c.needs_children_since).is_not(True)
     return found(
         sa.select(ONE)
-        .where(other.c.id == execution_id, unindexed(other.c.ended_at.is_(None)))
-        .correlate_except(other)
+        .where(parent.c.id == _e.parent_id, unindexed(parent.c.ended_at.is_(None)), is_recent)
+        .correlate_except(parent)
     )
 
 
 def _execution_is_expendable() -> sa.ColumnElement[bool]:
-    followup = executions.alias("sequel").c
+    followup = executions.alias("followup").c
     is_child = _e.role.in_([inline(Role.CHILD), inline(Role.LINKED)]).is_(True)
 
     # A compensation that failed or was cancelled is the only sign that something is still owed.
@@ -50,7 +51,7 @@ def _execution_is_expendable() -> sa.ColumnElement[bool]:
     )
     return sa.and_(
         unindexed(_e.ended_at.is_not(None) & (retention.DUE_AT <= NOW)),
-        ~(is_child & _is_open(_e.parent_id)),
+        ~(is_child & _is_needed_by_its_parent()),
         _e.discarded | is_owed(_e).is_not(True),
         ~is_not_undone,
     )

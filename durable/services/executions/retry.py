@@ -19,14 +19,13 @@ from durable.sql.contention import Busy, retry_while_busy
 from durable.sql.expressions import (
     NOW,
     Row,
-    among_names,
     as_text,
-    parameter,
 )
 from durable.sql.tables import (
     bookmarks,
     executions,
     receipts,
+    step_progress,
     steps,
     subscriptions,
 )
@@ -87,7 +86,9 @@ class _Retry:
             _unbind(self._conn, row.id)
             this = this.values(backoff_key=None)
         self._conn.execute(
-            this.values(ready=True, run_at=NOW, blocked_reason=None, blocked_by=None)
+            this.values(
+                ready=_e.line_at.is_(None), run_at=NOW, blocked_reason=None, blocked_by=None
+            )
         )
 
     def _reopen(self, row: Row, from_step: str | None) -> list[Row]:
@@ -99,8 +100,13 @@ class _Retry:
             sa.update(executions)
             .where(_e.id == row.id)
             .values(
-                status=Status.PENDING, ready=True, resuming=False, run_at=NOW, has_dependents=True
+                status=Status.PENDING,
+                ready=not row.entity,
+                resuming=False,
+                run_at=NOW,
+                has_dependents=True,
             )
+            .values(line_at=NOW if row.entity else None)
             .values(attempts=0, losses=0, reruns=0, discarded=False, **dict.fromkeys(_CLEARED))
         )
         its_cascade = (_e.parent_id == row.id) & (_e.stop_cause == Cause.PARENT)
@@ -122,8 +128,9 @@ class _Retry:
                 forgotten.append(step.key)
                 replaced.update(self._give_up_children(step, is_asked))
                 needed.update(() if is_asked else self._awaited_children(row, step))
-        conn.execute(sa.delete(steps).where(_s.execution_id == row.id, _s.key.in_(forgotten)))
-        give_back(conn, row.id, forgotten)
+        _forget(conn, row.id, forgotten, from_step)
+        if row.entity:
+            _start_from_the_current_state_if_free(conn, row.id)
         children = [self._needed_child(each) for each in sorted(needed - replaced)]
         return [child for child in children if child.status in UNSUCCESSFUL]
 
@@ -272,14 +279,32 @@ def _undecide(conn: sa.Connection, execution_id: UUID, key: str, status: StepSta
     )
 
 
-_reader = parameter("id", sa.Uuid)
-_GIVE_BACK = (
-    sa.delete(receipts)
-    .where(receipts.c.execution_id == _reader, among_names(receipts.c.key, "keys"))
-    .add_cte(sa.delete(bookmarks).where(bookmarks.c.execution_id == _reader).cte("unmarked"))
-)
+def _forget(conn: sa.Connection, id_: UUID, keys: list[str], from_step: str | None) -> None:
+    """Delete these steps, with their progress, and make the events that they took unread."""
+    gone = sa.delete(steps).where(_s.execution_id == id_, _s.key.in_(keys))
+    forgotten = conn.execute(gone.returning(_s.position, _s.detail["event"].astext)).all()
+    give_back(conn, id_, [UUID(event) for _, event in forgotten if event])
+    # A step that was under way has progress and no row. It comes after any that can be named.
+    theirs = step_progress.c.step_key.in_(keys) | (from_step is not None)
+    conn.execute(sa.delete(step_progress).where(step_progress.c.execution_id == id_, theirs))
+    if forgotten:
+        # What the handler shows from here on is new.
+        here = sa.cast([min(position for position, _ in forgotten), 0], _e.stream_mark.type)
+        marks = (_e.progress_mark, _e.stream_mark)
+        lowered = {mark: sa.case((mark > here, here), else_=mark) for mark in marks}
+        conn.execute(sa.update(executions).where(_e.id == id_).values(lowered))
 
 
-def give_back(conn: sa.Connection, execution_id: UUID, keys: Collection[str]) -> None:
-    """Make unread again the events that these steps took. The caller holds the execution's lock."""
-    conn.execute(_GIVE_BACK, {"p_id": execution_id, "p_keys": list(keys)})
+def give_back(conn: sa.Connection, execution_id: UUID, event_ids: Collection[UUID]) -> None:
+    """Make these events unread again. The caller holds the execution's lock."""
+    taken = (receipts.c.execution_id == execution_id) & receipts.c.event_id.in_(event_ids)
+    conn.execute(sa.delete(receipts).where(taken))
+    conn.execute(sa.delete(bookmarks).where(bookmarks.c.execution_id == execution_id))
+
+
+def _start_from_the_current_state_if_free(conn: sa.Connection, call_id: UUID) -> None:
+    """With no step left, nothing ties a call to the state that it once found."""
+    its = _s.execution_id == call_id
+    if not conn.scalar(sa.select(sa.exists().where(its, _s.kind.not_in(NOTES)))):
+        conn.execute(sa.delete(steps).where(its, _s.kind == StepKind.STATE))
+        conn.execute(sa.update(executions).where(_e.id == call_id).values(state_seen=None))

@@ -106,7 +106,7 @@ def _sweep(next_batch: Query, condition: Column, **values: Column) -> Sweep:
 
 
 def _timers() -> Sweep:
-    is_due = HAS_TIMER & (_e.run_at <= NOW)
+    is_due = HAS_TIMER & (_e.run_at <= NOW) & _e.line_at.is_(None)
     due = sa.select(_e.id).where(is_due, NOT_SKIPPED).order_by(_e.run_at).limit(inline(BATCH))
     return _sweep(skip_locked(due), is_due, status=inline(Status.PENDING), ready=sa.true())
 

@@ -22,7 +22,7 @@ from durable.sql.transaction import SessionLike, joined
 from durable.tasks import TaskRef, task_name
 from durable.values import names
 from durable.values.durations import moment
-from durable.values.names import ExecutionRef
+from durable.values.names import EntityId, ExecutionRef
 
 _e = executions.c
 _WITH_DETAILS = (selectinload(Execution.steps), selectinload(Execution.subscriptions))
@@ -53,6 +53,8 @@ class Filters(TypedDict, total=False):
     since: datetime | None  # created at or after
     until: datetime | None  # created before
     blocked: bool | None
+    entity: str | None  # calls to this kind of entity, and their compensations
+    entity_id: EntityId | None
 
 
 @contextmanager
@@ -129,7 +131,7 @@ def _page_of_long_history(
 def _is_indexed(filters: Filters) -> bool:
     statuses = _statuses(filters)
     is_open = statuses is not None and statuses <= _INDEXED_STATUSES.keys()
-    lookups = ("search", "fields", "meta", "dedupe_key", "parent", "blocked")
+    lookups = ("search", "fields", "meta", "dedupe_key", "parent", "blocked", "entity_id")
     return is_open or any(filters.get(name) for name in lookups)
 
 
@@ -155,6 +157,10 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
         where.append(_e.queue == names.name(queue, "queue"))
     if (key := filters.get("dedupe_key")) is not None:
         where.append(_e.dedupe_key == names.name(key, "dedupe_key"))
+    if (entity := filters.get("entity")) is not None:
+        where.append(_e.entity == names.name(getattr(entity, "name", entity), "entity"))
+    if (entity_id := filters.get("entity_id")) is not None:
+        where.append(_e.entity_id == names.entity_id(entity_id))
     if (parent := filters.get("parent")) is not None:
         where.append(_e.parent_id == names.execution_id(parent))
     if meta := names.meta(filters.get("meta")):

@@ -8,11 +8,13 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import OPEN
+from durable.services.executions.turns import state_of
 from durable.services.queries.executions import conditions
-from durable.services.runs.claim import Claim
+from durable.services.runs.claim import Claim, Turn
+from durable.services.runs.load import TURN_COLUMNS
 from durable.services.steps.save import STEP_COLUMNS, StoredStep
 from durable.sql.expressions import Query, among, as_text, packed_ids
-from durable.sql.tables import executions, steps
+from durable.sql.tables import entities, executions, steps
 
 _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 _PAGE_BYTES = 8 * 1024 * 1024
@@ -32,13 +34,17 @@ class Recording(NamedTuple):
     backoff_key: str | None
     steps: dict[str, StoredStep]
     compensations: set[str]  # the tasks that its steps name
+    generation: int = 1
+    turn: Turn | None = None
 
     def as_claim(self) -> Claim:
         """One that no worker holds, made when every sleep is over."""
         unclaimed = {"token": 0, "runs": 1, "losses": 0, "reruns": 0}
         times = {"due_at": _END_OF_TIME, "now": _END_OF_TIME}
-        fields = self._asdict() | unclaimed | times | {"last_try": False, "blocked_reason": None}
-        return Claim._make(fields[name] for name in Claim._fields)
+        fields: dict[str, Any] = (
+            self._asdict() | unclaimed | times | {"last_try": False, "blocked_reason": None}
+        )
+        return Claim(**{name: fields[name] for name in Claim._fields if name in fields})
 
 
 def _open(tasks: Collection[str]) -> Query:
@@ -63,9 +69,16 @@ def sample_open(conn: sa.Connection, tasks: Collection[str], size: int) -> list[
 _its_results = sa.select(sa.func.sum(sa.func.pg_column_size(_s.result))).where(
     _s.execution_id == _e.id
 )
-_SIZES = sa.select(_e.id, sa.func.pg_column_size(_e.payload), _its_results.scalar_subquery())
+_SIZES = sa.select(
+    _e.id,
+    sa.func.pg_column_size(_e.payload),
+    state_of(executions, sa.func.pg_column_size(entities.c.state)),
+    _its_results.scalar_subquery(),
+)
 _EXECUTIONS = sa.select(
-    *(as_text(_e[name]) if name == "payload" else _e[name] for name in Recording._fields[:-2])
+    *(as_text(_e[name]) if name == "payload" else _e[name] for name in Recording._fields[:-4]),
+    _e.generation,
+    *TURN_COLUMNS,
 )
 _STEPS = sa.select(_s.execution_id, _s.key, _s.compensate, *STEP_COLUMNS)
 
@@ -83,11 +96,17 @@ def in_pages(conn: sa.Connection, ids: Sequence[UUID]) -> list[list[UUID]]:
     return pages
 
 
+def _recording(*row: Any) -> Recording:
+    *own, generation = row[: -len(TURN_COLUMNS)]
+    turn = Turn(*row[-len(TURN_COLUMNS) :])
+    return Recording._make((*own, {}, set(), generation, turn if turn.entity else None))
+
+
 def recordings(conn: sa.Connection, ids: Sequence[UUID]) -> list[Recording]:
     """Call it first in a transaction, which it gives one snapshot, as workers go on meanwhile."""
     conn.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
     rows = conn.execute(_EXECUTIONS.where(among(_e.id)).order_by(_e.id), packed_ids(ids))
-    found = {row.id: Recording._make((*row, {}, set())) for row in rows}
+    found = {row.id: _recording(*row) for row in rows}
     stored = conn.execute(_STEPS.where(among(_s.execution_id)), packed_ids(ids)).all()
     for execution_id, key, compensate, *step in stored:
         found[execution_id].steps[key] = StoredStep(*step)

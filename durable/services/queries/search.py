@@ -17,11 +17,11 @@ _JSON_LITERAL = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,99})?|true|false")
 
 
 def is_found_by(text: str) -> sa.ColumnElement[bool]:
-    """`text` is its id, its dedupe key, a `key=value` of its meta, or a value under any key."""
+    """`text` is its id, its key, its entity's id, or a `key=value` or a value in its meta."""
     if not isinstance(text, str) or not text.strip():
         raise InvalidValue(f"cannot search for {text!r}: give an id, a key or a value, as text")
     text = _cleaned(text)
-    ways = [_e.dedupe_key == text, _has_value("*", text)]
+    ways = [_e.dedupe_key == text, _e.entity_id == text, _has_value("*", text)]
     with suppress(ValueError):
         ways.append(_e.id == UUID(text))
     key, equals, value = text.partition("=")

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from itertools import starmap
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -41,11 +42,28 @@ class Claimant(NamedTuple):
     queues: list[str]
 
 
+class Turn(NamedTuple):
+    """The entity that a call holds."""
+
+    entity: str
+    entity_id: str
+    state: str | None  # JSON text, or None if the id is new
+    is_stale: bool = False  # other calls have changed it since this one's steps were stored
+
+
+class Shown(NamedTuple):
+    """How far earlier runs got with the execution's stream and progress."""
+
+    stream_length: int | None = None
+    stream_mark: list[int] | None = None
+    progress_mark: list[int] | None = None
+
+
 class Claim(NamedTuple):
     id: UUID
     token: int
     task: str
-    payload: str | None  # None if it was omitted; DEFERRED if it or `meta` is large
+    payload: str | None  # None if it was omitted; DEFERRED if the claim is to be loaded
     payload_checked: bool
     meta: dict[str, Any] | None
     origin: dict[str, Any] | None
@@ -58,6 +76,10 @@ class Claim(NamedTuple):
     blocked_reason: str | None  # of its last run
     due_at: datetime
     now: datetime
+    # `load_claims` fills in the rest. These defaults suit a first run that calls no entity.
+    generation: int = 1
+    turn: Turn | None = None
+    shown: Shown = Shown()
 
 
 DEFERRED = ""  # stands for a value that is loaded later; no JSON is empty
@@ -168,7 +190,7 @@ def _claim() -> Query:
     both = sa.union_all(sa.select(locked), sa.select(_substitutes(lanes, locked)))
     # Staged, because an UPDATE that rechecks a changed row reruns a bare UNION, and its CTEs too.
     picked = materialized(sa.select(both.subquery()), "picked")
-    is_whole = _is_light(_e.payload) & _is_light(_e.meta)
+    is_whole = _is_light(_e.payload) & _is_light(_e.meta) & _e.entity.is_(None)
     counters = ("runs", "attempts", "losses", "reruns")
     last_run = ("last_try", "backoff_key", "blocked_reason")
     carried = {
@@ -220,7 +242,7 @@ def claim(
         "p_limit": limit,
     }
     rows = conn.execute(_CLAIM, given | packed_ids(admitted, "admitted") | skipping(skipped)).all()
-    return list(map(Claim._make, rows))
+    return list(starmap(Claim, rows))
 
 
 def _claimable() -> Query:

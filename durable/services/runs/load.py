@@ -1,13 +1,14 @@
-"""Loading what a claim does not carry, within a budget: large payloads, and stored steps."""
+"""Loading what a claim does not carry, within a budget: large payloads, state and steps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
-from durable.services.runs.claim import DEFERRED, Claim, element
+from durable.services.executions.turns import is_stale, state_of
+from durable.services.runs.claim import DEFERRED, Claim, Shown, Turn, element
 from durable.services.steps.save import StoredStep
 from durable.sql.expressions import (
     ONE,
@@ -21,13 +22,29 @@ from durable.sql.expressions import (
     packed_ids,
     parameter,
 )
-from durable.sql.tables import executions, steps
+from durable.sql.tables import entities, executions, steps
 
 BUDGET = 32 * 1024 * 1024  # bytes that one statement loads, plus the execution that passes that
 _LARGE_RESULT = 64 * 1024  # bytes as stored
 _STEP_OVERHEAD = 400  # bytes of memory for a step with no result
 
 _e, _s = executions.c, steps.c
+
+
+_STATE = sa.case((_e.entity.is_not(None), state_of(executions, entities.c.state)))
+TURN_COLUMNS = (
+    _e.entity,
+    _e.entity_id,
+    as_text(_STATE).label("state"),
+    is_stale(executions).label("is_stale"),
+)
+_OWN = (
+    as_text(_e.payload).label("payload"),
+    _e.meta,
+    _e.generation,
+    *TURN_COLUMNS,
+    *(_e[name] for name in Shown._fields),
+)
 
 
 class Loaded(NamedTuple):
@@ -54,7 +71,7 @@ def _fitting() -> sa.CTE:
     start = sa.select(ZERO.label("n"), sa.cast(sa.null(), sa.Uuid).label("id"), nothing)
     walk = start.cte("fitting", recursive=True)
     id_ = element(ids, walk.c.n + ONE)
-    own = sa.select(_size(_e.payload) + _size(_e.meta)).where(_e.id == id_)
+    own = sa.select(_size(_e.payload) + _size(_e.meta) + _size(_STATE)).where(_e.id == id_)
     of_steps = sa.select(
         sa.func.least(sa.func.coalesce(sa.func.sum(_result_size), ZERO), inline(BUDGET))
         + sa.func.count() * inline(_STEP_OVERHEAD)
@@ -75,7 +92,7 @@ def _load() -> Query:
     fitting = _fitting()
     f = fitting.c
     is_ours = (_e.id == f.id) & (_e.claim_token == parameter("token", sa.BigInteger))
-    row = lateral(sa.select(_e.id, _e.payload, _e.meta).where(is_ours), "row")
+    row = lateral(sa.select(_e.id, *_OWN).where(is_ours), "row")
     so_far = sa.func.sum(_result_size).over(order_by=_s.key, rows=(None, 0))
     result = sa.case(
         (_is_large | (so_far > inline(BUDGET)), inline(DEFERRED)),
@@ -98,7 +115,7 @@ def _load() -> Query:
     is_first = sa.func.coalesce(step.c.ordinal, ONE) == ONE
     return (
         sa.select(f.n, f.total, row.c.id.is_not(None), is_first)
-        .add_columns(sa.case((is_first, as_text(row.c.payload))), sa.case((is_first, row.c.meta)))
+        .add_columns(*(sa.case((is_first, column)) for column in list(row.c)[1:]))
         .add_columns(*list(step.c)[1:])
         .outerjoin_from(fitting, row, sa.true())
         .outerjoin(step, sa.true())
@@ -110,6 +127,17 @@ _LOAD = _load()
 _LOAD_RESULT = sa.select(sa.func.coalesce(as_text(_s.result), inline("null"))).where(
     _s.execution_id == parameter("id", sa.Uuid), _s.key == parameter("key")
 )
+
+
+def _whole(claim: Claim, payload: str | None, meta: Any, generation: int, *rest: Any) -> Claim:
+    turn, shown = Turn(*rest[: len(TURN_COLUMNS)]), Shown(*rest[len(TURN_COLUMNS) :])
+    return claim._replace(
+        payload=payload,
+        meta=meta,
+        generation=generation,
+        turn=turn if turn.entity else None,
+        shown=shown,
+    )
 
 
 def load_claims(
@@ -125,10 +153,11 @@ def load_claims(
     }
     totals, whole = {0: 0}, {}
     stored: dict[int, dict[str, StoredStep]] = {}
-    for n, total, is_ours, is_first, payload, meta, key, *step in conn.execute(_LOAD, asked).all():
+    for n, total, is_ours, is_first, *rest in conn.execute(_LOAD, asked).all():
+        own, (key, *step) = rest[: len(_OWN)], rest[len(_OWN) :]
         totals[n] = total
         if is_ours and is_first:
-            whole[n] = claims[n - 1]._replace(payload=payload, meta=meta)
+            whole[n] = _whole(claims[n - 1], *own)
         if key is not None:
             stored.setdefault(n, {})[key] = StoredStep(*step)
     return [

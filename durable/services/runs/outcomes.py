@@ -59,6 +59,14 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
+class Continue:
+    """It drops its steps, and starts afresh with this payload."""
+
+    payload: str | None
+    after: str | None  # the last step that the run has stored
+
+
+@dataclass(frozen=True, slots=True)
 class Requeue:
     """The run was cut short through no fault of its own, and keeps its place in the queue."""
 
@@ -75,7 +83,7 @@ class Lost:
     """Its worker has died, which counts towards quarantine."""
 
 
-Transition = Suspend | Backoff | Rerun | Block | Stop | Requeue | HandBack | Lost
+Transition = Suspend | Backoff | Rerun | Block | Stop | Continue | Requeue | HandBack | Lost
 
 
 class Release(NamedTuple):

@@ -10,6 +10,7 @@ from durable.services.executions.fence import VERDICTS, Verdict, claims, fenced,
 from durable.services.runs.outcomes import (
     Backoff,
     Block,
+    Continue,
     HandBack,
     Lost,
     Release,
@@ -68,6 +69,8 @@ def _change(transition: Transition) -> _Change:
             )
         case Stop():
             return _Change(stops=True, resuming=True)  # a failover may have lost its flag
+        case Continue():
+            return _Change(delay=0, attempts=0, resuming=True)
         case Requeue():
             return _Change(resuming=True)
         case HandBack(delay):

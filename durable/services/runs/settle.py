@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+from uuid import UUID
 
 import sqlalchemy as sa
 
 from durable.services.executions.fence import Verdict, claims, has_its_steps
 from durable.services.executions.finish import Ending, Stopped, complete_standalone, end
-from durable.services.runs.outcomes import Outcome, Release, Requeue, Suspend, as_stop
+from durable.services.runs.generations import start_over
+from durable.services.runs.outcomes import Continue, Outcome, Release, Requeue, Suspend, as_stop
 from durable.services.runs.release import release
 from durable.services.steps.save import save_steps
 from durable.sql.expressions import packed
@@ -24,8 +26,13 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
     releases = {n: each for n, each in enumerate(outcomes) if isinstance(each, Release)}
 
     own = {n: own[n] for n in complete_standalone(conn, own)}
-    for n in _ahead_of_the_database(conn, own):
-        releases[n] = _replay(own.pop(n))
+    last_steps = {n: (each.id, each.after) for n, each in own.items()} | {
+        n: (each.id, each.transition.after)
+        for n, each in releases.items()
+        if isinstance(each.transition, Continue)
+    }
+    for n in _ahead_of_the_database(conn, last_steps):
+        releases[n] = _replay(own.pop(n) if n in own else releases[n])
     writes = {
         n: each.transition.write
         for n, each in releases.items()
@@ -41,6 +48,14 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
     unrefused = {n: each for n, each in releases.items() if verdicts[n] == Verdict.OK}
     for n, verdict in release(conn, unrefused).items():
         verdicts[n] = verdict
+    start_over(
+        conn,
+        {
+            each.id: each.transition.payload
+            for n, each in releases.items()
+            if isinstance(each.transition, Continue) and verdicts[n] == Verdict.OK
+        },
+    )
     stopped = {n: _stopped(each) for n, each in releases.items() if verdicts[n] == Verdict.STOPPED}
 
     # Last, so that a failure's cascade finds the children that were released above.
@@ -54,9 +69,11 @@ _asked = claims()
 _LACKING_STEPS = sa.select(_asked.c.n).where(~has_its_steps(_asked))
 
 
-def _ahead_of_the_database(conn: sa.Connection, endings: Mapping[int, Ending]) -> Sequence[int]:
-    """The endings of runs whose last step is not stored."""
-    asked = [{"n": n, "id": e.id, "after": e.after} for n, e in endings.items() if e.after]
+def _ahead_of_the_database(
+    conn: sa.Connection, last_steps: Mapping[int, tuple[UUID, str | None]]
+) -> Sequence[int]:
+    """The runs whose last step is not stored."""
+    asked = [{"n": n, "id": id_, "after": key} for n, (id_, key) in last_steps.items() if key]
     return conn.scalars(_LACKING_STEPS, packed(asked)).all() if asked else []
 
 

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from durable.services.entities import lines
 from durable.services.events.deliver import FIRINGS_FOR_TASKS, UNDELIVERED
+from durable.services.events.index import UNINDEXED
 from durable.services.executions.wake import NEXT_TIMER
 from durable.services.runs.claim import open_lanes
 from durable.services.schedules import BLOCKED_SCHEDULES, DUE_SCHEDULES
@@ -26,6 +28,8 @@ class PendingWork(NamedTuple):
     has_due_schedules: bool
     has_blocked_schedules: bool
     has_dead_workers: bool
+    has_lines: bool
+    has_unindexed_events: bool
 
 
 _PENDING_WORK = sa.select(
@@ -37,6 +41,8 @@ _PENDING_WORK = sa.select(
     found(DUE_SCHEDULES),
     found(BLOCKED_SCHEDULES),
     found(DEAD_WORKERS),
+    lines.HAS_WORK,
+    found(UNINDEXED),
 )
 _is_served = among_names(_e.task, "served") & among_names(_e.queue, "queues")
 _ACTIVITY = sa.select(
@@ -46,6 +52,8 @@ _ACTIVITY = sa.select(
         found(UNDELIVERED),
         found(sa.select(ONE).where(among_names(firings.c.task, "triggered"))),
         found(DUE_SCHEDULES),
+        lines.HAS_WORK,
+        found(UNINDEXED),
         NEXT_TIMER.scalar_subquery() <= NOW,
     ),
 )
@@ -55,7 +63,7 @@ def poll_work(
     conn: sa.Connection, triggered_tasks: list[str], connected_for: float | None
 ) -> PendingWork:
     asked = {"p_tasks": triggered_tasks, "p_connected": connected_for}
-    return PendingWork(*conn.execute(_PENDING_WORK, asked).one())
+    return PendingWork._make(conn.execute(_PENDING_WORK, asked).one())
 
 
 def activity(conn: sa.Connection, queues: list[str], served: Declared) -> tuple[bool, bool]:

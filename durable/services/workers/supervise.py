@@ -22,8 +22,9 @@ from durable.sql.tables import executions, workers
 _e = executions.c
 _worker = parameter("worker", sa.Uuid)
 _RENAMED = {"token": _e.claim_token, "payload": as_text(sa.null()), "due_at": _e.run_at, "now": NOW}
+_CARRIED = [name for name in Claim._fields if name not in Claim._field_defaults]
 _CLAIMS = sa.select(
-    *((_RENAMED[name] if name in _RENAMED else _e[name]).label(name) for name in Claim._fields)
+    *((_RENAMED[name] if name in _RENAMED else _e[name]).label(name) for name in _CARRIED)
 ).where(_e.worker_id == _worker)
 
 
@@ -44,7 +45,7 @@ def settle_killed(
     The others are handed back as at a shutdown. Raises Busy if one is locked; what has been
     settled by then may be committed.
     """
-    claims = list(map(Claim._make, conn.execute(_CLAIMS, {"p_worker": worker_id})))
+    claims = [Claim(*row) for row in conn.execute(_CLAIMS, {"p_worker": worker_id})]
     # A backend that is busy or blocked does not notice that its client has gone.
     rescue.end_transactions(conn, [(claim.id, claim.token) for claim in claims])
     outcomes = [

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from durable import Invocation
 from durable.db.pool import Timeouts
 from durable.runtime.worker import containment, lifecycle
-from durable.services.events import deliver
+from durable.runtime.worker.maintenance import events
 from tests.support.barriers import eventually
 
 REFUSE = "RAISE EXCEPTION 'not this one'"
@@ -77,7 +77,7 @@ def waiter(ctx, key):
 
 def emitter(ctx, key):
     try:
-        ctx.emit(key, "went")
+        ctx.emit(key, "went", dedupe_key=str(ctx.execution_id))
     except Exception:
         return "hidden"
 
@@ -256,7 +256,7 @@ def test_a_chore_that_keeps_failing_stops_no_other(app, start_worker, monkeypatc
     app.task(workflow)
     app.emit("go")
     with monkeypatch.context() as patch:
-        patch.setattr(deliver, "deliver", broken)
+        patch.setattr(events, "deliver_events", broken)
         start_worker()
         assert app.invoke("workflow", "on time", delay="50ms").result("30s") == "on time"
         eventually(lambda: "delivering events failed: KeyError" in caplog.text)

@@ -14,7 +14,7 @@ from durable.runtime.worker.lifecycle import worker_pool
 from durable.runtime.worker.writer import Writer
 from durable.services.runs import load
 from durable.services.runs.claim import DEFERRED, claim
-from durable.services.runs.limits import Gate
+from durable.services.runs.limits import Limiter
 from durable.services.workers.register import register_tasks
 from tests.support.barriers import eventually
 
@@ -138,7 +138,7 @@ def backlog(app, engine, count):
 def test_admitting_and_claiming_read_only_the_tasks_that_are_next(app, engine, pool, puppeteer):
     for task in (tasks := backlog(app, engine, 150)):
         app.invoke_many(task, [None] * 2)
-    gate = Gate(["default"], {task.name: task.limits for task in tasks})
+    gate = Limiter(["default"], {task.name: task.limits for task in tasks})
     claimant = puppeteer.claimant._replace(queues=["default"])
     lookups = sa.text("SELECT idx_scan FROM pg_stat_xact_user_tables WHERE relname = 'executions'")
     with pool.transaction() as conn:

@@ -78,7 +78,7 @@ def test_a_wait_reads_neither_older_events_nor_those_for_others(scene):
     reader = scene.reader("paid", {"shop": 1, "order": 7})
     scene.emit("paid", [{"shop": 1, "order": order} for order in range(500, 6, -1)])
 
-    assert scene.cost(reader.look) < 50
+    assert scene.cost(reader.evaluate) < 50
     assert reader.taken == [{"shop": 1, "order": 7}]
 
 
@@ -89,7 +89,7 @@ def test_a_late_turn_of_a_loop_costs_what_an_early_one_does(scene, match, is_add
     scene.emit("paid", payloads, to=reader.id if is_addressed else None)
     scene.deliver_all()
 
-    turns = [scene.cost(reader.look) for _ in payloads]
+    turns = [scene.cost(reader.evaluate) for _ in payloads]
 
     assert reader.taken == payloads
     assert max(turns[60:]) < 1.5 * max(turns[:30]) < 150

@@ -4,8 +4,10 @@ import random
 from itertools import count
 
 import pytest
+import sqlalchemy as sa
 
 from durable import PermanentError
+from durable.models import Event
 from durable.services.events import consume
 from durable.services.executions.fence import Verdict
 from durable.services.executions.retry import give_back
@@ -55,7 +57,7 @@ def test_a_bookmark_that_moves_while_a_late_event_is_delivered_skips_nothing(
             scene.deliver_all()
             assert sorted(reader.read_all(), key=str) == [*range(turns_before + 1), "late"]
 
-        return [reader.look], [lambda: (slow.commit(), slow.close()), deliver], check
+        return [reader.evaluate], [lambda: (slow.commit(), slow.close()), deliver], check
 
     every_interleaving(engine, set_up)
 
@@ -102,7 +104,8 @@ def test_events_that_are_given_back_are_read_again(scene):
     scene.deliver_all()
     reader.read_all()
     with scene.transaction() as conn:
-        give_back(conn, reader.id, ["1", "2"])
+        in_order = conn.scalars(sa.select(Event.id).order_by(Event.emitted_at, Event.id)).all()
+        give_back(conn, reader.id, in_order[1:3])
 
     assert reader.read_all() == [0, 1, 2, 3, 4, 1, 2]
 

@@ -6,8 +6,19 @@ from durable.db.pool import Pool
 from durable.runtime.worker.maintenance.chore import Chore
 from durable.services.events import triggers
 from durable.services.events.deliver import deliver_events
+from durable.services.events.index import index_events
 from durable.services.workers.poll import PendingWork
 from durable.tasks import Declared
+
+
+class Indexing(Chore):
+    doing = "indexing events from SQL"
+
+    def is_due(self, state: PendingWork) -> bool:
+        return state.has_unindexed_events
+
+    def run(self, state: PendingWork) -> int:
+        return self._commit(index_events)
 
 
 class Delivery(Chore):

@@ -8,11 +8,11 @@ from durable.runtime.worker.background import Outage
 from durable.runtime.worker.containment import release_claims
 from durable.runtime.worker.dispatcher import Dispatcher
 from durable.runtime.worker.heartbeat import Heartbeat
-from durable.runtime.worker.maintenance.events import Delivery, Triggers
+from durable.runtime.worker.maintenance.events import Delivery, Indexing, Triggers
 from durable.runtime.worker.maintenance.registration import Registration
 from durable.runtime.worker.maintenance.rescuer import Rescuer
 from durable.runtime.worker.maintenance.schedules import BlockedSchedules, Crons, Schedules
-from durable.runtime.worker.maintenance.timers import Routing, Timers
+from durable.runtime.worker.maintenance.timers import Lines, Routing, Timers
 from durable.runtime.worker.thread_pool import ThreadPool
 from durable.runtime.worker.writer import Writer
 from durable.services.runs.claim import Claimant, held_by
@@ -53,8 +53,10 @@ class Maintenance:
             BlockedSchedules(pool),
             crons,
             Rescuer(pool, heartbeat, claimant),
+            Indexing(pool),
             Delivery(pool),
             Triggers(pool, tasks),
+            Lines(pool, dispatcher.turns),
             Routing(pool),
         )
         self._wake, self._closed = threading.Event(), threading.Event()

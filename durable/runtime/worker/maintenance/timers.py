@@ -1,4 +1,4 @@
-"""Chores that make executions claimable: timers, and routing to a queue."""
+"""Chores that make executions claimable: timers, routing to a queue, and entities' lines."""
 
 import logging
 from datetime import datetime
@@ -6,6 +6,7 @@ from datetime import datetime
 from durable.db.pool import Pool
 from durable.runtime.worker.containment import Culprits, reason
 from durable.runtime.worker.maintenance.chore import Chore
+from durable.runtime.worker.turns import Turns
 from durable.services.executions import wake
 from durable.services.executions.wake import ROUTING, TIMERS, Sweep, find_blocked
 from durable.services.workers.poll import PendingWork
@@ -52,3 +53,19 @@ class Routing(_Sweeper):
 
     def is_due(self, state: PendingWork) -> bool:
         return state.has_unrouted
+
+
+class Lines(Chore):
+    """For calls that fall due, and for entities whose own workers are busy or away."""
+
+    doing = "giving entities' turns"
+
+    def __init__(self, pool: Pool, turns: Turns) -> None:
+        super().__init__(pool)
+        self._turns = turns
+
+    def is_due(self, state: PendingWork) -> bool:
+        return state.has_lines
+
+    def run(self, state: PendingWork) -> int:
+        return self._turns.give().progress

@@ -10,7 +10,8 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import Role, Status, StepKind
-from durable.sql.expressions import Query, Timestamp, inline, parameter, unindexed
+from durable.services.entities.lines import first_in_line
+from durable.sql.expressions import NOW, Query, Timestamp, inline, parameter, unindexed
 from durable.sql.tables import executions, steps, subscriptions
 
 MOST_LINKS = 20_000
@@ -29,7 +30,7 @@ class Chain(NamedTuple):
 
 def _ways_to_wait() -> list[Query]:
     """Each gives the links that lead from one row of `executions`."""
-    e, s, t, followup = executions.c, subscriptions.c, steps.c, executions.alias("sequel")
+    e, s, t, followup = executions.c, subscriptions.c, steps.c, executions.alias("followup")
     untimed = (sa.cast(sa.null(), Timestamp), sa.false())
     is_race = t.kind == inline(StepKind.WAIT_FOR_ANY)
     for_a_result = (
@@ -48,7 +49,13 @@ def _ways_to_wait() -> list[Query]:
         .where(unindexed(e.ended_at.is_not(None) & is_owed))
         .where(followup.c.role == inline(Role.COMPENSATION))
     )
-    return [for_a_result, for_its_turn, to_be_undone]
+    first = first_in_line(executions).correlate(executions).lateral("ahead")
+    for_its_entity = (
+        sa.select(first.c.id, *untimed)
+        .join_from(executions, first, first.c.id != e.id)
+        .where(unindexed((e.line_at <= NOW) & e.ended_at.is_(None)))
+    )
+    return [for_a_result, for_its_turn, for_its_entity, to_be_undone]
 
 
 def _reachable() -> Query:

@@ -8,6 +8,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import Role, Status, StepKind, StepStatus
+from durable.services.entities.lines import MOST_COUNTED, count_ahead
 from durable.services.events import consume
 from durable.services.events.consume import Interest
 from durable.services.queries.explain.holds import why_held
@@ -22,7 +23,13 @@ _MOST_BRANCHES = 3  # that are named
 
 _e, _s = executions.c, subscriptions.c
 _READ = (
-    sa.select(*(column for column in _e if column.name not in ("payload", "result", "traceback")))
+    sa.select(
+        *(
+            column
+            for column in _e
+            if column.name not in ("payload", "result", "traceback", "progress")
+        )
+    )
     .add_columns(steps.c.kind, steps.c.deadline)
     .outerjoin_from(
         executions, steps, (steps.c.execution_id == _e.id) & (steps.c.key == _e.step_key)
@@ -60,6 +67,8 @@ class Narrator:
             return Clause(self._running(row))
         if row.status == Status.WAITING:
             return self._waiting(row, following)
+        if row.line_at and row.line_at <= self.now:
+            return self._in_line(row, following)
         if row.after_id is None:
             return Clause(self._pending(row))
         if following and following.id == row.after_id:
@@ -140,6 +149,15 @@ class Narrator:
         found = zip(wanted, consume.oldest_unread(self._conn, asked), strict=True)
         return next((_branch(branch) for branch, event in found if event), None)
 
+    def _in_line(self, row: Row, following: Row | None) -> Clause:
+        entity = f"{row.entity} {quoted(row.entity_id)}"
+        if following is None:
+            return Clause(f"is next in line at {entity}{self._outlook(row)}")
+        ahead = count_ahead(self._conn, row)
+        place = f"has {'at least ' * (ahead == MOST_COUNTED)}{counted(ahead, 'call')} ahead of it"
+        led_by = "namely" if ahead == 1 else "led by"
+        return Clause(f"{place} at {entity}, {led_by} {_named(following)}", leads_on=True)
+
     def _pending(self, row: Row) -> str:
         at, is_due = stamp(row.run_at, self.now), row.ready or row.run_at <= self.now
         outlook = self._outlook(row) if is_due else ""
@@ -156,6 +174,8 @@ class Narrator:
             again = f"is due to run step {quoted(row.step_key)} again at {at}"
             return f"{again}, as its transaction was rolled back ({brief(row.error)}){outlook}"
         verb = "resume" if row.runs else "start"
+        if row.line_at:
+            return f"joins the line of {row.entity} {quoted(row.entity_id)} at {at}"
         if not is_due:
             return f"is due to {verb} at {at}"
         lost = f" after losing {counted(row.losses, 'worker')}" if row.losses else ""

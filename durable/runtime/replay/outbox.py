@@ -1,0 +1,94 @@
+"""What a run has published or reported, until it is stored."""
+
+import threading
+from collections import Counter
+
+from durable.services.executions.fence import Fence
+from durable.services.runs.claim import Claim
+from durable.services.steps.output import Entry, Output, Progress
+
+
+class Outbox:
+    """Handlers add to it, and the writer takes from it. Items are numbered here, in order."""
+
+    def __init__(self, claim: Claim) -> None:
+        self.weight = 0  # characters that are not stored yet
+        self.step_progress: dict[str, str | None] = {}  # as far as this run knows it
+        self.held_back: dict[str, Progress] = {}  # to commit with a transactional step
+        self._fence, self._generation = Fence(claim.id, claim.token), claim.generation
+        self._length = claim.shown.stream_length or 0
+        self._marks = {"stream": claim.shown.stream_mark, "progress": claim.shown.progress_mark}
+        self._calls: Counter[tuple[str, int]] = Counter()
+        self._entries: list[Entry] = []
+        self._progress: dict[str | None, Progress] = {}
+        self._may_have_published = bool(self._length)  # in an earlier run, under any key
+        self._publishers: set[str] = set()
+        self._restarting: set[str] = set()
+        self._is_scheduled = False
+        self._lock = threading.Lock()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._entries or self._progress)
+
+    def mark(self, kind: str, position: int) -> list[int] | None:
+        """Count a call in the handler's body. None if an earlier run has made it."""
+        self._calls[kind, position] += 1
+        mark, reached = [position, self._calls[kind, position]], self._marks[kind]
+        if reached is not None and mark <= reached:
+            return None
+        self._marks[kind] = mark
+        return mark
+
+    def begin_try(self, key: str) -> None:
+        self.held_back.pop(key, None)
+        if self._may_have_published or key in self._publishers:
+            self._restarting.add(key)
+
+    def end_try(self, key: str) -> None:
+        with self._lock:
+            self._restart(key)
+
+    def add_item(self, step_key: str | None, text: str, position: int) -> bool:
+        """True if the writer must be told, as it is not about to look anyway."""
+        with self._lock:
+            if step_key is not None:
+                self._publishers.add(step_key)
+                self._restart(step_key)
+            elif not self.mark("stream", position):
+                return False
+            self._append(step_key, text)
+            was_scheduled, self._is_scheduled = self._is_scheduled, True
+            return not was_scheduled
+
+    def add_progress(self, progress: Progress) -> None:
+        with self._lock:
+            self._progress.pop(progress.step_key, None)  # so that the latest comes last
+            self._progress[progress.step_key] = progress
+
+    def take(self) -> Output:
+        with self._lock:
+            self._is_scheduled = False
+            entries, progress = list(self._entries), list(self._progress.values())
+            return Output(self._fence, self._generation, entries, self._marks["stream"], progress)
+
+    def discard(self, output: Output) -> None:
+        """It has been stored, or never will be."""
+        with self._lock:
+            last = output.entries[-1].number if output.entries else 0
+            self._entries = [entry for entry in self._entries if entry.number > last]
+            self.weight = sum(len(entry.value or "") for entry in self._entries)
+            for each in output.progress:
+                if self._progress.get(each.step_key) is each:
+                    del self._progress[each.step_key]
+
+    def _restart(self, key: str) -> None:
+        # Not sooner, so that the first item after it is the new try's own.
+        if key in self._restarting:
+            self._restarting.remove(key)
+            self._append(key, None)
+
+    def _append(self, step_key: str | None, text: str | None) -> None:
+        self._length += 1
+        self.weight += len(text or "")
+        self._entries.append(Entry(self._length, step_key, text))

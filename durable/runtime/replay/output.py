@@ -1,0 +1,66 @@
+"""`ctx.publish`, `ctx.set_progress` and `ctx.progress`."""
+
+from typing import Any
+
+from durable.errors import InvalidValue, UsageError
+from durable.runtime.replay.run import Run
+from durable.runtime.replay.transactions import OPEN_STEP
+from durable.services.steps.output import Progress, progress_of_step
+from durable.values.codec import PLAIN
+
+MAX_ITEM_BYTES, MAX_PROGRESS_BYTES = 64 * 1024, 8 * 1024
+_MOST_UNSTORED = 512 * 1024  # characters, past which `publish` waits for the database
+
+
+def publish(run: Run, value: Any) -> None:
+    text = _encoded(run, value, "a published value", MAX_ITEM_BYTES)
+    if run.is_dry:
+        return
+    outbox, step = run.open_outbox(), run.current_step
+    if outbox.add_item(step and step.key, text, run.position_reached):
+        run.writer.send_output(outbox)
+    if outbox.weight > _MOST_UNSTORED:
+        run.flush_output()
+
+
+def set_progress(run: Run, value: Any) -> None:
+    text = _encoded(run, value, "the progress", MAX_PROGRESS_BYTES)
+    if run.is_dry:
+        return
+    outbox = run.open_outbox()
+    if (step := run.current_step) is None:
+        if mark := outbox.mark("progress", run.position_reached):
+            outbox.add_progress(Progress(text, None, mark))
+    elif OPEN_STEP.get():
+        outbox.held_back[step.key] = Progress(text, step.key)
+    else:
+        outbox.step_progress[step.key] = text
+        outbox.add_progress(Progress(text, step.key))
+    run.flush_output()
+
+
+def progress(run: Run) -> Any:
+    if (step := run.current_step) is None:
+        raise UsageError(
+            "ctx.progress is what a step's own function last stored, so read it inside that "
+            "function. For the execution's latest progress, use app.get_execution()"
+        )
+    outbox, key = run.open_outbox(), step.key
+    if key not in outbox.step_progress and run.claim.runs > 1:
+        outbox.step_progress[key] = run.writer.alone(
+            run, lambda conn: progress_of_step(conn, run.claim.id, key)
+        )
+    text = held.value if (held := outbox.held_back.get(key)) else outbox.step_progress.get(key)
+    return None if text is None else run.decode(key, PLAIN, text).value
+
+
+def _encoded(run: Run, value: Any, what: str, most: int) -> str:
+    if run.gone or run.outcome:  # a run that has lost its claim, or has caught its interrupt
+        run.check()
+    text = PLAIN.store(value, what, classes=True).text
+    if len(text) > most // 4 and (size := len(text.encode())) > most:
+        raise InvalidValue(
+            f"{what} takes {size:,} bytes, over the limit of {most // 1024} KiB: "
+            "split it, or keep it elsewhere and pass a reference"
+        )
+    return text

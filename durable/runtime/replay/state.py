@@ -1,0 +1,47 @@
+"""An entity's state during one run of a call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from durable.errors import UsageError
+from durable.services.executions.turns import NewState
+from durable.tasks import EntitySpec
+from durable.values.codec import PLAIN
+
+STATE_KEY = "(state)"
+
+
+def changed_in_a_step(key: str) -> UsageError:
+    return UsageError(
+        f'step "{key}" changed ctx.state, and a replay would skip that change: '
+        "return a value from the step, and change the state in the handler"
+    )
+
+
+class HeldState:
+    def __init__(
+        self, spec: EntitySpec, value: Any, stored: str | None, unsaved: str | None
+    ) -> None:
+        self.value = value
+        self.unsaved = unsaved  # what its class has filled in, which every replay must find again
+        self._spec, self._stored = spec, stored
+
+    @contextmanager
+    def kept_unchanged(self, key: str) -> Iterator[None]:
+        before = self._snapshot()
+        try:
+            yield
+        finally:
+            if self._snapshot() != before:
+                raise changed_in_a_step(key)
+
+    def change(self) -> NewState | None:
+        """What a completion must write."""
+        text = None
+        if self.value is not None:
+            text = self._spec.codec.store(self.value, "ctx.state", classes=True).text
+        return None if text == self._stored else NewState(text)
+
+    def _snapshot(self) -> str:
+        return PLAIN.store(self.value, "ctx.state", classes=True).text

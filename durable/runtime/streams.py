@@ -1,0 +1,115 @@
+"""Following an execution's stream, from a thread or from an event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from durable.db.database import Database
+from durable.errors import ExecutionNotFound, InvalidValue, UsageError, WaitTimeout
+from durable.services.queries.streams import Page, Place
+from durable.values import names
+from durable.values.codec import PLAIN
+from durable.values.durations import Duration, optional_duration, spell
+from durable.values.names import ExecutionRef
+
+_LEAST_WAIT = 0.25  # seconds: even with no time left, an execution that has ended is read
+
+
+@dataclass(frozen=True, slots=True)
+class StreamItem:
+    """One value that an execution has published.
+
+    - `cursor` is text. Pass it as `after=` to go on from here, or send it as an SSE event's id.
+    - `step` is the key of the step that published it, or None for the handler's body.
+    - `restarted` says that a step has begun again. Discard the items of its abandoned try.
+    """
+
+    value: Any
+    cursor: str
+    step: str | None
+    restarted: bool
+
+
+def refuse_to_block_a_loop(call: str, instead: str) -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    raise UsageError(f"{call} would block this thread's event loop: use `{instead}`")
+
+
+class Reader:
+    def __init__(
+        self, database: Database, execution: ExecutionRef, timeout: Duration | None
+    ) -> None:
+        self._watcher, self._id = database.watcher, names.execution_id(execution)
+        self._limit = optional_duration(timeout, "timeout")
+        self._began = time.monotonic()
+        self._was_open = False
+        self._read = self._given = 0  # the numbers of the last entry read, and the last item given
+        self._has_restarted = False
+
+    def after(self, cursor: str | None) -> "Reader":
+        text = str(cursor or "").strip() or "0"
+        if not (text.isascii() and text.isdigit() and len(text) < 19):
+            raise InvalidValue(f"after={cursor!r} is no cursor: pass an item's .cursor, or None")
+        self._read = self._given = int(text)
+        return self
+
+    def items(self) -> Iterator[StreamItem]:
+        while True:
+            refuse_to_block_a_loop("app.stream()", "async for item in app.astream()")
+            future = self._watcher.next_page(Place(self._id, self._read))
+            try:
+                page = future.result(self._time_left())
+            except TimeoutError:
+                raise self._timed_out() from None
+            finally:
+                future.cancel()
+            if not self._checked(page).entries:
+                return
+            yield from self._items_of(page)
+
+    async def aitems(self) -> AsyncIterator[StreamItem]:
+        while (page := await self.next_page(self._read)).entries:
+            for item in self._items_of(page):
+                yield item
+
+    async def next_page(self, after: int | None) -> Page:
+        """With None, it returns when the execution has ended."""
+        future = self._watcher.next_page(Place(self._id, after))
+        try:
+            return self._checked(
+                await asyncio.wait_for(asyncio.wrap_future(future), self._time_left())
+            )
+        except TimeoutError:
+            raise self._timed_out() from None
+        finally:
+            future.cancel()
+
+    def _items_of(self, page: Page) -> Iterator[StreamItem]:
+        for number, step, text, replaces in page.entries:
+            self._read = number
+            if text is None:
+                self._has_restarted |= replaces is not None and replaces <= self._given
+                continue
+            restarted, self._has_restarted, self._given = self._has_restarted, False, number
+            yield StreamItem(PLAIN.load(text, classes=True).value, str(number), step, restarted)
+
+    def _checked(self, page: Page) -> Page:
+        if not page.exists:
+            raise ExecutionNotFound(self._id)
+        self._was_open = not page.has_ended
+        return page
+
+    def _time_left(self) -> float | None:
+        if self._limit is None:
+            return None
+        left = self._limit.total_seconds() - (time.monotonic() - self._began)
+        return max(left, 0 if self._was_open else _LEAST_WAIT)
+
+    def _timed_out(self) -> WaitTimeout:
+        assert self._limit is not None
+        return WaitTimeout(f"execution {self._id} did not end within {spell(self._limit)}")

@@ -1,0 +1,37 @@
+"""Giving entities' turns, before each claim and as a chore. A line that fails is set aside."""
+
+import logging
+import time
+
+from durable.db.pool import Pool, Timeouts
+from durable.runtime.replay.run import BLOCKED_DELAY
+from durable.runtime.worker.containment import is_refusal, reason, sift
+from durable.services.entities.lines import Advance, Line, advance, lines_to_advance
+
+log = logging.getLogger("durable")
+
+
+class Turns:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._skipped_until: dict[str, float] = {}
+
+    def give(self) -> Advance:
+        now = time.monotonic()
+        skipped = [name for name, until in self._skipped_until.copy().items() if until > now]
+        if not (lines := lines_to_advance(self._pool, skipped)):
+            return Advance()
+        try:
+            return self._advance(lines, None)
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+        for line, refusal in sift(self._pool, lines, self._advance):
+            self._skipped_until[line.name] = time.monotonic() + BLOCKED_DELAY
+            why = reason("giving the turn", refusal)
+            log.error("the line of %s %r is stuck: %r", line.entity, line.entity_id, why)
+        return Advance(is_contended=True)
+
+    def _advance(self, lines: list[Line], timeouts: Timeouts | None) -> Advance:
+        with self._pool.transaction(timeouts) as conn:
+            return advance(conn, lines)

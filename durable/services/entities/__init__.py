@@ -1,0 +1,1 @@
+"""Entities: giving calls their turns, and reading state."""

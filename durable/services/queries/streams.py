@@ -1,0 +1,70 @@
+"""Reading the streams of many executions in one statement."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.sql.expressions import Query, as_text, batch, inline, lateral, packed
+from durable.sql.tables import executions, stream_items
+
+_MOST_ENTRIES, _MOST_BYTES = 200, 128 * 1024  # for one reader at a time
+_e, _i = executions.c, stream_items.c
+
+
+class Place(NamedTuple):
+    execution_id: UUID
+    after: int | None  # an entry's number, or None to ask only whether it has ended
+
+
+class StoredEntry(NamedTuple):
+    number: int
+    step_key: str | None
+    value: str | None
+    replaces: int | None
+
+
+class Page(NamedTuple):
+    entries: list[StoredEntry]
+    exists: bool
+    has_ended: bool  # with no entries, there will be no more
+
+
+def _news() -> Query:
+    asked = batch(n=sa.Integer, id=sa.Uuid, after=sa.BigInteger)
+    row = lateral(sa.select(_e.id, _e.ended_at, _e.stream_length).where(_e.id == asked.c.id))
+    size = sa.func.coalesce(sa.func.octet_length(as_text(_i.value)), inline(0))
+    before = sa.func.sum(size).over(order_by=_i.number, rows=(None, 0)) - size
+    entry = (
+        sa.select(_i.number, _i.step_key, as_text(_i.value).label("value"), _i.replaces)
+        .add_columns(before.label("before"))
+        .where(row.c.stream_length > asked.c.after)
+        .where(_i.execution_id == asked.c.id, _i.number > asked.c.after)
+        .order_by(_i.number)
+        .limit(inline(_MOST_ENTRIES))
+        .lateral()
+    )
+    return (
+        sa.select(
+            asked.c.n, row.c.id.is_not(None), row.c.ended_at.is_not(None), *list(entry.c)[:-1]
+        )
+        .outerjoin_from(asked, row, sa.true())
+        .outerjoin(entry, entry.c.before < inline(_MOST_BYTES))
+        .where(row.c.id.is_(None) | row.c.ended_at.is_not(None) | entry.c.number.is_not(None))
+        .order_by(asked.c.n, entry.c.number)
+    )
+
+
+_NEWS = _news()
+
+
+def read_news(conn: sa.Connection, places: Sequence[Place]) -> dict[int, Page]:
+    """By index, for those that have more entries, have ended, or are not there."""
+    asked = [{"n": n, "id": id_, "after": after} for n, (id_, after) in enumerate(places)]
+    pages: dict[int, Page] = {}
+    for n, exists, has_ended, *entry in conn.execute(_NEWS, packed(asked)):
+        page = pages.setdefault(n, Page([], exists, has_ended))
+        if entry[0] is not None:
+            page.entries.append(StoredEntry(*entry))
+    return pages

@@ -1,0 +1,148 @@
+"""Storing what a run shows as it goes: stream items and progress. Sending twice does no harm."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY, insert
+
+from durable.services.executions.fence import Fence, Verdict
+from durable.services.steps.save import LockClaim, save_steps
+from durable.sql.expressions import (
+    Executor,
+    as_json,
+    as_text,
+    batch,
+    looked_up,
+    materialized,
+    packed,
+    parameter,
+)
+from durable.sql.tables import executions, step_progress, stream_items
+
+_e, _i, _p = executions.c, stream_items.c, step_progress.c
+
+
+class Entry(NamedTuple):
+    number: int
+    step_key: str | None
+    value: str | None  # None begins a new try of the step, which removes the earlier ones
+
+
+class Progress(NamedTuple):
+    value: str
+    step_key: str | None
+    mark: list[int] | None = None
+
+    def row(self, execution_id: UUID) -> dict[str, Any]:
+        return {"id": execution_id, **self._asdict()}
+
+
+class Output(NamedTuple):
+    fence: Fence
+    generation: int
+    entries: Sequence[Entry]
+    stream_mark: list[int] | None
+    progress: Sequence[Progress]
+
+
+def _store_entries() -> sa.Update:
+    columns = {"id": sa.Uuid, "number": sa.BigInteger, "generation": sa.Integer}
+    new = batch(**columns, step_key=sa.Text, value=sa.Text).c
+    values = sa.select(new.id, new.number, new.generation, new.step_key, as_json(new.value))
+    added = insert(stream_items).from_select(
+        ["execution_id", "number", "generation", "step_key", "value"],
+        values.where(new.value.is_not(None)),
+    )
+    ends = batch("ends", id=sa.Uuid, length=sa.BigInteger, mark=ARRAY(sa.Integer)).c
+    return (
+        sa.update(executions)
+        .where(looked_up(_e.id, ends.id))
+        .values(stream_length=sa.func.greatest(_e.stream_length, ends.length))
+        .values(stream_mark=sa.func.greatest(_e.stream_mark, ends.mark))
+        .add_cte(added.on_conflict_do_nothing().cte("added"))
+    )
+
+
+def _restart() -> sa.Insert:
+    tries = batch(id=sa.Uuid, number=sa.BigInteger, generation=sa.Integer, step_key=sa.Text)
+    t = materialized(sa.select(tries), "tries").c
+    r = (
+        sa.delete(stream_items)
+        .where(looked_up(_i.execution_id, t.id), looked_up(_i.generation, t.generation))
+        .where(looked_up(_i.step_key, t.step_key), _i.value.is_not(None))
+        .where(_i.number - t.number < sa.literal_column("0"))  # not by the index on numbers
+        .returning(t.id, t.number, t.generation, _i.number.label("removed"))
+        .cte("abandoned")
+    ).c
+    marks = sa.select(r.id, r.number, r.generation, sa.func.min(r.removed))
+    names = ["execution_id", "number", "generation", "replaces"]
+    marked = insert(stream_items).from_select(names, marks.group_by(r.id, r.number, r.generation))
+    return marked.on_conflict_do_nothing()
+
+
+def _store_progress() -> sa.Update:
+    columns = batch(
+        id=sa.Uuid, value=sa.Text, step_key=sa.Text, mark=ARRAY(sa.Integer), is_latest=sa.Boolean
+    )
+    new = materialized(sa.select(columns), "new").c
+    of_steps = insert(step_progress).from_select(
+        ["execution_id", "step_key", "value"],
+        sa.select(new.id, new.step_key, as_json(new.value)).where(new.step_key.is_not(None)),
+    )
+    kept = of_steps.on_conflict_do_update(
+        step_progress.primary_key, set_={"value": of_steps.excluded.value}
+    )
+    return (
+        sa.update(executions)
+        .where(looked_up(_e.id, new.id), new.is_latest)
+        .values(
+            progress=as_json(new.value), progress_mark=sa.func.greatest(_e.progress_mark, new.mark)
+        )
+        .add_cte(kept.cte("kept"))
+    )
+
+
+_STORE_ENTRIES, _RESTART, _STORE_PROGRESS = _store_entries(), _restart(), _store_progress()
+_PROGRESS_OF_STEP = sa.select(as_text(_p.value)).where(
+    _p.execution_id == parameter("id", sa.Uuid), _p.step_key == parameter("key")
+)
+
+
+def store_output(conn: sa.Connection, outputs: Sequence[Output]) -> list[Verdict]:
+    """One output for each execution. That of a run which is to stop is still stored."""
+    verdicts = [saved.verdict for saved in save_steps(conn, [LockClaim(o.fence) for o in outputs])]
+    held = [
+        o for o, it in zip(outputs, verdicts, strict=True) if it in (Verdict.OK, Verdict.STOPPED)
+    ]
+    entries = [
+        {"id": o.fence.id, "generation": o.generation, **entry._asdict()}
+        for o in held
+        for entry in o.entries
+    ]
+    if entries:
+        ends = [
+            {"id": o.fence.id, "length": o.entries[-1].number, "mark": o.stream_mark}
+            for o in held
+            if o.entries
+        ]
+        conn.execute(_STORE_ENTRIES, packed(entries) | packed(ends, "ends"))
+    if tries := [entry for entry in entries if entry["value"] is None]:
+        conn.execute(_RESTART, packed(tries))
+    store_progress(conn, [each.row(o.fence.id) for o in held for each in o.progress])
+    return verdicts
+
+
+def store_progress(conn: Executor, rows: Sequence[Mapping[str, Any]]) -> None:
+    """The caller holds the executions' locks. Each step has one row at most, oldest first."""
+    if rows:
+        latest = {row["id"]: row for row in rows}
+        conn.execute(
+            _STORE_PROGRESS,
+            packed([{**row, "is_latest": latest[row["id"]] is row} for row in rows]),
+        )
+
+
+def progress_of_step(conn: sa.Connection, execution_id: UUID, key: str) -> str | None:
+    return conn.execute(_PROGRESS_OF_STEP, {"p_id": execution_id, "p_key": key}).scalar()
