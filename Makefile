@@ -2,7 +2,7 @@
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 DOCS_VENV ?= .venv-docs
-JOBS ?= 3
+JOBS ?= 4
 EVERYTHING = --editable '.[dashboard,django,flask,otel,testing]' --group dev
 
 .PHONY: help demo test lint docs chaos bench lint-bench matrix dev-venv bench-venv

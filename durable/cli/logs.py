@@ -33,5 +33,7 @@ def log_handler() -> logging.Handler:
 def start_logging(level: str | None) -> None:
     """Call it after importing the app, so that a set-up of the app's own prevails."""
     logging.basicConfig(level=(level or "info").upper(), handlers=[log_handler()])
+    for chatty in ("alembic", "watchfiles"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
     if level:
         logging.getLogger("durable").setLevel(level.upper())

@@ -38,7 +38,10 @@ class Value(TypeDecorator[Any]):
         return None if value is None else tagged.dumps(value)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
-        return None if value is None else tagged.loads(value)
+        try:
+            return None if value is None else tagged.loads(value)
+        except (ValueError, RecursionError):  # SQL can store JSON that Python cannot read
+            return value
 
 
 class TextEnum(TypeDecorator[Any]):

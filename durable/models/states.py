@@ -1,10 +1,6 @@
 """The values of the status and kind columns."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    pass
 
 
 class Status(StrEnum):

@@ -98,7 +98,9 @@ def test_a_wrong_argument_is_an_error_at_the_call(app, sql):
         "invoke('t', entity_id => 'a')": "only for the tasks of an entity",
         "invoke('e.t', entity_id => '')": "entity_id must have",
         "invoke('t', meta => '[]')": "meta must be a JSON object",
-        "invoke('t', meta => CAST(repeat('{\"a\":', 200) || 1 || repeat('}', 200) AS jsonb))": "deep",
+        "invoke('t', meta => CAST(repeat('{\"a\":', 200) || 1 || repeat('}', 200) AS jsonb))": (
+            "levels deep"
+        ),
         "emit('')": "name must have",
         f"emit('e', recipient => '{uuid4()}')": "never read it",
     }.items():

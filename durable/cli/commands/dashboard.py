@@ -1,16 +1,12 @@
 """`durable dashboard`."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import click
 
 from durable.cli import apps
 from durable.cli.errors import Command, Failure, unwinding_on_signals
 from durable.cli.logs import start_logging
-
-if TYPE_CHECKING:
-    pass
 
 NO_DASHBOARD = "the dashboard needs Flask and waitress: install this package's `dashboard` extra"
 port_option = click.option(

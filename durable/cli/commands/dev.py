@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import click
 
 from durable.cli import apps
+from durable.cli.commands.dashboard import NO_DASHBOARD, has_dashboard, port_option
 from durable.cli.commands.worker import Preparation, work_here, work_if_supervised
 from durable.cli.errors import Command, Failure, unwinding_on_signals
 from durable.cli.logs import log_level_option, start_logging
 
 if TYPE_CHECKING:
     from durable.app import Durable
-from durable.cli.commands.dashboard import NO_DASHBOARD, has_dashboard, port_option
 
 
 @click.command(cls=Command)

@@ -1,17 +1,13 @@
 """`durable emit`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from durable.cli import apps
 from durable.cli.errors import Command
 from durable.cli.lookup import the_one
-from durable.cli.parameters import json_option
-
-if TYPE_CHECKING:
-    pass
-from durable.cli.parameters import payload_argument
+from durable.cli.parameters import json_option, payload_argument
 
 
 @click.command(cls=Command)

@@ -1,17 +1,12 @@
 """`durable explain`."""
 
-from typing import TYPE_CHECKING
-
 import click
 
 from durable.cli import apps
 from durable.cli.errors import Command
 from durable.cli.filters import no_match
-from durable.cli.parameters import json_option
-
-if TYPE_CHECKING:
-    pass
 from durable.cli.lookup import limit_option
+from durable.cli.parameters import json_option
 
 
 @click.command(cls=Command, params=[limit_option(20, "The most matches to explain.")])

@@ -11,11 +11,10 @@ from click.core import ParameterSource
 from durable.cli import apps
 from durable.cli.errors import Command
 from durable.cli.filters import meta_option, unique_fields
-from durable.cli.parameters import json_option, length, moment
+from durable.cli.parameters import json_option, length, moment, payload_argument
 
 if TYPE_CHECKING:
     from durable.app import Durable
-from durable.cli.parameters import payload_argument
 
 _length_option = partial(click.option, type=length, metavar="DURATION")
 

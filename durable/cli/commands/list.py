@@ -1,17 +1,14 @@
 """`durable list`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from durable.cli import apps
 from durable.cli.errors import Command
 from durable.cli.filters import filter_options, filters_from
-from durable.cli.parameters import json_option
-
-if TYPE_CHECKING:
-    pass
 from durable.cli.lookup import limit_option
+from durable.cli.parameters import json_option
 
 
 @click.command("list", cls=Command, params=[limit_option(50, "The most to list.")])

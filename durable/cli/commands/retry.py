@@ -6,12 +6,12 @@ from uuid import UUID
 
 import click
 
+from durable.cli.bulk import Outcomes, act_on_matches, choosing
 from durable.cli.errors import Command
 from durable.errors import ExecutionBusy, ExecutionNotFound, NotRetryable
 
 if TYPE_CHECKING:
     from durable.app import Durable
-from durable.cli.bulk import Outcomes, act_on_matches, choosing
 
 
 @click.command(cls=Command)

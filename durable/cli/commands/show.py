@@ -1,16 +1,11 @@
 """`durable show`."""
 
-from typing import TYPE_CHECKING
-
 import click
 
 from durable.cli import apps
 from durable.cli.errors import Command
-from durable.cli.parameters import json_option
-
-if TYPE_CHECKING:
-    pass
 from durable.cli.lookup import limit_option, the_one
+from durable.cli.parameters import json_option
 
 
 @click.command(cls=Command, params=[limit_option(50, "The most steps, and children, to draw.")])
@@ -25,8 +20,8 @@ def show(execution: str, limit: int, as_json: bool) -> None:
     from durable.cli.report import Report
 
     with apps.connection() as conn:
-        portrait = Report(conn, the_one(conn, execution), limit)
+        report = Report(conn, the_one(conn, execution), limit)
     if as_json:
-        portrait.print_json()
+        report.print_json()
     else:
-        portrait.draw()
+        report.draw()

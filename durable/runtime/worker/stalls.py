@@ -21,7 +21,7 @@ log = logging.getLogger("durable")
 STUCK_AFTER = 300.0  # seconds without starting or finishing a step
 _LOOKS = 60  # in that time
 _NOT_THE_APPS = (
-    f"{Path(__file__).parents[1]}/",
+    f"{Path(__file__).parents[2]}/",
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
 )
 

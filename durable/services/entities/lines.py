@@ -34,7 +34,7 @@ from durable.sql.expressions import (
     skip_locked,
     unindexed,
 )
-from durable.sql.tables import executions, open_turns
+from durable.sql.tables import executions, open_turns, tasks
 
 BATCH = 1000
 MOST_COUNTED = 10_000
@@ -106,10 +106,12 @@ def _give_turns() -> Query:
     locked = lateral(skip_locked(sa.select(_e.id).where(is_next)))
     due = sa.select(lines, locked).join_from(lines, first, first.c.line_at <= NOW)
     heads = materialized(due.outerjoin(locked, sa.true()), "heads")
+    its_queue = sa.select(tasks.c.queue).where(tasks.c.name == _e.task).scalar_subquery()
     given = (
         sa.update(executions)
         .where(looked_up(_e.id, heads.c.id))
         .values(ready=sa.true(), run_at=NOW, line_at=sa.null())
+        .values(queue=sa.func.coalesce(_e.queue, its_queue))
     )
     promoted = sa.select(heads.c.id).where(heads.c.id.is_not(None))
     others = sa.select(_e.id).where(among(_e.id), unindexed(_has_arrived), _e.id.not_in(promoted))

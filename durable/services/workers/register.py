@@ -52,6 +52,13 @@ def register_tasks(conn: sa.Connection, served_queues: list[str], declared: Decl
     _register_triggers(conn, declared)
 
 
+def undeclared_dead_letters(conn: sa.Connection, declared: Declared) -> list[str]:
+    wanted = {name for task in declared.values() if (name := task.end_policy.dead_letter)}
+    if unknown := wanted - declared.keys():
+        unknown -= set(conn.scalars(sa.select(tasks.c.name).where(tasks.c.name.in_(unknown))))
+    return sorted(unknown)
+
+
 def _task_row(task: Task[Any, Any]) -> dict[str, Any]:
     concurrency, group_concurrency, rate, window, batching = task.limits
     return {

@@ -114,3 +114,10 @@ def test_it_may_be_set_once_after_the_tasks(url):
         assert letters(app) == ["order"]
         with pytest.raises(ConfigurationError, match='already "report"'):
             app.dead_letter = "another"
+
+
+def test_a_worker_warns_of_a_dead_letter_that_nobody_declares(app, drain, caplog):
+    app.dead_letter = "report_falure"
+    app.task(lambda ctx: None, name="report_failure")
+    drain()
+    assert "no worker has declared the dead letter 'report_falure'" in caplog.text

@@ -1,5 +1,6 @@
 """The chore that publishes a worker's tasks."""
 
+import logging
 from datetime import datetime, timedelta
 
 from durable.db.pool import Pool
@@ -9,9 +10,11 @@ from durable.services import schedules
 from durable.services.runs.claim import Claimant
 from durable.services.workers import declarations
 from durable.services.workers.poll import PendingWork
-from durable.services.workers.register import register_tasks
+from durable.services.workers.register import register_tasks, undeclared_dead_letters
 from durable.sql import expressions
 from durable.tasks import Declared
+
+log = logging.getLogger("durable")
 
 _REGISTER_EVERY = timedelta(minutes=1)
 
@@ -39,6 +42,9 @@ class Registration(Chore):
             lines = self._crons.register(conn)
             declarations.note_dropped(conn, tasks, self._first_at or now)
             schedules.forget_abandoned(conn, tasks)
+            unserved = () if self._first_at else undeclared_dead_letters(conn, tasks)
+        for name in unserved:
+            log.warning("no worker has declared the dead letter %r, so its letters will wait", name)
         self._crons.adopt(lines)
         self._first_at, self._last_at = self._first_at or now, now
         return 0
