@@ -5,7 +5,7 @@ DOCS_VENV ?= .venv-docs
 JOBS ?= 4
 EVERYTHING = --editable '.[dashboard,django,flask,otel,testing]' --group dev
 
-.PHONY: help demo test lint docs chaos bench lint-bench matrix dev-venv bench-venv
+.PHONY: help demo test test-all lint docs chaos bench lint-bench matrix dev-venv bench-venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -15,11 +15,14 @@ demo: ## Kill a worker half-way through some orders and watch another finish the
 	@scripts/postgres $(VENV)
 	@$(VENV)/bin/durable demo $(ARGS)
 
-test: dev-venv ## Run the tests
+test: SELECTED = -m 'not slow'
+test: test-all ## Run the tests, except for the slowest
+
+test-all: dev-venv ## Run every test
 	@scripts/postgres $(VENV)
 	@scripts/test-tools
 	@# Many tests start a process, which would otherwise compile all that it imports.
-	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest -n $(JOBS) $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest -n $(JOBS) $(SELECTED) $(ARGS)
 
 lint: dev-venv ## Check style, types and layers
 	$(VENV)/bin/ruff check .

@@ -31,21 +31,24 @@ from durable.errors import (
 if TYPE_CHECKING:
     from durable.app import Durable
     from durable.db.lease import Lease
+    from durable.limits import Limit
     from durable.models import Status
     from durable.runtime.check import Problem
     from durable.runtime.entities import EntityType
     from durable.runtime.replay.batch import BatchContext
+    from durable.runtime.replay.calls import Call
     from durable.runtime.replay.context import Context, DeadLetter, EntityContext
     from durable.runtime.replay.handle import Handle
     from durable.runtime.replay.waits import EventSubscription, Winner
     from durable.runtime.streams import StreamItem
     from durable.runtime.worker.worker import Worker
     from durable.services import Invocation, QueueStats
-    from durable.tasks import Retry, Task
+    from durable.tasks import Retry, RetryAfter, Task
 
 # Imported on first use, so that `durable --help` does not wait for SQLAlchemy and pydantic.
 _HOMES = {
     "BatchContext": "runtime.replay.batch",
+    "Call": "runtime.replay.calls",
     "Context": "runtime.replay.context",
     "DeadLetter": "runtime.replay.context",
     "Durable": "app",
@@ -55,9 +58,11 @@ _HOMES = {
     "Handle": "runtime.replay.handle",
     "Invocation": "services",
     "Lease": "db.lease",
+    "Limit": "limits",
     "Problem": "runtime.check",
     "QueueStats": "services",
     "Retry": "tasks",
+    "RetryAfter": "tasks",
     "Status": "models",
     "StreamItem": "runtime.streams",
     "Task": "tasks",
@@ -67,6 +72,7 @@ _HOMES = {
 
 __all__ = [
     "BatchContext",
+    "Call",
     "ConfigurationError",
     "Context",
     "DatabaseUnavailable",
@@ -90,12 +96,14 @@ __all__ = [
     "LeaseHeld",
     "LeaseLost",
     "LeaseTimeout",
+    "Limit",
     "NotRetryable",
     "PermanentError",
     "Problem",
     "QueueNotEmpty",
     "QueueStats",
     "Retry",
+    "RetryAfter",
     "SchemaError",
     "Status",
     "StepFailed",

@@ -12,6 +12,7 @@ from durable.db.database import Database, Source
 from durable.db.lease import Lease
 from durable.db.pool import Timeouts
 from durable.errors import ConfigurationError, InvalidValue, UsageError
+from durable.limits import Limit, parse_rate
 from durable.models import SCHEMA, Execution
 from durable.runtime.caller import Caller, is_dry_run, on_every_run
 from durable.runtime.check import Check, Problem
@@ -166,6 +167,24 @@ class Durable(Caller):
         except InvalidValue as error:
             raise InvalidValue(f'the state of {name} "{entity_id}" {error}') from None
 
+    def limit(
+        self, name: str, *, rate: tuple[int, Duration] | None = None, concurrency: int | None = None
+    ) -> Limit:
+        """Declare a limit for steps to share, in any task and on any worker.
+
+        `rate` is how many tries may start in a period, such as `(4, "1s")`. `concurrency` is how
+        many may run at once. A step that must wait holds no thread, and keeps its turn.
+        """
+        if rate is None and concurrency is None:
+            raise ConfigurationError(
+                f'limit "{name}" limits nothing: give it rate= or concurrency='
+            )
+        most = None if concurrency is None else names.whole_number(concurrency, "concurrency")
+        limit = Limit(names.name(name, "a limit's name"), parse_rate(rate, "rate"), most)
+        if self.limits.setdefault(name, limit) != limit:
+            raise ConfigurationError(f'there is already another limit named "{name}": import it')
+        return limit
+
     def middleware(self, middleware: M) -> M:
         """Wrap each run in `middleware(ctx, call_next)`, which must return `call_next()`."""
         self.hooks.around_run.append(on_every_run(middleware))
@@ -276,7 +295,7 @@ class Durable(Caller):
         Raises WaitTimeout if it has not ended within `timeout`, or ExecutionNotFound. It holds no
         connection while it waits.
         """
-        if (run := CURRENT_RUN.get(None)) and not run.open_steps:
+        if (run := CURRENT_RUN.get(None)) and not run.current_step:
             raise UsageError("a handler must not block on a stream: read it inside a ctx.step")
         return Reader(self.database, execution, timeout).after(after).items()
 

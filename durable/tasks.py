@@ -2,17 +2,18 @@
 
 import inspect
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import time, timedelta
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, get_args
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, cast, get_args
 
-from durable.errors import ConfigurationError, InvalidValue
+from durable.errors import ConfigurationError, DurableError, InvalidValue
+from durable.limits import parse_rate
 from durable.values import matching, names, signatures
 from durable.values.calendar import CatchUp, Cron, Window
 from durable.values.codec import PLAIN, Codec, codec_for, codec_of
-from durable.values.durations import Duration, duration, optional_duration, positive_duration
+from durable.values.durations import Duration, duration, optional_duration, positive_duration, spell
 from durable.values.encoding import hints
 from durable.values.failures import is_permanent
 
@@ -31,18 +32,38 @@ OMITTED: Any = _Omitted()
 """No payload was given, so the parameter's default applies. It is stored as SQL's NULL."""
 
 
+class RetryAfter(DurableError):
+    """Raise `RetryAfter("30s")` to say when the next try is. It spends an attempt."""
+
+    def __init__(self, delay: Duration) -> None:
+        self.delay = duration(delay, "RetryAfter")
+        super().__init__(self.delay)
+
+    def __str__(self) -> str:
+        return f"try again after {spell(self.delay)}"
+
+
+class _Default(int):
+    """Tells `attempts` left out from `attempts=3`."""
+
+
 @dataclass(frozen=True)
 class Retry:
     """A retry policy, for `@app.task(retry=)` or `ctx.step(retry=)`.
 
     `attempts` counts every try, the first included. The pause starts at `delay` and is multiplied
     by `factor` after each failure, up to `max_delay`. Jitter takes off up to a quarter.
+
+    `delays` lists the exact pauses instead, and so gives one attempt more than it has pauses.
+    Errors of the classes in `unless` are permanent: they get no retry, and keep their class.
     """
 
-    attempts: int = 3
+    attempts: int = _Default(3)
     delay: Duration = "5s"
     factor: float = 2
     max_delay: Duration = "1h"
+    delays: Sequence[Duration] | None = None
+    unless: tuple[type[Exception], ...] = ()
 
     def __post_init__(self) -> None:
         names.whole_number(self.attempts, "attempts")
@@ -50,10 +71,33 @@ class Retry:
         duration(self.max_delay, "max_delay")
         if not isinstance(self.factor, int | float) or not 1 <= self.factor < float("inf"):
             raise ConfigurationError(f"factor={self.factor!r} must be a number from 1 up")
+        unless = tuple(self.unless) if isinstance(self.unless, tuple | list) else (self.unless,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in unless):
+            raise ConfigurationError(f"unless={self.unless!r} must hold classes, like (KeyError,)")
+        object.__setattr__(self, "unless", unless)
+        if self.delays is not None:
+            self._take_delays(self.delays)
+
+    def _take_delays(self, given: Sequence[Duration]) -> None:
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise ConfigurationError(f'delays={given!r} must be a list, like ["1d", "2d"]')
+        delays = tuple(duration(each, "delays") for each in given)
+        if not isinstance(self.attempts, _Default) and self.attempts != len(delays) + 1:
+            raise ConfigurationError(
+                f"delays= gives {len(delays) + 1} attempts: leave out attempts="
+            )
+        object.__setattr__(self, "delays", delays)
+        object.__setattr__(self, "attempts", len(delays) + 1)
 
     def delay_after(self, error: BaseException, attempt: int) -> timedelta | None:
         """The pause before the next try, or None if this failure is final."""
-        return None if attempt >= self.attempts or is_permanent(error) else self.backoff(attempt)
+        if attempt >= self.attempts or is_permanent(error, self.unless):
+            return None
+        if issubclass(type(error), RetryAfter):
+            return cast(RetryAfter, error).delay
+        return (
+            duration(self.delays[attempt - 1], "delays") if self.delays else self.backoff(attempt)
+        )
 
     def backoff(self, failures: int) -> timedelta:
         """The pause after this many failures in a row. Jitter takes off up to a quarter."""
@@ -325,12 +369,10 @@ def _end_policy(name: str, options: TaskOptions) -> EndPolicy:
 def _limits(options: TaskOptions, timezone: str, batching: Batching | None) -> Limits:
     total, each = options.get("concurrency"), options.get("group_concurrency")
     rate, window = options.get("rate_limit"), options.get("window")
-    if rate is not None and not (isinstance(rate, tuple | list) and len(rate) == 2):
-        raise ConfigurationError(f'rate_limit={rate!r} must be a count and a period: (100, "1m")')
     return Limits(
         None if total is None else names.whole_number(total, "concurrency"),
         None if each is None else names.whole_number(each, "group_concurrency"),
-        rate and (names.whole_number(rate[0], "rate_limit"), positive_duration(rate[1], "period")),
+        parse_rate(rate, "rate_limit"),
         None if window is None else Window.parse(window, timezone),
         batching,
     )

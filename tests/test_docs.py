@@ -2,8 +2,9 @@
 
 import os
 import re
-import subprocess
+import runpy
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import FunctionType
 
@@ -11,6 +12,7 @@ import pytest
 
 import durable
 from durable import Context, Durable, services, testing
+from tests.faults.processes import FORKS
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -20,13 +22,20 @@ def blocks(page, kind="python"):
     return re.findall(rf"^```{kind}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def _as_main(script, url, folder):
+    os.chdir(folder)
+    os.environ["DURABLE_DATABASE_URL"] = url
+    sys.path.insert(0, str(folder))
+    with open("output", "w") as output, redirect_stdout(output):
+        runpy.run_path(str(folder / script), run_name="__main__")
+
+
 def run(script, url, folder):
-    env = os.environ | {"DURABLE_DATABASE_URL": url}
-    ran = subprocess.run(
-        [sys.executable, script], cwd=folder, env=env, capture_output=True, text=True
-    )
-    assert ran.returncode == 0, ran.stderr
-    return ran.stdout
+    process = FORKS.Process(target=_as_main, args=(script, url, folder))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    return (folder / "output").read_text()
 
 
 def test_the_readmes_first_example_runs_on_an_empty_database(empty_url, tmp_path):

@@ -22,7 +22,7 @@ ANYTHING = ""  # any other topic is the name of a queue that has new work
 _PAUSE = 0.02
 _IDLE_EXIT = 5.0
 _LAST_NOTIFY = 2.0  # a hint is not worth holding up an exit for longer
-_OWED = "durable_rings"
+_OWED = "durable_notifications"
 _NOTIFY = sa.select(
     sa.func.pg_notify(parameter("channel"), sa.func.unnest(parameter("topics", sa.ARRAY(sa.Text))))
 )
@@ -44,16 +44,18 @@ class Notifier:
 
     def notify(self, topics: Collection[str] = (ANYTHING,)) -> None:
         if self._topics.issuperset(topics):
-            return  # not yet taken for sending, so that ring will come after this call's commit
+            return  # not yet taken for sending, so the hint will come after this call's commit
         with self._changed:
             self._topics.update(topics)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._send, name="durable-bell", daemon=True)
+                self._thread = threading.Thread(
+                    target=self._send, name="durable-notifier", daemon=True
+                )
                 self._thread.start()
             self._changed.notify()
 
     def notify_after(self, session: SessionLike, topics: Collection[str] = (ANYTHING,)) -> None:
-        """Ring when the caller's transaction ends."""
+        """Notify when the caller's transaction ends."""
         target = session() if isinstance(session, scoped_session) else session
         if isinstance(target, sa.Connection):
             if getattr(target.connection.dbapi_connection, "autocommit", False):
@@ -103,7 +105,7 @@ def _pay(holder: Session | sa.Connection) -> None:
 
 
 class Listener:
-    """Passes on the topics that are rung, from a connection of its own."""
+    """Passes on the topics that are notified, from a connection of its own."""
 
     def __init__(
         self, connect: Callable[[], Raw], schema: str, heard: Callable[[str], Any]

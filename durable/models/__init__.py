@@ -3,8 +3,9 @@
 from durable.models.base import SCHEMA, Base
 from durable.models.entity import Entity, OpenTurn
 from durable.models.event import Bookmark, Event, EventTerm, Firing, Receipt, Trigger
-from durable.models.execution import Execution, Step, Subscription
+from durable.models.execution import Execution, MapItem, Step, Subscription
 from durable.models.lease import LeaseRecord, WorkerRecord
+from durable.models.limit import LimitRecord, LimitStart, Permit
 from durable.models.output import StepProgress, StreamEntry
 from durable.models.registry import Queue, RegisteredTask, Start, Throttle
 from durable.models.retention import EventRetention, RetentionChange, WorkerRetention
@@ -38,7 +39,11 @@ __all__ = [
     "Execution",
     "Firing",
     "LeaseRecord",
+    "LimitRecord",
+    "LimitStart",
+    "MapItem",
     "OpenTurn",
+    "Permit",
     "Queue",
     "Receipt",
     "RegisteredTask",

@@ -35,6 +35,22 @@ def has_indexed_group(
     return size(task) + size(queue) + size(group) <= sa.literal_column("2600")
 
 
+GROUPED = 2  # a lane's kind is at least this if its executions take turns
+
+
+def lane_kind(
+    resuming: sa.ColumnElement[Any], turn_key: sa.ColumnElement[Any]
+) -> sa.ColumnElement[int]:
+    """Keeps a task's ready executions apart, so that no kind has to be found behind another."""
+
+    def as_number(flag: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
+        # Spelled as PostgreSQL shows it, or Alembic would take the index for another.
+        return flag.op("::", precedence=100, return_type=sa.Integer)(sa.literal_column("integer"))
+
+    two = sa.literal_column(str(GROUPED), sa.Integer)
+    return (as_number(resuming) + two * as_number(turn_key.is_not(None))).self_group()
+
+
 def key_scope(entity_id: sa.ColumnElement[Any]) -> sa.ColumnElement[str]:
     """A dedupe key is held for one task and one entity id."""
     return sa.func.coalesce(entity_id, sa.literal_column("''"))
@@ -52,12 +68,14 @@ class Execution(Base):
     status: Mapped[Status] = mapped_column(TextEnum(Status), server_default="pending")
     priority: Mapped[int] = mapped_column(server_default="0")
     group: Mapped[str | None] = mapped_column(Name)
+    # A hash of its group, or else its parent's. Workers take turns between these.
+    turn_key: Mapped[int | None] = mapped_column(sa.BigInteger)
     payload: Mapped[Any] = mapped_column(Value, nullable=True)
     # The invoker checked the payload, so a worker that cannot read it has the wrong code.
     payload_checked: Mapped[bool] = mapped_column(server_default=sa.false())
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     # Where it came from: "scheduled_for", "dead_letter", "dead_letters", "compensates",
-    # "lacks", "event", "trace".
+    # "lacks", "event", "trace", "under_a_turn", "map".
     origin: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     dedupe_key: Mapped[str | None] = mapped_column(Name)
     # True or None, never False: the unique index lets any number of Nones share a key.
@@ -68,6 +86,7 @@ class Execution(Base):
     run_at: Mapped[datetime | None]  # when it became or becomes due
     started_at: Mapped[datetime | None]
     ended_at: Mapped[datetime | None]
+    deadline: Mapped[datetime | None]  # it fails if it has not ended by then
     remove_at: Mapped[datetime | None]
     # An operator has asked for its removal, so `remove_at` no longer follows its task.
     discarded: Mapped[bool] = mapped_column(server_default=sa.false())
@@ -80,6 +99,7 @@ class Execution(Base):
     attempts: Mapped[int] = mapped_column(server_default="0")  # failures in a row
     losses: Mapped[int] = mapped_column(server_default="0")  # workers lost in a row
     reruns: Mapped[int] = mapped_column(server_default="0")  # transactions lost in a row
+    redos: Mapped[int] = mapped_column(server_default="0")  # retries that named a `from_step`
     step_key: Mapped[str | None] = mapped_column(Name)  # where it waits, backs off or failed
     backoff_key: Mapped[str | None] = mapped_column(Name)  # the step that `attempts` were spent on
     awaiting: Mapped[int | None]  # outcomes that the wait at step_key still needs
@@ -150,8 +170,25 @@ class Execution(Base):
         Check(~_ready | ~is_set("line_at"), "ready_only_in_turn"),
         Index(
             "executions_ready",
-            *("queue", "task", "resuming", _rank, "run_at", "id"),
+            *(
+                "queue",
+                "task",
+                lane_kind(column("resuming"), column("turn_key")),
+                _rank,
+                "run_at",
+                "id",
+            ),
             postgresql_where=_ready,
+        ),
+        Index(
+            "executions_turns",
+            *("task", "queue", "resuming", _rank, "turn_key", "run_at", "id"),
+            postgresql_where=_ready & is_set("turn_key"),
+        ),
+        Index(
+            "executions_deadlines",
+            "deadline",
+            postgresql_where=is_set("deadline") & ~is_set("ended_at") & ~is_set("stop_status"),
         ),
         Index(
             "executions_ready_by_group",
@@ -297,3 +334,17 @@ class Subscription(Base):
             postgresql_where=is_set("armed_at"),
         ),
     )
+
+
+class MapItem(Base):
+    """A child that `ctx.map` has yet to start."""
+
+    __tablename__ = "map_items"
+
+    execution_id: Mapped[UUID] = execution_key()
+    wait_key: Mapped[str] = mapped_column(Name, primary_key=True)
+    # How many are left when this one is next, itself included.
+    rest: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    child_id: Mapped[UUID]
+    concurrency: Mapped[int]
+    invocation: Mapped[str]  # the JSON that `insert_executions` takes

@@ -42,7 +42,7 @@ class BlockedBy(StrEnum):
 
 
 class StepStatus(StrEnum):
-    STARTED = "started"  # its function may have been called, and its outcome is not known
+    STARTED = "started"  # its outcome is not known or, for a branch, it is to be tried again
     WAITING = "waiting"
     COMPLETED = "completed"
     FAILED = "failed"
@@ -65,6 +65,10 @@ class StepKind(StrEnum):
     SUBSCRIBE = "subscribe"
     EMIT = "emit"
     CANCEL = "cancel"
+    NOW = "now"
+    PARALLEL = "parallel"  # its branches are steps of their own
+    MAP = "map"  # its children; a `wait_for_all` gathers them
+    AS_COMPLETED = "as_completed"  # and each of its pages of outcomes
     PATCHED = "patched"
     CALLS = "calls"  # the calls on the app that a handler made in its body
     STATE = "state"  # an entity's state as a call found it, with what its class filled in

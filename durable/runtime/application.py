@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 from durable.db.database import Database
 from durable.errors import ConfigurationError
+from durable.limits import Limit
 from durable.runtime.hooks import Hooks
 from durable.tasks import EntitySpec, Task, TaskRef, standalone_name
 from durable.values.codec import PLAIN, Codec
@@ -20,6 +21,7 @@ class Application:
         self.event_retention = event_retention
         self.tasks: dict[str, Task[Any, Any]] = {}
         self.entities: dict[str, EntitySpec] = {}
+        self.limits: dict[str, Limit] = {}
         self._dead_letter: str | None = None
         self.hooks = Hooks()
 

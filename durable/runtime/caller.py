@@ -15,7 +15,7 @@ from durable.runtime.replay.app_calls import AppCall, AppCalls, Within, digest_o
 from durable.runtime.replay.context import Context, Middleware
 from durable.runtime.replay.handle import Handle
 from durable.runtime.replay.run import CURRENT_RUN, Run, origin
-from durable.runtime.replay.transactions import OPEN_STEP
+from durable.runtime.replay.transactions import OPEN_TRANSACTION
 from durable.services.executions.insert import chunks
 from durable.services.executions.invoke import create, submit
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
@@ -34,7 +34,7 @@ def is_dry_run() -> bool:
 def replayed_run() -> Run | None:
     """The current run, if a replay of it would come to this line again."""
     run = CURRENT_RUN.get(None)
-    if run is None or run.open_steps or run.outcome or _in_middleware.get():
+    if run is None or run.current_step or run.outcome or _in_middleware.get():
         return None
     return run
 
@@ -101,7 +101,7 @@ class Caller(Application):
             for row in rows
         }
         atomic = not is_plain or len(chunks(rows)) > 1
-        if atomic or session is not None or self.ambient or OPEN_STEP.get():
+        if atomic or session is not None or self.ambient or OPEN_TRANSACTION.get():
             with self._writing(session, topics, atomic=atomic) as conn:
                 return submit(conn, wanted)
         invoked = create(self.database.pool, wanted)
@@ -163,7 +163,7 @@ class Caller(Application):
                 yield conn
             if topics:
                 database.notifier.notify_after(session, topics)
-        elif (step := OPEN_STEP.get()) and step.is_on(database):
+        elif (step := OPEN_TRANSACTION.get()) and step.is_on(database):
             with joined(step.transaction.connection(), database.schema) as conn:
                 yield conn
             if topics:

@@ -1,6 +1,7 @@
 """Where tracing, hosts and the test harness join in with a run."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -69,7 +70,12 @@ class Hooks:
     # Before the outcome commits, on any thread. An error is logged, and changes nothing.
     run_ended: list[Callable[[RunEnded], object]] = field(default_factory=list)
     thread_ended: list[Callable[[], object]] = field(default_factory=list)
+    # Called before a run starts threads for its steps. What it returns gives each a host context.
+    around_thread: list[Callable[[], Callable[[], AbstractContextManager[object]]]] = field(
+        default_factory=list
+    )
 
+    run_async: Callable[[Coroutine[Any, Any, Any]], Any] = asyncio.run  # for an `async def` step
     orm: Orm | None = None
     # Opens the transaction of a `ctx.transaction`, by default a Session on the app's engine.
     step_transaction: Callable[[Guard], AbstractContextManager[StepTransaction]] | None = None

@@ -128,7 +128,7 @@ def targets(conn: sa.Connection, searches: Sequence[Filters], *, compensations: 
 
 
 def cancel_many(conn: sa.Connection, ids: Sequence[UUID], reason: str | None) -> list[Verdict]:
-    """OK where this call cancelled it, BUSY where it was put off, and otherwise GONE."""
+    """OK where this call cancelled it, BUSY where it was deferred, and otherwise GONE."""
     with local_settings(conn, INDEX_PLANS):
         return end(conn, [cancellation(each, reason) for each in ids], POLL)
 

@@ -20,6 +20,7 @@ from durable.values.encoding.limits import survey
 from durable.values.names import storable_text
 
 T = TypeVar("T")
+Kinds = tuple[type[Exception], ...]  # those that a retry policy adds to PermanentError
 
 _MOST_NAMED = 20  # members of a group, in its one line
 
@@ -55,13 +56,13 @@ def _members(error: BaseException) -> list[BaseException]:
     return found
 
 
-def _is_marked(error: BaseException) -> bool:
-    return issubclass(type(error), PermanentError)
+def _is_marked(error: BaseException, unless: Kinds = ()) -> bool:
+    return issubclass(type(error), (PermanentError, *unless))
 
 
-def is_permanent(error: BaseException) -> bool:
+def is_permanent(error: BaseException, unless: Kinds = ()) -> bool:
     """One permanent member is enough: trying the group again would only repeat that one."""
-    return any(map(_is_marked, _members(error)))
+    return any(_is_marked(member, unless) for member in _members(error))
 
 
 def describe(error: BaseException) -> Failure:
@@ -98,22 +99,22 @@ def _line(error: BaseException) -> str:
     return _or(f"{name}: <its __str__ failed>", line)
 
 
-def dump_failure(error: BaseException) -> str:
+def dump_failure(error: BaseException, unless: Kinds = ()) -> str:
     """The result of a failed step."""
     stored: dict[str, Any] = describe(error)._asdict()
-    if not is_permanent(error):
+    if not is_permanent(error, unless):
         return json.dumps(stored)
     members = _members(error)
     if len(members) == 1:
-        text = json.dumps(stored | _contents(members[0]))
+        text = json.dumps(stored | _contents(members[0], unless))
     else:
-        group = [describe(member)._asdict() | _contents(member) for member in members]
+        group = [describe(member)._asdict() | _contents(member, unless) for member in members]
         message = storable_text(str.__str__(_built_in(BaseExceptionGroup, "message", error)))
         text = json.dumps(stored | {"message": message, "members": group})
     return text if len(text) <= MAX_BYTES else json.dumps(stored)
 
 
-def _contents(error: BaseException) -> dict[str, Any]:
+def _contents(error: BaseException, unless: Kinds) -> dict[str, Any]:
     """What rebuilds a permanent error. One that cannot be rebuilt comes back as StepFailed."""
 
     def contents() -> dict[str, Any]:
@@ -122,15 +123,17 @@ def _contents(error: BaseException) -> dict[str, Any]:
             held = {
                 name: p for name, p in held.items() if p is not None or name not in vars(OSError)
             }
-        stored = {
+        stored: dict[str, Any] = {
             "class": lookup.remember(type(error)),
             "args": [_dump_part(arg) for arg in _built_in(BaseException, "args", error)],
             "attributes": {name: _dump_part(p) for name, p in held.items() if type(name) is str},
         }
         _rebuilt(type(error), stored)
+        if not _is_marked(error):
+            stored["by_policy"] = True
         return stored
 
-    return _or({}, contents) if _is_marked(error) else {}
+    return _or({}, contents) if _is_marked(error, unless) else {}
 
 
 def load_failure(key: str, text: str) -> Exception:
@@ -148,12 +151,14 @@ def _loaded(key: str, stored: dict[str, Any]) -> Exception:
     if "class" not in stored:
         return StepFailed(key, stored["error"], stored["error_type"], stored["traceback"])
 
+    base = Exception if stored.get("by_policy") else PermanentError
+
     def is_wanted(cls: type) -> bool:
-        return issubclass(cls, PermanentError)
+        return issubclass(cls, base)
 
     name = stored["class"]
-    kind = lookup.find(name, is_wanted, [PermanentError])
-    if (kind := kind or lookup.namesake(name, is_wanted, PermanentError)) is None:
+    kind = lookup.find(name, is_wanted, [base])
+    if (kind := kind or lookup.namesake(name, is_wanted, base)) is None:
         raise InvalidValue(f"holds a {name}, a class that this worker has not imported")
     error = _rebuilt(kind, stored)
     if dataclasses.is_dataclass(kind):

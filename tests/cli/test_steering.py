@@ -65,7 +65,7 @@ def test_an_id_is_cancelled_unasked_and_alone(cli, app):
     bystander = app.invoke("mail", meta={"caused_by": str(target)})
     assert cli("cancel", target, "--reason", "Duplicate").output == "Cancelled 1 execution.\n"
     assert app.get_execution(target).error == "Duplicate"
-    assert "it has ended" in cli("cancel", target, code=1).stderr
+    assert "it has already ended" in cli("cancel", target, code=1).stderr
     assert statuses(app, bystander) == ["pending"]
 
 

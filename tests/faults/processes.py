@@ -13,8 +13,8 @@ from durable import Worker
 from tests.support.barriers import PATIENCE
 
 # Forking from a server that has done the imports saves a second on every start.
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
     [
         "durable.app",
         "durable.runtime.worker.worker",
@@ -46,7 +46,7 @@ class WorkerProcess:
 
     def __init__(self, build, log, **options):
         self.log = Path(log)
-        self._process = _processes.Process(target=_work, args=(build, log, options))
+        self._process = FORKS.Process(target=_work, args=(build, log, options))
         self._process.start()
         self.pid = self._process.pid
 

@@ -12,7 +12,7 @@ from django.db.models.signals import pre_migrate
 from django.utils.module_loading import autodiscover_modules
 
 from durable.db.database import Database
-from durable.integrations.django import app
+from durable.integrations.django import app, threads
 from durable.integrations.django import transactions as orm
 from durable.integrations.django.connections import DjangoTransactions, engine_like
 from durable.models import SCHEMA
@@ -46,11 +46,14 @@ class DurableConfig(AppConfig):
         if orm.with_sound_connections not in app.hooks.around_run:
             hosts.watch(app, host)
             app.hooks.around_run.insert(0, orm.with_sound_connections)
+            app.hooks.around_thread.append(threads.for_threads)
+            app.hooks.run_async = threads.run_async
             app.hooks.thread_ended.append(connections.close_all)
         # Before Django's migrations, so that a data migration can invoke tasks.
         pre_migrate.connect(self._migrate, sender=self)
         connection_created.connect(_let_go_of_database)
         connection_created.connect(orm.connection_created)
+        connection_created.connect(threads.connection_created)
         _load_task_backends()
         autodiscover_modules(*options["DISCOVER"])
 

@@ -9,8 +9,8 @@ def create_app():
     return app
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -102,8 +102,10 @@ class FlaskDurable(Durable):
             session = RunSession(db)
             hosts.watch(pinned, session)
             hooks.around_run.insert(0, session.start)
+            hooks.around_thread.append(session.for_threads)
             hooks.step_transaction = lambda guard: session.for_step(pinned.database.engine, guard)
         hooks.around_run.insert(0, partial(_in_app_context, app))
+        hooks.around_thread.insert(0, lambda: partial(_app_context, app))
         return pinned
 
     def _pinned_to(self, app: Flask) -> "FlaskDurable":
@@ -134,16 +136,21 @@ def _source(app: Flask) -> sa.Engine | sa.URL | str:
 
 
 def _in_app_context(app: Flask, ctx: Context, call_next: Callable[[], Any]) -> Any:
+    with _app_context(app):
+        return call_next()
+
+
+@contextmanager
+def _app_context(app: Flask) -> Iterator[None]:
     context = app.app_context()
     context.push()
     try:
-        result = call_next()
+        yield
     except BaseException as error:
         # A suspension is no error, and teardown functions should not report it as one.
         context.pop(error if isinstance(error, Exception) else None)
         raise
     context.pop(None)
-    return result
 
 
 class _Commands(click.Command):

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from durable.db.sessions import on_engine
 from durable.db.step_transaction import Guard, StepTransaction, ask, holds_writes
 from durable.runtime.replay.hosts import is_in_step
-from durable.runtime.replay.transactions import OPEN_STEP
+from durable.runtime.replay.transactions import OPEN_TRANSACTION
 
 if TYPE_CHECKING:
     from flask_sqlalchemy import SQLAlchemy
@@ -83,6 +83,19 @@ class RunSession:
         """Middleware."""
         _usage.set(_Usage())
         return call_next()
+
+    def for_threads(self) -> Callable[[], AbstractContextManager[None]]:
+        """Each thread's session is its own, and has the settings that the run has made."""
+        of_the_run = _usage.get()
+
+        @contextmanager
+        def own_usage() -> Iterator[None]:
+            usage = _Usage()
+            usage.settings, usage.schema_maps = of_the_run.settings, dict(of_the_run.schema_maps)
+            _usage.set(usage)
+            yield
+
+        return own_usage
 
     def objection(self) -> str | None:
         _usage.get().note_schema_maps()
@@ -155,7 +168,7 @@ def _began(session: Session, transaction: SessionTransaction, conn: sa.Connectio
 
 def _steps_or_new(db: "SQLAlchemy", create: Callable[[], Any]) -> Any:
     """A new app context inside a step, or `db.session.remove()`, does not lead out of it."""
-    step = OPEN_STEP.get()
+    step = OPEN_TRANSACTION.get()
     if step and getattr(step.transaction.session, "_db", None) is db:
         return step.transaction.session if db.engine is step.database.engine else create()
     return create()

@@ -8,6 +8,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
+from durable.errors import UsageError
 from durable.models import Role, StepKind, StepStatus
 from durable.runtime.replay.commands import commit_with_step
 from durable.runtime.replay.handle import Handle
@@ -19,18 +20,22 @@ from durable.runtime.replay.waits import (
     target_of,
     time_limit,
     unwrapped,
+    wait_for_all,
 )
+from durable.services.executions import maps
 from durable.services.executions.fence import Verdict
 from durable.services.executions.insert import insert_executions
 from durable.services.executions.invoke import try_submit
+from durable.services.executions.maps import MAP_WAIT
 from durable.services.executions.options import Invoked, InvokeOptions, requests
 from durable.services.runs.outcomes import Suspend
-from durable.services.steps.save import Attachment, StoredStep, perform
+from durable.services.steps.save import Attachment, StepOutcome, StoredStep, perform
 from durable.services.steps.subscribe import child_row, insert_subscriptions
 from durable.services.steps.wait import Answer, Wait, evaluate_waits, waiting
 from durable.sql.contention import Busy
 from durable.sql.expressions import seconds
 from durable.tasks import TaskRef
+from durable.values import names
 from durable.values.durations import Duration
 
 _FEW = 100  # more children than this get a transaction of their own
@@ -61,6 +66,23 @@ class _Children:
     def submit(self, conn: sa.Connection) -> list[Invoked]:
         return try_submit(conn, self._wanted)
 
+    def hold_back(self, run: Run, key: str, wait_key: str, concurrency: int) -> StoredStep:
+        """Store them for the wait to start, a few at a time."""
+        if not all(each.is_plain for each in self._wanted):
+            raise UsageError(
+                f'map "{key}" starts its children later, so with concurrency= it takes no '
+                "dedupe_key, throttle or debounce: leave those out, or use ctx.invoke_many"
+            )
+        for row in self.rows:
+            row["origin"] = row.get("origin", {}) | {"map": [key, concurrency]}
+        items = maps.items(run.claim.id, wait_key, concurrency, self.rows)
+
+        def store(conn: sa.Connection) -> StepOutcome:
+            maps.insert_items(conn, items)
+            return {"result": _listed(self.as_attached)}
+
+        return commit_with_step(run, key, StepKind.MAP, store)
+
 
 def invoke(
     run: Run,
@@ -82,7 +104,36 @@ def invoke(
         started = commit_with_step(
             run, key, kind, lambda conn: {"result": _listed(children.submit(conn))}
         ).result
-    return [Handle(UUID(id_), created, run.app, task) for id_, created in json.loads(started)]
+    return _handles(run, task, started)
+
+
+def map_(
+    run: Run,
+    key: str,
+    task: TaskRef,
+    payloads: Iterable[Any],
+    concurrency: int | None,
+    timeout: Duration | None,
+    return_exceptions: bool,
+    options: InvokeOptions,
+) -> list[Any]:
+    wait_key = names.name(f"{key}{MAP_WAIT}", "a map's key")
+    time_limit(run, wait_key, timeout)  # a mistake in it must show before any child starts
+    if concurrency is None:
+        handles = invoke(run, key, StepKind.MAP, task, payloads, True, options)
+    else:
+        if (step := run.begin(key, StepKind.MAP)) is None:
+            children = _Children(run, task, payloads, True, options)
+            step = children.hold_back(
+                run, key, wait_key, names.whole_number(concurrency, "concurrency")
+            )
+        handles = _handles(run, task, step.result)
+    linked = frozenset(each.id for each in handles if each.created)
+    return wait_for_all(run, wait_key, handles, timeout, return_exceptions, linked)
+
+
+def _handles(run: Run, task: TaskRef, listed: str) -> list[Handle[Any]]:
+    return [Handle(UUID(id_), created, run.app, task) for id_, created in json.loads(listed)]
 
 
 def _listed(invoked: Sequence[Invoked]) -> str:

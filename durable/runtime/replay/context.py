@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import wraps
@@ -11,15 +11,26 @@ from uuid import UUID
 
 from sqlalchemy.orm import Session
 
-from durable.errors import CODE_FAULTS
+from durable.errors import CODE_FAULTS, UsageError
 from durable.models import StepKind
-from durable.runtime.replay import children, commands, output, patches, steps, transactions, waits
+from durable.runtime.replay import (
+    children,
+    commands,
+    output,
+    parallel,
+    patches,
+    steps,
+    transactions,
+    waits,
+)
+from durable.runtime.replay.calls import Call, StepOptions
+from durable.runtime.replay.completions import Completions
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.run import Interrupt, Run
+from durable.runtime.replay.run import CURRENT_STEP, Interrupt, Run
 from durable.runtime.replay.state import changed_in_a_step
 from durable.runtime.replay.waits import EventSubscription, Winner
 from durable.services.executions.options import Invocation, InvokeOptions
-from durable.tasks import OMITTED, Retry, Task, TaskRef
+from durable.tasks import OMITTED, Task, TaskRef
 from durable.values import durations
 from durable.values.durations import Duration
 from durable.values.names import ExecutionRef
@@ -27,6 +38,8 @@ from durable.values.names import ExecutionRef
 P = TypeVar("P")
 R = TypeVar("R")
 S = TypeVar("S")
+K = TypeVar("K")
+X = TypeVar("X", bound=ExecutionRef)
 Args = TypeVarTuple("Args")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -129,19 +142,37 @@ class Context:
     @property
     def cancelled(self) -> bool:
         """Whether this run should stop: it was cancelled, superseded, timed out or taken over."""
-        return self._run.stopped or self._run.gone
+        step = self._run.current_step
+        return self._run.stopped or self._run.gone or bool(step and step.is_abandoned)
 
     @property
     def cancel_event(self) -> threading.Event:
         """An event that is set when `cancelled` turns true, for a long step to wait on."""
-        return self._run.stop_event
+        step = CURRENT_STEP.get()
+        return step.stop_event(self._run) if step else self._run.stop_event
 
     def checkpoint(self) -> None:
         """Stop here if this run should. Usable inside a step."""
+        if (step := self._run.current_step) and step.is_abandoned:
+            raise Interrupt
         self._run.check()
-        if not self._run.open_steps:
+        if step is None:
             self._run.yield_to_shutdown()
         self._run.verify_claim()
+
+    @property
+    def idempotency_key(self) -> str:
+        """Inside a step, a key to give an outside service, so that it acts only once.
+
+        It is the same on every try of this step, and new after `retry(from_step=)` or
+        `continue_as_new`.
+        """
+        if (step := self._run.current_step) is None:
+            raise UsageError(
+                "ctx.idempotency_key belongs to a step, so read it inside the step's function: "
+                'ctx.step("charge", lambda: charge(order, ctx.idempotency_key))'
+            )
+        return step.idempotency_key
 
     @property
     def progress(self) -> Any:
@@ -175,49 +206,113 @@ class Context:
         """
         commands.continue_as_new(self._run, payload)
 
-    @keyed
+    @overload
     def step(
         self,
         key: str,
-        fn: Callable[[*Args], R],
+        fn: Callable[[*Args], Coroutine[Any, Any, R]],
         *args: *Args,
-        returns: Any = None,
-        retry: Retry | None = None,
-        compensate: TaskRef | None = None,
-    ) -> R:
+        **options: Unpack[StepOptions],
+    ) -> R: ...
+    @overload
+    def step(
+        self, key: str, fn: Callable[[*Args], R], *args: *Args, **options: Unpack[StepOptions]
+    ) -> R: ...
+    @keyed  # type: ignore[misc]
+    def step(self, key: str, fn: Any, *args: Any, **options: Any) -> Any:
         """Call `fn(*args)` and store its result, or return the result stored before.
 
-        After a crash `fn` may be called again, so give an outside service an idempotency key.
+        After a crash `fn` may be called again, so give an outside service `ctx.idempotency_key`.
+        `fn` may be `async def`.
 
         - `returns`: the result's type, in place of the function's annotation.
         - `retry`: a policy in place of the task's.
         - `compensate`: a task that is given the result, to undo the step, if the execution later
           fails or is cancelled.
+        - `timeout`: how long one try may take, before it fails with TimeoutError.
+        - `limit`: a `Limit`, which every try must have room under.
 
         Raises StepFailed when its attempts run out. A PermanentError is raised as it is, at once.
         """
-        call = steps.Call(key, fn, args, returns, retry, compensate)
-        result: R = steps.step(self._run, call, steps.plain)
-        return result
+        return steps.step(self._run, key, Call(fn, *args, **options), steps.plain)
 
-    @keyed
+    @overload
+    def transaction(
+        self,
+        key: str,
+        fn: Callable[[Session, *Args], Coroutine[Any, Any, R]],
+        *args: *Args,
+        **options: Unpack[StepOptions],
+    ) -> R: ...
+    @overload
     def transaction(
         self,
         key: str,
         fn: Callable[[Session, *Args], R],
         *args: *Args,
-        returns: Any = None,
-        retry: Retry | None = None,
-        compensate: TaskRef | None = None,
-    ) -> R:
+        **options: Unpack[StepOptions],
+    ) -> R: ...
+    @keyed  # type: ignore[misc]
+    def transaction(self, key: str, fn: Any, *args: Any, **options: Any) -> Any:
         """A step that calls `fn(session, *args)`. Its database writes happen exactly once.
 
         They commit together with the step's record. The function itself may run again, so call
         outside services from a `step`. It takes the options of `step`, and raises as that does.
         """
-        call = steps.Call(key, fn, args, returns, retry, compensate)
-        result: R = steps.step(self._run, call, transactions.transactional)
-        return result
+        return steps.step(self._run, key, Call(fn, *args, **options), transactions.transactional)
+
+    @overload
+    def parallel(
+        self,
+        key: str,
+        calls: Mapping[K, Call[R] | Callable[[], R]],
+        *,
+        concurrency: int = ...,
+        return_exceptions: Literal[False] = ...,
+    ) -> dict[K, R]: ...
+    @overload
+    def parallel(
+        self,
+        key: str,
+        calls: Mapping[K, Call[R] | Callable[[], R]],
+        *,
+        concurrency: int = ...,
+        return_exceptions: bool,
+    ) -> dict[K, R | Exception]: ...
+    @overload
+    def parallel(
+        self,
+        key: str,
+        calls: Sequence[Call[R] | Callable[[], R]] | Iterator[Call[R] | Callable[[], R]],
+        *,
+        concurrency: int = ...,
+        return_exceptions: Literal[False] = ...,
+    ) -> list[R]: ...
+    @overload
+    def parallel(
+        self,
+        key: str,
+        calls: Sequence[Call[R] | Callable[[], R]] | Iterator[Call[R] | Callable[[], R]],
+        *,
+        concurrency: int = ...,
+        return_exceptions: bool,
+    ) -> list[R | Exception]: ...
+    @keyed
+    def parallel(
+        self, key: str, calls: Any, *, concurrency: int = 16, return_exceptions: bool = False
+    ) -> Any:
+        """Run steps side by side on threads, and return a dict for a dict or a list for a list.
+
+        Each is a `Call` or a function of no arguments, with its own attempts and compensation. One
+        that has finished never runs again. Once all have an outcome, it raises the first failure
+        in order or, with `return_exceptions`, returns that in its place.
+        """
+        return parallel.parallel(self._run, key, calls, concurrency, return_exceptions)
+
+    @keyed
+    def now(self, key: str) -> datetime:
+        """The database's time in UTC, when this line first ran. It follows a test's clock."""
+        return steps.now(self._run, key)
 
     @keyed
     def patched(self, name: str, *, or_stored: str | None = None) -> bool:
@@ -419,6 +514,107 @@ class Context:
         place of that result. Raises WaitTimeout after `timeout`.
         """
         return waits.wait_for_all(self._run, key, executions, timeout, return_exceptions)
+
+    @overload
+    def map(
+        self,
+        key: str,
+        task: Task[P, R],
+        payloads: Iterable[P | Invocation[P]],
+        *,
+        concurrency: int | None = ...,
+        timeout: Duration | None = ...,
+        return_exceptions: Literal[False] = ...,
+        **options: Unpack[InvokeOptions],
+    ) -> list[R]: ...
+    @overload
+    def map(
+        self,
+        key: str,
+        task: Task[P, R],
+        payloads: Iterable[P | Invocation[P]],
+        *,
+        concurrency: int | None = ...,
+        timeout: Duration | None = ...,
+        return_exceptions: bool,
+        **options: Unpack[InvokeOptions],
+    ) -> list[R | Exception]: ...
+    @overload
+    def map(
+        self,
+        key: str,
+        task: str,
+        payloads: Iterable[Any],
+        *,
+        concurrency: int | None = ...,
+        timeout: Duration | None = ...,
+        return_exceptions: bool = ...,
+        **options: Unpack[InvokeOptions],
+    ) -> list[Any]: ...
+    @keyed
+    def map(
+        self,
+        key: str,
+        task: TaskRef,
+        payloads: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        timeout: Duration | None = None,
+        return_exceptions: bool = False,
+        **options: Unpack[InvokeOptions],
+    ) -> list[Any]:
+        """Run a linked child for each payload, at most `concurrency` at a time.
+
+        The results are in the payloads' order, and failures are as in `wait_for_all`. At the
+        `timeout` it cancels the open children, starts no more, and raises WaitTimeout.
+        """
+        return children.map_(
+            self._run, key, task, payloads, concurrency, timeout, return_exceptions, options
+        )
+
+    @overload
+    def as_completed(
+        self,
+        key: str,
+        executions: Iterable[Handle[R]],
+        *,
+        timeout: Duration | None = ...,
+        return_exceptions: Literal[False] = ...,
+    ) -> Iterator[tuple[Handle[R], R]]: ...
+    @overload
+    def as_completed(
+        self,
+        key: str,
+        executions: Iterable[X],
+        *,
+        timeout: Duration | None = ...,
+        return_exceptions: bool = ...,
+    ) -> Iterator[tuple[X, Any]]: ...
+    @keyed
+    def as_completed(
+        self,
+        key: str,
+        executions: Iterable[Any],
+        *,
+        timeout: Duration | None = None,
+        return_exceptions: bool = False,
+    ) -> Iterator[tuple[Any, Any]]:
+        """Yield each execution with its result, in the order that they ended, on every replay.
+
+        The loop may make keyed calls. A failure is raised in its turn or, with `return_exceptions`,
+        given in place of a result. `timeout` is for them all, and cancels none.
+        """
+        completions = Completions(self._run, key, executions, timeout, return_exceptions)
+
+        def each() -> Iterator[tuple[Any, Any]]:
+            while completions.remaining:
+                yield from self._next_page(completions)
+
+        return each()
+
+    @keyed
+    def _next_page(self, completions: Completions) -> list[tuple[Any, Any]]:
+        return completions.next_page()
 
     @keyed
     def subscribe(

@@ -1,6 +1,7 @@
 """Calling a handler, and turning whatever it does into an outcome."""
 
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -55,11 +56,17 @@ def execute(run: Run) -> Outcome:
 
 def call_handler(run: Run) -> Any:
     enter(run)
+    run.check_deadline()
     handler, arguments = run.task.handler, read_payload(run)
     ctx = EntityContext[Any](run) if read_state(run) else Context(run)
     if run.app.hooks.around_run:
-        return through_middleware(ctx, partial(call_unforked, handler, ctx, *arguments))
-    return call_unforked(handler, ctx, *arguments)
+        return through_middleware(ctx, partial(_on_this_thread, run, handler, ctx, *arguments))
+    return _on_this_thread(run, handler, ctx, *arguments)
+
+
+def _on_this_thread(run: Run, handler: Callable[..., Any], *arguments: Any) -> Any:
+    run.thread = threading.get_ident()
+    return call_unforked(handler, *arguments)
 
 
 def enter(run: Run) -> None:
@@ -146,7 +153,9 @@ def failed(run: Run, error: BaseException) -> Outcome:
         run.note_misuse(error)
     if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, error.__cause__ if isinstance(error, Interrupt) else None)
-    if not (run.has_stored(error) or is_permanent(error)) and signals.may_have_caused(error):
+    if not (
+        run.has_stored(error) or is_permanent(error, run.task.retry.unless)
+    ) and signals.may_have_caused(error):
         return run.released(Requeue())
     return after_failure(run, error)
 

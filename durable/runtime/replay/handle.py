@@ -86,7 +86,7 @@ def unsuccessful(execution_id: UUID, status: str, error: str) -> Exception:
 def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
     execution_id = names.execution_id(execution)
     limit = optional_duration(timeout, "timeout")
-    if (run := CURRENT_RUN.get(None)) and not run.open_steps:
+    if (run := CURRENT_RUN.get(None)) and not run.current_step:
         raise UsageError(
             "a handler must not block on a result, which would hold its thread and not be "
             "recorded: use ctx.wait_for_result(key, handle)"

@@ -49,11 +49,11 @@ class History:
         answers, self._answers = self._answers, {}
         return [key for key, at in answers.items() if at >= self._end and key not in self._reached]
 
-    def divergence(self, new: str) -> str:
+    def divergence(self, new: str, stored: str | None = None) -> str:
         """Why step `new` may not run, with the likely cause and the fix."""
         ahead = self._binding
         passed = [index for index, key in enumerate(ahead) if key in self._reached]
-        stored, last = ahead[passed[-1] + 1 if passed else 0], ahead[-1]
+        stored, last = stored or ahead[passed[-1] + 1 if passed else 0], ahead[-1]
         further = "" if stored == last else f' and went on to "{last}"'
         return (
             f'its code asks for a new step "{new}" where it had stored "{stored}"{further}. '

@@ -6,14 +6,15 @@ from typing import Any, NoReturn
 
 from durable.runtime.application import Application
 from durable.runtime.hooks import Orm
-from durable.runtime.replay.run import CURRENT_RUN, Run
+from durable.runtime.replay.run import CURRENT_RUN
 
 
 def watch(app: Application, orm: Orm) -> None:
     """Commit at the end of each step and of the handler, and refuse a keyed call in between."""
 
     def around_run(ctx: object, call_next: Callable[[], Any]) -> Any:
-        with committing(orm, CURRENT_RUN.get()):
+        run = CURRENT_RUN.get()
+        with committing(orm, lambda: not (run.outcome or run.misuse)):  # it may have caught those
             return call_next()
 
     app.hooks.orm = orm
@@ -21,11 +22,11 @@ def watch(app: Application, orm: Orm) -> None:
 
 
 @contextmanager
-def committing(orm: Orm, run: Run) -> Iterator[None]:
+def committing(orm: Orm, counts: Callable[[], bool]) -> Iterator[None]:
     # A refusal would come after the function's effects, and repeat them when it is mended.
     try:
         yield
-        if not (run.outcome or run.misuse):  # it may have caught the interrupt
+        if counts():
             orm.commit()
     except BaseException:
         orm.roll_back()
@@ -33,7 +34,7 @@ def committing(orm: Orm, run: Run) -> Iterator[None]:
 
 
 def is_in_step() -> bool:
-    return bool(CURRENT_RUN.get().open_steps)
+    return CURRENT_RUN.get().current_step is not None
 
 
 def block_as_unreadable(why: str) -> NoReturn:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from durable.errors import InvalidValue, UsageError
-from durable.runtime.replay.run import Run
-from durable.runtime.replay.transactions import OPEN_STEP
+from durable.runtime.replay.run import Interrupt, Run
+from durable.runtime.replay.transactions import OPEN_TRANSACTION
 from durable.services.steps.output import Progress, progress_of_step
 from durable.values.codec import PLAIN
 
@@ -17,7 +17,7 @@ def publish(run: Run, value: Any) -> None:
     if run.is_dry:
         return
     outbox, step = run.open_outbox(), run.current_step
-    if outbox.add_item(step and step.key, text, run.position_reached):
+    if outbox.add_item(step.key if step else None, text, run.position_reached):
         run.writer.send_output(outbox)
     if outbox.weight > _MOST_UNSTORED:
         run.flush_output()
@@ -31,7 +31,7 @@ def set_progress(run: Run, value: Any) -> None:
     if (step := run.current_step) is None:
         if mark := outbox.mark("progress", run.position_reached):
             outbox.add_progress(Progress(text, None, mark))
-    elif OPEN_STEP.get():
+    elif OPEN_TRANSACTION.get():
         outbox.held_back[step.key] = Progress(text, step.key)
     else:
         outbox.step_progress[step.key] = text
@@ -55,7 +55,9 @@ def progress(run: Run) -> Any:
 
 
 def _encoded(run: Run, value: Any, what: str, most: int) -> str:
-    if run.gone or run.outcome:  # a run that has lost its claim, or has caught its interrupt
+    if (step := run.current_step) and step.is_abandoned:
+        raise Interrupt
+    if run.gone or (run.outcome and not step):  # it has lost its claim, or caught its interrupt
         run.check()
     text = PLAIN.store(value, what, classes=True).text
     if len(text) > most // 4 and (size := len(text.encode())) > most:

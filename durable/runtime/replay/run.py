@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, Unpack
-from uuid import UUID
+from uuid import UUID, uuid5
 
 import sqlalchemy as sa
 
@@ -20,9 +20,11 @@ from durable.runtime.replay.history import History
 from durable.runtime.replay.outbox import Outbox
 from durable.runtime.replay.state import STATE_KEY, HeldState
 from durable.services.entities.circles import own_line
+from durable.services.executions.deadlines import MISSED
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.executions.finish import Ending
 from durable.services.executions.turns import NewState
+from durable.services.permits.grant import Ask, Decision
 from durable.services.runs.claim import Claim
 from durable.services.runs.outcomes import (
     Backoff,
@@ -81,6 +83,10 @@ class RunWriter(Protocol):
 
     def evaluate(self, wait: Wait) -> Answer: ...
 
+    def ask_permit(self, ask: Ask) -> Decision | Verdict: ...
+
+    def give_back_permit(self, ask: Ask) -> None: ...
+
     def send_output(self, outbox: Outbox) -> None:
         """It returns at once."""
 
@@ -104,6 +110,43 @@ class StoredFailure(NamedTuple):
     attempts: int  # that the step spent, if this run saw it fail
 
 
+class OpenStep:
+    """A step whose function is running."""
+
+    is_abandoned = False  # it has timed out, and its thread was left behind
+    _event: threading.Event | None = None
+
+    def __init__(self, info: StepTry, identity: str) -> None:
+        self.key, self.attempt, self._id, self._identity = (
+            info.key,
+            info.attempt,
+            info.execution_id,
+            identity,
+        )
+
+    @property
+    def idempotency_key(self) -> str:
+        return str(uuid5(self._id, self._identity))
+
+    def stop_event(self, run: "Run") -> threading.Event:
+        with _creation:
+            event = self._event = self._event or threading.Event()
+        if self.is_abandoned or run.stopped or run.gone:
+            event.set()
+        return event
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        self.tell()
+
+    def tell(self) -> None:
+        if self._event:
+            self._event.set()
+
+
+CURRENT_STEP: ContextVar[OpenStep | None] = ContextVar("durable_step", default=None)
+
+
 class Run:
     # Class-level defaults keep a run that takes no step cheap.
     outcome: Outcome | None = None  # set by an interrupt; it overrides what the handler does
@@ -121,6 +164,7 @@ class Run:
     last_failure: StoredFailure | None = None  # the latest step's, if it failed or timed out
     history: History | None = None
     position_reached = -1  # of the step that was begun last
+    thread: int | None = None  # the handler's, the only one that may make keyed calls
     is_dry = False  # it only checks that the code can replay, and writes nothing
     _position = -1
     _event: threading.Event | None = None
@@ -136,14 +180,12 @@ class Run:
         if steps or claim.backoff_key:
             self.history = History(steps, claim.backoff_key, self.used)
         self.stored_failures: list[StoredFailure] = []
-        self.open_steps: dict[int, StepTry] = {}  # by the thread that runs the step's function
+        self.open_steps: list[OpenStep] = []
 
     @property
-    def current_step(self) -> StepTry | None:
-        """This thread's step. Any other thread is taken for one that a step has started."""
-        if not (steps := self.open_steps.copy()):
-            return None
-        return steps.get(threading.get_ident()) or steps.popitem()[1]
+    def current_step(self) -> OpenStep | None:
+        """This context's step. A thread with none is taken for one that a step has started."""
+        return CURRENT_STEP.get() or next(reversed(self.open_steps.copy()), None)
 
     @property
     def fence(self) -> Fence:
@@ -166,6 +208,11 @@ class Run:
             raise UsageError(
                 f'ctx.{kind}("{key}") was called inside step "{step.key}", which a '
                 "replay skips: move the call out into the handler"
+            )
+        if self.thread not in (None, threading.get_ident()):
+            raise UsageError(
+                f'ctx.{kind}("{key}") was called from another thread than the handler\'s, so its '
+                "order would depend on timing: use ctx.parallel to run steps side by side"
             )
         if key in self.used:
             raise UsageError(
@@ -249,9 +296,15 @@ class Run:
             self.verified_under, is_fresh = lease.token, True
             self.apply_reply(self.writer.save(VerifyClaim(self.fence)))
         self.check()
+        self.check_deadline()
         window = self.task.limits.window
         if window and not self.open_steps and not window.is_open(self.now):
             self.release(Requeue())
+
+    def check_deadline(self) -> None:
+        """So that no work starts after it, however late the chore that enforces it."""
+        if (deadline := self.claim.deadline) and deadline <= self.now and not self.claim.last_try:
+            self.interrupt(self.failure(MISSED, self.attempts, None))
 
     def check_window(self) -> None:
         """For work whose own write checks the claim."""
@@ -275,6 +328,8 @@ class Run:
             self.stopped = True
         if self._event:
             self._event.set()
+        for step in self.open_steps.copy():
+            step.tell()
         if self.on_stop:
             self.on_stop()
 
@@ -310,7 +365,10 @@ class Run:
         if not saved.is_stored:
             self.check()
         status = step.get("status", StepStatus.COMPLETED)
-        self.note_step(step["key"], StoredStep(step["position"], step["kind"], status, "null"))
+        stored = StoredStep(
+            step["position"], step["kind"], status, "null", None, step.get("detail")
+        )
+        self.note_step(step["key"], stored)
 
     def accept(self, key: str, answer: StoredStep | Verdict) -> StoredStep:
         """The step that a write has decided, unless it was refused."""

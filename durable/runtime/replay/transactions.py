@@ -20,8 +20,8 @@ from durable.db.database import Database
 from durable.db.sessions import on_engine
 from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, driver_errors
 from durable.errors import UsageError
+from durable.runtime.replay.attempt import Attempt
 from durable.runtime.replay.run import Interrupt, Run
-from durable.runtime.replay.steps import Attempt
 from durable.services.executions.fence import Verdict
 from durable.services.runs.outcomes import (
     Rerun,
@@ -51,7 +51,7 @@ _RECONNECT_DELAY = 1.0
 _unreachable_at: WeakKeyDictionary[Database, float] = WeakKeyDictionary()
 
 
-class OpenStep(NamedTuple):
+class OpenTransaction(NamedTuple):
     database: Database
     transaction: StepTransaction
     on_commit: list[Callable[[], None]]
@@ -60,7 +60,7 @@ class OpenStep(NamedTuple):
         return database is self.database or database.engine.url == self.database.engine.url
 
 
-OPEN_STEP: ContextVar[OpenStep | None] = ContextVar("durable_open_step", default=None)
+OPEN_TRANSACTION: ContextVar[OpenTransaction | None] = ContextVar("durable_open_step", default=None)
 """The transactional step whose function is running. Calls on an app join it."""
 
 
@@ -97,7 +97,7 @@ class _Try:
         on_commit: list[Callable[[], None]] = []
         try:
             with _ended_with_the_claim(run), self._begin() as transaction:
-                value, write = self._call(OpenStep(app.database, transaction, on_commit))
+                value, write = self._call(OpenTransaction(app.database, transaction, on_commit))
                 self._guard.lift(run.writer.commit_timeouts)
                 saved = _save_inside(run, transaction.connection(), write)
         except _NotSaved:
@@ -121,11 +121,17 @@ class _Try:
         host = app.hooks.step_transaction
         return host(self._guard) if host else on_engine(app.database.engine, self._guard)
 
-    def _call(self, step: OpenStep) -> tuple[Any, StepWrite]:
-        self._has_called, token = True, OPEN_STEP.set(step)
+    def _call(self, step: OpenTransaction) -> tuple[Any, StepWrite]:
+        self._has_called, token = True, OPEN_TRANSACTION.set(step)
         try:
             self._attempt.open()  # until after the commit, as the host's hooks belong to the step
-            value, write = self._attempt.encode(self._attempt.call(step.transaction.session))
+            self._attempt.begin_output()
+            try:
+                with self._timed():
+                    result = self._attempt.call(step.transaction.session)
+            finally:
+                self._attempt.end_output()
+            value, write = self._attempt.encode(result)
             if self._run.misuse:  # the function caught it
                 raise self._run.misuse.error
             step.transaction.flush()
@@ -134,7 +140,31 @@ class _Try:
                 write = write._replace(attached=[attached])
             return value, write
         finally:
-            OPEN_STEP.reset(token)
+            OPEN_TRANSACTION.reset(token)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        """At its timeout the transaction is ended, which frees its locks and fails its SQL."""
+        if (limit := self._attempt.timeout) is None:
+            yield
+            return
+
+        def expire() -> None:
+            self._attempt.step.abandon()
+            _end_transaction(self._run)
+
+        timer = threading.Timer(limit.total_seconds(), expire)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            if self._attempt.step.is_abandoned:
+                self._attempt.give_back_permit()
+        if self._attempt.step.is_abandoned:
+            raise self._attempt.timed_out()
 
     def _has_committed(self) -> bool:
         past_this_step = VerifyClaim(self._run.fence._replace(after=self._key))
@@ -144,6 +174,9 @@ class _Try:
         run, causes = self._run, list(driver_errors(error))
         if run.outcome or run.misuse:
             pass
+        elif self._attempt.step.is_abandoned:
+            cause, error = error, self._attempt.timed_out()
+            error.__cause__ = cause
         elif self._guard.has_stopped(error):
             with suppress(UsageError):  # the run has heard of it
                 self._guard.refuse()
@@ -179,19 +212,22 @@ class _Try:
         self._run.release(Rerun(delay, describe(error), self._key, is_counted=False))
 
 
+def _end_transaction(run: Run) -> None:
+    claims = [(run.claim.id, run.claim.token)]
+    with suppress(Interrupt):  # the database is away
+        run.writer.alone(run, lambda conn: rescue.end_transactions(conn, claims))
+
+
 @contextmanager
 def _ended_with_the_claim(run: Run) -> Iterator[None]:
     """A run that has timed out keeps its thread, but must not keep its row locks."""
 
-    def end() -> None:
-        claims = [(run.claim.id, run.claim.token)]
-        with suppress(Interrupt):  # the database is away
-            run.writer.alone(run, lambda conn: rescue.end_transactions(conn, claims))
-
     def on_stop() -> None:
         if run.gone:
             run.on_stop = None
-            threading.Thread(target=end, name="durable-rollback", daemon=True).start()
+            threading.Thread(
+                target=_end_transaction, args=[run], name="durable-rollback", daemon=True
+            ).start()
 
     run.on_stop = on_stop
     try:

@@ -1,7 +1,7 @@
 """Keyed calls that wait: for results, for events, or for the first of several."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar
@@ -113,32 +113,48 @@ def wait_for_all(
     executions: Iterable[ExecutionRef],
     timeout: Duration | None,
     return_exceptions: bool,
+    mapped: frozenset[UUID] = frozenset(),
 ) -> list[Any]:
     kind, limit = StepKind.WAIT_FOR_ALL, time_limit(run, key, timeout)
-    stored = run.begin(key, kind)
+    step = run.begin(key, kind)
     targets = [(target_of(run, execution), execution) for execution in executions]
-    step = _decided(run, key, kind, stored, limit, {str(id_): id_ for id_, _ in targets})
+    if step is None or step.status == StepStatus.WAITING:
+        branches: dict[str, UUID | Interest] = {str(id_): id_ for id_, _ in targets}
+        step = evaluate(
+            run,
+            Wait(
+                run.fence, key, run.position_reached, kind, seconds(limit), branches, None, mapped
+            ),
+        )
     if step.status != StepStatus.COMPLETED:
         raise outcome_of(run, key, step, limit, None)
-    gathered, results, is_revised = json.loads(step.result), [], False
+    results = gathered_outcomes(run, key, step, targets)
+    if not return_exceptions:
+        for each in results:
+            unwrapped(each)
+    return results
+
+
+def gathered_outcomes(
+    run: Run, key: str, step: StoredStep, targets: Sequence[tuple[UUID, ExecutionRef]]
+) -> list[Any]:
+    """Each target's result, or the exception that stands for it."""
+    gathered, outcomes, is_revised = json.loads(step.result), [], False
     for id_, execution in targets:
         if (member := gathered.get(str(id_))) is None:
             run.unreadable(f'step "{key}" did not wait for execution {id_}')
-        if member["status"] == StepStatus.COMPLETED:
-            codec = run.app.result_codec(task_of(execution, member["task"]))
-            copied = json.dumps(member["result"])
-            text, value = run.decode(key, codec, copied)
-            if text != copied:
-                member["result"], is_revised = json.loads(text), True
-            results.append(value)
+        if member["status"] != StepStatus.COMPLETED:
+            error = unsuccessful(id_, member["status"], member["result"])
+            outcomes.append(run.stored_failure(key, error))
             continue
-        error = run.stored_failure(key, unsuccessful(id_, member["status"], member["result"]))
-        if not return_exceptions:
-            raise error
-        results.append(error)
+        codec = run.app.result_codec(task_of(execution, member["task"]))
+        text, value = run.decode(key, codec, copied := json.dumps(member["result"]))
+        if text != copied:
+            member["result"], is_revised = json.loads(text), True
+        outcomes.append(value)
     if is_revised:
         run.revise(key, json.dumps(gathered), step.detail)
-    return results
+    return outcomes
 
 
 def wait_for_any(

@@ -143,6 +143,11 @@ class Culprits:
         self._skipped_until = {id_: at for id_, at in self._skipped_until.items() if at > now}
         return list(self._skipped_until)
 
+    def skip(self, execution_id: UUID, error: Exception) -> None:
+        """For one that need not be due, and so cannot be blocked."""
+        log.error("%s is skipped: %r", execution_id, reason(self._what, error))
+        self._skipped_until[execution_id] = time.monotonic() + blocked_for(error)
+
     def set_aside(self, execution_id: UUID, error: Exception) -> None:
         why, delay = reason(self._what, error), blocked_for(error)
         try:

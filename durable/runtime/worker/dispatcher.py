@@ -16,6 +16,7 @@ from durable.runtime.worker.turns import Turns
 from durable.runtime.worker.writer import Writer
 from durable.services.entities import lines
 from durable.services.runs.claim import Claimant, claim, claimable, held_by
+from durable.services.runs.fairness import Cursors
 from durable.services.runs.limits import Limiter
 from durable.services.runs.load import load_claims
 from durable.services.runs.outcomes import (
@@ -61,6 +62,7 @@ class Dispatcher:
         self._hinted = self._may_have_more = True
         self._poll_at = self._limiter_at = self._filled_at = 0.0
         self._repoll = _FIRST_REPOLL
+        self._cursors = Cursors()
         self._quarantine = Quarantine(writer, thread_pool)
         self._intake = Intake(pool, writer, thread_pool, tasks)
         self._culprits = Culprits(pool, "claiming it")
@@ -179,12 +181,16 @@ class Dispatcher:
         threads = self._threads_for_limited(now, room) if limiter else 0
         if not (limiter and threads):
             self._may_have_more = limiter is not None
-            claims = claim(self._pool, claimant, token, self._unlimited, room, (), skipped)
+            claims = claim(
+                self._pool, claimant, token, self._unlimited, room, (), skipped, self._cursors
+            )
             return [[each] for each in claims]
         with self._pool.transaction() as conn:
             admission = limiter.admit(conn, threads, skipped)
             self._admitted = list(admission.singles)
-            claims = claim(conn, claimant, token, self._unlimited, room, self._admitted, skipped)
+            claims = claim(
+                conn, claimant, token, self._unlimited, room, self._admitted, skipped, self._cursors
+            )
             groups = [[each] for each in claims]
             for group in groups:
                 if others := admission.batches.get(group[0].id):

@@ -36,7 +36,7 @@ class _Entry(Generic[Item, Reply]):
 class GroupCommit(Generic[Item, Reply]):
     """There is no timer, so a lone write waits for nothing.
 
-    A reply of None means busy: that member is put off, and the rest go on. Now and then a member
+    A reply of None means busy: that member is deferred, and the rest go on. Now and then a member
     that `needs_patience` is handed to a second thread, which may keep locks while it tries.
     A batch that is refused gets a thread too, which finds the culprits for `set_aside`.
     """
@@ -57,7 +57,7 @@ class GroupCommit(Generic[Item, Reply]):
         self._if_closed, self._needs_patience = if_closed, needs_patience
         self._inbox: SimpleQueue[_Entry[Item, Reply] | None] = SimpleQueue()
         self._stubborn: SimpleQueue[_Entry[Item, Reply] | None] = SimpleQueue()
-        self._put_off: list[tuple[float, int, _Entry[Item, Reply]]] = []
+        self._deferred: list[tuple[float, int, _Entry[Item, Reply]]] = []
         self._askers: set[SimpleQueue[Reply]] = set()
         self._replies: deque[tuple[SimpleQueue[Reply], Reply]] = deque()
         self._order = itertools.count()
@@ -66,10 +66,10 @@ class GroupCommit(Generic[Item, Reply]):
         self._sifters = threading.Semaphore(_SIFTERS)
         self._bulky: dict[_Entry[Item, Reply], int] = {}  # those not yet tried, with their weights
         self._has_room = threading.Condition()
-        background.start(name, self._run)
+        self._starting = threading.Lock()  # taken for good by the first to hand something in
 
     def send(self, item: Item, weight: int) -> None:
-        self._inbox.put(_Entry(item, weight, None))
+        self._hand_in(_Entry(item, weight, None))
 
     def send_bulky(self, item: Item, weight: int) -> None:
         """Waits while a statement's worth of such items is ahead of it."""
@@ -77,7 +77,7 @@ class GroupCommit(Generic[Item, Reply]):
         with self._has_room:
             self._has_room.wait_for(lambda: not self.is_congested or self._closed.is_set())
             self._bulky[entry] = weight
-        self._inbox.put(entry)
+        self._hand_in(entry)
 
     @property
     def is_congested(self) -> bool:
@@ -86,7 +86,7 @@ class GroupCommit(Generic[Item, Reply]):
     def ask(self, item: Item, weight: int = 0) -> Reply:
         mailbox: SimpleQueue[Reply] = SimpleQueue()
         self._askers.add(mailbox)
-        self._inbox.put(_Entry(item, weight, mailbox))
+        self._hand_in(_Entry(item, weight, mailbox))
         reply = self._if_closed if self._closed.is_set() else mailbox.get()
         self._askers.remove(mailbox)
         self._wake_next()
@@ -99,6 +99,11 @@ class GroupCommit(Generic[Item, Reply]):
         self._make_room([])
         for mailbox in self._askers.copy():
             mailbox.put(self._if_closed)
+
+    def _hand_in(self, entry: _Entry[Item, Reply]) -> None:
+        self._inbox.put(entry)
+        if self._starting.acquire(blocking=False):
+            self._background.start(self._name, self._run)
 
     def _make_room(self, tried: list[_Entry[Item, Reply]]) -> None:
         with self._has_room:
@@ -134,10 +139,10 @@ class GroupCommit(Generic[Item, Reply]):
 
     def _gather(self) -> list[_Entry[Item, Reply]]:
         batch, weight, now = [], 0, time.monotonic()
-        while self._put_off and self._put_off[0][0] <= now and weight < MAX_WEIGHT:
-            batch.append(heapq.heappop(self._put_off)[2])
+        while self._deferred and self._deferred[0][0] <= now and weight < MAX_WEIGHT:
+            batch.append(heapq.heappop(self._deferred)[2])
             weight += batch[-1].weight
-        timeout = max(self._put_off[0][0] - now, 0) if self._put_off else None
+        timeout = max(self._deferred[0][0] - now, 0) if self._deferred else None
         with suppress(Empty):
             entry = self._inbox.get(block=not batch, timeout=timeout)
             while entry is not None:
@@ -212,4 +217,4 @@ class GroupCommit(Generic[Item, Reply]):
             self._stubborn.put(entry)
             return
         pause = min(0.001 * (1.5 ** min(entry.tries - 1, 20) - 1), 0.1) * uniform(0.5, 1.5)
-        heapq.heappush(self._put_off, (time.monotonic() + pause, next(self._order), entry))
+        heapq.heappush(self._deferred, (time.monotonic() + pause, next(self._order), entry))

@@ -25,6 +25,7 @@ from durable.runtime.worker.containment import (
 from durable.runtime.worker.group_commit import GroupCommit
 from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import POLL, Ending
+from durable.services.permits.grant import Ask, Decision, GiveBack, decide
 from durable.services.runs.outcomes import (
     Block,
     Continue,
@@ -87,6 +88,9 @@ class Writer:
         self._outputs = GroupCommit(
             "saving output", background, pool, self._save_output, self._block_output, Verdict.GONE
         )
+        self._permits: GroupCommit[Ask | GiveBack, Decision | Verdict] = GroupCommit(
+            "granting permits", background, pool, self._grant, self._block_permit, Verdict.GONE
+        )
 
     @property
     def is_congested(self) -> bool:
@@ -98,6 +102,12 @@ class Writer:
 
     def evaluate(self, wait: Wait) -> Answer:
         return self._waits.ask(wait)
+
+    def ask_permit(self, ask: Ask) -> Decision | Verdict:
+        return self._permits.ask(ask)
+
+    def give_back_permit(self, ask: Ask) -> None:
+        self._permits.ask(GiveBack(ask))
 
     def send_output(self, outbox: Outbox) -> None:
         self._outputs.send(outbox, outbox.weight)
@@ -154,7 +164,7 @@ class Writer:
                 run.release(Requeue())
 
     def close(self) -> None:
-        for batcher in (self._steps, self._waits, self._outcomes, self._outputs):
+        for batcher in (self._steps, self._waits, self._outcomes, self._outputs, self._permits):
             batcher.close()
 
     def _is_answering(self) -> bool:
@@ -193,6 +203,15 @@ class Writer:
                 outbox.discard(taken[outbox])
         return [None if verdicts[each] is Verdict.BUSY else verdicts[each] for each in outboxes]
 
+    def _grant(
+        self, requests: list[Ask | GiveBack], patient: bool, timeouts: Timeouts | None
+    ) -> list[Decision | Verdict | None]:
+        with self._pool.transaction(timeouts) as conn:
+            answers, has_woken = decide(conn, requests)
+        if has_woken or Decision.WAIT in answers:  # a chore must learn when to look again
+            self.on_progress(True)
+        return [None if answer is Verdict.BUSY else answer for answer in answers]
+
     def _settle(
         self, outcomes: list[Outcome], patient: bool, timeouts: Timeouts | None
     ) -> list[Verdict | None]:
@@ -228,6 +247,12 @@ class Writer:
             Verdict.GONE if block_claim(self._pool, claim, what, error, had_effect=True) else None
         )
 
+    def _block_permit(self, request: Ask | GiveBack, error: Exception) -> Verdict | None:
+        if isinstance(request, GiveBack):
+            return Verdict.OK  # it lapses with its claim
+        what = f'taking a permit of limit "{request.limit.name}"'
+        return Verdict.GONE if block_claim(self._pool, request.fence[:2], what, error) else None
+
     def _block_outcome(self, outcome: Outcome, error: Exception) -> Verdict | None:
         assert outcome.token is not None
         claim, what = (outcome.id, outcome.token), "saving how its run ended"
@@ -248,7 +273,7 @@ def _weight(write: Write) -> int:
 
 
 def _is_linked(wait: Wait) -> bool:
-    return bool(wait.linked_child)
+    return bool(wait.linked_child or wait.mapped)
 
 
 def _may_cascade(outcome: Outcome) -> bool:

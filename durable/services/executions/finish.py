@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.models import Cause, Status, StepKind, StepStatus
-from durable.services.executions import followups
+from durable.services.executions import followups, maps
 from durable.services.executions.fence import Verdict, claims, fenced, may_go_on
-from durable.services.executions.lock import SUCCESSOR, Affected, lock_affected
+from durable.services.executions.lock import SUCCESSOR, WAITER, Affected, lock_affected
 from durable.services.executions.remove import remove_if_due
 from durable.services.executions.turns import NewState, give_up_turns
 from durable.services.executions.wake import came_in_time, count_down
@@ -70,16 +70,16 @@ class Stopped(NamedTuple):
 
 
 def end(conn: sa.Connection, endings: Sequence[Ending | Stopped], poll: float = 0) -> list[Verdict]:
-    """OK where this call decided the end, BUSY where it was put off, and otherwise GONE."""
+    """OK where this call decided the end, BUSY where it was deferred, and otherwise GONE."""
     verdicts = [Verdict.OK] * len(endings)
     roots = [
         {"n": n, "id": root.id, "token": root.token, "cascades": _cascades(root)}
         for n, root in enumerate(endings)
     ]
-    sets, put_off = lock_affected(conn, roots, poll)
+    sets, deferred = lock_affected(conn, roots, poll)
     plan = _Plan()
     for n, ending in enumerate(endings):
-        if n in put_off:
+        if n in deferred:
             verdicts[n] = Verdict.BUSY
         elif not plan.add_root(ending, sets.get(n, [])):
             verdicts[n] = Verdict.GONE
@@ -110,6 +110,7 @@ class _Plan:
     def __init__(self) -> None:
         self.fates: dict[UUID, Ending] = {}
         self.rows: dict[UUID, Affected] = {}
+        self.waiters: set[UUID] = set()
         self.successors: dict[UUID, UUID] = {}
         self.cancelled_children: dict[UUID, list[UUID]] = {}
 
@@ -130,6 +131,8 @@ class _Plan:
 
     def add_descendants(self, rows: list[Affected]) -> None:
         for row in sorted(rows, key=lambda row: row.depth):
+            if row.depth == WAITER:
+                self.waiters.add(row.id)
             if row.depth == SUCCESSOR and not row.ended_at:
                 self.successors[row.id] = row.after_id
             if row.depth <= 0 or row.id in self.fates or row.stop_status:
@@ -170,6 +173,7 @@ class _Plan:
         keep = {fate.id: _keep(fate.status, policy[fate.id]) for fate in ended}
         conn.execute(_END, packed([self._record(fate) | {"keep": keep[fate.id]} for fate in ended]))
 
+        maps.start_next(conn, self.waiters)
         calls = [fate for fate in ended if self.rows[fate.id].entity]
         give_up_turns(
             conn,

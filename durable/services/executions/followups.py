@@ -130,12 +130,17 @@ def pass_turn_on(
     conn: sa.Connection, successors: Mapping[UUID, UUID], blockers: Mapping[UUID, UUID | None]
 ) -> None:
     """`blockers` maps each ended execution to what its successors now wait for, if anything."""
-    turns = []
+    turns: dict[UUID, UUID | None] = {}
     for successor, predecessor in successors.items():
         if predecessor in blockers and successor not in blockers:
             after: UUID | None = predecessor
             while after is not None and after in blockers:
                 after = blockers[after]
-            turns.append({"id": successor, "after_id": after})
-    if turns:
+            turns[successor] = after
+    put_after(conn, turns)
+
+
+def put_after(conn: sa.Connection, predecessors: Mapping[UUID, UUID | None]) -> None:
+    """Each of these locked executions may start only once its predecessor, if any, has ended."""
+    if turns := [{"id": id_, "after_id": after} for id_, after in predecessors.items()]:
         conn.execute(_PASS_TURN, packed(turns))

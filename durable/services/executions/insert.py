@@ -43,6 +43,8 @@ new_rows = batch(
     role=sa.Text,
     after_id=sa.Uuid,
     has_dependents=sa.Boolean,
+    deadline=Timestamp,
+    lasts=sa.Double,  # seconds until its deadline
     entity=sa.Text,
     entity_id=sa.Text,
     in_line=sa.Boolean,  # it must wait for its entity's turn
@@ -53,6 +55,8 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
     """What an invocation decides; a supersede or a debounce writes these over a holder's."""
     new = new_rows.c
     registered_queue = sa.select(tasks.c.queue).where(tasks.c.name == new.task).scalar_subquery()
+    parent = executions.alias("parent").c
+    its_parents_turn = sa.select(parent.turn_key).where(parent.id == new.parent_id)
     run_at = sa.func.coalesce(new.run_at, NOW + interval(new.delay), NOW)
     return {
         "queue": sa.func.coalesce(new.queue, registered_queue),
@@ -62,7 +66,12 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
         "run_at": run_at,
         "ready": (run_at <= NOW) & after_id.is_(None) & new.in_line.is_(None),
         "line_at": sa.case((new.in_line, sa.func.greatest(run_at, NOW))),
+        "deadline": sa.func.coalesce(new.deadline, NOW + interval(new.lasts)),
         "group": new.group,
+        "turn_key": sa.case(
+            (new.group.is_not(None), sa.func.hashtextextended(new.group, ZERO)),
+            (new.parent_id.is_not(None), its_parents_turn.scalar_subquery()),
+        ),
         "meta": new.meta,
     }
 

@@ -146,14 +146,14 @@ _EXISTS = sa.select(found(sa.select(ONE).where(_this)))
 def lock_affected(
     conn: sa.Connection, roots: Sequence[Mapping[str, Any]], poll: float
 ) -> tuple[dict[int, list[Affected]], set[int]]:
-    """The locked rows for each root `n`, and the roots that were put off as busy.
+    """The locked rows for each root `n`, and the roots that were deferred as busy.
 
     A root that has ended, or whose token is stale, is in neither. For up to `poll` seconds,
     what is locked is kept while the rest is tried again: a big tree is never idle all at once.
     """
     locked: set[UUID] = set()
-    put_off: set[int] = set()
-    while remaining := [root for root in roots if root["n"] not in put_off]:
+    deferred: set[int] = set()
+    while remaining := [root for root in roots if root["n"] not in deferred]:
         rows = list(map(Affected._make, conn.execute(_LOCK_AFFECTED, packed(remaining))))
         sets: dict[int, list[Affected]] = defaultdict(list)
         for row in rows:
@@ -167,12 +167,12 @@ def lock_affected(
                 poll -= time.monotonic() - began  # reading a big tree does not use it up
                 continue
             for n in {row.n for row in fresh if row.missed}:
-                put_off.add(n)
+                deferred.add(n)
                 del sets[n]
         # A row may have gained an edge between this statement's snapshot and its lock.
         if not any(row.n in sets and _may_have_grown(row) for row in fresh):
-            return sets, put_off
-    return {}, put_off
+            return sets, deferred
+    return {}, deferred
 
 
 def _may_have_grown(row: Affected) -> bool:

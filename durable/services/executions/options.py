@@ -12,7 +12,13 @@ from durable.errors import ConfigurationError, InvalidValue
 from durable.tasks import OMITTED, Task, TaskRef, task_name
 from durable.values import names
 from durable.values.codec import MESSAGE
-from durable.values.durations import Duration, duration, moment, optional_duration
+from durable.values.durations import (
+    Duration,
+    duration,
+    moment,
+    optional_duration,
+    positive_duration,
+)
 from durable.values.names import EntityId
 
 P = TypeVar("P", covariant=True)
@@ -30,6 +36,7 @@ class InvokeOptions(TypedDict, total=False):
     group: str | None
     meta: Mapping[str, Any] | None
     entity_id: EntityId | None
+    deadline: Duration | datetime | None
 
 
 class Invocation(Generic[P]):
@@ -138,9 +145,17 @@ def _template(base: dict[str, Any], options: InvokeOptions) -> Request:
         row["priority"] = names.whole_number(given["priority"], "priority", least=1 - 2**31)
     if "run_at" in given:
         row["run_at"] = moment(given["run_at"], "run_at")
+    if isinstance(deadline := given.get("deadline"), datetime):
+        row["deadline"] = moment(deadline, "deadline")
+    elif deadline is not None:
+        row["lasts"] = positive_duration(deadline, "deadline").total_seconds()
     for option in ("delay", "debounce"):
         if option in given:
             row["delay"] = duration(given[option], option).total_seconds()
+    if row.get("delay", 0) >= row.get("lasts", float("inf")):
+        raise InvalidValue(
+            "deadline= counts from now, and would pass before the delay: lengthen it"
+        )
     if meta := names.meta(given.get("meta")):
         row["meta"] = (row.get("meta") or {}) | meta
     if "debounce" in given:

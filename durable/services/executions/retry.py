@@ -1,6 +1,7 @@
 """Reopening a failed or cancelled execution, with the children that its ending closed."""
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NoReturn
 from uuid import UUID
@@ -9,11 +10,12 @@ import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
 from durable.models import NOTES, BlockedBy, Cause, Role, Status, StepKind, StepStatus
-from durable.services.executions import objections
+from durable.services.executions import followups, objections
 from durable.services.executions.cancel import cancellation
 from durable.services.executions.finish import end_or_raise
 from durable.services.executions.followups import UNSTORABLE
 from durable.services.executions.lock import exists, lock_ids, lock_one
+from durable.services.executions.maps import MAP_WAIT
 from durable.services.executions.objections import UNSUCCESSFUL
 from durable.sql.contention import Busy, retry_while_busy
 from durable.sql.expressions import (
@@ -24,6 +26,7 @@ from durable.sql.expressions import (
 from durable.sql.tables import (
     bookmarks,
     executions,
+    map_items,
     receipts,
     step_progress,
     steps,
@@ -35,9 +38,10 @@ from durable.values.failures import Failure
 from durable.values.names import ExecutionRef
 
 _e, _s = executions.c, steps.c
+_STARTS_CHILDREN = (StepKind.INVOKE, StepKind.INVOKE_MANY, StepKind.MAP)
 _CLEARED = (
     *("ended_at", "remove_at", "stop_cause", "step_key", "after_id", "cancelled_children"),
-    *("last_error", "backoff_key", *Failure._fields),
+    *("last_error", "backoff_key", "deadline", *Failure._fields),
 )
 
 
@@ -68,9 +72,11 @@ class _Retry:
             self._refuse(objection)
         if root.role == Role.LINKED:
             _rejoin_parent(conn, root)
-        to_reopen = self._reopen(root, from_step)
+        to_reopen, children = self._reopen(root, from_step), []
         while to_reopen:
-            to_reopen += self._reopen(to_reopen.pop(), None)
+            children.append(to_reopen.pop())
+            to_reopen += self._reopen(children[-1], None)
+        _keep_to_their_maps(conn, children)
 
     def _refuse(self, why: str) -> NoReturn:
         raise NotRetryable(f"execution {self._root_id} cannot be retried: {why}")
@@ -106,6 +112,7 @@ class _Retry:
                 run_at=NOW,
                 has_dependents=True,
             )
+            .values(redos=_e.redos + int(from_step is not None))
             .values(line_at=NOW if row.entity else None)
             .values(attempts=0, losses=0, reruns=0, discarded=False, **dict.fromkeys(_CLEARED))
         )
@@ -136,7 +143,7 @@ class _Retry:
 
     def _steps_to_forget(self, row: Row, from_step: str | None) -> list[tuple[Row, bool]]:
         """Each with whether the caller asked for it to be redone."""
-        names_others = _s.kind.in_([StepKind.INVOKE, StepKind.INVOKE_MANY]) | (
+        names_others = _s.kind.in_(_STARTS_CHILDREN) | (
             (_s.kind == StepKind.WAIT_FOR_ALL) & (_s.key == row.step_key)
         )
         is_in_doubt = sa.and_(
@@ -157,9 +164,18 @@ class _Retry:
             raise NotRetryable(f"execution {row.id} has no step {from_step!r}. Its steps: {known}")
         first_redone = len(keys) if from_step is None else keys.index(from_step)
 
+        call_of = {step.key: (step.detail or {}).get("branch_of") for step in stored}
+
+        def is_sibling(step: Row) -> bool:
+            """Of the branch that failed. One that was backing off has its attempts anew too."""
+            is_backing_off = step.status == StepStatus.STARTED
+            return bool(call_of[step.key]) and (
+                is_backing_off or call_of[step.key] == call_of.get(row.step_key)
+            )
+
         def ended_the_run(step: Row) -> bool:
             may_fail = step.status != StepStatus.COMPLETED or step.kind == StepKind.WAIT_FOR_ALL
-            return bool(may_fail and step.key == row.step_key)
+            return bool(may_fail and (step.key == row.step_key or is_sibling(step)))
 
         return [
             (step, index >= first_redone)
@@ -201,7 +217,11 @@ class _Retry:
         awaited = [(step.detail or {}).get("execution")]
         if step.kind == StepKind.WAIT_FOR_ALL and step.status == StepStatus.COMPLETED:
             awaited = list(json.loads(step.others))
-        elif step.kind not in (StepKind.WAIT_FOR_RESULT, StepKind.WAIT_FOR_ANY):
+        elif step.kind not in (
+            StepKind.WAIT_FOR_RESULT,
+            StepKind.WAIT_FOR_ANY,
+            StepKind.AS_COMPLETED,
+        ):
             return []
         ids = [UUID(each) for each in awaited if each]
         if removed := next((each for each in ids if not exists(self._conn, each)), None):
@@ -225,10 +245,24 @@ class _Retry:
         return child
 
 
+def _keep_to_their_maps(conn: sa.Connection, reopened: list[Row]) -> None:
+    """A map's children that run again follow one another, so that no more run than it allows."""
+    by_map: dict[tuple[UUID, str, int], list[UUID]] = defaultdict(list)
+    for child in sorted(reopened, key=lambda child: child.id):
+        if (its := (child.origin or {}).get("map")) and not child.entity:
+            by_map[child.parent_id, *its].append(child.id)
+    turns = {
+        later: earlier
+        for (*_, most), ids in by_map.items()
+        for earlier, later in zip(ids, ids[most:], strict=False)
+    }
+    followups.put_after(conn, turns)
+
+
 def _started_by(step: Row) -> list[UUID]:
     if step.kind == StepKind.INVOKE_AND_WAIT and (step.detail or {}).get("linked"):
         return [UUID(step.detail["execution"])]
-    if step.kind in (StepKind.INVOKE, StepKind.INVOKE_MANY):
+    if step.kind in _STARTS_CHILDREN:
         return [UUID(child) for child, created in json.loads(step.others) if created]
     return []
 
@@ -275,7 +309,10 @@ def _undecide(conn: sa.Connection, execution_id: UUID, key: str, status: StepSta
         sa.update(steps)
         .where(_s.execution_id == execution_id, _s.key == key)
         .values(status=status, result=None, ended_at=None, started_at=NOW)
-        .values(deadline=NOW + (_s.deadline - _s.started_at))
+        .values(detail=_s.detail.op("-")(sa.cast("attempts", sa.Text)))
+        .values(
+            deadline=NOW + (_s.deadline - _s.started_at) if status == StepStatus.WAITING else None
+        )
     )
 
 
@@ -287,6 +324,8 @@ def _forget(conn: sa.Connection, id_: UUID, keys: list[str], from_step: str | No
     # A step that was under way has progress and no row. It comes after any that can be named.
     theirs = step_progress.c.step_key.in_(keys) | (from_step is not None)
     conn.execute(sa.delete(step_progress).where(step_progress.c.execution_id == id_, theirs))
+    its_maps = map_items.c.wait_key.in_([f"{key}{MAP_WAIT}" for key in keys])
+    conn.execute(sa.delete(map_items).where(map_items.c.execution_id == id_, its_maps))
     if forgotten:
         # What the handler shows from here on is new.
         here = sa.cast([min(position for position, _ in forgotten), 0], _e.stream_mark.type)

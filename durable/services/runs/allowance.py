@@ -19,6 +19,7 @@ from durable.sql.expressions import (
 )
 from durable.sql.tables import executions, starts
 from durable.tasks import Batching, Limits
+from durable.values.calendar import Window
 
 _e = executions.c
 
@@ -66,14 +67,33 @@ class Allowance:
         is_full = most and row.group is not None and self.running[row.group] >= most
         return Full.GROUP if is_full else None
 
+    def takes_of(self, count: int, group: str | None, resuming: bool) -> int:
+        """How many of these alike executions may start, which it then counts as running."""
+        most = self.limits.group_concurrency
+        in_group = most - self.running[group] if most and group is not None else count
+        taken = int(max(min(count, self.slots, in_group, count if resuming else self.starts), 0))
+        self.slots -= taken
+        self.starts -= 0 if resuming else taken
+        self.running[group] += taken
+        return taken
+
     def takes(self, row: Row) -> bool:
         if obstacle := self.obstacle(row):
             self.met_full_group |= obstacle is Full.GROUP
             return False
-        self.slots -= 1
-        self.starts -= not row.resuming
-        self.running[row.group] += 1
-        return True
+        return bool(self.takes_of(1, row.group, row.resuming))
+
+
+def registered_limits(task: Row) -> Limits:
+    """From a row of `tasks`."""
+    window = Window(task.window_opens, task.window_closes, task.window_timezone)
+    return Limits(
+        task.concurrency,
+        task.group_concurrency,
+        task.rate_count and (task.rate_count, task.rate_period),
+        None if task.window_opens is None else window,
+        task.batch_size and Batching(task.batch_size, task.batch_wait),
+    )
 
 
 def read_allowances(conn: sa.Connection, limits: Mapping[str, Limits]) -> dict[str, Allowance]:

@@ -1,19 +1,20 @@
-"""Claiming ready executions, by priority, taking turns between queues, oldest first."""
+"""Claiming ready executions, by priority, taking turns between queues and groups, oldest first."""
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
-from itertools import starmap
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY, aggregate_order_by
-from sqlalchemy.sql.expression import Grouping
+from sqlalchemy.dialects.postgresql import JSONB
 
 from durable.models import Status
+from durable.models.execution import GROUPED
 from durable.services.executions.fence import must_stop
-from durable.services.executions.wake import NOT_SKIPPED, skipping
+from durable.services.executions.wake import skipping
 from durable.services.leases import is_live
+from durable.services.runs.fairness import Cursors, in_turn
+from durable.services.runs.lanes import PLACE_COLUMNS, front_of, open_lanes
 from durable.sql.expressions import (
     NOW,
     ONE,
@@ -21,9 +22,7 @@ from durable.sql.expressions import (
     Executor,
     Query,
     among,
-    among_names,
     as_text,
-    found,
     inline,
     lateral,
     looked_up,
@@ -33,7 +32,7 @@ from durable.sql.expressions import (
     skip_locked,
     unindexed,
 )
-from durable.sql.tables import executions, queues
+from durable.sql.tables import executions
 
 
 class Claimant(NamedTuple):
@@ -76,8 +75,10 @@ class Claim(NamedTuple):
     blocked_reason: str | None  # of its last run
     due_at: datetime
     now: datetime
-    # `load_claims` fills in the rest. These defaults suit a first run that calls no entity.
+    # `load_claims` fills in the rest. These defaults suit a first run with no entity or deadline.
     generation: int = 1
+    redos: int = 0
+    deadline: datetime | None = None
     turn: Turn | None = None
     shown: Shown = Shown()
 
@@ -85,66 +86,10 @@ class Claim(NamedTuple):
 DEFERRED = ""  # stands for a value that is loaded later; no JSON is empty
 _LARGEST_CARRIED = 16 * 1024  # bytes
 _e = executions.c
-RANK = -_e.priority
-PLACE = (RANK, _e.run_at, _e.id)
-PLACE_COLUMNS = (RANK.label("rank"), _e.run_at, _e.id)
 _LIMIT, _TOKEN = parameter("limit", sa.Integer), parameter("token", sa.BigInteger)
 
 
-def element(array: Column, index: Column) -> Column:
-    return Grouping(array)[index]
-
-
-def _past(lane: sa.FromClause) -> sa.Tuple:
-    """The least that the next lane of the wanted queues and tasks can be."""
-    name = sa.func.unnest(parameter("tasks", ARRAY(sa.Text))).column_valued("name")
-    in_order = sa.func.array_agg(aggregate_order_by(name, sa.collate(name, "C")))
-    names = sa.cast(sa.select(in_order).scalar_subquery(), ARRAY(sa.Text))
-    queue, task = lane.c.queue, lane.c.task
-    following = element(names, sa.func.width_bucket(task, names) + ONE)  # a binary search
-    stays = lane.c.is_wanted & ~lane.c.resuming
-    moves_on = among_names(queue, "queues") & following.is_not(None)
-    return sa.tuple_(
-        sa.case((stays | moves_on, queue), else_=queue + sa.func.chr(ONE)),
-        sa.case((stays, task), (moves_on, following), else_=inline("")),
-        stays,
-    )
-
-
-def open_lanes() -> sa.CTE:
-    """The head of each (queue, task, resuming) that has ready rows and may be claimed from.
-
-    It hops through the ready index, so idle queues, idle tasks and other tasks cost nothing.
-    """
-    lane = (_e.queue, _e.task, _e.resuming)
-    is_wanted = among_names(_e.queue, "queues") & among_names(_e.task, "tasks")
-    head = sa.select(*lane, *PLACE_COLUMNS, is_wanted.label("is_wanted")).where(_e.ready)
-    head = head.order_by(*lane, *PLACE).limit(ONE)
-    walk = sa.select(head.subquery()).cte("lanes", recursive=True)
-    following = head.where(sa.tuple_(*lane) >= _past(walk)).lateral()
-    lanes = walk.union_all(sa.select(following).join_from(walk, following, sa.true()))
-    is_paused = found(sa.select(ONE).where(queues.c.name == lanes.c.queue, queues.c.paused))
-    return materialized(
-        sa.select(lanes)
-        .where(lanes.c.is_wanted, ~is_paused)
-        .order_by(lanes.c.rank, lanes.c.run_at),
-        "open_lanes",
-    )
-
-
-def front_of(lanes: sa.FromClause, limit: Column, *columns: Column) -> Query:
-    """A lane's first rows. Starting at its head skips the dead index entries before it."""
-    head = lanes.c
-    return (
-        sa.select(*columns)
-        .where(_e.ready, _e.queue == head.queue, _e.task == head.task, _e.resuming == head.resuming)
-        .where(sa.tuple_(*PLACE) >= sa.tuple_(head.rank, head.run_at, head.id), NOT_SKIPPED)
-        .order_by(*PLACE)
-        .limit(limit)
-    )
-
-
-def _next_in_line(lanes: sa.CTE) -> sa.CTE:
+def _oldest(lanes: sa.CTE, *columns: Column) -> Query:
     # A queue's first rows all lie in the lanes that have its first heads.
     head = lanes.c
     nth = (
@@ -153,14 +98,59 @@ def _next_in_line(lanes: sa.CTE) -> sa.CTE:
         .label("nth")
     )
     numbered = sa.select(lanes, nth).subquery("numbered")
-    front = front_of(numbered, _LIMIT, _e.queue, *PLACE_COLUMNS).lateral("front")
-    c = sa.union_all(
-        sa.select(front).join_from(numbered, front, sa.true()).where(numbered.c.nth <= _LIMIT),
-        sa.select(_e.queue, *PLACE_COLUMNS).where(among(_e.id, "admitted")),
-    ).subquery("candidates").c  # fmt: skip
-    turn = sa.func.row_number().over(partition_by=(c.queue, c.rank), order_by=(c.run_at, c.id))
+    front = front_of(numbered, _LIMIT, *columns).lateral("front")
+    return sa.select(front).join_from(numbered, front, sa.true()).where(numbered.c.nth <= _LIMIT)
+
+
+def _admitted(*columns: Column) -> Query:
+    return sa.select(*columns).where(among(_e.id, "admitted"))
+
+
+def _by_queue_in_turn(c: Any, order: Sequence[Column], *columns: Column) -> sa.CTE:
+    turn = sa.func.row_number().over(partition_by=(c.queue, c.rank), order_by=order)
     lot = sa.func.hashtextextended(c.queue, _TOKEN)  # breaks ties between queues anew each time
-    return materialized(sa.select(c.id).order_by(c.rank, turn, lot).limit(_LIMIT), "next_in_line")
+    chosen = sa.select(c.id, *columns).order_by(c.rank, turn, lot).limit(_LIMIT)
+    return materialized(chosen, "next_in_line")
+
+
+def _next_in_line(lanes: sa.CTE) -> sa.CTE:
+    columns = (_e.queue, *PLACE_COLUMNS)
+    c = sa.union_all(_oldest(lanes, *columns), _admitted(*columns)).subquery("candidates").c
+    return _by_queue_in_turn(c, (c.run_at, c.id))
+
+
+def _next_in_turn(lanes: sa.CTE) -> sa.CTE:
+    """Within a queue, every group's first comes before any group's second. No group is one too."""
+    columns = (_e.queue, *PLACE_COLUMNS)
+    unwalked = (
+        _e.turn_key,
+        *columns,
+        sa.cast(sa.null(), sa.Text).label("lane"),
+        sa.cast(sa.null(), sa.Integer).label("hop"),
+    )
+    count = sa.func.count().over(partition_by=(lanes.c.queue, lanes.c.rank))
+    share = ((_LIMIT - ONE).self_group().op("/")(count) + ONE).label("share")
+    shared = sa.select(lanes, share).subquery("shared")
+    walked = in_turn(shared, shared.c.share, *columns).lateral("walked")
+    ungrouped = (
+        front_of(shared, shared.c.share, *unwalked).where(shared.c.kind < inline(GROUPED)).lateral()
+    )
+    a = sa.union_all(
+        sa.select(walked).join_from(shared, walked, sa.true()),
+        sa.select(ungrouped).join_from(shared, ungrouped, sa.true()),
+        _oldest(lanes, *unwalked),
+        _admitted(*unwalked),
+    ).subquery("all_candidates").c  # fmt: skip
+    copy = sa.func.row_number().over(partition_by=a.id, order_by=a.hop)
+    u = sa.select(*a, copy.label("copy")).subquery("candidates").c
+    nth = sa.func.row_number().over(
+        partition_by=(u.queue, u.rank, u.turn_key), order_by=(u.run_at, u.id)
+    )
+    c = sa.select(*u, nth.label("nth")).where(u.copy == ONE).subquery("numbered_in_group").c
+    hop = sa.case((c.turn_key.is_(None), ONE), else_=c.hop)
+    lot = sa.func.hashtextextended(sa.func.coalesce(c.lane, inline("")), _TOKEN)
+    order = (c.nth, hop, lot, c.run_at, c.id)
+    return _by_queue_in_turn(c, order, c.lane, c.hop, c.turn_key)
 
 
 def _locked(wanted: sa.CTE) -> sa.CTE:
@@ -184,13 +174,16 @@ def _is_light(value: Column) -> Column:
     return (is_small & sa.func.pg_column_compression(value).is_(None)).is_not(False)
 
 
-def _claim() -> Query:
+def _claim(*, takes_turns: bool) -> Query:
     lanes = open_lanes()
-    locked = _locked(_next_in_line(lanes))
+    wanted = _next_in_turn(lanes) if takes_turns else _next_in_line(lanes)
+    locked = _locked(wanted)
     both = sa.union_all(sa.select(locked), sa.select(_substitutes(lanes, locked)))
     # Staged, because an UPDATE that rechecks a changed row reruns a bare UNION, and its CTEs too.
     picked = materialized(sa.select(both.subquery()), "picked")
-    is_whole = _is_light(_e.payload) & _is_light(_e.meta) & _e.entity.is_(None)
+    is_whole = (
+        _is_light(_e.payload) & _is_light(_e.meta) & _e.entity.is_(None) & _e.deadline.is_(None)
+    )
     counters = ("runs", "attempts", "losses", "reruns")
     last_run = ("last_try", "backoff_key", "blocked_reason")
     carried = {
@@ -217,10 +210,18 @@ def _claim() -> Query:
     )
     c = claimed.c
     fields = (c.id, _TOKEN, c.task, *(c[name] for name in carried), c.run_at, NOW)
-    return sa.select(*fields).order_by(c.rank, c.run_at, c.id)
+    has_groups = sa.select(ONE).where(lanes.c.kind >= inline(GROUPED)).exists()
+    if not takes_turns:
+        return sa.select(*fields, has_groups).order_by(c.rank, c.run_at, c.id)
+    # As a map, since to join the two our connections would compare every pair of rows.
+    w = wanted.c
+    turns = (w.lane, w.hop, w.turn_key)
+    places = sa.select(sa.func.jsonb_object_agg(w.id, sa.func.jsonb_build_array(*turns)))
+    its_turn = places.scalar_subquery().op("->", return_type=JSONB)(as_text(c.id))
+    return sa.select(*fields, its_turn, has_groups).order_by(c.rank, c.run_at, c.id)
 
 
-_CLAIM = _claim()
+_CLAIM, _CLAIM_IN_TURN = _claim(takes_turns=False), _claim(takes_turns=True)
 
 
 def claim(
@@ -231,6 +232,7 @@ def claim(
     limit: int,
     admitted: Collection[UUID] = (),
     skipped: Collection[UUID] = (),
+    cursors: Cursors | None = None,
 ) -> list[Claim]:
     """Claim up to `limit` executions, from these tasks or from the `admitted` ids."""
     given = {
@@ -241,8 +243,18 @@ def claim(
         "p_token": token,
         "p_limit": limit,
     }
-    rows = conn.execute(_CLAIM, given | packed_ids(admitted, "admitted") | skipping(skipped)).all()
-    return list(starmap(Claim, rows))
+    given |= packed_ids(admitted, "admitted") | skipping(skipped)
+    # Turns cost more to work out, so they are taken only while some lane has groups.
+    if cursors is None or not cursors.has_groups:
+        rows = conn.execute(_CLAIM, given).all()
+        claims = [Claim(*row[:-1]) for row in rows]
+    else:
+        rows = conn.execute(_CLAIM_IN_TURN, given | cursors.packed()).all()
+        cursors.advance(row[-2][:3] for row in rows if row[-2])
+        claims = [Claim(*row[:-2]) for row in rows]
+    if cursors and rows:
+        cursors.has_groups = rows[0][-1]
+    return claims
 
 
 def _claimable() -> Query:

@@ -16,7 +16,7 @@ from durable.sql.expressions import (
     materialized,
     packed,
 )
-from durable.sql.tables import executions, receipts, step_progress, steps, subscriptions
+from durable.sql.tables import executions, map_items, receipts, step_progress, steps, subscriptions
 
 SPENT = ""  # in place of a step's key, on the receipt of an event that an earlier generation took
 _e = executions.c
@@ -43,6 +43,7 @@ def _start_over() -> sa.Update:
         .values(continued_at=NOW, needs_children_since=_e.continued_at)
         .add_cte(spent.values(key=inline(SPENT)).cte("spent"))
         .add_cte(emptied(subscriptions).cte("closed"), emptied(step_progress).cte("forgotten"))
+        .add_cte(emptied(map_items).cte("unstarted"))
     )
 
 

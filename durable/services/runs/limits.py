@@ -5,9 +5,11 @@ What is held back is never touched, so it spends no attempt, no thread and no wr
 """
 
 import heapq
+import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -17,7 +19,9 @@ from sqlalchemy.dialects.postgresql import insert
 from durable.models.execution import has_indexed_group
 from durable.services.executions.wake import NOT_SKIPPED, skipping
 from durable.services.runs.allowance import Allowance, gathers_until, read_allowances
-from durable.services.runs.claim import PLACE, PLACE_COLUMNS, Claim, front_of, open_lanes
+from durable.services.runs.claim import Claim
+from durable.services.runs.fairness import Cursors, in_turn
+from durable.services.runs.lanes import PLACE, PLACE_COLUMNS, front_of, open_lanes
 from durable.sql.expressions import (
     NOW,
     ONE,
@@ -65,8 +69,15 @@ def _lock_backlogged() -> Query:
 
 def _fronts(*conditions: sa.ColumnElement[bool]) -> Query:
     lanes = open_lanes()
-    columns = (_e.task, _e.group, _e.resuming, *PLACE_COLUMNS)
+    columns = (_e.task, _e.group, _e.resuming, _e.turn_key, *PLACE_COLUMNS)
     front = front_of(lanes, parameter("limit", sa.Integer), *columns).where(*conditions).lateral()
+    return sa.select(front).join_from(lanes, front, sa.true())
+
+
+def _fronts_in_turn() -> Query:
+    lanes = open_lanes()
+    columns = (_e.task, _e.group, _e.resuming, *PLACE_COLUMNS)
+    front = in_turn(lanes, parameter("limit", sa.Integer), *columns).lateral()
     return sa.select(front).join_from(lanes, front, sa.true())
 
 
@@ -105,7 +116,7 @@ def _record_starts() -> sa.Insert:
 _LOCK_BACKLOGGED, _FRONTS, _GROUP_FRONTS = _lock_backlogged(), _fronts(), _group_fronts()
 _HEADS, _UNGROUPED_FRONTS = _heads(), _fronts(_has_indexed_group.is_not(True))
 _FIRST_FREE = skip_locked(sa.select(_e.id).where(among(_e.id)).order_by(*PLACE).limit(ONE))
-_RECORD_STARTS = _record_starts()
+_RECORD_STARTS, _FRONTS_IN_TURN = _record_starts(), _fronts_in_turn()
 
 
 class _Line:
@@ -150,6 +161,7 @@ class Limiter:
         self._queues, self._limits = queues, limits
         self._line = _Line(queues, list(limits))
         self._skipping = skipping(())
+        self._cursors = Cursors()
         self._last_group: dict[tuple[str, str], str] = {}
         self._next_full_scan: dict[tuple[str, str], float] = {}
 
@@ -203,7 +215,9 @@ class Limiter:
                     admission.singles[first] = members.pop(first)
                     admission.batches[first] = list(members)
                 continue
-            taken = {row.id: row for row in front if allowance.takes(row)}
+            if any(row.turn_key is not None for row in front):
+                front = self._taking_turns(conn, name, front, threads)
+            taken = {row.id: row for row in islice(filter(allowance.takes, front), threads)}
             for lane in lanes[name]:
                 if allowance.met_full_group and len(taken) < threads:
                     further = self._further_groups(conn, lane, allowance, threads)
@@ -225,10 +239,27 @@ class Limiter:
             rows += conn.execute(_FRONTS, asked | self._skipping)
         return _by_task(_in_order(rows))
 
+    def _taking_turns(
+        self, conn: sa.Connection, name: str, oldest: list[Row], threads: int
+    ) -> list[Row]:
+        """In the order that a claim gives the executions of a task with no limit."""
+        asked = {"p_queues": self._queues, "p_tasks": [name], "p_limit": threads}
+        walked = conn.execute(_FRONTS_IN_TURN, asked | self._skipping | self._cursors.packed())
+        served: Counter[tuple[int, int | None]] = Counter()
+        lots: dict[str | None, float] = defaultdict(random.random)
+
+        def turn(row: Row) -> Place:
+            served[row.rank, row.turn_key] += 1
+            hop = 1 if row.turn_key is None else getattr(row, "hop", threads + 1)
+            return row.rank, served[row.rank, row.turn_key], hop, lots[getattr(row, "lane", None)]
+
+        return sorted(_in_order({row.id: row for row in (*oldest, *walked)}.values()), key=turn)
+
     def record_starts(
         self, conn: sa.Connection, admission: Admission, claims: Sequence[Claim]
     ) -> None:
         rows = [row for claim in claims if (row := admission.singles.get(claim.id))]
+        self._cursors.advance((r.lane, r.hop, r.turn_key) for r in rows if hasattr(r, "hop"))
         started = [
             {"task": name, "count": count, "period": rate[1].total_seconds()}
             for name, count in Counter(row.task for row in rows if not row.resuming).items()

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.services.executions.turns import is_stale, state_of
-from durable.services.runs.claim import DEFERRED, Claim, Shown, Turn, element
+from durable.services.runs.claim import DEFERRED, Claim, Shown, Turn
+from durable.services.runs.lanes import element
 from durable.services.steps.save import StoredStep
 from durable.sql.expressions import (
     ONE,
@@ -41,7 +42,7 @@ TURN_COLUMNS = (
 _OWN = (
     as_text(_e.payload).label("payload"),
     _e.meta,
-    _e.generation,
+    *(_e.generation, _e.redos, _e.deadline),
     *TURN_COLUMNS,
     *(_e[name] for name in Shown._fields),
 )
@@ -129,15 +130,11 @@ _LOAD_RESULT = sa.select(sa.func.coalesce(as_text(_s.result), inline("null"))).w
 )
 
 
-def _whole(claim: Claim, payload: str | None, meta: Any, generation: int, *rest: Any) -> Claim:
+def _whole(claim: Claim, values: Sequence[Any]) -> Claim:
+    payload, meta, generation, redos, deadline, *rest = values
     turn, shown = Turn(*rest[: len(TURN_COLUMNS)]), Shown(*rest[len(TURN_COLUMNS) :])
-    return claim._replace(
-        payload=payload,
-        meta=meta,
-        generation=generation,
-        turn=turn if turn.entity else None,
-        shown=shown,
-    )
+    own = claim._replace(payload=payload, meta=meta, generation=generation, redos=redos)
+    return own._replace(deadline=deadline, turn=turn if turn.entity else None, shown=shown)
 
 
 def load_claims(
@@ -157,7 +154,7 @@ def load_claims(
         own, (key, *step) = rest[: len(_OWN)], rest[len(_OWN) :]
         totals[n] = total
         if is_ours and is_first:
-            whole[n] = _whole(claims[n - 1], *own)
+            whole[n] = _whole(claims[n - 1], own)
         if key is not None:
             stored.setdefault(n, {})[key] = StoredStep(*step)
     return [

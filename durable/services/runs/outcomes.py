@@ -18,6 +18,7 @@ class Suspend:
     step_key: str
     write: StepWrite | None = None  # the step itself, if it commits with the suspension
     awaiting: int | None = None
+    delay: float | None = None  # seconds after which it resumes anyway
 
 
 @dataclass(frozen=True, slots=True)

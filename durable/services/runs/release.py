@@ -57,8 +57,8 @@ class _Change(TypedDict, total=False):
 
 def _change(transition: Transition) -> _Change:
     match transition:
-        case Suspend(key, _, awaiting):
-            return _Change(waits=True, step_key=key, awaiting=awaiting, resuming=True)
+        case Suspend(key, _, awaiting, delay):
+            return _Change(waits=True, step_key=key, awaiting=awaiting, delay=delay, resuming=True)
         case Backoff(delay, attempts, failure, key):
             return _failed(failure, key) | _Change(delay=delay, attempts=attempts, resuming=False)
         case Rerun(delay, failure, key, is_counted):
@@ -120,7 +120,7 @@ def _release() -> Query:
     run_at = sa.case(
         (waits & awaiting.is_(None) & ~found(its_sleep), NOW),  # a failover has lost the wait
         (waits & (awaiting == ZERO), NOW),  # the outcome came while the handler was unwinding
-        (waits, deadline.scalar_subquery()),
+        (waits, sa.func.least(deadline.scalar_subquery(), NOW + interval(m.delay))),
         (m.delay.is_not(None), NOW + interval(m.delay)),
         else_=sa.func.least(m.row_run_at, NOW),  # it keeps its place in the queue
     )

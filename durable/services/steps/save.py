@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
+from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB, insert
@@ -17,6 +18,7 @@ from durable.sql.expressions import (
     Executor,
     Query,
     Timestamp,
+    among_names,
     as_json,
     as_text,
     inline,
@@ -132,7 +134,7 @@ def _save() -> Query:
         "deadline": sa.func.coalesce(m.deadline, NOW + interval(m.timeout)),
     }
     new = insert(steps).from_select(list(values), sa.select(*values.values()).where(accepted))
-    outcome = ("status", "result", "compensate", "detail", "ended_at")
+    outcome = ("status", "result", "compensate", "detail", "ended_at", "deadline")
     saved = (
         new.on_conflict_do_update(
             index_elements=["execution_id", "key"],
@@ -212,6 +214,11 @@ _LOAD_ONE = sa.select(*STEP_COLUMNS).where(
 )
 
 
+def read_step(conn: sa.Connection, execution_id: UUID, key: str) -> StoredStep | None:
+    step = conn.execute(_LOAD_ONE, {"p_id": execution_id, "p_key": key}).first()
+    return step and StoredStep(*step)
+
+
 def perform(
     conn: sa.Connection, write: StepWrite, action: Callable[[sa.Connection], StepOutcome]
 ) -> Verdict | StoredStep:
@@ -235,3 +242,20 @@ _FILL_IN = (
     .values(result=as_json(parameter("result")), detail=parameter("detail", _s.detail.type))
     .values(status=sa.func.coalesce(parameter("status"), _s.status))
 )
+
+_DECIDED = (
+    sa.select(_s.key, sa.func.count().over())
+    .where(
+        _s.execution_id == parameter("id", sa.Uuid),
+        among_names(_s.key, "keys"),
+        _s.ended_at.is_not(None),
+    )
+    .order_by(_s.ended_at.desc())
+    .limit(1)
+)
+
+
+def last_stored(conn: sa.Connection, execution_id: UUID, keys: list[str]) -> str | None:
+    """The latest of these steps to have its outcome stored, or None if a failover has lost any."""
+    last = conn.execute(_DECIDED, {"p_id": execution_id, "p_keys": keys}).first()
+    return last[0] if last and last[1] == len(keys) else None

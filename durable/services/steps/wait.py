@@ -17,12 +17,13 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
-from durable.models import StepKind, StepStatus
+from durable.models import Cause, StepKind, StepStatus
 from durable.services.events import consume
 from durable.services.events.consume import Interest, Sought
+from durable.services.executions import maps
 from durable.services.executions.cancel import cancellation
 from durable.services.executions.fence import Fence, Verdict
-from durable.services.executions.finish import end
+from durable.services.executions.finish import Ending, end
 from durable.services.executions.insert import chunks
 from durable.services.executions.wake import came_in_time
 from durable.services.steps.save import (
@@ -60,6 +61,7 @@ class Wait(NamedTuple):
     timeout: float | None  # seconds; only the first evaluation uses it
     branches: dict[str, UUID | Interest]
     linked_child: UUID | None = None  # cancelled on timeout
+    mapped: frozenset[UUID] = frozenset()  # the same, for a map, which starts them as others end
 
     @property
     def id(self) -> UUID:
@@ -105,6 +107,7 @@ class _Evaluation:
     armed: set[tuple[str, UUID]] = field(default_factory=set)
     is_searching: bool = False  # there are more events to go through than one transaction may
     unknown_target: UUID | None = None
+    unstarted: set[UUID] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.branches = {
@@ -126,7 +129,19 @@ class _Evaluation:
 
     def unsubscribed_targets(self) -> set[UUID]:
         targets = (on for on in self.wait.branches.values() if isinstance(on, UUID))
-        return {target for target in targets if (self.wait.key, target) not in self.sources}
+        return {
+            target for target in targets if (self.wait.key, target) not in self.sources
+        } - self.unstarted
+
+    def late_children(self) -> list[Ending]:
+        if child := self.wait.linked_child:
+            return [cancellation(child, PARENT_TIMED_OUT)]
+        # With the cause that has a retry of the parent carry them on.
+        return [
+            cancellation(id_, PARENT_TIMED_OUT)._replace(cause=Cause.PARENT)
+            for (_, id_), outcome in self.sources.items()
+            if outcome is None and id_ in self.wait.mapped
+        ]
 
     def decide(self) -> StoredStep | int:
         """The decided step, or how many more outcomes the wait needs."""
@@ -156,11 +171,14 @@ class _Evaluation:
         return needed
 
 
+def gathered_member(name: str, status: str, value: str, task: str) -> str:
+    return f'{json.dumps(name)}:{{"status":"{status}","result":{value},"task":{json.dumps(task)}}}'
+
+
 def _gathered(outcomes: dict[str, _Outcome]) -> str:
     members = (
-        f'{json.dumps(name)}:{{"status":"{each.status}","result":{each.value},'
-        f'"task":{json.dumps(each.detail["task"])}}}'
-        for name, each in outcomes.items()
+        gathered_member(name, it.status, it.value, it.detail["task"])
+        for name, it in outcomes.items()
     )
     return "{" + ",".join(members) + "}"
 
@@ -176,6 +194,9 @@ def evaluate_waits(conn: sa.Connection, waits: Sequence[Wait], poll: float = 0) 
     )
     for n in [n for n, one in evaluations.items() if one.step.status != StepStatus.WAITING]:
         answers[n] = evaluations.pop(n).step  # decided before, and the reply was lost
+    for one in evaluations.values():
+        if one.wait.mapped:
+            one.unstarted = maps.unstarted(conn, one.wait.id, one.wait.key)
     for n in _await_targets(conn, evaluations):
         answers[n] = Verdict.BUSY
         del evaluations[n]
@@ -195,6 +216,7 @@ def evaluate_waits(conn: sa.Connection, waits: Sequence[Wait], poll: float = 0) 
             needs[n] = decision
     # First, as a child that is cancelled below may be what another of these waits is counting on.
     _leave_counts(conn, [(evaluations[n], needed) for n, needed in needs.items()])
+    maps.start_next(conn, [evaluations[n].wait.id for n in needs if evaluations[n].unstarted])
     for n in _cancel_late_children(conn, evaluations, decided, poll):
         answers[n] = Verdict.BUSY
         del decided[n]
@@ -288,13 +310,14 @@ def _cancel_late_children(
     poll: float,
 ) -> list[int]:
     """Returns the waits whose child's tree is busy."""
-    late = {
-        n: cancellation(child, PARENT_TIMED_OUT)
+    late = [
+        (n, ending)
         for n, step in decided.items()
-        if step.status == StepStatus.TIMED_OUT and (child := evaluations[n].wait.linked_child)
-    }
-    verdicts = end(conn, list(late.values()), poll)
-    return [n for n, verdict in zip(late, verdicts, strict=True) if verdict == Verdict.BUSY]
+        if step.status == StepStatus.TIMED_OUT
+        for ending in evaluations[n].late_children()
+    ]
+    verdicts = end(conn, [ending for _, ending in late], poll)
+    return sorted({n for (n, _), it in zip(late, verdicts, strict=True) if it == Verdict.BUSY})
 
 
 def _waits(**columns: Any) -> sa.CTE:

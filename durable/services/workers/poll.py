@@ -8,8 +8,10 @@ import sqlalchemy as sa
 from durable.services.entities import lines
 from durable.services.events.deliver import FIRINGS_FOR_TASKS, UNDELIVERED
 from durable.services.events.index import UNINDEXED
+from durable.services.executions.deadlines import NEXT_DEADLINE
 from durable.services.executions.wake import NEXT_TIMER
-from durable.services.runs.claim import open_lanes
+from durable.services.permits.grant import NEXT_CHECK
+from durable.services.runs.lanes import open_lanes
 from durable.services.schedules import BLOCKED_SCHEDULES, DUE_SCHEDULES
 from durable.services.workers.rescue import DEAD_WORKERS
 from durable.sql.expressions import NOW, ONE, among_names, found
@@ -30,6 +32,8 @@ class PendingWork(NamedTuple):
     has_dead_workers: bool
     has_lines: bool
     has_unindexed_events: bool
+    next_deadline: datetime | None
+    next_limit_check: datetime | None
 
 
 _PENDING_WORK = sa.select(
@@ -43,6 +47,8 @@ _PENDING_WORK = sa.select(
     found(DEAD_WORKERS),
     lines.HAS_WORK,
     found(UNINDEXED),
+    NEXT_DEADLINE.scalar_subquery(),
+    NEXT_CHECK.scalar_subquery(),
 )
 _is_served = among_names(_e.task, "served") & among_names(_e.queue, "queues")
 _ACTIVITY = sa.select(
@@ -54,7 +60,7 @@ _ACTIVITY = sa.select(
         found(DUE_SCHEDULES),
         lines.HAS_WORK,
         found(UNINDEXED),
-        NEXT_TIMER.scalar_subquery() <= NOW,
+        *(at.scalar_subquery() <= NOW for at in (NEXT_TIMER, NEXT_DEADLINE, NEXT_CHECK)),
     ),
 )
 

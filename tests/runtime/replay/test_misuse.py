@@ -8,11 +8,6 @@ import pytest
 from durable import PermanentError, Retry
 from durable.testing import drain as drain_with
 
-
-async def fetch():
-    pass
-
-
 MISTAKES = {
     '"5s" for seconds, or "5ms"': lambda ctx: ctx.sleep("a", 5),
     '"3600s"': lambda ctx: ctx.wait_for_event("a", "paid", timeout=3600),
@@ -22,8 +17,7 @@ MISTAKES = {
     "max_delay=8": lambda ctx: ctx.step("a", lambda: Retry(max_delay=8)),
     'inside step "a"': lambda ctx: ctx.step("a", ctx.sleep, "b", "1s"),
     "needs a function": lambda ctx: ctx.step("a", 7),
-    "async def": lambda ctx: ctx.step("a", fetch, compensate="refund"),
-    "argument 'amount'": lambda ctx: ctx.step("a", int, amount=7),
+    "no option amount=": lambda ctx: ctx.step("a", int, amount=7),
     "must be a string": lambda ctx: ctx.step(7, int),
     "is not an option": lambda ctx: ctx.invoke("a", "other", prio=1),
     "its own result": lambda ctx: ctx.wait_for_result("a", ctx.execution_id),

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from durable import ConfigurationError, Durable, PermanentError, Retry
+from durable import ConfigurationError, Durable, PermanentError, Retry, Worker
 from durable.runtime.worker.thread_pool import Job
 from durable.services.workers import rescue
 from durable.testing import drain
@@ -116,8 +116,8 @@ def test_it_may_be_set_once_after_the_tasks(url):
             app.dead_letter = "another"
 
 
-def test_a_worker_warns_of_a_dead_letter_that_nobody_declares(app, drain, caplog):
-    app.dead_letter = "report_falure"
+def test_a_worker_warns_of_a_dead_letter_that_nobody_declares(url, caplog):
+    app = Durable(url, dead_letter="report_falure")
     app.task(lambda ctx: None, name="report_failure")
-    drain()
+    Worker(app).drain()
     assert "no worker has declared the dead letter 'report_falure'" in caplog.text

@@ -9,6 +9,7 @@ from durable.runtime.worker.containment import release_claims
 from durable.runtime.worker.dispatcher import Dispatcher
 from durable.runtime.worker.heartbeat import Heartbeat
 from durable.runtime.worker.maintenance.events import Delivery, Indexing, Triggers
+from durable.runtime.worker.maintenance.limits import Deadlines, Permits
 from durable.runtime.worker.maintenance.registration import Registration
 from durable.runtime.worker.maintenance.rescuer import Rescuer
 from durable.runtime.worker.maintenance.schedules import BlockedSchedules, Crons, Schedules
@@ -48,7 +49,9 @@ class Maintenance:
         self._registration = Registration(pool, claimant, tasks, crons)
         self._chores = (
             self._registration,
+            Deadlines(pool),
             self._timers,
+            Permits(pool),
             Schedules(pool),
             BlockedSchedules(pool),
             crons,

@@ -32,13 +32,15 @@ def _sentence(conn: sa.Connection, execution_id: UUID) -> str:
         raise ExecutionNotFound(execution_id)
     chain = chains.follow(conn, execution_id)
     ids, sentence, index = chain.ids, quoted(row.task), 0
+    is_pressed = row.fails_at and not row.ended_at and not row.stop_status
+    deadline = f"; its deadline is {stamp(row.fails_at, narrator.now)}" if is_pressed else ""
     while True:
         following = narrator.read(ids[index + 1]) if index + 1 < len(ids) else None
         clause = narrator.describe(row, following)
         sentence += f" {clause.text}"
         # Things move on while we read, so the chain may end sooner than it did.
         if following is None or not clause.leads_on:
-            return f"{sentence}."
+            return f"{sentence}{deadline}."
         row, index = following, index + 1
         if chain.circle and index == len(ids) - 1:
             return f"{sentence}, so they are waiting on each other {_way_out(narrator, chain)}."

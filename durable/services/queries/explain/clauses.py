@@ -11,11 +11,11 @@ from durable.models import Role, Status, StepKind, StepStatus
 from durable.services.entities.lines import MOST_COUNTED, count_ahead
 from durable.services.events import consume
 from durable.services.events.consume import Interest
-from durable.services.queries.explain.holds import why_held
+from durable.services.queries.explain.holds import why_held, why_limited
 from durable.services.queries.explain.wording import brief, quoted, worker_name
 from durable.services.queries.overview import WorkerInfo, list_workers
 from durable.sql.expressions import Row, now, parameter
-from durable.sql.tables import executions, steps, subscriptions
+from durable.sql.tables import executions, map_items, steps, subscriptions
 from durable.values.display import as_plain_json, counted, stamp
 from durable.values.matching import Pattern
 
@@ -27,10 +27,10 @@ _READ = (
         *(
             column
             for column in _e
-            if column.name not in ("payload", "result", "traceback", "progress")
+            if column.name not in ("payload", "result", "traceback", "progress", "deadline")
         )
     )
-    .add_columns(steps.c.kind, steps.c.deadline)
+    .add_columns(steps.c.kind, steps.c.deadline, _e.deadline.label("fails_at"))
     .outerjoin_from(
         executions, steps, (steps.c.execution_id == _e.id) & (steps.c.key == _e.step_key)
     )
@@ -42,8 +42,13 @@ _BRANCHES = (
     .where(_s.execution_id == parameter("id", sa.Uuid), _s.wait_key == parameter("key"))
     .order_by(_s.key, _s.source_id)
 )
+_UNSTARTED = sa.select(sa.func.max(map_items.c.rest)).where(
+    map_items.c.execution_id == parameter("id", sa.Uuid), map_items.c.wait_key == parameter("key")
+)
 _IN_DOUBT = sa.select(steps.c.key).where(
-    steps.c.execution_id == parameter("id", sa.Uuid), steps.c.status == StepStatus.STARTED
+    steps.c.execution_id == parameter("id", sa.Uuid),
+    steps.c.status == StepStatus.STARTED,
+    steps.c.compensate.is_not(None),
 )
 
 
@@ -112,6 +117,8 @@ class Narrator:
 
     def _waiting(self, row: Row, following: Row | None) -> Clause:
         step, is_sleep = f"at step {quoted(row.step_key)}", row.kind == StepKind.SLEEP
+        if limited := why_limited(self._conn, row, self.now):
+            return Clause(f"is waiting {limited}")
         if row.deadline and row.deadline <= self.now:
             what = "was due to wake" if is_sleep else "was due to time out"
             return Clause(f"{what} {step} at {stamp(row.deadline, self.now)}{self._outlook(row)}")
@@ -127,8 +134,10 @@ class Narrator:
         last = None
         if following and len(others) < len(unmet):
             last = f"{'its child ' * (following.parent_id == row.id)}{_named(following)}"
-        if row.kind == StepKind.WAIT_FOR_ALL and len(branches) > 1:
-            what = f"{len(unmet):,} of {len(branches):,} executions"
+        later = self._conn.scalar(_UNSTARTED, {"p_id": row.id, "p_key": row.step_key}) or 0
+        if row.kind == StepKind.WAIT_FOR_ALL and len(branches) + later > 1:
+            what = f"{len(unmet) + later:,} of {len(branches) + later:,} executions"
+            what += f" ({later:,} not yet started)" if later else ""
             what += f", {'among them' if others else 'namely'} {last}" if last else ""
         else:
             named = [_branch(each) for each in others[:_MOST_BRANCHES]]

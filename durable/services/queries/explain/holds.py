@@ -5,13 +5,15 @@ from zoneinfo import ZoneInfoNotFoundError
 
 import sqlalchemy as sa
 
+from durable.services.permits.grant import as_limit
+from durable.services.permits.room import read_rooms
 from durable.services.queries.explain.wording import nearest, quoted
 from durable.services.queries.overview import WorkerInfo, task_names
-from durable.services.runs.allowance import Full, gathers_until, read_allowances
+from durable.services.runs.allowance import Full, gathers_until, read_allowances, registered_limits
 from durable.sql.expressions import Row
-from durable.sql.tables import executions, queues, tasks
-from durable.tasks import Batching, Limits
-from durable.values.calendar import Window
+from durable.sql.tables import executions, permits, queues, tasks
+from durable.sql.tables import limits as limit_records
+from durable.tasks import Limits
 from durable.values.display import counted, stamp
 from durable.values.durations import spell
 
@@ -32,24 +34,12 @@ def why_held(conn: sa.Connection, row: Row, workers: list[WorkerInfo], now: date
     able = [worker for worker in alive if queue in worker.queues and row.task in worker.tasks]
     if not able:
         return _unserved(conn, row.task, queue, alive)
-    limits = _limits_of(task)
+    limits = registered_limits(task)
     return (
         _outside_window(limits, now)
         or _at_limit(conn, row, limits, now)
         or _gathering(conn, row, limits, queue, now)
         or _behind_others(conn, row, queue, able)
-    )
-
-
-def _limits_of(task: Row) -> Limits:
-    """As the task was last registered."""
-    window = Window(task.window_opens, task.window_closes, task.window_timezone)
-    return Limits(
-        task.concurrency,
-        task.group_concurrency,
-        task.rate_count and (task.rate_count, task.rate_period),
-        None if task.window_opens is None else window,
-        task.batch_size and Batching(task.batch_size, task.batch_wait),
     )
 
 
@@ -122,3 +112,30 @@ def _behind_others(conn: sa.Connection, row: Row, queue: str, able: list[WorkerI
 def _count(conn: sa.Connection, *where: sa.ColumnElement[bool], most: int | None = None) -> int:
     rows = sa.select(_e.id).where(*where).limit(most).subquery()
     return conn.execute(sa.select(sa.func.count()).select_from(rows)).scalar_one()
+
+
+def why_limited(conn: sa.Connection, row: Row, now: datetime) -> str | None:
+    """For an execution that waits for a shared limit: which one, and how it stands."""
+    p = permits.c
+    its = sa.select(p.id.label("ticket"), p.step_key, limit_records).join_from(
+        permits, limit_records, limit_records.c.id == p.limit_id
+    )
+    its = its.where(p.execution_id == row.id, p.wait_key == row.step_key, p.offered_at.is_(None))
+    if (first := conn.execute(its.order_by(p.id).limit(1)).first()) is None:
+        return None
+    room = read_rooms(conn, [limit := as_limit(first)])[limit.id]
+    text = f"at step {quoted(first.step_key)} for limit {quoted(limit.name)}"
+    text += f" of {quoted(limit.key)}" if limit.key else ""
+    if room.slots <= 0:
+        text += f", which is at its concurrency of {limit.concurrency}"
+    elif limit.rate and room.starts <= 0 and room.next_start_at:
+        rate = f"{counted(limit.rate[0], 'start')} in {spell(limit.rate[1])}"
+        text += f", which is at its rate of {rate} until {stamp(room.next_start_at, now)}"
+    earlier = sa.select(p.id).where(
+        p.limit_id == limit.id, p.offered_at.is_(None), p.id < first.ticket
+    )
+    ahead = conn.execute(
+        sa.select(sa.func.count()).select_from(earlier.limit(_MOST_COUNTED).subquery())
+    ).scalar_one()
+    at_least = "at least " if ahead == _MOST_COUNTED else ""
+    return f"{text}, with {at_least}{counted(ahead, 'step')} ahead of it" if ahead else text

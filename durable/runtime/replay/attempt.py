@@ -1,0 +1,290 @@
+"""One try of a step: its start mark, its permit, its call, and what its failure leads to."""
+
+import asyncio
+import inspect
+import json
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+from types import CoroutineType
+from typing import Any, NoReturn, Unpack
+
+from durable.errors import CODE_FAULTS, InvalidValue, UsageError
+from durable.limits import Limit
+from durable.models import StepKind, StepStatus
+from durable.runtime import signals
+from durable.runtime.forks import call_unforked
+from durable.runtime.hooks import StepTry
+from durable.runtime.replay.calls import Call
+from durable.runtime.replay.run import CURRENT_STEP, Interrupt, OpenStep, Run
+from durable.services.executions.fence import Verdict
+from durable.services.executions.followups import UNSTORABLE
+from durable.services.executions.options import new_id
+from durable.services.permits.grant import Ask, Decision
+from durable.services.runs.outcomes import Backoff, Requeue, Suspend
+from durable.services.steps.amend import remove_start_mark
+from durable.services.steps.save import NewStep, StepDetails, StepWrite, StoredStep
+from durable.sql.expressions import seconds
+from durable.tasks import Task, TaskRef, retry_policy, task_name
+from durable.values import names
+from durable.values.codec import Codec
+from durable.values.durations import positive_duration, spell
+from durable.values.failures import Failure, describe, dump_failure, is_permanent, load_failure
+
+_LAST_TRY_PATIENCE = 60.0  # seconds for which a last try, which cannot suspend, awaits its permit
+
+
+class Later(Interrupt):
+    """The step is to be tried later. Its caller decides whether the run ends for that."""
+
+    def __init__(self, transition: Backoff | Suspend) -> None:
+        self.transition = transition
+
+
+class _Unstorable(Exception):
+    """The step's function has run, so it must not be tried again."""
+
+    def __init__(self, result: Any, why: Exception) -> None:
+        self.why, self.shown = why, object.__repr__(result)
+        with suppress(Exception):
+            self.shown = names.storable_text(repr(result)) or self.shown
+
+
+class Attempt:
+    """`branch_of` is the key of the `ctx.parallel` that it belongs to."""
+
+    def __init__(
+        self,
+        run: Run,
+        key: str,
+        call: Call[Any],
+        codec: Codec,
+        position: int,
+        branch_of: str | None = None,
+    ) -> None:
+        stored, options = run.steps.get(key), call.options
+        earlier = (stored and stored.detail) or {}
+        # A branch keeps its own count. A lone step's is the execution's, as nothing runs beside it.
+        spent = earlier.get("attempts", 0) if branch_of else run.attempts
+        self.run, self.key = run, key
+        self.info = StepTry(run.claim.id, run.task.name, key, spent + 1)
+        self._call, self._codec, self._position, self._branch_of = call, codec, position, branch_of
+        self._in_doubt = is_in_doubt(stored)  # an earlier try may have taken effect
+        self._redos = earlier.get("redos", 0) if self._in_doubt else run.claim.redos
+        self.step = OpenStep(self.info, f"{run.claim.generation} {self._redos} {key}")
+        retry, timeout = options.get("retry"), options.get("timeout")
+        self._policy = run.task.retry if retry is None else retry_policy(retry)
+        self.timeout = None if timeout is None else positive_duration(timeout, "timeout")
+        self._compensate = _compensation(run, options.get("compensate"))
+        self._limit = options.get("limit")
+        if not isinstance(self._limit, Limit | None):
+            raise UsageError(f'the limit= of step "{key}" must come from app.limit()')
+        self._has_marked = False
+        self._permit: Ask | None = None
+        self._began = time.monotonic()
+
+    @property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self._call.fn)
+
+    def open(self) -> None:
+        """Until `close`, this context is inside the step."""
+        self.run.open_steps.append(self.step)
+        CURRENT_STEP.set(self.step)
+
+    def close(self) -> None:
+        if CURRENT_STEP.get() is self.step:
+            self.run.open_steps.remove(self.step)
+            CURRENT_STEP.set(None)
+
+    def take_permit(self) -> None:
+        """Raises Later if its limit has no room."""
+        if self._limit is None:
+            return
+        run, wait_key = self.run, self._branch_of or self.key
+        ask = Ask(run.fence, self._limit, self.key, wait_key, new_id())
+        give_up = time.monotonic() + _LAST_TRY_PATIENCE * run.claim.last_try
+        while (answer := run.writer.ask_permit(ask)) is Decision.WAIT:
+            if time.monotonic() >= give_up:
+                raise Later(Suspend(wait_key))
+            run.writer.stopping.wait(0.05)
+            run.yield_to_shutdown()
+        if isinstance(answer, Verdict):
+            run.stop(gone=answer == Verdict.GONE)
+            run.check()
+        self._permit = ask
+
+    def give_back_permit(self) -> None:
+        if permit := self._permit:
+            self._permit = None
+            self.run.writer.give_back_permit(permit)
+
+    def mark(self) -> None:
+        """Record that a compensable effect may be about to take place."""
+        run = self.run
+        if self._compensate and not self._in_doubt:
+            run.writer.await_lease(run)
+            run.verified_under, self._has_marked = run.writer.lease.token, True
+            run.save(self._write(status=StepStatus.STARTED, compensate=self._compensate))
+
+    def unmark(self) -> None:
+        if self._has_marked:
+            self.run.amend(lambda conn, fence: remove_start_mark(conn, fence, self.key))
+            self.run.steps.pop(self.key, None)
+
+    def begin_output(self) -> None:
+        if self.run.outbox or self.run.claim.shown.stream_length:
+            self.run.open_outbox().begin_try(self.key)
+
+    def end_output(self) -> None:
+        if self.run.outbox:
+            self.run.outbox.end_try(self.key)
+            self.run.flush_output()
+
+    def call(self, *first: Any) -> Any:
+        if self.run.state is None:
+            return self._call_function(first)
+        with self.run.state.kept_unchanged(self.key):
+            return self._call_function(first)
+
+    def _call_function(self, first: tuple[Any, ...]) -> Any:
+        result = call_unforked(self._call.fn, *first, *self._call.args)
+        if type(result) is CoroutineType:
+            return call_unforked(self.run.app.hooks.run_async, self._await(result))
+        return result
+
+    async def _await(self, result: Awaitable[Any]) -> Any:
+        scope = asyncio.timeout(seconds(self.timeout))
+        try:
+            async with scope:
+                return await result
+        except TimeoutError as error:
+            if scope.expired():
+                raise self.timed_out() from error.__cause__
+            raise
+
+    def timed_out(self) -> TimeoutError:
+        """From here on the step is in doubt, as its function was cut short or still runs."""
+        assert self.timeout is not None
+        self._in_doubt, self._has_marked = self._has_marked or self._in_doubt, False
+        return TimeoutError(
+            f'step "{self.key}" lasted longer than its timeout of {spell(self.timeout)}'
+        )
+
+    def encode(self, result: Any) -> tuple[Any, StepWrite]:
+        """The result as a replay will give it, and the write that would store it."""
+        try:
+            text, value = self._codec.store(result, "its result", classes=True)
+        except Exception as error:
+            raise _Unstorable(result, error) from None
+        return value, self._write(result=text, compensate=self._compensate)
+
+    def fail(self, error: BaseException, *, rolled_back: bool = False) -> NoReturn:
+        """Raise Later, or store the failure and raise it. `rolled_back` says it had no effect."""
+        run, unless = self.run, self._policy.unless
+        if isinstance(error, _Unstorable):
+            self._give_up(error, rolled_back)
+        if isinstance(error, CODE_FAULTS):
+            run.note_misuse(error, self.key)
+        if isinstance(error, Interrupt):
+            raise error
+        if run.outcome or run.misuse:  # the function may have turned it into an error of its own
+            raise Interrupt from error
+        if not is_permanent(error, unless) and signals.may_have_caused(error):
+            run.release(Requeue())  # its mark stays, as it was cut short
+        attempts, owed = self.info.attempt, self._compensate if self._in_doubt else None
+        delay = self._policy.delay_after(error, attempts)
+        if delay is not None and not run.claim.last_try:
+            backoff = Backoff(delay.total_seconds(), attempts, describe(error), self.key)
+            self._note_backoff(backoff, owed)
+            raise Later(backoff) from error
+        text = dump_failure(error, unless)
+        run.save(self._write(status=StepStatus.FAILED, result=text, compensate=owed))
+        raise _failure(run, self.key, text, attempts) from error
+
+    def _note_backoff(self, backoff: Backoff, owed: str | None) -> None:
+        if self._branch_of is None:
+            return self.unmark()
+        detail = {"attempts": backoff.attempts, "is_clean": owed is None}
+        failure = json.dumps(backoff.failure._asdict())
+        mark = self._write(
+            status=StepStatus.STARTED,
+            result=failure,
+            detail=detail,
+            compensate=owed,
+            timeout=backoff.delay,
+        )
+        try:
+            self.run.save(mark)
+        except Interrupt:  # it has been cancelled meanwhile, and this try had no effect
+            self.unmark()
+            raise
+
+    def _give_up(self, unstorable: _Unstorable, rolled_back: bool) -> NoReturn:
+        cause = describe(unstorable.why)
+        why = unstorable.why if isinstance(unstorable.why, InvalidValue) else cause.error
+        what = "was rolled back, as" if rolled_back else "took effect, but"
+        failure = cause._replace(error=names.storable_text(f'step "{self.key}" {what} {why}'))
+        self.run.save(
+            self._write(
+                status=StepStatus.FAILED,
+                result=json.dumps(failure._asdict()),
+                detail={UNSTORABLE: None if rolled_back else unstorable.shown},
+                compensate=None if rolled_back else self._compensate,
+            )
+        )
+        _fail_execution(self.run, self.key, failure)
+
+    def _write(self, **details: Unpack[StepDetails]) -> StepWrite:
+        step: NewStep = {
+            "key": self.key,
+            "kind": StepKind.STEP,
+            "position": self._position,
+            **details,
+        }
+        step["took"] = time.monotonic() - self._began
+        if self._branch_of or self._redos:
+            own = (
+                {"branch_of": self._branch_of, "attempts": self.info.attempt - 1}
+                if self._branch_of
+                else {}
+            )
+            step["detail"] = own | {"redos": self._redos} | (step.get("detail") or {})
+        return StepWrite(self.run.fence, step)
+
+
+def is_in_doubt(stored: StoredStep | None) -> bool:
+    """For a step that has no outcome."""
+    return stored is not None and not (stored.detail or {}).get("is_clean")
+
+
+def _compensation(run: Run, given: TaskRef | None) -> str | None:
+    if given is None:
+        return None
+    task = run.app.resolve(given)
+    if isinstance(task, Task) and task.entity and task.entity is not run.task.entity:
+        raise UsageError(
+            f'compensate="{task.name}" is a task of an entity, which only a call to the same '
+            "entity can give an id: use a plain task that invokes it"
+        )
+    return task_name(task)
+
+
+def replay(run: Run, key: str, codec: Codec, stored: StoredStep) -> Any:
+    if stored.status == StepStatus.COMPLETED:
+        return run.load(key, codec, stored)
+    if UNSTORABLE in (stored.detail or {}):
+        _fail_execution(run, key, Failure(**json.loads(stored.result)))
+    raise _failure(run, key, stored.result)
+
+
+def _fail_execution(run: Run, key: str, failure: Failure) -> NoReturn:
+    """Past any `except Exception`, which would take the step for one that has not happened."""
+    run.interrupt(run.failure(failure, 1, key))
+
+
+def _failure(run: Run, key: str, text: str, attempts: int = 0) -> Exception:
+    try:
+        return run.stored_failure(key, load_failure(key, text), attempts)
+    except InvalidValue as error:
+        run.unreadable(f'step "{key}" {error}')

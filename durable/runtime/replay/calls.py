@@ -1,0 +1,55 @@
+"""What a step is to call, and how."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
+
+from durable.errors import UsageError
+from durable.limits import Limit
+from durable.tasks import Retry, TaskRef
+from durable.values.codec import Codec, codec_for, codec_of
+from durable.values.durations import Duration
+
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class StepOptions(TypedDict, total=False):
+    returns: Any
+    retry: Retry | None
+    compensate: TaskRef | None
+    timeout: Duration | None
+    limit: Limit | None
+
+
+class Call(Generic[R]):
+    """A branch of `ctx.parallel`. It takes what `ctx.step` takes after its key."""
+
+    __slots__ = ("args", "fn", "options")
+
+    @overload
+    def __init__(
+        self: "Call[T]",
+        fn: Callable[[*Args], Coroutine[Any, Any, T]],
+        *args: *Args,
+        **options: Unpack[StepOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Call[T]", fn: Callable[[*Args], T], *args: *Args, **options: Unpack[StepOptions]
+    ) -> None: ...
+    def __init__(self, fn: Any, *args: Any, **options: Any) -> None:  # type: ignore[misc]
+        self.fn, self.args, self.options = fn, args, options
+
+
+def codec_of_call(key: str, call: Call[Any]) -> Codec:
+    """It also refuses a call that cannot be made."""
+    if not callable(call.fn):
+        raise UsageError(f'step "{key}" needs a function: write ctx.step("{key}", fn, *args)')
+    if call.options and (unknown := call.options.keys() - StepOptions.__annotations__.keys()):
+        raise UsageError(
+            f'step "{key}" has no option {min(unknown)}=: pass the function its arguments by '
+            "position, or wrap it in a lambda"
+        )
+    returns = call.options.get("returns")
+    return codec_of(call.fn) if returns is None else codec_for(returns)

@@ -1,0 +1,222 @@
+"""`ctx.parallel`: steps on threads. Each branch is a step of its own, keyed "<key>/<name>"."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from durable.errors import UsageError
+from durable.models import BlockedBy, StepKind, StepStatus
+from durable.runtime.replay.attempt import Attempt, Later, is_in_doubt, replay
+from durable.runtime.replay.calls import Call, codec_of_call
+from durable.runtime.replay.run import Run
+from durable.runtime.replay.steps import plain, try_once
+from durable.runtime.replay.threads import StepThreads
+from durable.services.runs.outcomes import Backoff, Requeue, Stop, Suspend
+from durable.services.steps.save import last_stored
+from durable.values import names
+from durable.values.codec import Codec
+from durable.values.failures import Failure
+
+Branches = Mapping[Any, Call[Any] | Callable[[], Any]] | Iterable[Call[Any] | Callable[[], Any]]
+_OFFER_POLL = 0.1  # seconds between a branch's asks for its permit, while others are running
+
+
+@dataclass(eq=False)
+class _Branch:
+    key: str
+    call: Call[Any]
+    codec: Codec
+    position: int = 0
+    outcome: Any = None
+    has_failed: bool = False
+    later: Backoff | Suspend | None = None
+    cause: BaseException | None = None
+    due_at: float = 0  # by this process's clock
+
+
+def parallel(run: Run, key: str, calls: Branches, concurrency: int, return_exceptions: bool) -> Any:
+    stored = run.begin(key, StepKind.PARALLEL)
+    most = names.whole_number(concurrency, "concurrency")
+    named = _named(key, calls)
+    branches = [_branch(key, name, call) for name, call in named.items()]
+    for each in branches:
+        if each.key not in run.steps:  # a mistake in its options must show before any branch runs
+            Attempt(run, each.key, each.call, each.codec, 0, key)
+    if stored is None:
+        run.save(run.new_step(key, StepKind.PARALLEL))
+    if undecided := _replay(run, key, branches):
+        _Scheduler(run, key, most).finish(undecided)
+    run.position_reached = max([run.position_reached, *(each.position for each in branches)])
+    failed = [each.outcome for each in branches if each.has_failed]
+    run.last_failure = None
+    if failed and not return_exceptions:
+        run.last_failure = next(it for it in run.stored_failures if it.error is failed[0])
+        raise failed[0]
+    outcomes = [each.outcome for each in branches]
+    return dict(zip(named, outcomes, strict=True)) if isinstance(calls, Mapping) else outcomes
+
+
+def _named(key: str, calls: Branches) -> Mapping[Any, Any]:
+    if isinstance(calls, Mapping):
+        return calls
+    if isinstance(calls, set | frozenset | str) or not isinstance(calls, Iterable):
+        raise UsageError(f'parallel "{key}" takes a dict or a list of calls, whose order lasts')
+    return dict(enumerate(calls))
+
+
+def _branch(key: str, name: object, given: Any) -> _Branch:
+    if not isinstance(name, str | int | UUID):
+        raise UsageError(
+            f'parallel "{key}" has a branch named {name!r}: use text, an int or a UUID'
+        )
+    if not isinstance(given, Call) and not callable(given):
+        raise UsageError(
+            f'branch {name!r} of parallel "{key}" is a {type(given).__name__}, so its function has '
+            "been called already: pass Call(fn, *args), or a lambda"
+        )
+    call = given if isinstance(given, Call) else Call(given)
+    own = names.name(f"{key}/{name}", "a branch's key")
+    return _Branch(own, call, codec_of_call(own, call))
+
+
+def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
+    """Give each branch what is stored, and return those that are still to run."""
+    # All are entered first: one that has not run yet comes before stored ones, and is not new.
+    stored = [run.enter(each.key, StepKind.STEP) for each in branches]
+    undecided = []
+    for branch, step in zip(branches, stored, strict=True):
+        branch.position = run.next_position() if step is None else step.position
+        if step is None or step.status == StepStatus.STARTED:
+            undecided.append(branch)
+            if step and step.deadline and step.deadline > run.now:
+                delay, attempts = (
+                    (step.deadline - run.now).total_seconds(),
+                    (step.detail or {})["attempts"],
+                )
+                failure = Failure(**json.loads(step.result))
+                branch.later, branch.due_at = (
+                    Backoff(delay, attempts, failure, branch.key),
+                    time.monotonic() + delay,
+                )
+            continue
+        try:
+            branch.outcome = replay(run, branch.key, branch.codec, step)
+        except Exception as error:
+            branch.outcome, branch.has_failed = error, True
+    if run.claim.last_try:
+        return undecided
+    if new := next((each.key for each in undecided if each.key not in run.steps), None):
+        _refuse_a_renamed_branch(run, key, new)
+    if undecided:
+        run.admit(new or undecided[0].key, None if new else run.steps[undecided[0].key])
+    return undecided
+
+
+def _refuse_a_renamed_branch(run: Run, key: str, new: str) -> None:
+    if not (run.history and run.task.strict_replay):
+        return
+    for old, step in run.steps.items():
+        if step.binding and (step.detail or {}).get("branch_of") == key and old not in run.used:
+            run.block(BlockedBy.DIVERGENCE, run.history.divergence(new, old))
+
+
+class _Scheduler:
+    def __init__(self, run: Run, key: str, concurrency: int) -> None:
+        self._run, self._key, self._concurrency = run, key, concurrency
+        self._running: dict[Future[Any], _Branch] = {}
+        self._later: list[_Branch] = []
+        self._escaped: BaseException | None = None
+
+    def finish(self, branches: list[_Branch]) -> None:
+        """Returns once each has an outcome. Whatever it does, none is running by then."""
+        run, has_left_some = self._run, False
+        if run.claim.last_try:
+            doubted = [each for each in branches if is_in_doubt(run.steps.get(each.key))]
+            branches, has_left_some = doubted, len(doubted) < len(branches)
+        self._later = [each for each in branches if each.later and not run.claim.last_try]
+        waiting = deque(each for each in branches if not each.later or run.claim.last_try)
+        threads = StepThreads(run.app.hooks)
+        try:
+            self._work(waiting, threads)
+        finally:
+            wait(self._running)
+        if self._escaped:
+            raise self._escaped
+        run.check()
+        if waiting:
+            run.release(Requeue())
+        if has_left_some:
+            run.release(Stop())
+        self._prove_stored([each.key for each in branches if each not in self._later])
+        if self._later:
+            self._leave()
+
+    def _work(self, waiting: deque[_Branch], threads: StepThreads) -> None:
+        run = self._run
+        while True:
+            is_over = self._escaped or run.outcome or run.misuse or run.stopped or run.gone
+            if not (is_over or run.writer.stopping.is_set()):
+                waiting.extendleft(reversed(self._take_due()))
+                while waiting and len(self._running) < self._concurrency:
+                    branch = waiting.popleft()
+                    attempt = Attempt(
+                        run, branch.key, branch.call, branch.codec, branch.position, self._key
+                    )
+                    self._running[threads.start(partial(try_once, attempt, plain))] = branch
+            if not self._running:
+                return
+            pause = None if is_over or not self._later else _OFFER_POLL
+            for future in wait(self._running, pause, FIRST_COMPLETED).done:
+                self._note(self._running.pop(future), future)
+
+    def _take_due(self) -> list[_Branch]:
+        """Backoffs that are over and, if others keep us here, the first in line for a permit."""
+        now = time.monotonic()
+        due = [
+            each for each in self._later if isinstance(each.later, Backoff) and each.due_at <= now
+        ]
+        if any(not isinstance(each.later, Suspend) for each in self._running.values()):
+            due += [e for e in self._later if isinstance(e.later, Suspend) and e.due_at <= now][:1]
+        self._later = [each for each in self._later if each not in due]
+        return due
+
+    def _note(self, branch: _Branch, future: Future[Any]) -> None:
+        error = future.exception()
+        if error is None:
+            branch.outcome = future.result()
+        elif isinstance(error, Later):
+            pause = error.transition.delay if isinstance(error.transition, Backoff) else _OFFER_POLL
+            was_in_line = isinstance(branch.later, Suspend)
+            branch.later, branch.cause, branch.due_at = (
+                error.transition,
+                error.__cause__,
+                time.monotonic() + pause,
+            )
+            self._later.insert(0 if was_in_line else len(self._later), branch)
+        elif self._run.has_stored(error):
+            branch.outcome, branch.has_failed = error, True
+        else:
+            self._escaped = self._escaped or error
+
+    def _prove_stored(self, keys: list[str]) -> None:
+        """They committed in no known order, so the last to return need not vouch for the others."""
+        run = self._run
+        if len(keys) > 1:
+            if not (last := run.writer.alone(run, lambda c: last_stored(c, run.claim.id, keys))):
+                run.release(Requeue())
+            run.last_stored = last
+
+    def _leave(self) -> None:
+        run, delay = self._run, None
+        if backing_off := [each for each in self._later if isinstance(each.later, Backoff)]:
+            first = min(backing_off, key=lambda each: each.due_at)
+            delay = max(first.due_at - time.monotonic(), 0)
+            if len(backing_off) == len(self._later) and isinstance(first.later, Backoff):
+                run.interrupt(run.released(replace(first.later, delay=delay)), first.cause)
+        run.suspend(Suspend(self._key, delay=delay))

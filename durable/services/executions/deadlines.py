@@ -1,0 +1,39 @@
+"""Failing the executions that have not ended by their deadline."""
+
+from collections.abc import Collection
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.models import Status
+from durable.services.executions.fence import Verdict
+from durable.services.executions.finish import POLL, Ending, end
+from durable.services.executions.lock import lock_ids
+from durable.services.executions.wake import NOT_SKIPPED, skipping
+from durable.sql.expressions import NOW, ONE, among, inline, packed_ids, unindexed
+from durable.sql.tables import executions
+from durable.values.failures import Failure
+
+MISSED = Failure("DeadlineExceeded: the execution had not ended by its deadline")
+_BATCH = 200
+_e = executions.c
+_is_armed = _e.deadline.is_not(None) & _e.ended_at.is_(None) & _e.stop_status.is_(None)
+_has_passed = _is_armed & (_e.deadline <= NOW)
+
+NEXT_DEADLINE = sa.select(_e.deadline).where(_is_armed).order_by(_e.deadline).limit(ONE)
+_OVERDUE = (
+    sa.select(_e.id).where(_has_passed, NOT_SKIPPED).order_by(_e.deadline).limit(inline(_BATCH))
+)
+_STILL_OVERDUE = sa.select(_e.id).where(among(_e.id), unindexed(_has_passed))
+
+
+def overdue(conn: sa.Connection, skipped: Collection[UUID]) -> list[UUID]:
+    return list(conn.scalars(_OVERDUE, skipping(skipped)))
+
+
+def fail_overdue(conn: sa.Connection, ids: Collection[UUID]) -> int:
+    """Returns how many this has ended or flagged. Busy ones are left for the next call."""
+    # Read again under their locks, as a retry takes the deadline away.
+    still = conn.scalars(_STILL_OVERDUE, packed_ids(lock_ids(conn, ids))).all()
+    endings = [Ending(id_, Status.FAILED, failure=MISSED) for id_ in still]
+    return end(conn, endings, POLL / 10).count(Verdict.OK)

@@ -1,0 +1,350 @@
+"""Granting permits in the order that they were asked for.
+
+A step that finds no room keeps its ticket, and its execution is suspended. When there is room, the
+first ticket is offered: its execution is woken, and the place is kept until it asks again. One
+transaction at a time decides for a limit, under an advisory lock that nobody waits for.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY, insert
+
+from durable.limits import Limit
+from durable.services.executions.fence import Fence, Verdict
+from durable.services.executions.lock import lock_ids
+from durable.services.executions.wake import count_down
+from durable.services.permits.room import IS_LIVE, MOST_WOKEN, Room, read_rooms
+from durable.services.steps.save import LockClaim, save_steps
+from durable.sql.expressions import (
+    NOW,
+    ONE,
+    Query,
+    Row,
+    Timestamp,
+    among,
+    batch,
+    inline,
+    interval,
+    lateral,
+    looked_up,
+    materialized,
+    packed,
+    packed_ids,
+    parameter,
+    seconds,
+    unindexed,
+)
+from durable.sql.tables import executions, limit_starts, limits, permits
+
+# For room that nobody announces: a holder's worker was lost, or an offer was not taken up.
+_CHECK_EVERY = timedelta(seconds=1)
+_SOON = timedelta(milliseconds=10)
+_LIMITS_AT_ONCE = 200
+_e, _l, _p = executions.c, limits.c, permits.c
+
+
+class Ask(NamedTuple):
+    fence: Fence
+    limit: Limit
+    step_key: str
+    wait_key: str
+    try_id: UUID
+
+
+class GiveBack(NamedTuple):
+    ask: Ask
+
+
+class Decision(Enum):
+    GRANTED = auto()
+    WAIT = auto()  # an offer will wake the execution at `wait_key`
+
+
+def _tickets() -> Query:
+    """Each ask's ticket, which is new unless its step has been waiting."""
+    a = materialized(
+        sa.select(
+            batch(
+                n=sa.Integer,
+                limit_id=sa.Uuid,
+                id=sa.Uuid,
+                step_key=sa.Text,
+                wait_key=sa.Text,
+                try_id=sa.Uuid,
+            )
+        ),
+        "asks",
+    )
+    its = (
+        (_p.execution_id == a.c.id)
+        & (_p.step_key == a.c.step_key)
+        & unindexed(_p.limit_id == a.c.limit_id)
+    )
+    old = lateral(
+        sa.select(_p.id, _p.offered_at, _p.try_id)
+        .where(its, _p.try_id.is_(None) | (_p.try_id == a.c.try_id))
+        .limit(ONE)
+    )
+    k = materialized(
+        sa.select(
+            a, old.c.id.label("ticket"), old.c.offered_at, old.c.try_id.label("held_by")
+        ).outerjoin_from(a, old, sa.true()),
+        "known",
+    )
+    missing = sa.select(k.c.limit_id, k.c.id, k.c.step_key, k.c.wait_key).where(
+        k.c.ticket.is_(None)
+    )
+    new = (
+        sa.insert(permits)
+        .from_select(["limit_id", "execution_id", "step_key", "wait_key"], missing.order_by(k.c.n))
+        .returning(_p.id, _p.execution_id, _p.step_key)
+        .cte("new")
+    )
+    is_its = (new.c.execution_id == k.c.id) & (new.c.step_key == k.c.step_key)
+    return sa.select(
+        k.c.n,
+        sa.func.coalesce(k.c.ticket, new.c.id),
+        k.c.offered_at.is_not(None),
+        k.c.held_by.is_not(None),
+    ).outerjoin_from(k, new, is_its)
+
+
+def _record() -> sa.Update:
+    t = batch(id=sa.BigInteger, is_offered=sa.Boolean, token=sa.BigInteger, try_id=sa.Uuid).c
+    changed = (
+        sa.update(permits)
+        .where(looked_up(_p.id, t.id))
+        .values(offered_at=sa.case((t.is_offered, NOW)), claim_token=t.token, try_id=t.try_id)
+    )
+    s = batch("starts", id=sa.Uuid, period=sa.Double, count=sa.Integer).c
+    started = insert(limit_starts).from_select(
+        list(limit_starts.c), sa.select(s.id, NOW + interval(s.period), s["count"])
+    )
+    added = {"count": limit_starts.c["count"] + started.excluded["count"]}
+    c = batch(
+        "checks",
+        id=sa.Uuid,
+        name=sa.Text,
+        key=sa.Text,
+        concurrency=sa.Integer,
+        rate=sa.Integer,
+        period=sa.Double,
+        at=Timestamp,
+    ).c
+    checks = insert(limits).from_select(
+        list(_l), sa.select(c.id, c.name, c.key, c.concurrency, c.rate, interval(c.period), c.at)
+    )
+    renewed = {
+        name: checks.excluded[name]
+        for name in ("concurrency", "rate_count", "rate_period", "check_at")
+    }
+    is_dead = _p.id == sa.any_(parameter("dead", ARRAY(sa.BigInteger)))
+    return changed.add_cte(
+        started.on_conflict_do_update(limit_starts.primary_key, set_=added).cte("started"),
+        checks.on_conflict_do_update(limits.primary_key, set_=renewed).cte("checked"),
+        sa.delete(limits).where(among(_l.id, "idle")).cte("idle"),
+        sa.delete(permits).where(is_dead).cte("dead"),
+    )
+
+
+def _leave_waiting() -> sa.Update:
+    w = batch(id=sa.Uuid, key=sa.Text).c
+    # A count of zero is an offer to another branch of the same call, which must still wake it.
+    awaiting = sa.func.coalesce(sa.case((_e.step_key == w.key, _e.awaiting)), ONE)
+    return (
+        sa.update(executions)
+        .where(looked_up(_e.id, w.id), ~_e.last_try)
+        .values(step_key=w.key, awaiting=awaiting)
+    )
+
+
+_keys = batch(id=sa.Uuid, lock=sa.BigInteger).c
+_LOCK = sa.select(_keys.id).where(sa.func.pg_try_advisory_xact_lock(_keys.lock))
+_tries = batch(id=sa.Uuid, step_key=sa.Text, try_id=sa.Uuid).c
+_GIVE_BACK = sa.delete(permits).where(
+    looked_up(_p.execution_id, _tries.id),
+    _p.step_key == _tries.step_key,
+    _p.try_id == _tries.try_id,
+)
+_FORGET_LOST = sa.delete(permits).where(among(_p.limit_id), _p.claim_token.is_not(None), ~IS_LIVE)
+_offers = sa.select(_p.execution_id, _p.wait_key).where(
+    _p.id == sa.any_(parameter("tickets", ARRAY(sa.BigInteger)))
+)
+_WAKE = count_down(_offers.subquery("offers"))
+_TICKETS, _RECORD, _LEAVE_WAITING = _tickets(), _record(), _leave_waiting()
+_DUE = (
+    sa.select(limits).where(_l.check_at <= NOW).order_by(_l.check_at).limit(inline(_LIMITS_AT_ONCE))
+)
+NEXT_CHECK = sa.select(_l.check_at).order_by(_l.check_at).limit(ONE)
+
+
+def as_limit(row: Row) -> Limit:
+    return Limit(
+        row.name, row.rate_count and (row.rate_count, row.rate_period), row.concurrency, row.key
+    )
+
+
+def _lock(conn: sa.Connection, wanted: Collection[Limit]) -> set[UUID]:
+    asked = [{"id": id_, "lock": id_.int >> 65} for id_ in {limit.id for limit in wanted}]
+    return set(conn.scalars(_LOCK, packed(asked)))
+
+
+def decide(
+    conn: sa.Connection, requests: Sequence[Ask | GiveBack]
+) -> tuple[list[Decision | Verdict], bool]:
+    """An answer for each, and whether any execution was woken. Only a GiveBack is ever OK."""
+    wanted = [(each.ask if isinstance(each, GiveBack) else each).limit for each in requests]
+    locked = _lock(conn, wanted)
+    answers: list[Decision | Verdict] = [
+        Verdict.OK if it.id in locked else Verdict.BUSY for it in wanted
+    ]
+    free = {n: each for n, each in enumerate(requests) if answers[n] is Verdict.OK}
+    if over := [each.ask for each in free.values() if isinstance(each, GiveBack)]:
+        tries = [{"id": a.fence.id, "step_key": a.step_key, "try_id": a.try_id} for a in over]
+        conn.execute(_GIVE_BACK, packed(tries))
+    if asks := {n: each for n, each in free.items() if isinstance(each, Ask)}:
+        for n, saved in zip(
+            asks, save_steps(conn, [LockClaim(a.fence) for a in asks.values()]), strict=True
+        ):
+            answers[n] = Decision.WAIT if saved.verdict is Verdict.OK else saved.verdict
+    plan = _Plan(conn, {n: ask for n, ask in asks.items() if answers[n] is Decision.WAIT})
+    plan.carry_out([limit for limit in wanted if limit.id in locked])
+    for n in plan.granted:
+        answers[n] = Decision.GRANTED
+    return answers, bool(plan.offers)
+
+
+def check_due(conn: sa.Connection) -> int:
+    """Make offers at the limits that may have room by now. Returns how many."""
+    due = list(map(as_limit, conn.execute(_DUE)))
+    locked = _lock(conn, due)
+    conn.execute(_FORGET_LOST, packed_ids(locked))
+    plan = _Plan(conn, {})
+    plan.carry_out([limit for limit in due if limit.id in locked])
+    return len(plan.offers) + len(plan.dead) + (len(locked) == _LIMITS_AT_ONCE)
+
+
+class _Plan:
+    """The caller holds the locks of the limits, and of the askers' executions."""
+
+    def __init__(self, conn: sa.Connection, asks: dict[int, Ask]) -> None:
+        self.granted: set[int] = set()
+        self.offers: list[int] = []
+        self.dead: list[int] = []
+        self._conn, self._asks = conn, asks
+        self._askers: dict[int, int] = {}  # by ticket
+        self._returning: dict[UUID, list[int]] = defaultdict(list)  # tickets that had an offer
+        self._changes: dict[int, dict[str, Any]] = {}
+        self._starts: Counter[UUID] = Counter()
+
+    def carry_out(self, wanted: Sequence[Limit]) -> None:
+        if not wanted:
+            return
+        self._take_tickets()
+        rooms = read_rooms(self._conn, wanted)
+        for room in rooms.values():
+            self._serve_returning(room)
+        others = {
+            t.execution_id
+            for r in rooms.values()
+            if r.unpromised > 0
+            for t in r.waiting
+            if t.id not in self._askers
+        }
+        wakeable = lock_ids(self._conn, others) if others else set()
+        checks = {id_: self._serve_waiting(room, wakeable) for id_, room in rooms.items()}
+        self._write(rooms, checks)
+
+    def _take_tickets(self) -> None:
+        members = [
+            {"n": n, "limit_id": ask.limit.id, "id": ask.fence.id, "try_id": ask.try_id}
+            | {"step_key": ask.step_key, "wait_key": ask.wait_key}
+            for n, ask in self._asks.items()
+        ]
+        for n, ticket, was_offered, is_held in (
+            self._conn.execute(_TICKETS, packed(members)) if members else ()
+        ):
+            self._askers[ticket] = n
+            if is_held:  # it was granted before, and the reply was lost
+                self.granted.add(n)
+            elif was_offered:
+                self._returning[self._asks[n].limit.id].append(ticket)
+
+    def _serve_returning(self, room: Room) -> None:
+        for ticket in sorted(self._returning[room.limit.id]):
+            room.offered.discard(ticket)
+            if room.unpromised > 0:
+                self._grant(room, ticket)
+            else:  # its offer has lapsed, so it waits again, in its old place
+                self._changes[ticket] = {"id": ticket}
+
+    def _serve_waiting(self, room: Room, wakeable: set[UUID]) -> datetime | None:
+        """Returns when to look at this limit again, if anyone may still be waiting."""
+        for ticket in room.waiting:
+            if not ticket.is_open:
+                self.dead.append(ticket.id)
+            elif room.unpromised <= 0:
+                break
+            elif ticket.id in self._askers:
+                self._grant(room, ticket.id)
+            elif ticket.execution_id in wakeable:
+                if ticket.may_run:  # or it only steps aside, and asks again when it is resumed
+                    room.offered.add(ticket.id)
+                self.offers.append(ticket.id)
+                self._changes[ticket.id] = {"id": ticket.id, "is_offered": True}
+        refused = (a for n, a in self._asks.items() if n not in self.granted)
+        is_served = (
+            all(t.id in self._changes for t in room.waiting) and len(room.waiting) < MOST_WOKEN
+        )
+        if is_served and not any(ask.limit.id == room.limit.id for ask in refused):
+            return None
+        if room.unpromised > 0:
+            return room.now if any(not t.may_run for t in room.waiting) else room.now + _SOON
+        if room.starts <= 0 and room.limit.rate:
+            return room.next_start_at or room.now + room.limit.rate[1]
+        return room.now + min(_CHECK_EVERY, room.limit.rate[1] if room.limit.rate else _CHECK_EVERY)
+
+    def _grant(self, room: Room, ticket: int) -> None:
+        ask = self._asks[self._askers[ticket]]
+        self.granted.add(self._askers[ticket])
+        self._changes[ticket] = {
+            "id": ticket,
+            "is_offered": True,
+            "token": ask.fence.token,
+            "try_id": ask.try_id,
+        }
+        self._starts[room.limit.id] += 1
+        room.held, room.started = room.held + 1, room.started + 1
+
+    def _write(self, rooms: dict[UUID, Room], checks: dict[UUID, datetime | None]) -> None:
+        starts = [
+            {"id": id_, "period": seconds(rate[1]), "count": count}
+            for id_, count in self._starts.items()
+            if (rate := rooms[id_].limit.rate)
+        ]
+        due = [_as_row(rooms[id_].limit) | {"at": at} for id_, at in checks.items() if at]
+        given = (
+            packed(list(self._changes.values())) | packed(starts, "starts") | packed(due, "checks")
+        )
+        given |= packed_ids((id_ for id_, at in checks.items() if not at), "idle")
+        self._conn.execute(_RECORD, given | {"p_dead": self.dead})
+        if waits := [
+            {"id": a.fence.id, "key": a.wait_key}
+            for n, a in self._asks.items()
+            if n not in self.granted
+        ]:
+            self._conn.execute(_LEAVE_WAITING, packed(waits))
+        if self.offers:
+            self._conn.execute(_WAKE, {"p_tickets": self.offers})
+
+
+def _as_row(limit: Limit) -> dict[str, Any]:
+    count, period = limit.rate or (None, None)
+    names = {"id": limit.id, "name": limit.name, "key": limit.key}
+    return names | {"concurrency": limit.concurrency, "rate": count, "period": seconds(period)}

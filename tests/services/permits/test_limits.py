@@ -1,0 +1,151 @@
+"""Limits that steps share."""
+
+import threading
+from contextlib import closing
+from datetime import timedelta
+
+import pytest
+import sqlalchemy as sa
+
+from durable import Call, ConfigurationError, Retry
+from durable.models import LimitRecord, Permit
+from durable.testing import drain as skip
+from tests.support.barriers import eventually
+from tests.support.by_hand import HandWorker
+
+
+def test_waiting_steps_hold_no_thread_and_keep_their_turn(app, gate, start_worker, engine):
+    crm, order = app.limit("crm", concurrency=1), []
+
+    def call(n):
+        order.append(n)
+        gate.pass_through()
+
+    one = app.task(lambda ctx, n: ctx.step("call", call, n, limit=crm), name="one")
+    other = app.task(
+        lambda ctx, n: ctx.transaction("call", lambda _: call(n), limit=crm), name="other"
+    )
+    start_worker(concurrency=2)
+    handles = [app.invoke(one, 0)]
+    gate.await_arrival()
+    for n in range(1, 6):
+        handles.append(app.invoke([one, other][n % 2], n, priority=n))
+        eventually(lambda: app.get_execution(handles[-1]).status == "waiting")
+    assert app.explain(handles[3]) == (
+        '"other" is waiting at step "call" for limit "crm", which is at its concurrency of 1, '
+        "with 2 steps ahead of it."
+    )
+    stats = app.queue_stats()["default"]
+    assert (stats.limited, stats.startable) == (5, 0)
+    app.cancel(handles.pop(1))
+    gate.open()
+    for handle in handles:
+        handle.result("30s")
+    assert order == [0, 2, 3, 4, 5]
+    with engine.connect() as conn:
+        assert [conn.scalars(sa.select(it.id)).all() for it in (Permit, LimitRecord)] == [[], []]
+
+
+def test_a_rate_counts_every_try_of_each_key_and_outlives_its_executions(app, clock):
+    api, starts = app.limit("api", rate=(2, "1h")), {"a": [], 7: []}
+
+    @app.task(retry=Retry(delay=0), remove_on_complete=0)
+    def job(ctx, tenant):
+        def call():
+            starts[tenant].append(clock.now())
+            if ctx.attempt == 1:
+                raise ConnectionError
+
+        ctx.step("call", call, limit=api.per(tenant))
+
+    *_, last = app.invoke_many(job, [7, "a", "a", "a"])
+    skip(app, concurrency=1)
+    assert [len(each) for each in starts.values()] == [2, 2]
+    assert 'limit "api" of "a", which is at its rate of 2 starts in 1h until' in app.explain(last)
+    skip(app, skip_ahead=True)
+    assert app.list_executions() == []
+    gaps = [later - earlier for earlier, later in zip(starts["a"], starts["a"][2:], strict=False)]
+    assert len(gaps) == 4
+    assert all(timedelta(minutes=59) < gap < timedelta(minutes=61) for gap in gaps)
+
+
+def test_branches_and_workers_share_a_limit(app, start_worker):
+    crm, running, peaks, lock = app.limit("crm", concurrency=3), [], [], threading.Lock()
+
+    def call(n):
+        with lock:
+            running.append(n)
+            peaks.append(len(running))
+        threading.Event().wait(0.003)
+        running.remove(n)
+        return n
+
+    job = app.task(
+        lambda ctx: ctx.parallel("p", [Call(call, n, limit=crm) for n in range(5)]), name="job"
+    )
+    handles = app.invoke_many(job, [None] * 8)
+    start_worker(), start_worker()
+    assert [handle.result("30s") for handle in handles] == [list(range(5))] * 8
+    assert (len(peaks), max(peaks) <= 3) == (40, True)
+
+
+def test_a_lost_workers_permit_comes_back(app):
+    crm, held = app.limit("crm", concurrency=1), []
+
+    @app.task
+    def job(ctx, is_holder):
+        def call():
+            if is_holder and not held:
+                held.append(app.invoke(job, False))
+                worker.run(held[0].id)
+                assert app.get_execution(held[0]).status == "waiting"
+                worker.lose(ctx)
+
+        ctx.step("call", call, limit=crm)
+
+    with closing(worker := HandWorker(app)):
+        worker._writer.give_back_permit = lambda ask: None  # as a dead process would not
+        worker.run((holder := app.invoke(job, True)).id)
+    skip(app, skip_ahead=True)
+    assert [app.get_execution(each).status for each in (holder, *held)] == ["completed"] * 2
+
+
+def test_a_paused_queue_keeps_nobody_from_a_limit(app, clock, drain):
+    api = app.limit("api", rate=(1, "1h"))
+    job = app.task(lambda ctx: ctx.step("call", str, limit=api), name="job")
+    handles = []
+    for queue in ("default", "paused", "default"):
+        handles.append(app.invoke(job, queue=queue))
+        drain(queues=["default", "paused"])
+    app.pause_queue("paused")
+    clock.advance("1h")
+    skip(app)
+    assert [app.get_execution(each).status for each in handles] == [
+        "completed",
+        "pending",
+        "completed",
+    ]
+
+
+def test_stats_tell_what_more_workers_could_start(app, drain):
+    capped = app.task(lambda ctx: None, name="capped", concurrency=3)
+    grouped = app.task(lambda ctx: None, name="grouped", group_concurrency=1)
+    free = app.task(lambda ctx: None, name="free")
+    drain()
+    for task, group in ((capped, None), (grouped, "a"), (grouped, "b"), (free, None)):
+        app.invoke_many(task, [None] * 5, group=group)
+    stats = app.queue_stats()["default"]
+    assert (stats.ready, stats.startable, stats.limited) == (20, 10, 10)
+    app.pause_queue("default")
+    assert app.queue_stats()["default"].startable == 0
+
+
+def test_a_limit_must_limit_something_and_mean_one_thing(app):
+    assert app.limit("crm", concurrency=1) == app.limit("crm", concurrency=1)
+    for options, fix in [
+        ({}, "limits nothing"),
+        ({"concurrency": 2}, "already another"),
+        ({"rate": 4}, "a count and a period"),
+    ]:
+        with pytest.raises(ConfigurationError, match=fix):
+            app.limit("crm", **options)
