@@ -55,8 +55,12 @@ nav:
       - transactions.md
       - children.md
       - events.md
+      - parallel.md
+      - entities.md
+      - streams.md
       - cancellation.md
       - flow-control.md
+      - limits.md
       - leases.md
       - testing.md
   - Add it to your app:
