@@ -163,6 +163,14 @@ class QueueNotFound(DurableError, LookupError):
     """An operator named a queue that nothing is known of."""
 
 
+class EntityNotFound(DurableError, LookupError):
+    """An operator named an entity that has no state and no stored call."""
+
+
+class ScheduleNotFound(DurableError, LookupError):
+    """No schedule has this name."""
+
+
 class QueueNotEmpty(DurableError):
     """`drop_queue` found open executions and was not given `force=True`."""
 
