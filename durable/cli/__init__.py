@@ -12,6 +12,7 @@ from durable.cli.commands.check import check
 from durable.cli.commands.dashboard import dashboard
 from durable.cli.commands.dev import dev
 from durable.cli.commands.emit import emit
+from durable.cli.commands.entity import entity
 from durable.cli.commands.explain import explain
 from durable.cli.commands.invoke import invoke
 from durable.cli.commands.list import list_
@@ -33,7 +34,7 @@ __all__ = ["Host", "main"]
     cls=Group,
     commands=[
         *(worker, check, migrate, prune),
-        *(list_, show, explain),
+        *(list_, show, explain, entity),
         *(invoke, emit, cancel, retry),
         *(queues, workers, schedules),
         *(dashboard, dev, demo.demo),

@@ -31,6 +31,7 @@ _EXITS = {
     errors.ConfigurationError: Exit.BAD_INPUT,
     errors.InvalidValue: Exit.BAD_INPUT,
     errors.ExecutionNotFound: Exit.NOT_FOUND,
+    errors.EntityNotFound: Exit.NOT_FOUND,
     errors.DatabaseUnavailable: Exit.NO_DATABASE,
     errors.SchemaError: Exit.NO_DATABASE,
     errors.WaitTimeout: Exit.TIMED_OUT,

@@ -25,6 +25,8 @@ _OPTIONS = (
     click.option("--dedupe-key", metavar="KEY"),
     meta_option(help="Repeat it to require several."),
     click.option("--parent", metavar="ID"),
+    click.option("--entity", type=str.strip, metavar="NAME", help="Calls to this kind of entity."),
+    click.option("--entity-id", type=str.strip, metavar="ID"),
     _time_option("--since", help="Created at or after: an age like 2h, or a time in UTC."),
     _time_option("--until", help="Created before."),
 )

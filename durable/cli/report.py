@@ -12,13 +12,26 @@ from rich.tree import Tree as Drawing
 from durable import services
 from durable.cli import terminal
 from durable.cli.terminal import state, text
-from durable.models import Status, Step, StepKind, StepStatus
+from durable.models import Status
 from durable.services import clock
+from durable.services.queries import excerpts
 from durable.services.queries.overview import Tree
+from durable.services.queries.timeline import Entry, timeline
 from durable.values.display import as_plain_json, clipped, inert_lines, relative, roughly, stamp
+from durable.values.encoding import tagged
 
 _DETAILS = ("payload", "result", "error_type", "traceback", "runs", "worker_id")
-_STEP = ("key", "kind", "status", "result", "compensate", "started_at", "ended_at", "deadline")
+_STEP = (
+    "key",
+    "kind",
+    "status",
+    "result",
+    "compensate",
+    "started_at",
+    "ended_at",
+    "deadline",
+    "detail",
+)
 
 
 class Report:
@@ -26,25 +39,35 @@ class Report:
         self._execution = services.get_execution(conn, execution_id)
         self._explanation = services.explain(conn, execution_id)
         self._tree = services.execution_tree(conn, execution_id, min(limit, 2**30) + 1, brief=True)
-        self._now, self._limit = clock.now(conn), limit
+        self._timeline = timeline(conn, excerpts.execution_excerpt(conn, execution_id), None, limit)
+        self._items = excerpts.last_items(conn, execution_id, min(limit, excerpts.LAST_ITEMS))
+        self._now = clock.now(conn)
 
     def print_json(self) -> None:
         execution = self._execution
         steps = [terminal.fields_of(step, _STEP) for step in execution.steps]
+        stream = [
+            {"cursor": str(item.number), "step": item.step_key, "value": _loaded(item.value)}
+            for item in self._items
+        ]
         terminal.print_json(
             _as_data(self._tree)
             | terminal.summary(execution)
             | terminal.fields_of(execution, _DETAILS)
-            | {"explanation": self._explanation, "steps": steps}
+            | {"explanation": self._explanation, "steps": steps, "stream": stream}
         )
 
     def draw(self) -> None:
         execution = self._execution
         click.echo(f"{self._explanation}\n")
         terminal.draw(self._facts())
-        if execution.steps:
+        if entries := [each for each in self._timeline.entries if each.state != "queued"]:
             click.echo()
-            terminal.draw(self._steps())
+            terminal.draw(self._steps(entries))
+        if self._items:
+            rows = [(it.number, it.step_key, _value(_loaded(it.value), 200)) for it in self._items]
+            click.echo()
+            terminal.draw(terminal.table(("item", "step", "published"), rows))
         if self._tree.children:
             click.echo()
             terminal.draw(_drawing(self._tree))
@@ -58,6 +81,8 @@ class Report:
             "task": execution.task,
             "status": state(execution.status),
             "queue": execution.queue,
+            "entity": execution.entity and f"{execution.entity} {execution.entity_id}",
+            "generation": execution.generation > 1 and execution.generation,
             "priority": execution.priority,
             "group": execution.group,
             "dedupe key": execution.dedupe_key,
@@ -66,34 +91,44 @@ class Report:
             "created": stamp(execution.created_at, self._now),
             "started": execution.started_at and stamp(execution.started_at, self._now),
             "ended": execution.ended_at and stamp(execution.ended_at, self._now),
+            "deadline": execution.deadline and stamp(execution.deadline, self._now),
+            "progress": execution.progress is not None and _value(execution.progress, 1000),
             "attempts": execution.attempts,
             "payload": _value(execution.payload, 1000),
             "result": execution.status == Status.COMPLETED and _value(execution.result, 1000),
             "error": execution.error and clipped(execution.error, 1000),
         }
-        rows = [(text(name, "bold"), value) for name, value in facts.items() if value]
-        return terminal.table(("", ""), rows)
+        return terminal.facts(facts)
 
-    def _steps(self) -> Table:
-        steps = self._execution.steps
+    def _steps(self, entries: list[Entry]) -> Table:
         rows: list[tuple[object, ...]] = [
             (
-                *(step.key, step.kind, state(step.status), relative(step.started_at, self._now)),
-                step.ended_at and roughly(step.ended_at - step.started_at),
-                self._outcome(step),
+                "  " * entry.is_nested + entry.label,
+                entry.step.kind if entry.step else "step",
+                state(entry.state),
+                relative(entry.start, self._now),
+                roughly(entry.length),
+                self._outcome(entry),
             )
-            for step in steps[-self._limit :]
+            for entry in entries
         ]
-        if earlier := len(steps) - len(rows):
+        if earlier := self._timeline.earlier:
             rows.insert(0, (text(f"{earlier:,} earlier", "dim"),))
         return terminal.table(("step", "kind", "status", "started", "took", "outcome"), rows)
 
-    def _outcome(self, step: Step) -> str | None:
-        if step.status == StepStatus.WAITING:
-            return f"until {stamp(step.deadline, self._now)}" if step.deadline else None
-        if step.status == StepStatus.FAILED and step.kind == StepKind.STEP:
-            return clipped(step.result["error"], 60)
-        return None if step.result is None else _value(step.result, 60)
+    def _outcome(self, entry: Entry) -> str:
+        is_start = entry.others and not (entry.summary or entry.value or entry.error)
+        parts = (
+            f'"{entry.others[0].task}" {entry.others[0].id}' if is_start else entry.summary,
+            entry.until and f"until {stamp(entry.until, self._now)}",
+            entry.error and clipped(entry.error, 60),
+            entry.value and _value(_loaded(entry.value), 60),
+        )
+        return ", ".join(filter(None, parts))
+
+
+def _loaded(stored: str) -> Any:
+    return stored if len(stored) > excerpts.LONGEST_VALUE else tagged.loads(stored)
 
 
 def _value(value: Any, most: int) -> str:

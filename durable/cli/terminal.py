@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 _STYLES = {
     "running": "blue",
-    "started": "yellow",
+    "in doubt": "yellow",
+    "retrying": "yellow",
     "waiting": "yellow",
     "completed": "green",
     "failed": "red",
@@ -37,6 +38,7 @@ _UNWRAPPED = 10_000  # the width of a pipe, where a wrapped row would defeat gre
 _SUMMARY = (
     *("id", "task", "queue", "status", "priority", "group", "dedupe_key", "meta"),
     *("parent_id", "role", "attempts", "step_key", "error", "blocked_reason"),
+    *("entity", "entity_id", "generation", "progress", "deadline"),
     *("created_at", "run_at", "started_at", "ended_at"),
 )
 
@@ -82,6 +84,11 @@ def table(headers: Sequence[str], rows: Iterable[Iterable[object]]) -> Table:
     return made
 
 
+def facts(named: dict[str, Any]) -> Table:
+    """A line for each that has a value."""
+    return table(("", ""), [(text(name, "bold"), value) for name, value in named.items() if value])
+
+
 def report(
     as_json: bool,
     data: Iterable[object],
@@ -124,7 +131,9 @@ def _about(execution: Execution) -> str:
         f"{key}={value if isinstance(value, str) else as_plain_json(value)}"
         for key, value in (execution.meta or {}).items()
     ]
-    return clipped(" ".join(filter(None, [execution.dedupe_key, *known_by])), 60)
+    return clipped(
+        " ".join(filter(None, [execution.entity_id, execution.dedupe_key, *known_by])), 60
+    )
 
 
 def confirm(question: str) -> None:

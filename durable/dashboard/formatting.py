@@ -50,19 +50,11 @@ def _spaced(text: str) -> str:
     return re.sub(r"(?<=[a-z])(?=\d)", " ", text)
 
 
-def stored_value(text: str) -> str:
+def stored_value(text: str, width: int = 44) -> str:
     """A payload or a result, from the text that `excerpting` gives."""
     if len(text) > LONGEST_VALUE:
-        return f"{text[:LONGEST_VALUE]}\n[cut short: `durable show --json` prints all of it]"
-    return pretty_repr(tagged.loads(text), max_width=44, indent_size=2)
-
-
-def stored_error(text: str) -> str:
-    """The result of a step that did not succeed: its own failure, or the one that it awaited."""
-    if len(text) > LONGEST_VALUE:
-        return stored_value(text)
-    failure = json.loads(text)
-    return str(failure["traceback"] or failure["error"] if isinstance(failure, dict) else failure)
+        return f"{text[:LONGEST_VALUE]}\n[cut short: the command line's --json prints all of it]"
+    return pretty_repr(tagged.loads(text), max_width=width, indent_size=2)
 
 
 def meta_value(value: Any) -> str:
@@ -98,7 +90,6 @@ FILTERS = {
     "number": "{:,}".format,
     "role": role,
     "span": span,
-    "stored_error": stored_error,
     "stored_value": stored_value,
     "trace_id": trace_id,
     "when": when,

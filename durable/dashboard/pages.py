@@ -14,14 +14,16 @@ from werkzeug.exceptions import BadRequest, Conflict, NotFound
 
 from durable import services
 from durable.dashboard import charts
-from durable.dashboard.timeline import timeline
+from durable.dashboard.timeline import laid_out
 from durable.db.database import Database
 from durable.db.pool import Timeouts
 from durable.errors import InvalidValue, QueueNotFound
 from durable.models import Status
 from durable.services import actions, clock
+from durable.services.entities.lines import MOST_COUNTED
 from durable.services.queries import excerpts
 from durable.services.queries.charts import throughput
+from durable.services.queries.entities import entity_info
 from durable.services.queries.executions import Filters, parse_status
 from durable.services.queries.overview import (
     execution_tree,
@@ -29,6 +31,7 @@ from durable.services.queries.overview import (
     list_schedules,
     list_workers,
 )
+from durable.services.queries.timeline import timeline
 from durable.sql.contention import apply_settings
 from durable.values import names
 
@@ -52,6 +55,7 @@ class Pages:
         site.get("/executions/<ref>")(self.execution)
         site.post("/executions/<ref>/cancel")(self.cancel)
         site.post("/executions/<ref>/retry")(self.retry)
+        site.get("/entity")(self.entity)
         site.get("/workers")(self.workers)
         site.get("/schedules")(self.schedules)
 
@@ -76,7 +80,7 @@ class Pages:
     def executions(self) -> str:
         asked = {
             name: text
-            for name in ("q", "status", "task", "queue", "parent")
+            for name in ("q", "status", "task", "queue", "parent", "entity", "entity_id")
             if (text := request.args.get(name, "").strip())
         }
         if is_blocked := asked.get("status", "").lower() == "blocked":
@@ -104,7 +108,8 @@ class Pages:
         before = request.args.get("before", type=int)
         with self._reading() as conn:
             execution = excerpts.execution_excerpt(conn, _execution_id(ref))
-            steps = excerpts.step_page(conn, execution.id, before)
+            steps = timeline(conn, execution, before)
+            items = excerpts.last_items(conn, execution.id)
             explanation = services.explain(conn, execution.id)
             tree = execution_tree(conn, execution.id, _TREE_SIZE, brief=True)
         return render_template(
@@ -112,11 +117,18 @@ class Pages:
             execution=execution,
             explanation=explanation,
             steps=steps,
-            timeline=timeline(execution, steps, g.now, is_latest=before is None),
+            timeline=laid_out(steps.entries),
+            items=items,
             tree=tree,
             can_cancel=actions.CANCEL.is_offered(execution),
             can_retry=actions.RETRY.is_offered(execution),
         )
+
+    def entity(self) -> str:
+        asked = request.args
+        with self._reading() as conn:
+            entity = entity_info(conn, asked["name"], asked["id"], PAGE_SIZE, asked.get("after"))
+        return render_template("entity.html", entity=entity, most_counted=MOST_COUNTED)
 
     def workers(self) -> str:
         with self._reading() as conn:

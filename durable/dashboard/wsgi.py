@@ -27,6 +27,7 @@ _LARGEST_FORM = 64 * 1024
 _ANSWERS: dict[type[errors.DurableError], type[HTTPException]] = {
     errors.InvalidValue: BadRequest,
     errors.ExecutionNotFound: NotFound,
+    errors.EntityNotFound: NotFound,
     errors.ExecutionBusy: Conflict,
     errors.NotRetryable: Conflict,
     errors.DatabaseUnavailable: ServiceUnavailable,

@@ -37,8 +37,9 @@ from durable.services.workers.rescue import worker_lease
 from durable.sql.tables import events
 from durable.sql.transaction import joined
 from durable.tasks import DEFAULT_QUEUE
-from durable.values import matching
+from durable.values import matching, names
 from durable.values.calendar import Cron
+from durable.values.codec import MESSAGE
 from durable.values.encoding import tagged
 
 AnySession = Session | scoped_session[Any]
@@ -199,6 +200,30 @@ class EventFactory(_Factory):
         with joined(_current_session()) as conn:
             conn.execute(terms.listing(sa.select(events).filter_by(id=event.id).subquery()))
         return event
+
+
+class EntityFactory(_Factory):
+    """An entity's state, as if a call had left it. Give `name`, `id` and `state`.
+
+    The state may be an instance of the entity's class, or a dict of its fields.
+    """
+
+    class Meta:
+        model = models.Entity
+
+    name = "entity"
+    id = Sequence(lambda n: f"entity-{n}")
+    state = LazyFunction(dict)
+    version = LazyFunction(new_id)
+    updated_at = LazyFunction(_now)
+
+    @classmethod
+    def _adjust_kwargs(cls, **given: Any) -> dict[str, Any]:
+        return given | {
+            "name": getattr(given["name"], "name", given["name"]),
+            "id": names.entity_id(given["id"]),
+            "state": MESSAGE.store(given["state"], "the state").value,
+        }
 
 
 class WorkerFactory(_Factory):

@@ -111,7 +111,7 @@ def test_queues_workers_and_schedules_are_listed(cli, app, start_worker, gate):
     assert "paused" in cli("queues", "pause", "mail").stdout
     app.invoke(hold)
 
-    assert re.search(r"mail +paused +1 +0 +0 +1 +0", cli("queues").stdout)
+    assert re.search(r"mail +paused +1 +0 +0 +0 +0 +1 +0", cli("queues").stdout)
     [queue] = cli.json("queues")
     assert (queue["name"], queue["paused"], queue["oldest_wait"] > 0) == ("mail", True, True)
     assert re.search(r"alive +1/2 +mail", cli("workers").stdout)

@@ -1,5 +1,6 @@
 """What each page shows, and what its buttons do."""
 
+import re
 import uuid
 from contextlib import closing
 from datetime import timedelta
@@ -206,7 +207,7 @@ def test_a_step_that_is_backing_off_is_on_the_timeline_with_its_error(app, opera
     drain()
 
     page = operator.open(handle)
-    assert page.texts(TIMELINE)[-1].startswith("charge retrying")
+    assert page.texts(TIMELINE)[-1].startswith("charge 1 failed attempt retrying")
     assert page.texts("details//pre") == ["ZeroDivisionError: division by zero"]
 
 
@@ -225,7 +226,7 @@ def test_every_way_that_a_wait_can_end_badly_is_shown(app, operator, divide, dra
 
     page = operator.open(handle)
     assert app.get_execution(handle).status == "completed"
-    assert "race wait_for_any timed out" in page.text
+    assert re.search("race wait_for_any (for event .paid. )?timed out", page.text)
     assert "gone wait_for_result failed" in page.text
     assert "not needed" in page.texts("pre")
     assert any("division by zero" in text for text in page.texts("pre"))

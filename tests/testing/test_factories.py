@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
@@ -93,3 +94,24 @@ def test_building_needs_no_session_and_creating_says_that_it_does():
     assert StepFactory.build().execution.task == "task"
     with pytest.raises(UsageError, match="saving_to"):
         ExecutionFactory()
+
+
+@dataclass
+class Counter:
+    count: int = 0
+
+
+def test_a_call_finds_a_made_entity(app, session, drain):
+    counters = app.entity("counter", Counter)
+
+    @counters.task
+    def add(ctx):
+        ctx.state.count += 1
+
+    factories.EntityFactory(name=counters, id=7, state=Counter(41))
+    factories.EntityFactory(name="counter", id="other", state={"count": 5})
+    session.commit()
+    app.invoke(add, entity_id=7)
+    drain()
+
+    assert [app.get_state(counters, each) for each in (7, "other")] == [Counter(42), Counter(5)]

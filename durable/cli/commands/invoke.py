@@ -29,8 +29,12 @@ _length_option = partial(click.option, type=length, metavar="DURATION")
 @click.option("--dedupe-key", metavar="KEY")
 @click.option("--supersede", is_flag=True, help="Replace the holder of the key.")
 @click.option("--group", metavar="NAME")
+@click.option(
+    "--entity-id", type=str.strip, metavar="ID", help="The entity that this is a call to."
+)
+@_length_option("--deadline", help="Fail it if it has not ended this long from now.")
 @meta_option(help="To find it by later. Repeat it for several.")
-@click.option("-w", "--wait", is_flag=True, help="Wait for the result, and print that.")
+@click.option("-w", "--wait", is_flag=True, help="Show its progress, then print its result.")
 @_length_option("--timeout", help="Wait, but only this long.")
 @json_option
 @apps.database_options
@@ -48,6 +52,7 @@ def invoke(
     PAYLOAD is JSON, or - to read JSON from standard input.
     """
     from durable.cli import terminal
+    from durable.cli.following import as_data, follow
     from durable.tasks import OMITTED
 
     app, task = apps.current_app(), task.strip()
@@ -61,7 +66,8 @@ def invoke(
     invoked = {"id": handle.id, "created": handle.created}
     if wait or timeout is not None:
         terminal.note(f"Waiting for execution {handle.id}")
-        result = _as_data(handle.result(timeout))
+        follow(app, handle.id, timeout)
+        result = as_data(handle.result())
         terminal.print_json(invoked | {"result": result} if as_json else result)
     elif as_json:
         terminal.print_json(invoked)
@@ -75,13 +81,6 @@ def _typed(value: str) -> Any:
         if str(number := int(value)) == value:
             return number
     return value
-
-
-def _as_data(result: Any) -> Any:
-    """With --app, a result may be a model."""
-    from durable.values.codec import MESSAGE
-
-    return MESSAGE.store(result, "the result").value
 
 
 def _warn_if_unknown(app: "Durable", task: str) -> None:

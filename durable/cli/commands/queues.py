@@ -10,6 +10,8 @@ from durable.cli.parameters import json_option
 from durable.errors import QueueNotFound
 from durable.values.display import inert, roughly
 
+_COUNTS = ("ready", "startable", "limited", "delayed", "blocked", "running", "waiting")
+
 
 @click.group(cls=Group, invoke_without_command=True, subcommand_metavar="[pause|resume NAME]")
 @json_option
@@ -25,24 +27,12 @@ def queues(as_json: bool) -> None:
         (
             terminal.text("(unknown task)", "dim") if queue.name is None else queue.name,
             terminal.state("paused" if queue.paused else "open"),
-            *(
-                f"{n:,}"
-                for n in (queue.ready, queue.delayed, queue.blocked, queue.running, queue.waiting)
-            ),
+            *(f"{getattr(queue, name):,}" for name in _COUNTS),
             None if queue.oldest_wait is None else roughly(queue.oldest_wait),
         )
         for queue in stats
     ]
-    headers = (
-        "queue",
-        "status",
-        "ready",
-        "delayed",
-        "blocked",
-        "running",
-        "waiting",
-        "oldest wait",
-    )
+    headers = ("queue", "status", *_COUNTS, "oldest wait")
     terminal.report(as_json, map(asdict, stats), headers, rows, "There are no queues yet.")
 
 

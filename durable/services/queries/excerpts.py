@@ -1,19 +1,23 @@
 """As much of an execution as fits on a page: it may hold 100,000 steps, of 16 MiB each."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from uuid import UUID
 
 import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound
+from durable.models import NOTES, StepKind
 from durable.sql.expressions import Column, Row, as_text
-from durable.sql.tables import executions, queues, steps, tasks
+from durable.sql.tables import executions, queues, steps, stream_items, tasks
 from durable.sql.transaction import SessionLike, joined
 from durable.values import names
 from durable.values.names import ExecutionRef
 
 LONGEST_VALUE = 30_000
 STEPS_A_PAGE = 100
-_VALUES = ("payload", "result")
+LAST_ITEMS = 20
+STARTS_CHILDREN = (StepKind.INVOKE, StepKind.INVOKE_MANY, StepKind.MAP)
+_VALUES = ("payload", "result", "progress", "value")
 _e, _s = executions.c, steps.c
 
 
@@ -41,17 +45,37 @@ def execution_excerpt(session: SessionLike, execution: ExecutionRef) -> Row:
     return row
 
 
-def step_page(session: SessionLike, execution: ExecutionRef, before: int | None = None) -> StepPage:
+def step_page(
+    conn: sa.Connection, execution_id: UUID, before: int | None, limit: int = STEPS_A_PAGE
+) -> StepPage:
     """Its last steps in order, or the last of those before a position."""
-    wanted = [_s.execution_id == names.execution_id(execution)]
+    wanted = [_s.execution_id == execution_id]
     if before is not None:
         wanted.append(_s.position < names.whole_number(before, "before", least=0))
-    last = sa.select(steps).where(*wanted).order_by(_s.position.desc()).limit(STEPS_A_PAGE)
-    page = last.subquery("page")
-    total = sa.select(sa.func.count()).where(*wanted).scalar_subquery().label("total")
-    with joined(session) as conn:
-        rows = conn.execute(sa.select(*_clipped(page), total).order_by(page.c.position)).all()
+    # By position, so that a note is never parted from the step whose position it shares.
+    last = (
+        sa.select(_s.position).where(*wanted).order_by(_s.position.desc()).limit(limit).subquery()
+    )
+    is_on_page = _s.position >= sa.select(sa.func.min(last.c.position)).scalar_subquery()
+    total = sa.select(sa.func.count()).where(*wanted).correlate(None).scalar_subquery()
+    started = sa.case((_s.kind.in_(STARTS_CHILDREN), sa.func.json_array_length(_s.result)))
+    page = sa.select(*_clipped(steps), total.label("total"), started.label("started"))
+    in_order = (_s.position, _s.kind.in_(NOTES), _s.started_at)
+    rows = conn.execute(page.where(*wanted, is_on_page).order_by(*in_order)).all()
     return StepPage(list(rows), rows[0].total - len(rows) if rows else 0)
+
+
+def last_items(conn: sa.Connection, execution_id: UUID, limit: int = LAST_ITEMS) -> list[Row]:
+    """The end of its stream, in order. Abandoned tries are not in it."""
+    i = stream_items.c
+    its = sa.select(*_clipped(stream_items)).where(
+        i.execution_id == execution_id, i.value.is_not(None)
+    )
+    return list(reversed(conn.execute(its.order_by(i.number.desc()).limit(limit)).all()))
+
+
+def progress_of(conn: sa.Connection, execution_id: UUID) -> Any:
+    return conn.scalar(sa.select(_e.progress).where(_e.id == execution_id))
 
 
 def known_names(session: SessionLike) -> tuple[list[str], list[str]]:

@@ -23,7 +23,7 @@ from durable.values import names
 from durable.values.names import ExecutionRef
 
 _e, _w = executions.c, workers.c
-_BRIEF = tuple(
+BRIEF = tuple(
     defer(column, raiseload=True)
     for column in (Execution.payload, Execution.result, Execution.traceback)
 )
@@ -67,12 +67,12 @@ def find_executions(
     """Newest first, by id, dedupe key, `key=value` in meta, or a value under any meta key."""
     with reading(session) as reader:
         page = newest(reader, filters | {"search": text}, limit, after)
-        return list(reader.scalars(page.options(*_BRIEF if brief else ())))
+        return list(reader.scalars(page.options(*BRIEF if brief else ())))
 
 
 def executions_by_id(session: SessionLike, ids: Iterable[UUID]) -> list[Execution]:
     """Newest first, and brief."""
-    wanted = sa.select(Execution).options(*_BRIEF).where(among(_e.id)).order_by(_e.id.desc())
+    wanted = sa.select(Execution).options(*BRIEF).where(among(_e.id)).order_by(_e.id.desc())
     with reading(session) as reader:
         return list(reader.scalars(wanted, packed_ids(ids)))
 
@@ -82,7 +82,7 @@ def execution_tree(
 ) -> Tree:
     """It and its descendants, nearest first, up to `limit` in all. Raises ExecutionNotFound."""
     root_id, room = names.execution_id(execution), names.whole_number(limit, "limit") - 1
-    is_child, options = among(_e.parent_id), _BRIEF if brief else ()
+    is_child, options = among(_e.parent_id), BRIEF if brief else ()
     count = sa.select(_e.parent_id, sa.func.count()).where(is_child).group_by(_e.parent_id)
     with reading(session) as reader:
         if (found := reader.get(Execution, root_id, options=options)) is None:

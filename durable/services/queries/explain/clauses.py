@@ -12,11 +12,11 @@ from durable.services.entities.lines import MOST_COUNTED, count_ahead
 from durable.services.events import consume
 from durable.services.events.consume import Interest
 from durable.services.queries.explain.holds import why_held, why_limited
-from durable.services.queries.explain.wording import brief, quoted, worker_name
+from durable.services.queries.explain.wording import awaited_event, brief, quoted, worker_name
 from durable.services.queries.overview import WorkerInfo, list_workers
 from durable.sql.expressions import Row, now, parameter
 from durable.sql.tables import executions, map_items, steps, subscriptions
-from durable.values.display import as_plain_json, counted, stamp
+from durable.values.display import counted, stamp
 from durable.values.matching import Pattern
 
 _MOST_BRANCHES = 3  # that are named
@@ -211,6 +211,4 @@ def _in_step(row: Row) -> str:
 def _branch(branch: Row) -> str:
     if branch.event is None:
         return f"{quoted(branch.task)} {branch.source_id}"
-    if branch.match is None:
-        return f"event {quoted(branch.event)}"
-    return f"event {quoted(branch.event)} matching {brief(as_plain_json(branch.match))}"
+    return awaited_event(branch.event, branch.match)

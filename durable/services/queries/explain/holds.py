@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from durable.services.permits.grant import as_limit
 from durable.services.permits.room import read_rooms
-from durable.services.queries.explain.wording import nearest, quoted
+from durable.services.queries.explain.wording import limit_name, nearest, quoted
 from durable.services.queries.overview import WorkerInfo, task_names
 from durable.services.runs.allowance import Full, gathers_until, read_allowances, registered_limits
 from durable.sql.expressions import Row
@@ -124,8 +124,7 @@ def why_limited(conn: sa.Connection, row: Row, now: datetime) -> str | None:
     if (first := conn.execute(its.order_by(p.id).limit(1)).first()) is None:
         return None
     room = read_rooms(conn, [limit := as_limit(first)])[limit.id]
-    text = f"at step {quoted(first.step_key)} for limit {quoted(limit.name)}"
-    text += f" of {quoted(limit.key)}" if limit.key else ""
+    text = f"at step {quoted(first.step_key)} for {limit_name(limit.name, limit.key)}"
     if room.slots <= 0:
         text += f", which is at its concurrency of {limit.concurrency}"
     elif limit.rate and room.starts <= 0 and room.next_start_at:

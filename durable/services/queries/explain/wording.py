@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 from durable.services.queries.overview import WorkerInfo
-from durable.values.display import clipped
+from durable.values.display import as_plain_json, clipped
 
 
 def quoted(name: str) -> str:
@@ -14,6 +15,15 @@ def quoted(name: str) -> str:
 def brief(text: str, most: int = 300) -> str:
     """Free text, such as an error's, cut to suit the middle of a sentence."""
     return clipped(" ".join(text.split()).rstrip("."), most)
+
+
+def awaited_event(name: str, match: Any = None) -> str:
+    matching = "" if match is None else f" matching {brief(as_plain_json(match))}"
+    return f"event {quoted(name)}{matching}"
+
+
+def limit_name(name: str, key: str | None) -> str:
+    return f"limit {quoted(name)}" + (f" of {quoted(key)}" if key else "")
 
 
 def worker_name(worker: WorkerInfo) -> str:

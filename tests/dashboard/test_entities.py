@@ -1,0 +1,35 @@
+"""An entity's page, and what its calls show."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Chat:
+    turns: int = 0
+
+
+def test_a_call_shows_its_output_and_leads_to_its_entity(app, operator, drain):
+    chats = app.entity("chat", Chat)
+
+    @chats.task
+    def say(ctx, text):
+        ctx.publish(f"<b>{text}")
+        ctx.set_progress({"words": 1})
+        if text == "wait":
+            ctx.wait_for_event("approval", "approved")
+        ctx.state.turns += 1
+
+    _, waiting, _ = app.invoke_many(say, ["hi", "wait", "bye"], entity_id="a/b?c", deadline="1d")
+    drain()
+
+    call = operator.open(waiting)
+    entity = operator.get(call.link("chat a/b?c"))
+
+    for shown in ("Progress {'words': 1}", "handler '<b>wait'", "Deadline 20"):
+        assert shown in call.text
+    assert "'turns': 1" in entity.texts("pre")[0]
+    assert entity.texts("td/span[@class='badge waiting']") == ["waiting"]
+    assert "Line 2 open calls" in entity.text
+    assert entity.text.partition("History")[2].count("chat.say") == 1
+    assert len(operator.get("/executions", entity="chat", entity_id="a/b?c").rows) == 3
+    assert operator.get("/entity", name="chat", id="nobody").status == 404
