@@ -10,6 +10,7 @@ from durable.db.pool import Pool, Timeouts, is_transient
 from durable.services.queries.streams import Page, Place, read_news
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.015, 0.1
+_LONGEST_REST = 1.0  # a round that took longer was waiting for the server
 _AT_ONCE = 250  # readers in one statement, which bounds its reply
 _TIMEOUTS = Timeouts(statement=10, connect=10)
 
@@ -38,7 +39,8 @@ class Watcher:
             began, had_news = time.monotonic(), False
             for start in range(0, len(waiting), _AT_ONCE):
                 had_news |= self._ask(waiting[start : start + _AT_ONCE])
-            time.sleep(time.monotonic() - began)  # or busy readers would keep a core to themselves
+            # Or busy readers would keep a core to themselves.
+            time.sleep(min(time.monotonic() - began, _LONGEST_REST))
             pause = _SHORTEST_PAUSE if had_news else min(pause * 1.2 + 0.002, _LONGEST_PAUSE)
 
     def _still_waiting(self, pause: float) -> list[tuple[Future[Page], Place]]:

@@ -203,3 +203,21 @@ def test_the_members_of_a_batch_have_streams_of_their_own(app, drain):
     handles = app.invoke_many(mail, [1, 2])
     drain()
     assert [values(app, each) for each in handles] == [[1], [2]]
+
+
+def test_a_retry_loses_nothing_that_follows_a_step_which_it_kept(app, drain):
+    @app.task
+    def job(ctx):
+        try:
+            ctx.step("work", lambda: 1 / (ctx.run_number - 1), retry=Retry(attempts=1))
+            ctx.publish("worked")
+        finally:
+            ctx.step("tidy", str)
+        ctx.publish("tidied")
+        ctx.sleep("a replay follows", "1h")
+
+    handle = app.invoke(job)
+    drain()
+    app.retry(handle)
+    skip(app, skip_ahead=True)
+    assert [item.value for item in app.stream(handle)] == ["worked", "tidied"]

@@ -11,6 +11,10 @@ from durable.runtime.replay.run import Run
 from durable.runtime.worker.background import BackgroundThreads
 from durable.runtime.worker.lifecycle import worker_pool
 from durable.runtime.worker.writer import Writer
+from durable.services.entities.lines import advance, lines_to_advance
+from durable.services.executions.deadlines import fail_overdue, overdue
+from durable.services.executions.wake import TIMERS
+from durable.services.permits.grant import check_due
 from durable.services.runs.claim import Claimant, claim
 from durable.services.runs.load import load_claims
 from durable.services.runs.outcomes import (
@@ -39,9 +43,19 @@ class HandWorker:
         """Claim one that is ready, call its handler, and settle."""
         with self.pool.statement() as conn:
             [claimed] = claim(conn, self._claimant, next(self._tokens), [], 1, [execution_id])
-            steps = load_claims(conn, [claimed])[0].steps if claimed.runs > 1 else {}
+            claimed, steps, _ = load_claims(conn, [claimed])[0]
         run = Run(self._writer, self._app.tasks[claimed.task], claimed, steps)
         self._settle(contextvars.Context().run(execute, run))
+
+    def do_chores(self):
+        """Deadlines, timers, limits and entities' lines, until none of them gets further."""
+        while True:
+            with self.pool.transaction() as conn:
+                done = fail_overdue(conn, overdue(conn, ())) + TIMERS.run(conn) + check_due(conn)
+                if lines := lines_to_advance(conn):
+                    done += advance(conn, lines).progress
+            if not done:
+                return
 
     def lose(self, ctx):
         """From inside a run: another worker takes over, and this one goes on unaware."""

@@ -5,7 +5,7 @@ import inspect
 import json
 import time
 from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import CoroutineType
 from typing import Any, NoReturn, Unpack
 
@@ -30,8 +30,6 @@ from durable.values import names
 from durable.values.codec import Codec
 from durable.values.durations import positive_duration, spell
 from durable.values.failures import Failure, describe, dump_failure, is_permanent, load_failure
-
-_LAST_TRY_PATIENCE = 60.0  # seconds for which a last try, which cannot suspend, awaits its permit
 
 
 class Later(Interrupt):
@@ -103,12 +101,8 @@ class Attempt:
             return
         run, wait_key = self.run, self._branch_of or self.key
         ask = Ask(run.fence, self._limit, self.key, wait_key, new_id())
-        give_up = time.monotonic() + _LAST_TRY_PATIENCE * run.claim.last_try
-        while (answer := run.writer.ask_permit(ask)) is Decision.WAIT:
-            if time.monotonic() >= give_up:
-                raise Later(Suspend(wait_key))
-            run.writer.stopping.wait(0.05)
-            run.yield_to_shutdown()
+        if (answer := run.writer.ask_permit(ask)) is Decision.WAIT:
+            raise Later(Suspend(wait_key))
         if isinstance(answer, Verdict):
             run.stop(gone=answer == Verdict.GONE)
             run.check()
@@ -128,9 +122,17 @@ class Attempt:
             run.save(self._write(status=StepStatus.STARTED, compensate=self._compensate))
 
     def unmark(self) -> None:
-        if self._has_marked:
-            self.run.amend(lambda conn, fence: remove_start_mark(conn, fence, self.key))
-            self.run.steps.pop(self.key, None)
+        if not self._has_marked:
+            return
+        run = self.run
+        # Even as the run unwinds: a mark that stayed would have a last try start the step.
+        verdict = run.writer.alone(
+            run, lambda conn: remove_start_mark(conn, run.fence, self.key), insists=True
+        )
+        if verdict == Verdict.GONE:
+            run.stop(gone=True)
+            run.check()
+        run.steps.pop(self.key, None)
 
     def begin_output(self) -> None:
         if self.run.outbox or self.run.claim.shown.stream_length:
@@ -141,13 +143,11 @@ class Attempt:
             self.run.outbox.end_try(self.key)
             self.run.flush_output()
 
-    def call(self, *first: Any) -> Any:
-        if self.run.state is None:
-            return self._call_function(first)
-        with self.run.state.kept_unchanged(self.key):
-            return self._call_function(first)
+    def guarding_state(self) -> AbstractContextManager[None]:
+        """Around the wait for the function, as the handler may change it once that is over."""
+        return self.run.state.kept_unchanged(self.key) if self.run.state else nullcontext()
 
-    def _call_function(self, first: tuple[Any, ...]) -> Any:
+    def call(self, *first: Any) -> Any:
         result = call_unforked(self._call.fn, *first, *self._call.args)
         if type(result) is CoroutineType:
             return call_unforked(self.run.app.hooks.run_async, self._await(result))

@@ -42,7 +42,9 @@ class Completions:
         for execution in executions:
             self.remaining[target_of(run, execution)].append(execution)
         if stored is None:
-            run.save(run.new_step(key, StepKind.AS_COMPLETED, timeout=seconds(self._limit)))
+            limit = seconds(self._limit)
+            detail = None if limit is None else {"timeout": limit}  # for a retry to renew
+            run.save(run.new_step(key, StepKind.AS_COMPLETED, timeout=limit, detail=detail))
 
     def next_page(self) -> list[tuple[Any, Any]]:
         run, self._pages = self._run, self._pages + 1

@@ -19,6 +19,7 @@ class Outbox:
         self._length = claim.shown.stream_length or 0
         self._marks = {"stream": claim.shown.stream_mark, "progress": claim.shown.progress_mark}
         self._calls: Counter[tuple[str, int]] = Counter()
+        self._furthest: dict[str, int] = {}
         self._entries: list[Entry] = []
         self._progress: dict[str | None, Progress] = {}
         self._may_have_published = bool(self._length)  # in an earlier run, under any key
@@ -33,6 +34,8 @@ class Outbox:
 
     def mark(self, kind: str, position: int) -> list[int] | None:
         """Count a call in the handler's body. None if an earlier run has made it."""
+        # A step that was retried has a later position than the steps that were kept after it.
+        position = self._furthest[kind] = max(position, self._furthest.get(kind, position))
         self._calls[kind, position] += 1
         mark, reached = [position, self._calls[kind, position]], self._marks[kind]
         if reached is not None and mark <= reached:

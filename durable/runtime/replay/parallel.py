@@ -151,7 +151,7 @@ class _Scheduler:
         run.check()
         if waiting:
             run.release(Requeue())
-        if has_left_some:
+        if has_left_some and not self._later:
             run.release(Stop())
         self._prove_stored([each.key for each in branches if each not in self._later])
         if self._later:
@@ -219,4 +219,4 @@ class _Scheduler:
             delay = max(first.due_at - time.monotonic(), 0)
             if len(backing_off) == len(self._later) and isinstance(first.later, Backoff):
                 run.interrupt(run.released(replace(first.later, delay=delay)), first.cause)
-        run.suspend(Suspend(self._key, delay=delay))
+        run.await_permit(Suspend(self._key, delay=delay))

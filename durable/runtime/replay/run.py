@@ -61,6 +61,7 @@ UNDECIDED = (StepStatus.STARTED, StepStatus.WAITING)
 UNDER_A_TURN = "under_a_turn"  # a key of `origin`
 MAX_STEPS = 100_000
 BLOCKED_DELAY = 60.0  # a worker that starts meanwhile tries at once
+_LAST_TRY_POLL = 1.0  # seconds, well within the time that an offer of a permit lasts
 _FRESH = 0.001  # seconds for which the database's last answer still allows a step to start
 
 CURRENT_RUN: ContextVar["Run"] = ContextVar("durable_run")
@@ -92,7 +93,9 @@ class RunWriter(Protocol):
 
     def save_output(self, outbox: Outbox) -> Verdict: ...
 
-    def alone(self, run: "Run", attempt: Callable[[sa.Connection], T]) -> T: ...
+    def alone(
+        self, run: "Run", attempt: Callable[[sa.Connection], T], *, insists: bool = False
+    ) -> T: ...
 
     def await_lease(self, run: "Run") -> None: ...
 
@@ -455,6 +458,12 @@ class Run:
         for listener in self.app.hooks.run_suspended:
             listener(RunSuspended(self.claim.id, transition.step_key))
         self.release(transition)
+
+    def await_permit(self, transition: Suspend) -> NoReturn:
+        """A last try cannot be woken, so it asks again and again. Its place in line is kept."""
+        if self.claim.last_try:
+            self.release(Requeue(_LAST_TRY_POLL))
+        self.suspend(transition)
 
     def release(self, transition: Transition) -> NoReturn:
         self.interrupt(self.released(transition))

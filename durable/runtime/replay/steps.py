@@ -27,7 +27,7 @@ def step(run: Run, key: str, call: Call[Any], perform: Perform) -> Any:
         return try_once(Attempt(run, key, call, codec, run.position_reached), perform)
     except Later as later:
         if isinstance(later.transition, Suspend):
-            run.suspend(later.transition)
+            run.await_permit(later.transition)
         run.interrupt(run.released(later.transition), later.__cause__)
 
 
@@ -58,7 +58,10 @@ def plain(attempt: Attempt) -> Any:
     try:
         try:
             is_timed_apart = attempt.timeout and not attempt.is_async
-            result = _call_on_a_thread(attempt) if is_timed_apart else _call_in_the_host(attempt)
+            with attempt.guarding_state():
+                result = (
+                    _call_on_a_thread(attempt) if is_timed_apart else _call_in_the_host(attempt)
+                )
         finally:
             attempt.close()
             attempt.end_output()

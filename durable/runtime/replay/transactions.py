@@ -127,7 +127,7 @@ class _Try:
             self._attempt.open()  # until after the commit, as the host's hooks belong to the step
             self._attempt.begin_output()
             try:
-                with self._timed():
+                with self._timed(), self._attempt.guarding_state():
                     result = self._attempt.call(step.transaction.session)
             finally:
                 self._attempt.end_output()

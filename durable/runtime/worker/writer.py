@@ -133,8 +133,11 @@ class Writer:
     def settle_in_larger_batches(self, while_: Callable[[], object]) -> None:
         self._outcomes.can_wait = while_
 
-    def alone(self, run: Run, attempt: Callable[[sa.Connection], T]) -> T:
-        """Run `attempt` in a transaction of its own, again and again while it raises Busy."""
+    def alone(self, run: Run, attempt: Callable[[sa.Connection], T], *, insists: bool = False) -> T:
+        """Run `attempt` in a transaction of its own, again and again while it raises Busy.
+
+        It gives up when the run is interrupted or, if it `insists`, only when the claim is lost.
+        """
         pause, outage = pauses(longest=0.2), Outage("writing for a handler")
         has_timed_out = False
         while True:
@@ -154,7 +157,8 @@ class Writer:
             else:
                 self.on_progress(True)
                 return result
-            run.check()
+            if run.gone or not insists:
+                run.check()
 
     def await_lease(self, run: Run) -> None:
         """Hold the handler back while the lease is unproved."""

@@ -65,7 +65,7 @@ def first_in_line(call: sa.FromClause) -> Query:
     return (
         sa.select(first.c.id, first.c.line_at)
         .where(first.c.entity == call.c.entity, first.c.entity_id == call.c.entity_id)
-        .where(first.c.ended_at.is_(None))
+        .where(first.c.ended_at.is_(None), unindexed(first.c.after_id.is_(None)))
         .order_by(first.c.line_at.nulls_first(), first.c.id)
         .limit(ONE)
     )

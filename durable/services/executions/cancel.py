@@ -15,6 +15,7 @@ from durable.values.failures import Failure
 from durable.values.names import ExecutionRef
 
 DEFAULT_REASON = "Cancelled by user"
+PARENT_TIMED_OUT = "Cancelled: parent timed out"
 
 
 def cancellation(execution: ExecutionRef, reason: str | None) -> Ending:

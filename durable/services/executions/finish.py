@@ -339,7 +339,8 @@ _FLAG = (
 )
 _GRANT_LAST_TRY = _FLAG.values(
     **dict.fromkeys(("worker_id", "claim_token", "awaiting", "blocked_reason"), sa.null()),
-    **dict.fromkeys(("last_try", "ready", "resuming"), sa.true()),
+    **dict.fromkeys(("last_try", "resuming"), sa.true()),
+    ready=executions.c.line_at.is_(None) & executions.c.after_id.is_(None),
     status=inline(Status.PENDING),
     run_at=NOW,
 )

@@ -32,7 +32,7 @@ UNSTORABLE, IN_DOUBT = "unstorable", "in doubt"
 
 _e = executions.c
 _source = sa.select(
-    _e.id, _e.priority, _e.group, _e.meta, _e.origin, _e.entity, _e.entity_id
+    _e.id, _e.priority, _e.group, _e.meta, _e.origin, _e.entity, _e.entity_id, _e.line_at
 ).where(among(_e.id))
 _undoable = lateral(
     sa.select(steps).where(steps.c.execution_id == _e.id, steps.c.compensate.is_not(None))
@@ -47,10 +47,15 @@ _FAILURES = _source.add_columns(
     _e.task, _e.error, _e.error_type, as_text(_e.payload).label("payload")
 )
 _turns = batch(id=sa.Uuid, after_id=sa.Uuid)
+_is_free, _is_in_line = _turns.c.after_id.is_(None), _e.line_at.is_not(None)
 _PASS_TURN = (
     sa.update(executions)
     .where(looked_up(_e.id, _turns.c.id))
-    .values(after_id=_turns.c.after_id, ready=_turns.c.after_id.is_(None) & (_e.run_at <= NOW))
+    .values(after_id=_turns.c.after_id, ready=_is_free & ~_is_in_line & (_e.run_at <= NOW))
+    # A call joins its entity's line only once it follows nothing.
+    .values(
+        run_at=sa.case((_is_in_line, NOW), else_=_e.run_at), line_at=sa.case((_is_in_line, NOW))
+    )
 )
 
 
@@ -89,10 +94,12 @@ def start_compensations(
             origin = {"compensates": step.key, "order": order}
             # As checked, a payload that a deploy cannot read blocks it rather than failing it.
             row = _followup(step, step.compensate, Role.COMPENSATION, origin)
-            # It is in no line, so its call's turn lasts until it has ended.
             row |= {"checked": True, "entity": step.entity, "entity_id": step.entity_id}
+            # In no line, it keeps its call's turn. A retry that ended in line had none to keep.
+            row["in_line"] = True if step.line_at else None
             if step.status == StepStatus.COMPLETED:
-                row |= {"after_id": last.get(source_id), "has_dependents": True}
+                before = None if step.line_at else last.get(source_id)  # a line has its own order
+                row |= {"after_id": before, "has_dependents": True}
                 last[source_id] = row["id"]
             else:
                 row["origin"]["lacks"], row["payload"], hopeless[row["id"]] = _lacking_result(step)

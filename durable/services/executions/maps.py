@@ -101,6 +101,18 @@ def unstarted(conn: sa.Connection, parent: UUID, wait_key: str) -> set[UUID]:
     return set(conn.scalars(_UNSTARTED, {"p_id": parent, "p_key": wait_key}))
 
 
+def count_again(conn: sa.Connection, child: UUID) -> None:
+    """A child that has been counted as ended is reopened. The caller holds its waiters' locks."""
+    s = subscriptions.c
+    told = sa.select(s.execution_id, s.wait_key).where(s.source_id == child, s.status.is_not(None))
+    has_more = sa.exists().where(_m.execution_id == _e.id, _m.wait_key == _e.step_key)
+    conn.execute(
+        sa.update(executions)
+        .where(sa.tuple_(_e.id, _e.step_key).in_(told), _e.awaiting > ZERO, has_more)
+        .values(awaiting=_e.awaiting + ONE)
+    )
+
+
 def start_next(conn: sa.Connection, parents: Collection[UUID]) -> None:
     """The caller holds the parents' locks, and their counts are up to date."""
     if parents and (due := conn.scalars(_TAKE_NEXT, packed_ids(parents)).all()):

@@ -104,7 +104,7 @@ def compensations(conn: sa.Connection, execution_id: UUID) -> list[Row]:
 
 
 def _trees() -> Query:
-    columns = (_e.id, _e.status, _e.role)
+    columns = (_e.id, _e.status, _e.role, _e.generation)
     tree = sa.select(*columns).where(among(_e.id)).cte("tree", recursive=True)
     is_part = (_e.role != inline(Role.DEAD_LETTER)) & (tree.c.role != inline(Role.COMPENSATION))
     child = lateral(sa.select(*columns).where(_e.parent_id == tree.c.id, is_part))
@@ -136,4 +136,9 @@ def to_replacing(conn: sa.Connection, children: Collection[UUID], *, is_asked: b
             return f"execution {row.id} is {row.status}, so both would run. Cancel that one first"
         elif row.has_unstored and not is_asked:
             return f"a step of execution {row.id} took effect, and would be repeated"
+        if row.generation > 1 and row.role != Role.COMPENSATION and not is_asked:
+            return (
+                f"execution {row.id} has continued as new, and what it did before that stands. "
+                "To repeat that too, name the step in from_step"
+            )
     return None

@@ -10,8 +10,8 @@ import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
 from durable.models import NOTES, BlockedBy, Cause, Role, Status, StepKind, StepStatus
-from durable.services.executions import followups, objections
-from durable.services.executions.cancel import cancellation
+from durable.services.executions import followups, maps, objections
+from durable.services.executions.cancel import PARENT_TIMED_OUT, cancellation
 from durable.services.executions.finish import end_or_raise
 from durable.services.executions.followups import UNSTORABLE
 from durable.services.executions.lock import exists, lock_ids, lock_one
@@ -22,6 +22,7 @@ from durable.sql.expressions import (
     NOW,
     Row,
     as_text,
+    interval,
 )
 from durable.sql.tables import (
     bookmarks,
@@ -135,7 +136,9 @@ class _Retry:
                 forgotten.append(step.key)
                 replaced.update(self._give_up_children(step, is_asked))
                 needed.update(() if is_asked else self._awaited_children(row, step))
+                needed.update(_cancelled_by_its_timeout(conn, row.id, step))
         _forget(conn, row.id, forgotten, from_step)
+        _renew_timeouts(conn, row.id)
         if row.entity:
             _start_from_the_current_state_if_free(conn, row.id)
         children = [self._needed_child(each) for each in sorted(needed - replaced)]
@@ -249,7 +252,7 @@ def _keep_to_their_maps(conn: sa.Connection, reopened: list[Row]) -> None:
     """A map's children that run again follow one another, so that no more run than it allows."""
     by_map: dict[tuple[UUID, str, int], list[UUID]] = defaultdict(list)
     for child in sorted(reopened, key=lambda child: child.id):
-        if (its := (child.origin or {}).get("map")) and not child.entity:
+        if its := (child.origin or {}).get("map"):
             by_map[child.parent_id, *its].append(child.id)
     turns = {
         later: earlier
@@ -257,6 +260,26 @@ def _keep_to_their_maps(conn: sa.Connection, reopened: list[Row]) -> None:
         for earlier, later in zip(ids, ids[most:], strict=False)
     }
     followups.put_after(conn, turns)
+
+
+def _cancelled_by_its_timeout(conn: sa.Connection, parent: UUID, wait: Row) -> list[UUID]:
+    """The children of a map. They run again only if it waits for them again."""
+    if wait.kind != StepKind.WAIT_FOR_ALL or not wait.key.endswith(MAP_WAIT):
+        return []
+    its_map = (_s.execution_id == parent) & (_s.key == wait.key.removesuffix(MAP_WAIT))
+    started = conn.scalar(sa.select(_s.result).where(its_map, _s.kind == StepKind.MAP)) or ()
+    late = sa.select(_e.id).where(_e.parent_id == parent, _e.error == PARENT_TIMED_OUT)
+    return list({UUID(child) for child, _ in started}.intersection(conn.scalars(late)))
+
+
+def _renew_timeouts(conn: sa.Connection, execution_id: UUID) -> None:
+    """Other waits are forgotten, and so begin anew. An `as_completed` keeps what it has given."""
+    conn.execute(
+        sa.update(steps)
+        .where(_s.execution_id == execution_id, _s.kind == StepKind.AS_COMPLETED)
+        .where(_s.deadline.is_not(None))
+        .values(deadline=NOW + interval(_s.detail["timeout"].as_float()))
+    )
 
 
 def _started_by(step: Row) -> list[UUID]:
@@ -294,6 +317,7 @@ def _take_back_outcome(conn: sa.Connection, execution_id: UUID) -> None:
         return
     if busy := set(waiters) - lock_ids(conn, waiters):
         raise Busy(f"execution {min(busy)}, which waits for it,")
+    maps.count_again(conn, execution_id)
     untold = sa.update(subscriptions).values(status=None, outcome=None, ended_at=None)
     conn.execute(untold.where(is_told))
 

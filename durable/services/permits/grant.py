@@ -18,8 +18,9 @@ from sqlalchemy.dialects.postgresql import ARRAY, insert
 from durable.limits import Limit
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.executions.lock import lock_ids
+from durable.services.executions.remove import remove_unlocked
 from durable.services.executions.wake import count_down
-from durable.services.permits.room import IS_LIVE, MOST_WOKEN, Room, read_rooms
+from durable.services.permits.room import IS_LIVE, Room, read_rooms
 from durable.services.steps.save import LockClaim, save_steps
 from durable.sql.expressions import (
     NOW,
@@ -46,6 +47,7 @@ from durable.sql.tables import executions, limit_starts, limits, permits
 _CHECK_EVERY = timedelta(seconds=1)
 _SOON = timedelta(milliseconds=10)
 _LIMITS_AT_ONCE = 200
+_SPARE = 32  # tickets that a check looks past, if their executions are locked, paused or over
 _e, _l, _p = executions.c, limits.c, permits.c
 
 
@@ -149,7 +151,7 @@ def _record() -> sa.Update:
         started.on_conflict_do_update(limit_starts.primary_key, set_=added).cte("started"),
         checks.on_conflict_do_update(limits.primary_key, set_=renewed).cte("checked"),
         sa.delete(limits).where(among(_l.id, "idle")).cte("idle"),
-        sa.delete(permits).where(is_dead).cte("dead"),
+        remove_unlocked(permits, is_dead).cte("dead"),
     )
 
 
@@ -167,12 +169,14 @@ def _leave_waiting() -> sa.Update:
 _keys = batch(id=sa.Uuid, lock=sa.BigInteger).c
 _LOCK = sa.select(_keys.id).where(sa.func.pg_try_advisory_xact_lock(_keys.lock))
 _tries = batch(id=sa.Uuid, step_key=sa.Text, try_id=sa.Uuid).c
-_GIVE_BACK = sa.delete(permits).where(
+# A permit is locked only by a transaction that removes its execution, which may be a caller's.
+_GIVE_BACK = remove_unlocked(
+    permits,
     looked_up(_p.execution_id, _tries.id),
     _p.step_key == _tries.step_key,
     _p.try_id == _tries.try_id,
 )
-_FORGET_LOST = sa.delete(permits).where(among(_p.limit_id), _p.claim_token.is_not(None), ~IS_LIVE)
+_FORGET_LOST = remove_unlocked(permits, among(_p.limit_id), _p.claim_token.is_not(None), ~IS_LIVE)
 _offers = sa.select(_p.execution_id, _p.wait_key).where(
     _p.id == sa.any_(parameter("tickets", ARRAY(sa.BigInteger)))
 )
@@ -226,7 +230,7 @@ def check_due(conn: sa.Connection) -> int:
     locked = _lock(conn, due)
     conn.execute(_FORGET_LOST, packed_ids(locked))
     plan = _Plan(conn, {})
-    plan.carry_out([limit for limit in due if limit.id in locked])
+    plan.carry_out([limit for limit in due if limit.id in locked], _SPARE)
     return len(plan.offers) + len(plan.dead) + (len(locked) == _LIMITS_AT_ONCE)
 
 
@@ -243,11 +247,11 @@ class _Plan:
         self._changes: dict[int, dict[str, Any]] = {}
         self._starts: Counter[UUID] = Counter()
 
-    def carry_out(self, wanted: Sequence[Limit]) -> None:
+    def carry_out(self, wanted: Sequence[Limit], spare: int = 1) -> None:
         if not wanted:
             return
         self._take_tickets()
-        rooms = read_rooms(self._conn, wanted)
+        rooms = read_rooms(self._conn, wanted, spare)
         for room in rooms.values():
             self._serve_returning(room)
         others = {
@@ -299,9 +303,7 @@ class _Plan:
                 self.offers.append(ticket.id)
                 self._changes[ticket.id] = {"id": ticket.id, "is_offered": True}
         refused = (a for n, a in self._asks.items() if n not in self.granted)
-        is_served = (
-            all(t.id in self._changes for t in room.waiting) and len(room.waiting) < MOST_WOKEN
-        )
+        is_served = all(t.id in self._changes for t in room.waiting) and not room.may_have_more
         if is_served and not any(ask.limit.id == room.limit.id for ask in refused):
             return None
         if room.unpromised > 0:

@@ -21,6 +21,7 @@ from durable.sql.expressions import (
     interval,
     lateral,
     packed,
+    parameter,
     unindexed,
 )
 from durable.sql.tables import executions, limit_starts, permits, queues
@@ -48,6 +49,7 @@ class Room:
     next_start_at: datetime | None
     offered: set[int]  # tickets that have a place kept for them
     waiting: list[Ticket] = field(default_factory=list)  # the first few
+    may_have_more: bool = False  # behind those
 
     @property
     def slots(self) -> float:
@@ -97,6 +99,7 @@ def _rooms() -> Query:
     free = sa.func.least(
         asked.c.concurrency - held.c.held, asked.c.rate - recent.c.started, inline(MOST_WOKEN)
     )
+    listed = sa.func.greatest(free, ZERO) + parameter("spare", sa.Integer)
     waiting = (
         sa.select(
             _p.id,
@@ -106,11 +109,11 @@ def _rooms() -> Query:
         )
         .where(ours, _p.offered_at.is_(None))
         .order_by(_p.id)
-        .limit(sa.func.greatest(free, ZERO) + ONE)  # one more, to know whether any is left
+        .limit(listed)
         .lateral("waiting")
     )
     return (
-        sa.select(asked.c.id, NOW, held, recent, offered, waiting)
+        sa.select(asked.c.id, NOW, listed, held, recent, offered, waiting)
         .join_from(asked, held, sa.true())
         .join(recent, sa.true())
         .join(offered, sa.true())
@@ -122,19 +125,20 @@ def _rooms() -> Query:
 _ROOMS = _rooms()
 
 
-def read_rooms(conn: sa.Connection, limits: Collection[Limit]) -> dict[UUID, Room]:
-    """To act on them, lock the limits first."""
+def read_rooms(conn: sa.Connection, limits: Collection[Limit], spare: int = 1) -> dict[UUID, Room]:
+    """Each lists `spare` more tickets than it has room for. To act, lock the limits first."""
     by_id = {limit.id: limit for limit in limits}
     asked = [
         {"id": id_, "concurrency": limit.concurrency, "rate": limit.rate and limit.rate[0]}
         for id_, limit in by_id.items()
     ]
     rooms: dict[UUID, Room] = {}
-    for id_, now, held, started, next_start_at, offered, *ticket in conn.execute(
-        _ROOMS, packed(asked)
+    for id_, now, listed, held, started, next_start_at, offered, *ticket in conn.execute(
+        _ROOMS, packed(asked) | {"p_spare": spare}
     ):
         if id_ not in rooms:
             rooms[id_] = Room(by_id[id_], now, held, started, next_start_at, set(offered or ()))
         if ticket[0] is not None:
             rooms[id_].waiting.append(Ticket(*ticket))
+            rooms[id_].may_have_more = len(rooms[id_].waiting) == listed
     return rooms

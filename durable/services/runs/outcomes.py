@@ -71,6 +71,8 @@ class Continue:
 class Requeue:
     """The run was cut short through no fault of its own, and keeps its place in the queue."""
 
+    delay: float | None = None  # or else it is due again after so many seconds
+
 
 @dataclass(frozen=True, slots=True)
 class HandBack:

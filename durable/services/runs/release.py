@@ -71,8 +71,8 @@ def _change(transition: Transition) -> _Change:
             return _Change(stops=True, resuming=True)  # a failover may have lost its flag
         case Continue():
             return _Change(delay=0, attempts=0, resuming=True)
-        case Requeue():
-            return _Change(resuming=True)
+        case Requeue(delay):
+            return _Change(delay=delay, resuming=True)
         case HandBack(delay):
             return _Change(unstarted=True, delay=delay)
         case Lost():

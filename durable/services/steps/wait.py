@@ -17,11 +17,11 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
-from durable.models import Cause, StepKind, StepStatus
+from durable.models import StepKind, StepStatus
 from durable.services.events import consume
 from durable.services.events.consume import Interest, Sought
 from durable.services.executions import maps
-from durable.services.executions.cancel import cancellation
+from durable.services.executions.cancel import PARENT_TIMED_OUT, cancellation
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.executions.finish import Ending, end
 from durable.services.executions.insert import chunks
@@ -49,8 +49,6 @@ from durable.sql.expressions import (
 )
 from durable.sql.tables import executions, steps, subscriptions
 from durable.values.codec import MAX_BYTES
-
-PARENT_TIMED_OUT = "Cancelled: parent timed out"
 
 
 class Wait(NamedTuple):
@@ -136,9 +134,8 @@ class _Evaluation:
     def late_children(self) -> list[Ending]:
         if child := self.wait.linked_child:
             return [cancellation(child, PARENT_TIMED_OUT)]
-        # With the cause that has a retry of the parent carry them on.
         return [
-            cancellation(id_, PARENT_TIMED_OUT)._replace(cause=Cause.PARENT)
+            cancellation(id_, PARENT_TIMED_OUT)
             for (_, id_), outcome in self.sources.items()
             if outcome is None and id_ in self.wait.mapped
         ]

@@ -3,7 +3,7 @@
 import pytest
 import sqlalchemy as sa
 
-from durable import Durable, ExecutionNotFound, PermanentError, Worker
+from durable import Durable, ExecutionNotFound, NotRetryable, PermanentError, Worker
 from durable.models import Event
 from durable.testing import drain as skip
 
@@ -124,3 +124,23 @@ def test_retention_removes_what_only_earlier_generations_needed(url, engine, clo
     with engine.connect() as conn:
         assert conn.scalars(sa.select(Event.name)).all() == ["unread"]
     app.close()
+
+
+def test_a_retry_does_not_repeat_the_earlier_generations_of_a_child_unasked(app, drain):
+    charged = []
+    undo = app.task(lambda ctx, _: None, name="undo")
+
+    @app.task
+    def bill(ctx, month):
+        ctx.step("charge", charged.append, month, compensate=undo)
+        if month == 2:
+            raise PermanentError("the account is closed")
+        ctx.continue_as_new(month + 1)
+
+    handle = app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("bill", bill, 1), name="parent"))
+    drain()
+    with pytest.raises(NotRetryable, match="has continued as new"):
+        app.retry(handle)
+    app.retry(handle, from_step="bill")
+    drain()
+    assert charged == [1, 2, 1, 2]

@@ -1,6 +1,7 @@
 """State under an id, changed by calls that run one at a time."""
 
-from contextlib import closing
+import threading
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from uuid import UUID, uuid4
 
@@ -13,14 +14,17 @@ from durable import (
     Durable,
     ExecutionFailed,
     InvalidValue,
+    Invocation,
     NotRetryable,
     PermanentError,
     Retry,
+    StepFailed,
     Worker,
 )
 from durable.models import Entity
 from durable.testing import drain as skip
-from tests.support.barriers import eventually
+from tests.support.barriers import PATIENCE, eventually
+from tests.support.by_hand import HandWorker
 
 
 @dataclass
@@ -352,3 +356,81 @@ def test_a_changed_class_is_filled_in_or_blocks_and_check_knows_first(app, add, 
         assert new.check() == []
         Worker(new).drain()
         assert new.get_execution(call).result == {"entries": ["1"], "owner": "nobody"}
+
+
+@pytest.mark.parametrize("is_in_doubt", [False, True])
+def test_a_retry_that_is_cancelled_in_line_is_undone_in_a_turn_of_its_own(
+    app, logs, add, entries, drain, is_in_doubt
+):
+    @logs.task
+    def undo(ctx, what: str):
+        ctx.state.entries.append(f"undo {what}")
+
+    @logs.task
+    def buy(ctx):
+        def charge():
+            if is_in_doubt and ctx.run_number <= 2:
+                worker.lose(ctx) if ctx.run_number == 1 else 1 / 0
+            return "charge"
+
+        ctx.step("reserve", str, "reserve", compensate=undo)
+        ctx.step("charge", charge, compensate=undo)
+        ctx.sleep("nap", "1h")
+
+    call = app.invoke(buy, entity_id="a")
+    with closing(worker := HandWorker(app)):
+        worker.do_chores()
+        worker.run(call.id)
+        app.cancel(call)
+        if is_in_doubt:
+            worker.run(call.id)  # its last try
+    app.invoke(add, "slow", entity_id="a")
+    app.retry(call)
+    drain()
+    assert app.cancel(call)
+    drain()
+    assert entries() is None, "two had the turn"
+    skip(app, skip_ahead=True)
+    # A last try cannot replay on a changed state, so that step is left to an operator.
+    assert entries() == ["slow", *["undo charge"] * (not is_in_doubt), "undo reserve"]
+    assert len(app.list_executions(parent=call, status="failed")) == is_in_doubt
+
+
+def test_a_step_that_was_left_behind_is_not_blamed_for_the_handlers_change(app, logs, entries):
+    may_end, left_behind = threading.Event(), []
+
+    def dawdle():
+        left_behind.append(threading.current_thread())
+        may_end.wait(PATIENCE)
+
+    @logs.task
+    def call(ctx):
+        with suppress(StepFailed):
+            ctx.step("slow", dawdle, timeout="50ms", retry=Retry(attempts=1))
+        ctx.state.entries.append("gave up")
+        may_end.set()
+        eventually(lambda: left_behind and not left_behind[0].is_alive())
+
+    app.invoke(call, entity_id="a")
+    skip(app)
+    assert entries() == ["gave up"]
+
+
+def test_a_retry_keeps_a_map_of_calls_to_its_concurrency(app, logs, broken, drain, clock):
+    @logs.task
+    def tick(ctx):
+        ctx.step("check", lambda: broken and 1 / 0, retry=Retry(attempts=1))
+        ctx.sleep("nap", "1h")
+
+    calls = [Invocation(None, entity_id=n) for n in range(3)]
+    handle = app.invoke(app.task(lambda ctx: ctx.map("m", tick, calls, concurrency=1), name="map"))
+    broken.add(True)
+    drain()
+    broken.clear()
+    app.retry(handle)
+    for _ in calls:
+        drain()
+        assert len(app.list_executions(task=tick, status="waiting")) == 1
+        clock.advance("1h")
+    drain()
+    assert handle.result(0) == [None] * 3

@@ -1,12 +1,14 @@
 """`ctx.map` and `ctx.as_completed`."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
 
-from durable import ExecutionFailed, ExecutionNotFound, PermanentError, WaitTimeout
+from durable import ExecutionFailed, ExecutionNotFound, PermanentError, Retry, WaitTimeout
 from durable.services.executions.options import new_id
 from durable.testing import drain as skip
+from tests.support.barriers import PATIENCE
 from tests.support.invariants import broken_invariants
 
 OPEN = ["pending", "running", "waiting"]
@@ -189,3 +191,71 @@ def test_a_timeout_gives_what_came_in_time_and_an_unknown_execution_is_an_error(
     app.resume_queue("held")
     let_go()
     assert handle.result(0) == [(0,), (0,)]
+
+
+def test_a_retry_leaves_the_children_of_a_timeout_that_was_handled(app, child, let_go, clock):
+    @app.task
+    def job(ctx):
+        with suppress(WaitTimeout):
+            ctx.map("m", child, range(2), timeout="1h")
+        ctx.sleep("the other way", "1h")
+
+    handle = app.invoke(job)
+    assert let_go() == [0, 1]
+    clock.advance("1h")
+    assert let_go() == []
+    app.cancel(handle)
+    app.retry(handle)
+    assert let_go() == []
+
+
+def test_a_child_that_is_retried_alone_counts_against_its_map(app, child, let_go, broken):
+    broken.add(0)
+    app.invoke(app.task(lambda ctx: ctx.map("m", child, range(6), concurrency=2), name="map"))
+    assert let_go(0) == [1, 2]
+    [failed] = app.list_executions(status="failed")
+    app.retry(failed, from_step="go")
+    with app.database.engine.begin() as conn:  # so that it waits again
+        conn.exec_driver_sql("DELETE FROM durable.events")
+    assert let_go(1) == [0, 2]
+    assert let_go(2) == [0, 3]
+
+
+def test_a_retry_gives_as_completed_its_time_anew(app, gather, let_go, clock):
+    handle = app.invoke(gather, {"timeout": "1h"})
+    let_go(2)
+    clock.advance("2h")
+    let_go()
+    assert app.get_execution(handle).error_type == "durable.errors.WaitTimeout"
+    app.retry(handle)
+    assert let_go() == [0, 1, 3]
+    clock.advance("59m")
+    let_go(3)
+    clock.advance("2m")
+    let_go()
+    assert app.get_execution(handle).error_type == "durable.errors.WaitTimeout"
+    assert "note 2" in [step.key for step in app.get_execution(handle).steps]
+
+
+def test_a_retried_child_that_is_in_doubt_and_awaits_its_place_can_be_cancelled(app, drain):
+    undone, is_mended = [], []
+    undo = app.task(lambda ctx, n: undone.append(n), name="undo")
+
+    @app.task
+    def child(ctx, n):
+        def charge():
+            if not is_mended:
+                ctx.cancel_event.wait(PATIENCE)
+            return n
+
+        timeout = None if is_mended else "10ms"
+        ctx.step("charge", charge, timeout=timeout, retry=Retry(attempts=1), compensate=undo)
+
+    job = app.task(lambda ctx: ctx.map("m", child, range(2), concurrency=1), name="map")
+    handle = app.invoke(job)
+    drain()
+    is_mended.append(True)
+    app.retry(handle)
+    assert app.cancel(handle)
+    drain()
+    assert sorted(undone) == [0, 1]

@@ -22,6 +22,8 @@ from durable import (
     StepFailed,
     Worker,
 )
+from durable.runtime.replay import attempt
+from durable.sql.contention import Busy
 from durable.testing import drain as skip
 from tests.support.barriers import PATIENCE, eventually
 from tests.support.by_hand import HandWorker
@@ -377,3 +379,29 @@ def test_a_deadline_fails_it_wherever_it_is_and_a_retry_lifts_that(app, undone, 
     assert app.get_execution(unstarted).status == "completed"
     with pytest.raises(InvalidValue, match="before the delay"):
         app.invoke(job, "x", delay="1d", deadline="1h")
+
+
+def test_a_step_that_its_deadline_stops_is_unmarked_even_if_its_row_is_busy(
+    app, undone, clock, monkeypatch
+):
+    """Branches that are stopped together keep each other from their execution's row."""
+    busy, remove = [True], attempt.remove_start_mark
+
+    def remove_at_second_try(*args):
+        if busy and busy.pop():
+            raise Busy("the execution")
+        return remove(*args)
+
+    monkeypatch.setattr(attempt, "remove_start_mark", remove_at_second_try)
+    started = []
+
+    @app.task
+    def job(ctx):
+        ctx.step("slow", clock.advance, "2h")
+        ctx.parallel("both", [Call(started.append, n, compensate="undo") for n in range(2)])
+
+    handle = app.invoke(job, deadline="1h")
+    with closing(worker := HandWorker(app)):
+        worker.run(handle.id)
+    skip(app)
+    assert (app.get_execution(handle).status, started, busy) == ("failed", [], [])

@@ -149,3 +149,67 @@ def test_a_limit_must_limit_something_and_mean_one_thing(app):
     ]:
         with pytest.raises(ConfigurationError, match=fix):
             app.limit("crm", **options)
+
+
+@pytest.fixture
+def line(app, clock):
+    """Executions that wait for a rate of one an hour, and a worker that does only as it is told."""
+    api = app.limit("api", rate=(1, "1h"))
+    job = app.task(lambda ctx: ctx.step("call", str, limit=api), name="job")
+
+    def line(*queues):
+        handles = [app.invoke(job, queue=queue) for queue in ("default", *queues)]
+        for handle in handles:
+            worker.run(handle.id)
+        clock.advance("1h")
+        return worker, handles[1:]
+
+    with closing(worker := HandWorker(app)):
+        yield line
+
+
+def test_the_line_is_not_forgotten_behind_many_that_step_aside(app, line):
+    worker, [*_, last] = line(*["paused"] * 40, "default")
+    app.pause_queue("paused")
+    worker.do_chores()
+    assert app.get_execution(last).status == "pending"
+
+
+def test_a_callers_open_transaction_holds_up_no_limit(app, line, engine, threads):
+    worker, [dropped, *cancelled, last] = line("dropped", *["default"] * 4)
+    app.cancel(dropped)
+    with engine.begin() as conn:
+        app.drop_queue("dropped", session=conn)  # which removes its ticket
+        for each in cancelled:
+            app.cancel(each, session=conn)
+        threads.submit(worker.do_chores).result(5)
+        assert app.get_execution(last).status == "pending"
+
+
+@pytest.mark.parametrize("is_a_branch", [False, True])
+def test_a_last_try_waits_for_its_permit_however_long_and_on_no_thread(
+    app, clock, drain, is_a_branch
+):
+    api, undone = app.limit("api", rate=(1, "1h")), []
+    options = {"limit": api, "compensate": app.task(lambda _, n: undone.append(n), name="undo")}
+
+    @app.task
+    def job(ctx):
+        def charge():
+            if ctx.run_number == 1:
+                worker.lose(ctx)
+            return 7
+
+        if is_a_branch:
+            ctx.parallel("p", [Call(charge, **options), Call(str, limit=api)], concurrency=1)
+        else:
+            ctx.step("charge", charge, **options)
+
+    with closing(worker := HandWorker(app)):
+        worker.run((handle := app.invoke(job)).id)
+        app.cancel(handle)
+        worker.run(handle.id)
+    assert app.get_execution(handle).status == "pending"
+    clock.advance("1h")
+    drain()
+    assert (app.get_execution(handle).status, undone) == ("cancelled", [7])
