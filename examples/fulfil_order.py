@@ -45,10 +45,15 @@ def reserve_stock(session: Session, order: Order) -> int:
     return reservation.id
 
 
-def charge_card(order: Order) -> Charge:
-    # A crash may repeat this step, so a real one sends the order's id as an idempotency key.
-    print(f"charged order {order.id}")
-    return Charge(f"charge-{order.id}")
+charges: dict[str, Charge] = {}  # a payment provider's books
+
+
+def charge_card(order: Order, idempotency_key: str) -> Charge:
+    """A crash may repeat a step, so the provider charges only once for each key."""
+    if idempotency_key not in charges:
+        charges[idempotency_key] = Charge(f"charge-{order.id}")
+        print(f"charged order {order.id}")
+    return charges[idempotency_key]
 
 
 @app.task(queue="orders")
@@ -73,7 +78,7 @@ def ship(ctx: Context, order: Order) -> str:
 @app.task(queue="orders", retry=Retry(attempts=5))
 def fulfil(ctx: Context, order: Order) -> str:
     ctx.transaction("reserve", reserve_stock, order, compensate=release_stock)
-    charge = ctx.step("charge", charge_card, order, compensate=refund)
+    charge = ctx.step("charge", lambda: charge_card(order, ctx.idempotency_key), compensate=refund)
 
     paid = ctx.subscribe("paid", "payment.settled", match={"charge": charge.id})
     disputed = ctx.subscribe("disputed", "payment.disputed", match={"charge": charge.id})

@@ -19,6 +19,7 @@ class Order(models.Model):
 class Charge(models.Model):
     """The books of the payment provider that `payments` stands in for."""
 
-    reference = models.TextField(primary_key=True)
+    id = models.TextField(primary_key=True)
+    reference = models.TextField()
     cents = models.PositiveIntegerField()
     refunded = models.BooleanField(default=False)

@@ -7,13 +7,14 @@ from django.conf import settings
 from shop.models import Charge
 
 
-def charge(reference: str, cents: int) -> str:
-    Charge.objects.get_or_create(reference=reference, defaults={"cents": cents})
-    return reference
+def charge(reference: str, cents: int, idempotency_key: str) -> str:
+    """Charges once for each key, and gives the charge's id."""
+    details = {"reference": reference, "cents": cents}
+    return Charge.objects.get_or_create(id=idempotency_key, defaults=details)[0].id
 
 
-def refund(reference: str) -> None:
-    Charge.objects.filter(reference=reference).update(refunded=True)
+def refund(charge: str) -> None:
+    Charge.objects.filter(id=charge).update(refunded=True)
 
 
 def signature(body: bytes) -> str:

@@ -26,8 +26,8 @@ def fulfil(ctx: Context, order_id: UUID) -> None:
         ctx.transaction("reserve", reserve, order_id, compensate=put_back)
     except OutOfStock:
         return advance("refuse", "placed", "out of stock")
-    charge = ctx.step("charge", charge_for, order_id, compensate=refund)
-    ctx.wait_for_event("settled", "payment.settled", match={"charge": charge}, timeout="30m")
+    ctx.step("charge", charge_for, ctx, order_id, compensate=refund)
+    ctx.wait_for_event("settled", "payment.settled", match={"order": order_id}, timeout="30m")
     advance("confirm", "placed", "paid")
     ctx.sleep("time to change one's mind", "1h")
     advance("ship", "paid", "shipped")
@@ -56,5 +56,6 @@ def release(_, order_id: UUID) -> None:
     Product.objects.filter(order=order_id).update(stock=F("stock") + 1)
 
 
-def charge_for(order_id: UUID) -> str:
-    return payments.charge(str(order_id), Product.objects.get(order=order_id).cents)
+def charge_for(ctx: Context, order_id: UUID) -> str:
+    cents = Product.objects.get(order=order_id).cents
+    return payments.charge(str(order_id), cents, ctx.idempotency_key)

@@ -14,7 +14,7 @@ class OrderTests(WorkflowTestCase):
         self.order = self.client.post("/products/tea/checkout").json()["id"]
 
     def pay(self, signature=None):
-        body = json.dumps({"id": f"settled-{self.order}", "charge": self.order}).encode()
+        body = json.dumps({"id": f"settled-{self.order}", "order": self.order}).encode()
         headers = {"Signature": signature or payments.signature(body)}
         return self.client.post("/webhooks/payments", body, "application/json", headers=headers)
 

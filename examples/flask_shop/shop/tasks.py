@@ -22,8 +22,12 @@ def fulfil(ctx: Context, order_id: UUID) -> None:
     except OutOfStock:
         ctx.transaction("refuse", advance, order_id, "placed", "out of stock")
         return
-    charge = ctx.step("charge", payments.charge, str(order_id), item["cents"], compensate=refund)
-    ctx.wait_for_event("settled", "payment.settled", match={"charge": charge}, timeout="30m")
+    ctx.step(
+        "charge",
+        lambda: payments.charge(str(order_id), item["cents"], ctx.idempotency_key),
+        compensate=refund,
+    )
+    ctx.wait_for_event("settled", "payment.settled", match={"order": order_id}, timeout="30m")
     ctx.transaction("confirm", advance, order_id, "placed", "paid")
     ctx.sleep("time to change one's mind", "1h")
     ctx.transaction("ship", advance, order_id, "paid", "shipped")

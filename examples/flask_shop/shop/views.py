@@ -1,7 +1,5 @@
-import hmac
-
 import click
-from flask import Blueprint, abort, request
+from flask import Blueprint, abort
 
 from shop import payments
 from shop.extensions import db, durable
@@ -41,11 +39,9 @@ def cancel(order_id):
 
 @shop.post("/webhooks/payments")
 def payment_settled():
-    claimed = request.headers.get("Signature", "")
-    if not hmac.compare_digest(claimed.encode(), payments.signature(request.get_data()).encode()):
-        abort(403)
+    notice = payments.read_webhook()
     # Providers deliver more than once, and sometimes before the workflow has begun to wait.
-    durable.emit("payment.settled", request.json, dedupe_key=request.json["id"])
+    durable.emit("payment.settled", notice, dedupe_key=notice["id"])
     return "", 204
 
 

@@ -17,7 +17,7 @@ class Customer:
         return self.client.get(f"/orders/{self.order}").json["status"]
 
     def pay(self, signature=None):
-        body = json.dumps({"id": f"settled-{self.order}", "charge": self.order}).encode()
+        body = json.dumps({"id": f"settled-{self.order}", "order": self.order}).encode()
         with self.app.app_context():
             headers = {"Signature": signature or payments.signature(body)}
         return self.client.post(

@@ -13,7 +13,8 @@ class Migration(migrations.Migration):
         migrations.CreateModel(
             name="Charge",
             fields=[
-                ("reference", models.TextField(primary_key=True, serialize=False)),
+                ("id", models.TextField(primary_key=True, serialize=False)),
+                ("reference", models.TextField()),
                 ("cents", models.PositiveIntegerField()),
                 ("refunded", models.BooleanField(default=False)),
             ],
