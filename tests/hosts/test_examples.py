@@ -6,6 +6,8 @@ import sys
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
+import pytest
+
 from durable import Durable
 from tests.support.barriers import PATIENCE, eventually
 from tests.support.projects import (
@@ -18,14 +20,29 @@ from tests.support.projects import (
 )
 
 FLASK_SHOP, DJANGO_SHOP = ROOT / "examples/flask_shop", ROOT / "examples/django_shop"
+DJANGO_AGENT = ROOT / "examples/django_agent"
 
 
 def django_variables(url):
     return libpq_variables(url) | {"SHOP_SECRET": "s", "SHOP_WEBHOOK_SECRET": "w"}
 
 
-def test_the_flask_shops_own_tests_pass(postgres):
-    assert "5 passed" in run_pytest(cwd=FLASK_SHOP, DURABLE_TEST_SERVER_URL=postgres.url)
+LONG = "three_years or 20000_rows"
+
+
+@pytest.mark.parametrize(
+    ("chosen", "count"), [(f"not ({LONG})", 23), pytest.param(LONG, 2, marks=pytest.mark.slow)]
+)
+def test_the_flask_shops_own_tests_pass(postgres, chosen, count):
+    output = run_pytest("-k", chosen, cwd=FLASK_SHOP, DURABLE_TEST_SERVER_URL=postgres.url)
+
+    assert f"{count} passed" in output
+
+
+def test_the_agents_own_tests_pass(empty_url):
+    variables = libpq_variables(empty_url) | {"AGENT_SECRET": "s"}
+
+    assert "Ran 3 tests" in python("manage.py", "test", cwd=DJANGO_AGENT, **variables)
 
 
 def test_the_django_shops_own_tests_pass_and_leave_the_real_database_alone(empty_url):
@@ -38,11 +55,11 @@ def test_the_django_shops_own_tests_pass_and_leave_the_real_database_alone(empty
 
 
 @contextmanager
-def running(*arguments, log, variables, **options):
+def running(*arguments, log, variables, cwd=FLASK_SHOP, **options):
     command = [sys.executable, "-m", *arguments]
     with log.open("w") as output:
         process = subprocess.Popen(
-            command, cwd=FLASK_SHOP, env=environment(**variables), stderr=output, **options
+            command, cwd=cwd, env=environment(**variables), stderr=output, **options
         )
     try:
         yield process
@@ -73,7 +90,7 @@ def test_the_flask_shop_serves_orders_under_gunicorn_preload(empty_url, tmp_path
 
     def buy(_):
         order = request(listener, "POST", "/products/tea/checkout")["id"]
-        body = json.dumps({"id": order, "charge": order}).encode()
+        body = json.dumps({"id": order, "order": order}).encode()
         signed = {"Signature": hmac.new(b"secret", body, "sha256").hexdigest()}
         signed["Content-Type"] = "application/json"
         request(listener, "POST", "/webhooks/payments", body, signed)

@@ -1,0 +1,55 @@
+"""Stands in for a language model, on loopback: python -m agent.mock_model
+
+It takes a list of messages, and streams lines of JSON: one for each token, and then one that ends
+the reply and may call the refund tool.
+"""
+
+import json
+import re
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def reply_to(messages: list[dict]) -> tuple[str, int | None]:
+    """The text, and the order to refund."""
+    if messages[-1]["role"] == "tool":
+        return f"Thank you for waiting. {messages[-1]['content']}", None
+    asked = [each["content"].lower() for each in messages if each["role"] == "user"]
+    if not any("refund" in question for question in asked[-2:]):
+        return "I can help with refunds. Tell me what went wrong, and ask for one.", None
+    if number := re.search(r"\b\d{1,9}\b", asked[-1]):
+        text = f"I am sorry about order {number[0]}. I will ask a colleague to approve a refund."
+        return text, int(number[0])
+    return "What is the number of the order?", None
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        text, refund = reply_to(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.send_response(200)
+        self.end_headers()
+        with suppress(ConnectionError):  # the worker has gone
+            for token in re.findall(r"\S+ ?", text):
+                self.server.think()
+                self.send_line({"token": token})
+            self.send_line({"refund": refund})
+
+    def send_line(self, value):
+        self.wfile.write(f"{json.dumps(value)}\n".encode())
+
+    def log_request(self, *details):
+        pass
+
+
+class MockModel(ThreadingHTTPServer):
+    """It calls `think` before each token."""
+
+    def __init__(self, port=8001, think=lambda: time.sleep(0.2)):
+        super().__init__(("127.0.0.1", port), Handler)
+        self.think = think
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt):
+        MockModel().serve_forever()

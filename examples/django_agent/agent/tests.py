@@ -1,0 +1,106 @@
+import json
+import threading
+import uuid
+from itertools import count
+from unittest.mock import patch
+
+from django.contrib.auth.models import User
+
+from durable.integrations.django import app
+from durable.testing.django import WorkflowTestCase
+
+from agent.mock_model import MockModel
+from agent.models import Order, Payout
+
+SORRY = "I am sorry about order 7. I will ask a colleague to approve a refund."
+
+
+class AgentTests(WorkflowTestCase):
+    def setUp(self):
+        self.model = self.enterContext(MockModel(port=0, think=lambda: None))
+        threading.Thread(target=self.model.serve_forever, args=[0.01]).start()
+        self.addCleanup(self.model.shutdown)
+        self.enterContext(self.settings(MODEL_ADDRESS=f"127.0.0.1:{self.model.server_port}"))
+        self.enterContext(patch("agent.views.STREAM_TIMEOUT", "500ms"))
+        self.chat = self.client.get("/").url
+        Order.objects.create(id=7, cents=450)
+
+    def say(self, question, key=None):
+        self.client.post(self.chat, {"question": question, "key": key or uuid.uuid4()})
+
+    def decide(self, action):
+        self.client.force_login(User.objects.get_or_create(is_staff=True, is_superuser=True)[0])
+        self.client.post("/admin/agent/order/", {"action": action, "_selected_action": 7})
+
+    def replies(self):
+        said = self.client.get(self.chat).context["said"]
+        return [message["content"] for message in said if message["role"] == "assistant"]
+
+    def read(self, url, after=""):
+        """The tokens' data, and the last event's id."""
+        lines = self.client.get(url, headers={"Last-Event-ID": after}).getvalue().decode()
+        fields = [line.partition(": ") for line in lines.splitlines()]
+        data = [json.loads(value) for _, _, value in fields if value.startswith("{")]
+        return data, [value for name, _, value in fields if name == "id"][-1]
+
+    def test_a_refund_waits_for_approval_and_is_paid_once(self):
+        key = uuid.uuid4()
+        for _ in range(2):  # a double click
+            self.say("I want a refund", key)
+        self.say("It is order 7")
+        self.say("Refund order 7 again")  # it waits in line behind the approval
+        self.drain()
+        self.assertEqual(self.replies(), ["What is the number of the order?"])
+        self.assertContains(self.client.get(self.chat), "It is order 7")
+        self.assertEqual((Order.objects.get().refund, Payout.objects.count()), ("asked", 0))
+
+        self.decide("approve")
+        self.drain(crash_after="pay")
+        self.drain()
+        self.assertEqual(
+            self.replies()[1:],
+            [
+                SORRY,
+                "Thank you for waiting. Order 7 has been refunded.",
+                SORRY,
+                "Thank you for waiting. There is no order 7 that can be refunded.",
+            ],
+        )
+        self.assertEqual((Order.objects.get().refund, Payout.objects.get().cents), ("paid", 450))
+
+    def test_nothing_is_paid_after_a_timeout_a_cancel_or_a_refusal(self):
+        self.say("Refund order 7")
+        self.drain(skip_ahead="16m")
+        self.assertIn("Nobody is free", self.replies()[-1])
+
+        self.say("Refund order 7")
+        self.drain()
+        app.cancel(app.list_executions(task="conversation.answer")[0])
+        self.drain()
+        self.decide("approve")  # too late
+
+        self.say("Refund order 7")
+        self.drain()
+        self.decide("decline")
+        self.drain()
+        self.assertIn("has declined", self.replies()[-1])
+        self.assertEqual(Payout.objects.count(), 0)
+
+    def test_a_reader_resumes_and_hears_when_the_model_begins_again(self):
+        def hang_up_once():
+            if next(tokens) == 3:
+                raise ConnectionError
+
+        tokens, self.model.think = count(), hang_up_once
+        self.say("Refund order 7")
+        self.drain()
+        turn = app.list_executions()[0].id
+        url = f"{self.chat}/turns/{turn}"
+        before, cursor = self.read(url)
+        self.assertEqual([each["token"] for each in before], ["I ", "am ", "sorry "])
+
+        self.drain(skip_ahead="1m")
+        after, _ = self.read(url, cursor)
+        self.assertEqual([each["restarted"] for each in after[:2]], [True, False])
+        self.assertEqual("".join(each["token"] for each in after), SORRY)
+        self.assertEqual(self.client.get(f"/chats/{uuid.uuid4()}/turns/{turn}").status_code, 404)

@@ -1,0 +1,62 @@
+import json
+import uuid
+
+from django import forms
+from django.http import Http404, StreamingHttpResponse
+from django.shortcuts import redirect, render
+
+from durable import ExecutionNotFound, InvalidValue, WaitTimeout
+from durable.integrations.django import app
+from durable.models import OPEN
+
+from agent.tasks import Conversation, answer, conversations
+
+# A stream ends after this long, to free its thread if the reader has left. A browser reconnects.
+STREAM_TIMEOUT = "30s"
+
+
+class QuestionForm(forms.Form):
+    question = forms.CharField(max_length=2000, widget=forms.TextInput({"autofocus": True}))
+    key = forms.UUIDField(initial=uuid.uuid4, widget=forms.HiddenInput)  # against a double click
+
+
+def begin(request):
+    return redirect("chat", uuid.uuid4())  # an entity needs no creating
+
+
+def chat(request, chat_id):
+    form = QuestionForm(request.POST or None)
+    if form.is_valid():
+        question, key = form.cleaned_data["question"], str(form.cleaned_data["key"])
+        app.invoke(answer, question, entity_id=chat_id, dedupe_key=key)
+        return redirect("chat", chat_id)
+
+    # In this order, a turn that completes meanwhile is read twice, and never missed.
+    turns = app.list_executions(task=answer, entity_id=chat_id, status=OPEN)
+    said = (app.get_state(conversations, chat_id) or Conversation()).messages
+    finished = {message["turn"] for message in said}
+    turns = [turn for turn in reversed(turns) if str(turn.id) not in finished]
+    context = {"chat_id": chat_id, "said": said, "open_turns": turns, "form": form}
+    return render(request, "chat.html", context)
+
+
+def tokens(request, chat_id, turn_id):
+    try:
+        if app.get_execution(turn_id).entity_id != str(chat_id):
+            raise Http404
+        items = app.stream(turn_id, request.headers.get("Last-Event-ID"), STREAM_TIMEOUT)
+    except (ExecutionNotFound, InvalidValue):
+        raise Http404 from None
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+    return StreamingHttpResponse(events(turn_id, items), headers=headers)
+
+
+def events(turn_id, items):
+    yield "retry: 500\n\n"
+    try:
+        for item in items:
+            data = {"token": item.value, "step": item.step, "restarted": item.restarted}
+            yield f"id: {item.cursor}\ndata: {json.dumps(data)}\n\n"
+    except WaitTimeout:
+        return
+    yield f"event: end\ndata: {app.get_execution(turn_id).status}\n\n"
