@@ -1,15 +1,16 @@
 """A write through `db.session` commits as the manual says, or is refused."""
 
+import threading
 from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
-from flask import Flask
+from flask import Flask, g
 from flask_sqlalchemy import SQLAlchemy
 from flask_sqlalchemy.session import Session
 from sqlalchemy.orm import Mapped, mapped_column
 
-from durable import Retry
+from durable import Call, Retry
 from durable.integrations.flask import FlaskDurable
 from durable.testing import drain
 from tests.support.projects import for_sqlalchemy
@@ -179,8 +180,34 @@ def test_a_middlewares_settings_last_for_the_run_and_no_longer(durable, perform,
         ctx.transaction("first", lambda session: session.add(Plain()))
         ctx.transaction("second", lambda session: session.add(Plain()))
         ctx.step("third", db.session.add, Plain())
+        ctx.step("timed", db.session.add, Plain(), timeout="30s")
+        ctx.transaction("timed transaction", lambda session: session.add(Plain()), timeout="30s")
+        ctx.parallel("branches", [lambda: db.session.add(Plain())] * 2)
 
-    assert (workflow.status, count("tenant.plain"), count("plain")) == ("completed", 3, 0)
+    assert (workflow.status, count("tenant.plain"), count("plain")) == ("completed", 7, 0)
+
+
+def test_branches_and_timed_steps_have_a_context_and_a_session_of_their_own(perform):
+    together, seen = threading.Barrier(2, timeout=30), []
+
+    def write(ctx, id, meet):
+        seen.append((g._get_current_object(), db.session()))
+        db.session.add(Plain(id=10 * id + ctx.attempt))
+        db.session.flush()
+        if ctx.attempt == 1:
+            meet()  # both branches hold uncommitted writes
+            assert id == 1
+
+    @perform
+    def workflow(ctx):
+        seen.append((g._get_current_object(), db.session()))
+        ctx.parallel("branches", [Call(write, ctx, id, together.wait) for id in (1, 2)])
+        ctx.step("timed", write, ctx, 3, int, timeout="30s")
+
+    assert workflow.status == "completed"
+    assert sorted(row.id for row in Plain.query) == [11, 22, 32]  # no failed try left a row
+    assert [len(set(map(id, each))) for each in zip(*seen, strict=True)] == [len(seen)] * 2
+    assert db.engine.pool.checkedout() == 1  # this test's own
 
 
 def test_commit_listeners_hear_only_of_the_real_commit_and_cannot_fail_it(perform, engine, caplog):

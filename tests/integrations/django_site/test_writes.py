@@ -1,15 +1,18 @@
 """A write through Django's ORM commits as the manual says, or is refused."""
 
 import asyncio
+import threading
 from contextlib import suppress
 
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection, transaction
+from django.http import StreamingHttpResponse
+from django.urls import path
 from notes import tasks
 from notes.models import Note
 
-from durable import Retry
+from durable import Call, Retry, Worker
 from durable.integrations.django import app
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -191,3 +194,101 @@ def test_an_enqueue_in_a_handlers_body_is_made_once(perform):
         ctx.sleep("second", "1s")
 
     assert (workflow.status, len(app.list_executions()), notes()) == ("completed", 2, ["added 1"])
+
+
+def test_branches_and_timed_steps_have_their_own_connections_and_the_runs_settings(
+    perform, monkeypatch
+):
+    together, backends = threading.Barrier(2, timeout=30), []
+
+    def enter_tenant(ctx, call_next):
+        send("SET search_path TO tenant")
+        return call_next()
+
+    def write(text, meet=int):
+        backends.append(send("SELECT pg_backend_pid()"))
+        transaction.set_autocommit(False)
+        jot(text)
+        meet()  # both branches hold uncommitted writes
+
+    monkeypatch.setattr(app.hooks, "around_run", list(app.hooks.around_run))
+    app.middleware(enter_tenant)
+    send("CREATE SCHEMA tenant CREATE TABLE notes_note (LIKE public.notes_note)")
+
+    @perform
+    def workflow(ctx):
+        backends.append(send("SELECT pg_backend_pid()"))
+        ctx.parallel("branches", [Call(write, text, together.wait) for text in "ab"])
+        ctx.step("timed", write, "c", timeout="30s")
+        ctx.transaction("timed transaction", lambda _: jot("d"), timeout="30s")
+
+    written = send("SELECT string_agg(text, '' ORDER BY text) FROM tenant.notes_note")
+    send("DROP SCHEMA tenant CASCADE")
+    assert (workflow.status, written, notes(), len(set(backends))) == ("completed", "abcd", [], 4)
+
+
+def test_an_async_step_keeps_the_orms_connection_and_rolls_back_with_its_transaction(perform):
+    async def backend():
+        return await sync_to_async(send)("SELECT pg_backend_pid()")
+
+    async def write(_, ctx, text):
+        await Note.objects.acreate(text=f"{text} {ctx.attempt}")
+        assert ctx.attempt == 2
+
+    @perform
+    def workflow(ctx):
+        ctx.transaction("write", write, ctx, "plain")
+        ctx.transaction("timed", write, ctx, "timed", timeout="30s")
+        return ctx.step("backend", backend) == send("SELECT pg_backend_pid()")
+
+    assert (workflow.result, notes()) == (True, ["plain 2", "timed 2"])
+
+
+def test_a_models_does_not_exist_is_not_retried_and_keeps_its_class_on_a_replay(perform):
+    tries, caught = [], []
+
+    def find():
+        tries.append(1)
+        return Note.objects.get(text="absent").text
+
+    @perform
+    def workflow(ctx):
+        try:
+            ctx.step("find", find, retry=Retry(unless=(Note.DoesNotExist,)))
+        except Note.DoesNotExist as error:
+            caught.append((type(error), str(error)))
+        ctx.sleep("nap", "1s")
+
+    assert (workflow.status, tries) == ("completed", [1])
+    assert caught == [(Note.DoesNotExist, "Note matching query does not exist.")] * 2
+
+
+async def spell_view(request, word):
+    handle = await sync_to_async(app.invoke)("spell", word)
+
+    async def body():
+        async for item in app.astream(handle, timeout="30s"):
+            yield f"{item.value} "
+        yield await handle.aresult(timeout="30s")
+
+    return StreamingHttpResponse(body())
+
+
+urlpatterns = [path("<word>", spell_view)]
+
+
+def test_an_async_view_streams_an_execution_and_awaits_its_result(perform, async_client, settings):
+    settings.ROOT_URLCONF, heard = __name__, threading.Event()
+
+    @app.task
+    def spell(ctx, word):
+        for letter in word:
+            ctx.publish(letter)
+        assert heard.wait(30)  # so the view has read while this was running
+        return word.upper()
+
+    async def visit():
+        return [heard.set() or part async for part in await async_client.get("/tea")]
+
+    with Worker(app):
+        assert async_to_sync(visit)() == [b"t ", b"e ", b"a ", b"TEA"]
