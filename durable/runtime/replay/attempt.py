@@ -144,7 +144,6 @@ class Attempt:
             self.run.flush_output()
 
     def guarding_state(self) -> AbstractContextManager[None]:
-        """Around the wait for the function, as the handler may change it once that is over."""
         return self.run.state.kept_unchanged(self.key) if self.run.state else nullcontext()
 
     def call(self, *first: Any) -> Any:

@@ -73,6 +73,9 @@ class _Children:
                 f'map "{key}" starts its children later, so with concurrency= it takes no '
                 "dedupe_key, throttle or debounce: leave those out, or use ctx.invoke_many"
             )
+        own = run.claim.turn[:2] if run.claim.turn else None
+        if any((row.get("entity"), row.get("entity_id")) == own for row in self.rows):
+            run.refuse_own_line((), own)  # its wait sees only the children that have started
         for row in self.rows:
             row["origin"] = row.get("origin", {}) | {"map": [key, concurrency]}
         items = maps.items(run.claim.id, wait_key, concurrency, self.rows)

@@ -17,6 +17,7 @@ from durable.runtime.replay.calls import Call, codec_of_call
 from durable.runtime.replay.run import Run
 from durable.runtime.replay.steps import plain, try_once
 from durable.runtime.replay.threads import StepThreads
+from durable.services.permits.grant import offered_steps
 from durable.services.runs.outcomes import Backoff, Requeue, Stop, Suspend
 from durable.services.steps.save import last_stored
 from durable.values import names
@@ -24,7 +25,7 @@ from durable.values.codec import Codec
 from durable.values.failures import Failure
 
 Branches = Mapping[Any, Call[Any] | Callable[[], Any]] | Iterable[Call[Any] | Callable[[], Any]]
-_OFFER_POLL = 0.1  # seconds between a branch's asks for its permit, while others are running
+_OFFER_POLL = 0.1  # seconds between looks for permits and backoffs, while other branches run
 
 
 @dataclass(eq=False)
@@ -38,6 +39,10 @@ class _Branch:
     later: Backoff | Suspend | None = None
     cause: BaseException | None = None
     due_at: float = 0  # by this process's clock
+
+    @property
+    def limit_id(self) -> UUID | None:
+        return limit.id if (limit := self.call.options.get("limit")) else None
 
 
 def parallel(run: Run, key: str, calls: Branches, concurrency: int, return_exceptions: bool) -> Any:
@@ -176,13 +181,14 @@ class _Scheduler:
                 self._note(self._running.pop(future), future)
 
     def _take_due(self) -> list[_Branch]:
-        """Backoffs that are over and, if others keep us here, the first in line for a permit."""
-        now = time.monotonic()
+        """Backoffs that are over and branches that have been offered their permits."""
+        run, now = self._run, time.monotonic()
         due = [
             each for each in self._later if isinstance(each.later, Backoff) and each.due_at <= now
         ]
-        if any(not isinstance(each.later, Suspend) for each in self._running.values()):
-            due += [e for e in self._later if isinstance(e.later, Suspend) and e.due_at <= now][:1]
+        if in_line := [each for each in self._later if isinstance(each.later, Suspend)]:
+            offered = run.writer.alone(run, lambda conn: offered_steps(conn, run.claim.id))
+            due += [each for each in in_line if (each.key, each.limit_id) in offered]
         self._later = [each for each in self._later if each not in due]
         return due
 
@@ -191,14 +197,9 @@ class _Scheduler:
         if error is None:
             branch.outcome = future.result()
         elif isinstance(error, Later):
-            pause = error.transition.delay if isinstance(error.transition, Backoff) else _OFFER_POLL
-            was_in_line = isinstance(branch.later, Suspend)
-            branch.later, branch.cause, branch.due_at = (
-                error.transition,
-                error.__cause__,
-                time.monotonic() + pause,
-            )
-            self._later.insert(0 if was_in_line else len(self._later), branch)
+            branch.later, branch.cause = error.transition, error.__cause__
+            branch.due_at = time.monotonic() + (error.transition.delay or 0)
+            self._later.append(branch)
         elif self._run.has_stored(error):
             branch.outcome, branch.has_failed = error, True
         else:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from concurrent.futures import wait
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -58,10 +58,8 @@ def plain(attempt: Attempt) -> Any:
     try:
         try:
             is_timed_apart = attempt.timeout and not attempt.is_async
-            with attempt.guarding_state():
-                result = (
-                    _call_on_a_thread(attempt) if is_timed_apart else _call_in_the_host(attempt)
-                )
+            call = _call_on_a_thread if is_timed_apart else _call_in_the_host
+            result = call(attempt, attempt.guarding_state())
         finally:
             attempt.close()
             attempt.end_output()
@@ -74,22 +72,23 @@ def plain(attempt: Attempt) -> Any:
     return value
 
 
-def _call_in_the_host(attempt: Attempt) -> Any:
-    if (orm := attempt.run.app.hooks.orm) is None:
-        return attempt.call()
-    with committing(orm, lambda: not attempt.step.is_abandoned):
+def _call_in_the_host(attempt: Attempt, guard: AbstractContextManager[None]) -> Any:
+    orm = attempt.run.app.hooks.orm
+    with committing(orm, lambda: not attempt.step.is_abandoned) if orm else nullcontext(), guard:
         return attempt.call()
 
 
-def _call_on_a_thread(attempt: Attempt) -> Any:
+def _call_on_a_thread(attempt: Attempt, guard: AbstractContextManager[None]) -> Any:
     """A thread cannot be killed, so one that is too slow is told, and left behind."""
     assert attempt.timeout is not None
-    future = StepThreads(attempt.run.app.hooks).start(lambda: _call_in_the_host(attempt))
-    if wait([future], attempt.timeout.total_seconds()).done:
-        return future.result()
-    attempt.step.abandon()
-    future.add_done_callback(lambda _: attempt.give_back_permit())
-    raise attempt.timed_out()
+    threads = StepThreads(attempt.run.app.hooks)
+    with guard:  # not on that thread, as the handler may change the state once this is over
+        future = threads.start(lambda: _call_in_the_host(attempt, nullcontext()))
+        if wait([future], attempt.timeout.total_seconds()).done:
+            return future.result()
+        attempt.step.abandon()
+        future.add_done_callback(lambda _: attempt.give_back_permit())
+        raise attempt.timed_out()
 
 
 def now(run: Run, key: str) -> datetime:

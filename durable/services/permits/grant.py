@@ -185,6 +185,10 @@ _TICKETS, _RECORD, _LEAVE_WAITING = _tickets(), _record(), _leave_waiting()
 _DUE = (
     sa.select(limits).where(_l.check_at <= NOW).order_by(_l.check_at).limit(inline(_LIMITS_AT_ONCE))
 )
+_OFFERED = sa.select(_p.step_key, _p.limit_id).where(
+    _p.execution_id == parameter("id", sa.Uuid),
+    unindexed(_p.offered_at.is_not(None) & _p.claim_token.is_(None)),
+)
 NEXT_CHECK = sa.select(_l.check_at).order_by(_l.check_at).limit(ONE)
 
 
@@ -222,6 +226,11 @@ def decide(
     for n in plan.granted:
         answers[n] = Decision.GRANTED
     return answers, bool(plan.offers)
+
+
+def offered_steps(conn: sa.Connection, execution_id: UUID) -> set[tuple[str, UUID]]:
+    """The key and the limit's id of each that should ask again."""
+    return {(key, limit) for key, limit in conn.execute(_OFFERED, {"p_id": execution_id})}
 
 
 def check_due(conn: sa.Connection) -> int:

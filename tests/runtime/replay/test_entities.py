@@ -434,3 +434,14 @@ def test_a_retry_keeps_a_map_of_calls_to_its_concurrency(app, logs, broken, drai
         clock.advance("1h")
     drain()
     assert handle.result(0) == [None] * 3
+
+
+def test_a_map_that_would_come_to_ones_own_id_is_refused_before_it_starts(app, logs, add, drain):
+    @logs.task
+    def tell_all(ctx):
+        ctx.map("m", add, [Invocation("news", entity_id=id_) for id_ in "ba"], concurrency=1)
+
+    handle = app.invoke(tell_all, entity_id="a")
+    drain()
+    assert 'waits for a later call to log "a"' in str(app.get_execution(handle).error)
+    assert app.list_executions(task=add) == []

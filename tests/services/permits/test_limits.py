@@ -1,5 +1,6 @@
 """Limits that steps share."""
 
+import itertools
 import threading
 from contextlib import closing
 from datetime import timedelta
@@ -213,3 +214,24 @@ def test_a_last_try_waits_for_its_permit_however_long_and_on_no_thread(
     clock.advance("1h")
     drain()
     assert (app.get_execution(handle).status, undone) == ("cancelled", [7])
+
+
+def test_a_branch_takes_up_its_offer_while_others_run(app, engine, drain):
+    crm, arrivals = app.limit("crm", concurrency=2), itertools.count()
+    has_begun = [threading.Event() for _ in range(4)]
+
+    def has_a_line():
+        with engine.connect() as conn:
+            return conn.scalar(sa.select(sa.func.count(Permit.id))) == 4
+
+    def call():
+        has_begun[n := next(arrivals)].set()
+        if n == 1:
+            return eventually(has_a_line)
+        return has_begun[max(n + 1, 2) if n < 3 else n].wait(5)  # sooner than an offer lapses
+
+    handle = app.invoke(
+        app.task(lambda ctx: ctx.parallel("p", [Call(call, limit=crm)] * 4), name="job")
+    )
+    drain()
+    assert handle.result(0) == [True] * 4
