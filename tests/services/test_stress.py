@@ -4,6 +4,8 @@ import os
 import random
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass, field
+from uuid import UUID
 
 import pytest
 import sqlalchemy as sa
@@ -18,14 +20,41 @@ from durable import (
     WaitTimeout,
     Worker,
 )
-from durable.models import Execution, Subscription
+from durable.models import OPEN, Execution, Subscription
+from durable.services.runs.outcomes import Lost, Release
+from durable.services.runs.settle import settle
 from tests.support.invariants import broken_invariants
 
-TREES = int(os.environ.get("STRESS_TREES", "96"))
+TREES = int(os.environ.get("STRESS_TREES", "80"))
 SEED = int(os.environ.get("STRESS_SEED", "1"))
 CALLERS, WORKERS, LIMIT = 8, 3, 3
 TASKS = ("plain", "limited", "fleeting")
+COUNTERS = ("a", "b", "c")
 UNSUCCESSFUL = (ExecutionCancelled, ExecutionFailed, ExecutionNotFound, WaitTimeout)
+
+
+@dataclass
+class Counted:
+    total: int = 0
+    calls: list[UUID] = field(default_factory=list)
+
+
+def add(ctx, amount):
+    """It changes the state first, so that any trace of an unsuccessful call would show."""
+    ctx.state.total += amount
+    ctx.state.calls.append(ctx.execution_id)
+    ctx.step("note", int, compensate="counter.undo" if amount % 3 == 0 else None)
+    if amount % 4 == 0:
+        ctx.sleep("nap", "10ms")
+    if amount % 5 == 0 and ctx.run_number <= 2:
+        raise (PermanentError if amount % 2 else ConnectionError)()
+    return ctx.state.total
+
+
+def undo(ctx, _):
+    ctx.state.total += 1
+    ctx.state.calls.append(ctx.execution_id)
+    return ctx.state.total
 
 
 def node(ctx, plan):
@@ -37,7 +66,7 @@ def node(ctx, plan):
         return rng.choice(TASKS), (rng.getrandbits(32), depth - 1, stranger)
 
     for key in map(str, range(rng.randint(1, 4))):
-        move, timeout = rng.randrange(9), rng.choice([None, None, 0, "30ms"])
+        move, timeout = rng.randrange(10), rng.choice([None, None, 0, "30ms"])
         with suppress(*UNSUCCESSFUL if rng.random() < 0.7 else ()):
             if move <= 1 and depth:
                 children.append(ctx.invoke(key, *child(), cancel_with_parent=rng.random() < 0.8))
@@ -52,10 +81,41 @@ def node(ctx, plan):
                 ctx.wait_for_result(key, stranger, timeout=timeout)
             elif move == 7 and children:
                 ctx.cancel(key, rng.choice(children))
+            elif move == 8:
+                amount, counter = rng.randrange(100), rng.choice(COUNTERS)
+                ctx.invoke_and_wait(key, "counter.add", amount, entity_id=counter, timeout=timeout)
             else:
                 ctx.step(key, int, compensate="sequel" if rng.random() < 0.3 else None)
     if rng.random() < 0.2:
         raise rng.choice([PermanentError, ConnectionError])
+
+
+def lose_a_claim(engine, rng):
+    """As the rescuer does for a dead worker, though this one's handler goes on unaware."""
+    e = Execution
+    running = sa.select(e.id, e.claim_token).where(e.status == "running", e.losses == 0)
+    with engine.begin() as conn:
+        if claims := conn.execute(running).all():
+            settle(conn, [Release(*rng.choice(claims), Lost())])
+
+
+def check_the_counters(app, counters, sent, retried):
+    for counter in COUNTERS:
+        state = app.get_state(counters, counter) or Counted()
+        its = sa.select(Execution.id, Execution.payload, Execution.task, Execution.result).where(
+            Execution.entity_id == counter, Execution.status == "completed"
+        )
+        with app.database.engine.connect() as conn:
+            completed = {row.id: row for row in conn.execute(its)}
+        assert sorted(state.calls) == sorted(completed)
+        total = 0
+        for call in map(completed.get, state.calls):
+            total += call.payload if call.task == "counter.add" else 1
+            assert call.result == total
+        assert state.total == total
+        for calls in sent:
+            in_order = [id_ for id_ in calls if id_ in completed and id_ not in retried]
+            assert [id_ for id_ in state.calls if id_ in in_order] == in_order
 
 
 @pytest.mark.timeout(120 + TREES)
@@ -65,8 +125,11 @@ def test_random_trees_keep_the_invariants(app, engine, start_worker, threads, ca
     app.task(node, name="plain", **shared)
     app.task(node, name="limited", concurrency=LIMIT, **shared)
     app.task(node, name="fleeting", remove_on_complete=0, remove_on_fail=0, **shared)
+    counters = app.entity("counter", Counted)
+    counters.task(add, **shared)
+    counters.task(undo)
     workers = [start_worker(concurrency=8) for _ in range(WORKERS)]
-    roots = []
+    roots, sent, retried = [], [[] for _ in range(CALLERS)], set()
 
     def check():
         with engine.connect() as conn:
@@ -84,18 +147,30 @@ def test_random_trees_keep_the_invariants(app, engine, start_worker, threads, ca
             else:
                 roots.append(app.invoke(rng.choice(TASKS), plan))
             app.emit("ping", {"n": rng.randrange(4)})
-            begun = app.list_executions(status=["running", "waiting"], task=rng.choice(TASKS))
-            ended = app.list_executions(status="cancelled", task="plain", limit=5)
+            sent[caller].append(
+                app.invoke("counter.add", rng.randrange(100), entity_id=rng.choice(COUNTERS)).id
+            )
+            if rng.random() < 0.3:
+                lose_a_claim(engine, rng)
+            if rng.random() < 0.3:
+                begun = app.list_executions(status=OPEN, task="counter.add")
+                ended = app.list_executions(
+                    status=["cancelled", "failed"], task="counter.add", limit=5
+                )
+            else:
+                begun = app.list_executions(status=["running", "waiting"], task=rng.choice(TASKS))
+                ended = app.list_executions(status="cancelled", task="plain", limit=5)
             with suppress(ExecutionNotFound, NotRetryable), engine.begin() as conn:
                 if begun and rng.random() < 0.5:
                     app.cancel(rng.choice(begun), session=conn)
-                elif ended and rng.random() < 0.2:
-                    app.retry(rng.choice(ended), session=conn)
+                elif ended and rng.random() < 0.5:
+                    retried.add((chosen := rng.choice(ended)).id)
+                    app.retry(chosen, session=conn)
             if turn % 4 == 0:
                 check()
 
     list(threads.map(interfere, range(CALLERS)))
-    while app.list_executions(status=["pending", "running", "waiting"], limit=1):
+    while app.list_executions(status=OPEN, limit=1):
         list(threads.map(Worker.drain, workers))
         check()
 
@@ -103,6 +178,7 @@ def test_random_trees_keep_the_invariants(app, engine, start_worker, threads, ca
         assert conn.execute(sa.select(Subscription)).all() == []
         endings = conn.execute(sa.select(Execution.status, Execution.error_type)).all()
         errors = set(conn.scalars(sa.select(Execution.error)))
+    check_the_counters(app, counters, sent, retried)
     print(Counter(status.value for status, _ in endings))
     expected = {None, "ConnectionError", "durable.errors.PermanentError"}
     expected |= {f"durable.errors.{error.__name__}" for error in UNSUCCESSFUL}

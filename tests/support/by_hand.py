@@ -1,6 +1,7 @@
 """A worker with no threads of its own to race with: the test says which execution runs next."""
 
 import contextvars
+import threading
 from datetime import timedelta
 from itertools import count
 from uuid import uuid4
@@ -13,6 +14,7 @@ from durable.runtime.worker.lifecycle import worker_pool
 from durable.runtime.worker.writer import Writer
 from durable.services.entities.lines import advance, lines_to_advance
 from durable.services.executions.deadlines import fail_overdue, overdue
+from durable.services.executions.fence import Verdict
 from durable.services.executions.wake import TIMERS
 from durable.services.permits.grant import check_due
 from durable.services.runs.claim import Claimant, claim
@@ -22,6 +24,7 @@ from durable.services.runs.outcomes import (
     Release,
 )
 from durable.services.runs.settle import settle
+from tests.support.barriers import PATIENCE, eventually
 
 _LEASE = timedelta(hours=6)
 
@@ -45,17 +48,22 @@ class HandWorker:
             [claimed] = claim(conn, self._claimant, next(self._tokens), [], 1, [execution_id])
             claimed, steps, _ = load_claims(conn, [claimed])[0]
         run = Run(self._writer, self._app.tasks[claimed.task], claimed, steps)
-        self._settle(contextvars.Context().run(execute, run))
+        earlier = set(threading.enumerate())
+        outcome = contextvars.Context().run(execute, run)
+        for thread in set(threading.enumerate()) - earlier:
+            if thread.name == "durable-step":  # a timeout has left it behind
+                thread.join(PATIENCE)
+        self._settle(outcome)
 
     def do_chores(self):
-        """Deadlines, timers, limits and entities' lines, until none of them gets further."""
-        while True:
+        """Deadlines, timers, limits and entities' lines. Returns whether any had work."""
+        for rounds in count():
             with self.pool.transaction() as conn:
                 done = fail_overdue(conn, overdue(conn, ())) + TIMERS.run(conn) + check_due(conn)
                 if lines := lines_to_advance(conn):
                     done += advance(conn, lines).progress
             if not done:
-                return
+                return bool(rounds)
 
     def lose(self, ctx):
         """From inside a run: another worker takes over, and this one goes on unaware."""
@@ -67,5 +75,8 @@ class HandWorker:
         self._settle(after_failure(ctx._run, TimeoutError("the run lasted too long")))
 
     def _settle(self, outcome):
-        with self.pool.transaction() as conn:
-            settle(conn, [outcome])
+        def is_settled():  # a branch may be saving its step
+            with self.pool.transaction() as conn:
+                return settle(conn, [outcome]).verdicts != [Verdict.BUSY]
+
+        eventually(is_settled)

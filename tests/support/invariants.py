@@ -29,6 +29,23 @@ _MUST_BE_EMPTY = {
             AND NOT EXISTS (
                 SELECT FROM durable.executions t WHERE t.id = e.after_id AND t.ended_at IS NULL)
     """,
+    "a call that shares its entity's turn": """
+        SELECT min(id::text) FROM durable.executions
+        WHERE entity IS NOT NULL AND ended_at IS NULL AND line_at IS NULL AND after_id IS NULL
+        GROUP BY entity, entity_id HAVING count(*) > 1
+    """,
+    "a line that nobody will look at": """
+        SELECT min(id::text) FROM durable.executions e
+        WHERE entity IS NOT NULL AND ended_at IS NULL AND after_id IS NULL AND NOT EXISTS (
+            SELECT FROM durable.open_turns t
+            WHERE (t.entity, t.entity_id) = (e.entity, e.entity_id))
+        GROUP BY entity, entity_id HAVING bool_and(line_at IS NOT NULL AND run_at IS NULL)
+    """,
+    "a step that waits for a limit which nobody will check": """
+        SELECT e.id FROM durable.permits p JOIN durable.executions e ON e.id = p.execution_id
+        WHERE p.offered_at IS NULL AND e.status = 'waiting' AND e.step_key = p.wait_key
+            AND NOT EXISTS (SELECT FROM durable.limits l WHERE l.id = p.limit_id)
+    """,
 }
 
 
