@@ -111,10 +111,10 @@ def starting(postgres: LocalPostgres) -> Iterator[str]:
                         handle = on.app.invoke("takes", 0.0, session=session)
                 committed = time.time()
                 time.sleep(0.03)  # asking at once would compete with the worker
-                execution = on.app.get_execution(handle)
-                assert execution.started_at is not None
-                claimed = execution.started_at.timestamp()
-                parts.append((committed - called, claimed - committed, handle.result() - claimed))
+                began, started_at = handle.result(), on.app.get_execution(handle).started_at
+                assert started_at is not None
+                claimed = started_at.timestamp()
+                parts.append((committed - called, claimed - committed, began - claimed))
             commit, wake, claim = (1000 * statistics.median(p) for p in zip(*parts, strict=True))
             yield (
                 f"{way}: {commit:.1f} ms to the commit, {wake:.1f} ms to wake the worker, "

@@ -5,13 +5,11 @@ Figures are CPU time, the server's included, so their ratios hold on a busy mach
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 
-import psutil
-
 from benchmarks.support.database import analyze_loaded_tables
-from benchmarks.support.machine import cpu_seconds
+from benchmarks.support.meter import Meter
 from benchmarks.support.sections import command
 from benchmarks.support.stage import Stage, stage
 from benchmarks.support.workers import RunFailed
@@ -21,24 +19,6 @@ from durable.runtime.worker.lifecycle import worker_pool
 from durable.services.events.deliver import deliver_events
 from durable.services.events.emit import insert_events, new_event
 from durable.services.executions.options import new_id
-
-
-class Meter:
-    """The CPU time of this process, which holds the worker, and of the database's backends."""
-
-    def __init__(self, on: Stage) -> None:
-        self._on, self._backends = on, dict[int, float]()
-        self._began = self._total()
-
-    def _total(self) -> float:
-        ours = "datname = current_database() AND backend_type = 'client backend'"
-        for pid in self._on.ask(f"SELECT array_agg(pid) FROM pg_stat_activity WHERE {ours}"):
-            with suppress(psutil.NoSuchProcess):
-                self._backends[pid] = cpu_seconds(psutil.Process(pid))
-        return time.process_time() + sum(self._backends.values())
-
-    def seconds(self) -> float:
-        return self._total() - self._began
 
 
 @contextmanager

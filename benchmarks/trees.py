@@ -40,19 +40,21 @@ def cancel(postgres: LocalPostgres) -> Iterator[str]:
 
 
 def gather(postgres: LocalPostgres) -> Iterator[str]:
-    """A parent starts no-op children and gathers them, from its invoke to its result."""
-    times: dict[int, list[float]] = {1000: [], 10_000: []}
-    with stage(postgres) as on, on.workers("gather", "noop"):
-        on.app.invoke("gather", 100).result()
-        for _ in range(5):
-            for count, taken in times.items():
-                execution = on.app.invoke("gather", count)
-                execution.result()
-                ended = on.app.get_execution(execution)
-                assert ended.ended_at is not None
-                taken.append(1000 * (ended.ended_at - ended.created_at).total_seconds())
-    for count, taken in times.items():
-        yield f"{count:,} children: {summary(taken, 'ms')}, {ratio(taken, times[1000])}"
+    """A parent starts no-op children and reads their results, from its invoke to its end."""
+    ways = {"wait_for_all": "gather", "map": "mapped", "as_completed": "one_by_one"}
+    for way, task in ways.items():
+        times: dict[int, list[float]] = {1000: [], 10_000: []}
+        with stage(postgres) as on, on.workers(task, "noop"):
+            on.app.invoke(task, 100).result()
+            for _ in range(3):
+                for count, taken in times.items():
+                    execution = on.app.invoke(task, count)
+                    execution.result()
+                    ended = on.app.get_execution(execution)
+                    assert ended.ended_at is not None
+                    taken.append(1000 * (ended.ended_at - ended.created_at).total_seconds())
+        for count, taken in times.items():
+            yield f"{way}, {count:,} children: {summary(taken, 'ms')}, {ratio(taken, times[1000])}"
 
 
 def deliver(postgres: LocalPostgres) -> Iterator[str]:

@@ -9,7 +9,7 @@ from functools import partial
 
 from benchmarks.peers.plan import Entrant, Workload
 from benchmarks.peers.systems import load
-from benchmarks.peers.systems.base import Options, System
+from benchmarks.peers.systems.base import CREATE_LEDGER, Options, System
 from benchmarks.support.database import analyze_loaded_tables, connect, scalar
 from benchmarks.support.machine import OtherLoad
 from benchmarks.support.workers import StartTimes, wait_for_count, wait_until, worker_process
@@ -71,6 +71,7 @@ def drain(url: str, client: System, task: str, count: int, options: Options) -> 
     load_backlog(client, task, count)
     starts = StartTimes(count)
     with connect(url) as conn:
+        conn.execute(CREATE_LEDGER)
         analyze_loaded_tables(conn)
         with worker_process(client.serve, url, options, starts.record) as worker:
             wait_until(worker, starts.any, "the first handler")

@@ -3,13 +3,19 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from benchmarks.support.database import Connection, connect, fresh_database, scalar
 from benchmarks.support.workers import RunFailed, wait_until, worker_process
-from durable import Context, Durable, Worker
+from durable import Context, Durable, EntityContext, Invocation, Worker
 from durable.local import LocalPostgres
+
+
+@dataclass
+class Counter:
+    count: int = 0
 
 
 def build_app(url: str) -> Durable:
@@ -37,6 +43,26 @@ def build_app(url: str) -> Durable:
     @app.task
     def gather(ctx: Context, count: int) -> None:
         ctx.wait_for_all("all", ctx.invoke_many("start", noop, [None] * count))
+
+    @app.task
+    def mapped(ctx: Context, count: int) -> None:
+        ctx.map("all", noop, [None] * count, concurrency=100)
+
+    @app.task
+    def one_by_one(ctx: Context, count: int) -> int:
+        children = ctx.invoke_many("start", noop, [None] * count)
+        return sum(1 for _ in ctx.as_completed("each", children))
+
+    counters = app.entity("counter", Counter)
+
+    @counters.task
+    def add(ctx: EntityContext[Counter]) -> int:
+        ctx.state.count += 1
+        return ctx.state.count
+
+    @counters.task
+    def hold(ctx: EntityContext[Counter]) -> None:
+        ctx.sleep("nap", "1d")
 
     @app.task
     def tree(ctx: Context, widths: list[int]) -> None:
@@ -91,6 +117,11 @@ class Stage:
         for first in range(0, count, 50_000):
             self.app.invoke_many(task, [payload] * min(count - first, 50_000), **options)
 
+    def spread(self, task: str, count: int, option: str, values: int) -> None:
+        """Load executions that take turns at so many values of one option."""
+        options: list[Any] = [{option: str(index % values)} for index in range(count)]
+        self.app.invoke_many(task, [Invocation(None, **each) for each in options])
+
     @contextmanager
     def workers(self, *tasks: str, count: int = 1, **options: Any) -> Iterator[list[BaseProcess]]:
         """Entered once every one of them has announced itself."""
@@ -122,12 +153,15 @@ class Stage:
             time.sleep(0.1)
 
     def drain_rate(self, task: str, total: int, *also: str, **workers: Any) -> float:
-        """Executions a second, from the first start to the last end as the database has them."""
         self.app.pause_queue("default")
         self.load(task, total)
         with self.workers(task, *also, **workers):
             self.app.resume_queue("default")
             self.await_end_of(task)
+        return self.rate_of(task, total)
+
+    def rate_of(self, task: str, total: int) -> float:
+        """Executions a second, from the first start to the last end as the database has them."""
         completed = f"task = '{task}' AND status = 'completed'"
         if (done := self.count(completed)) != total:
             raise RunFailed(f"{done} of {total} completed")

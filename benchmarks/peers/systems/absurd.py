@@ -37,6 +37,16 @@ def build_client(url: str, queue: str, on_start: OnStart) -> Absurd:
         spawned = ctx.step("echo", lambda: str(client.spawn("echo", number)["task_id"]))
         return ctx.await_task_result(spawned, queue_name=CHILDREN).result
 
+    @client.register_task("answer")
+    def answer(number: int, ctx: TaskContext) -> None:
+        ctx.emit_event(f"answered-{number}", number)
+
+    @client.register_task("reply")
+    def reply(number: int, ctx: TaskContext) -> None:
+        on_start(number)
+        ctx.step("ask", lambda: str(client.spawn("answer", number)["task_id"]))
+        ctx.await_event(f"answered-{number}")  # It matches by name alone.
+
     return client
 
 
@@ -46,12 +56,14 @@ class Adapter(System):
         "noop": 1600,
         "steps": 400,
         "child": 300,
+        "reply": 300,
         "invoke": 1000,
         "invoke-many": 2000,
     }
     tuning: ClassVar = {
         "noop": {**EAGER, "clients": 8, "batch_size": 100},
         "steps": {**EAGER, "clients": 4},
+        "reply": {**EAGER, "clients": 4},
         "child": {**EAGER, "clients": 2, "concurrency": 50, "child_clients": 2},
     }
 

@@ -4,7 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import sqlalchemy as sa
+
 STEP_COUNT = 5
+CREATE_LEDGER = "CREATE TABLE ledger (id serial PRIMARY KEY, number integer NOT NULL)"
+ADD_TO_LEDGER = sa.text("INSERT INTO ledger (number) VALUES (:number)")
 
 Options = Mapping[str, Any]
 OnStart = Callable[[int], None]
@@ -15,6 +19,8 @@ class System(ABC):
 
     A task takes a number and passes it to `on_start` before anything else. Then `noop` returns,
     `steps` runs STEP_COUNT recorded steps, and `child` starts another task and awaits its result.
+    `reply` starts a task that emits an event, and waits for that event. `transactions` runs
+    STEP_COUNT steps that each commit ADD_TO_LEDGER together with their record.
     """
 
     distribution: ClassVar[str]

@@ -3,9 +3,9 @@
 import signal
 from typing import ClassVar
 
-from dbos import DBOS, DBOSClient, DBOSConfig
+from dbos import DBOS, DBOSClient, DBOSConfig, SQLAlchemyDatasource
 
-from benchmarks.peers.systems.base import STEP_COUNT, OnStart, Options, System, only
+from benchmarks.peers.systems.base import ADD_TO_LEDGER, STEP_COUNT, OnStart, Options, System, only
 from benchmarks.support.database import engine_for
 
 # Parents that filled their own queue's slots would starve their children.
@@ -34,12 +34,16 @@ class Adapter(System):
         "noop": 1000,
         "steps": 300,
         "child": 200,
+        "reply": 200,
+        "transactions": 150,
         "invoke": 500,
         "invoke-many": 1000,
     }
     tuning: ClassVar = {
         "noop": {**EAGER, "worker_concurrency": 500, "max_executor_threads": 8},
         "steps": {**EAGER, "max_executor_threads": 8},
+        "reply": {**EAGER, "result_polling_sec": 0.2},
+        "transactions": {**EAGER, "max_executor_threads": 8},
         "child": {**EAGER, "result_polling_sec": 0.2},
     }
 
@@ -96,8 +100,30 @@ class Adapter(System):
             handle = DBOS.enqueue_workflow(CHILDREN, echo, number)
             return handle.get_result(polling_interval_sec=result_polling or 1.0)
 
+        @DBOS.workflow(name="answer")
+        def answer(asker: str, number: int) -> None:
+            DBOS.send(asker, number, "answered")
+
+        @DBOS.workflow(name="reply")
+        def reply(number: int) -> None:
+            on_start(number)
+            DBOS.enqueue_workflow(CHILDREN, answer, str(DBOS.workflow_id), number)
+            DBOS.recv("answered")
+
+        source = SQLAlchemyDatasource.create(url, only(options, "pool_pre_ping"))
+
+        @source.transaction(isolation_level="READ COMMITTED")
+        def add_to_ledger(number: int) -> None:
+            source.sql_session().execute(ADD_TO_LEDGER, {"number": number})
+
+        @DBOS.workflow(name="transactions")
+        def transactions(number: int) -> None:
+            on_start(number)
+            for _ in range(STEP_COUNT):
+                add_to_ledger(number)
+
         launch(url, options)
-        # Polling a second queue costs CPU, so only the workload that awaits children has one.
+        # Polling a second queue costs CPU, so only the workloads with children have one.
         for queue in (CHILDREN, MAIN) if result_polling else (MAIN,):
             DBOS.register_queue(
                 queue, **only(options, "worker_concurrency", "polling_interval_sec")

@@ -4,13 +4,17 @@ from typing import ClassVar
 
 from sqlalchemy.orm import Session
 
-from benchmarks.peers.systems.base import STEP_COUNT, OnStart, Options, System
+from benchmarks.peers.systems.base import ADD_TO_LEDGER, STEP_COUNT, OnStart, Options, System
 from benchmarks.support.database import engine_for
 from durable import Context, Durable, Worker
 
 
 def identity(number: int) -> int:
     return number
+
+
+def add_to_ledger(session: Session, number: int) -> None:
+    session.execute(ADD_TO_LEDGER, {"number": number})
 
 
 def build_app(url: str, on_start: OnStart) -> Durable:
@@ -34,6 +38,22 @@ def build_app(url: str, on_start: OnStart) -> Durable:
         on_start(number)
         return ctx.invoke_and_wait("echo", echo, number)
 
+    @app.task()
+    def answer(ctx: Context, number: int) -> None:
+        ctx.emit("answer", "answered", {"number": number})
+
+    @app.task()
+    def reply(ctx: Context, number: int) -> None:
+        on_start(number)
+        ctx.invoke("ask", answer, number)
+        ctx.wait_for_event("answer", "answered", match={"number": number})
+
+    @app.task()
+    def transactions(ctx: Context, number: int) -> None:
+        on_start(number)
+        for index in range(STEP_COUNT):
+            ctx.transaction(f"step-{index}", add_to_ledger, number)
+
     return app
 
 
@@ -43,10 +63,12 @@ class Adapter(System):
         "noop": 40_000,
         "steps": 4000,
         "child": 8000,
+        "reply": 3000,
+        "transactions": 500,
         "invoke": 1000,
         "invoke-many": 25_000,
     }
-    tuning: ClassVar = {"steps": {"concurrency": 100}}
+    tuning: ClassVar = {"steps": {"concurrency": 100}, "reply": {"concurrency": 100}}
 
     def __init__(self, url: str) -> None:
         self.app = build_app(url, on_start=lambda number: None)
