@@ -14,7 +14,7 @@ from durable.db.pool import Timeouts
 from durable.errors import ConfigurationError, InvalidValue, UsageError
 from durable.limits import Limit, parse_rate
 from durable.models import SCHEMA, Execution
-from durable.runtime.caller import Caller, is_dry_run, on_every_run
+from durable.runtime.caller import Caller, on_every_run
 from durable.runtime.check import Check, Problem
 from durable.runtime.entities import EntityType
 from durable.runtime.replay import handle
@@ -24,7 +24,7 @@ from durable.runtime.replay.handle import Handle
 from durable.runtime.replay.run import CURRENT_RUN, origin
 from durable.runtime.streams import Reader, StreamItem
 from durable.services.entities.state import read_state
-from durable.services.events.emit import new_event, publish
+from durable.services.events.emit import new_event
 from durable.services.executions.options import Invocation, InvokeOptions
 from durable.services.leases import RESERVED_PREFIX
 from durable.services.queries.executions import Filters
@@ -338,10 +338,7 @@ class Durable(Caller):
         event = new_event(name, payload, to, dedupe_key, meta) | origin(self)
 
         def send() -> str:
-            if is_dry_run():
-                return str(event["id"])
-            with self._writing(session, atomic=dedupe_key is not None) as conn:
-                return str(publish(conn, event))
+            return str(self._publish(event, session))
 
         if dedupe_key is not None:
             return UUID(send())

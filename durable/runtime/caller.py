@@ -16,8 +16,8 @@ from durable.runtime.replay.context import Context, Middleware
 from durable.runtime.replay.handle import Handle
 from durable.runtime.replay.run import CURRENT_RUN, Run, origin
 from durable.runtime.replay.transactions import OPEN_TRANSACTION
-from durable.services.executions.insert import chunks
-from durable.services.executions.invoke import create, submit
+from durable.services.events.emit import publish, publish_at_once
+from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
 from durable.sql.transaction import SessionLike, connection_of, joined
 from durable.tasks import TaskRef, task_name
@@ -92,21 +92,32 @@ class Caller(Application):
         rows = [request.row for request in wanted]
         if is_dry_run():
             return [Invoked(row["id"], False) for row in rows]
-        is_plain = all(request.is_plain for request in wanted)
         # A timer, a supersede or an unknown queue concerns more than one queue's claims.
         topics = {
-            row.get("queue", ANYTHING)
-            if is_plain and "delay" not in row and "run_at" not in row
-            else ANYTHING
-            for row in rows
+            ANYTHING
+            if request.supersede or request.debounce or "delay" in row or "run_at" in row
+            else row.get("queue", ANYTHING)
+            for request, row in zip(wanted, rows, strict=True)
         }
-        atomic = not is_plain or len(chunks(rows)) > 1
-        if atomic or session is not None or self.ambient or OPEN_TRANSACTION.get():
-            with self._writing(session, topics, atomic=atomic) as conn:
-                return submit(conn, wanted)
-        invoked = create(self.database.pool, wanted)
-        self.database.notifier.notify(topics)
-        return invoked
+        if self._stands_alone(session) and (invoked := submit_at_once(self.database.pool, wanted)):
+            self.database.notifier.notify(topics)
+            return invoked
+        with self._writing(session, topics) as conn:
+            return submit(conn, wanted)
+
+    def _publish(self, event: dict[str, Any], session: SessionLike | None) -> UUID:
+        own_id: UUID = event["id"]
+        if is_dry_run():
+            return own_id
+        if self._stands_alone(session) and publish_at_once(self.database.pool, event):
+            self.database.notifier.notify()
+            return own_id
+        with self._writing(session) as conn:
+            return publish(conn, event)
+
+    def _stands_alone(self, session: SessionLike | None) -> bool:
+        is_joined = session is not None or OPEN_TRANSACTION.get()
+        return not (is_joined or (self.ambient and self.ambient.join()))
 
     def _write(
         self,
@@ -148,11 +159,7 @@ class Caller(Application):
 
     @contextmanager
     def _writing(
-        self,
-        session: SessionLike | None,
-        topics: Collection[str] = (ANYTHING,),
-        *,
-        atomic: bool = True,
+        self, session: SessionLike | None, topics: Collection[str] = (ANYTHING,)
     ) -> Iterator[sa.Connection]:
         """The transaction that a call belongs in. Workers hear of `topics` after its commit."""
         database = self.database
@@ -174,7 +181,7 @@ class Caller(Application):
             if topics:
                 self.ambient.after_commit(lambda: database.notifier.notify(topics))
         else:
-            with database.pool.transaction() if atomic else database.pool.statement() as conn:
+            with database.pool.transaction() as conn:
                 yield conn
             if topics:
                 database.notifier.notify(topics)

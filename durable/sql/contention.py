@@ -5,18 +5,20 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
+from uuid import UUID
 
 import sqlalchemy as sa
 from psycopg.errors import LockNotAvailable
 
 from durable.errors import ExecutionBusy
-from durable.sql.expressions import Query, inline, parameter
+from durable.sql.expressions import Column, Executor, Query, inline, materialized, parameter
 
 T = TypeVar("T")
 
 PATIENCE = "durable_patience"  # an execution option: seconds to try before ExecutionBusy
 _DEFAULT_PATIENCE = 5.0
+_MOMENT = "10ms"
 
 # Our statements are all index lookups. A queue's statistics are always stale, so the planner
 # is left no other choice.
@@ -62,36 +64,73 @@ def retry_while_busy(conn: sa.Connection, attempt: Callable[[], T]) -> T:
 @contextmanager
 def without_waiting(conn: sa.Connection, what: str) -> Iterator[None]:
     """Turns the hidden wait of ON CONFLICT, which cannot skip a locked row, into Busy."""
+    with _busy_on_timeout(what), local_settings(conn, {"lock_timeout": _MOMENT}):
+        yield
+
+
+@contextmanager
+def _busy_on_timeout(what: str) -> Iterator[None]:
     try:
-        with local_settings(conn, {"lock_timeout": "10ms"}):
-            yield
+        yield
     except sa.exc.OperationalError as error:
         if isinstance(error.orig, LockNotAvailable):
             raise Busy(what) from None
         raise
 
 
+def _setting(name: str, value: Column, scope: Column = sa.true()) -> Column:  # noqa: B008
+    return sa.func.set_config(inline(name), value, scope)
+
+
+def _current(*names: str) -> sa.CTE:
+    values = (sa.func.current_setting(inline(name)).label(name) for name in names)
+    return materialized(sa.select(*values), "before")
+
+
+class PromptInsert:
+    """An insert `without_waiting` in one round trip: it sets its own timeout, and restores it."""
+
+    def __init__(self, what: str, rows: Query, added: Callable[[Query], Query]) -> None:
+        """`added` inserts the rows that it is given, and selects the ids that went in."""
+        before = _current("lock_timeout")
+        shortened = sa.select(_setting("lock_timeout", inline(_MOMENT))).select_from(before)
+        ids = added(rows.where(shortened.scalar_subquery().is_not(None))).subquery("ids")
+        # The aggregate has read every row by the time that its own row is put out.
+        every = sa.select(sa.func.array_agg(*ids.c).label("ids")).subquery("every")
+        restored = _setting("lock_timeout", before.c.lock_timeout)
+        self._statement = sa.select(every, restored).join_from(every, before, sa.true())
+        self._what = what
+
+    def run(self, conn: Executor, parameters: Mapping[str, Any]) -> list[UUID]:
+        """Raises Busy."""
+        with _busy_on_timeout(self._what):
+            [(ids, _)] = conn.execute(self._statement, parameters).all()
+        return ids or []
+
+
 @contextmanager
 def local_settings(conn: sa.Connection, values: Mapping[str, str]) -> Iterator[None]:
     """On an error, the rollback that must follow restores them."""
-    before = conn.execute(_read_settings(tuple(values))).one()
-    apply_settings(conn, values)
+    before = conn.execute(_swap_settings(tuple(values)), _named(values)).one()
     yield
     # A setting would outlive a released savepoint.
-    apply_settings(conn, dict(zip(values, before, strict=True)))
+    apply_settings(conn, dict(zip(values, before, strict=False)))
 
 
 def apply_settings(conn: sa.Connection, values: Mapping[str, str], *, local: bool = True) -> None:
-    given = {f"p_{name}": value for name, value in values.items()}
-    conn.execute(_write_settings(tuple(values), local), given)
+    conn.execute(_write_settings(tuple(values), local), _named(values))
+
+
+def _named(values: Mapping[str, str]) -> dict[str, str]:
+    return {f"p_{name}": value for name, value in values.items()}
 
 
 @cache
-def _read_settings(names: tuple[str, ...]) -> Query:
-    return sa.select(*(sa.func.current_setting(inline(name)) for name in names))
+def _swap_settings(names: tuple[str, ...]) -> Query:
+    return sa.select(_current(*names), *(_setting(name, parameter(name)) for name in names))
 
 
 @cache
 def _write_settings(names: tuple[str, ...], local: bool) -> Query:
     scope = sa.true() if local else sa.false()
-    return sa.select(*(sa.func.set_config(inline(name), parameter(name), scope) for name in names))
+    return sa.select(*(_setting(name, parameter(name), scope) for name in names))

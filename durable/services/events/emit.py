@@ -1,6 +1,7 @@
 """Emitting an event. It only inserts, so it locks no execution; workers deliver it later."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
@@ -12,7 +13,7 @@ from durable.models import Cause, Status
 from durable.services.events import terms
 from durable.services.executions.insert import chunks
 from durable.services.executions.options import new_id
-from durable.sql.contention import Busy, retry_while_busy, without_waiting
+from durable.sql.contention import Busy, PromptInsert, retry_while_busy
 from durable.sql.expressions import NOW, Executor, Query, as_json, batch, packed, parameter
 from durable.sql.tables import events, executions
 from durable.sql.transaction import SessionLike, joined
@@ -23,27 +24,31 @@ from durable.values.names import ExecutionRef
 _v, _e = events.c, executions.c
 
 
-def _insert(*, if_key_is_free: bool) -> Query:
-    new = batch(
-        id=sa.Uuid,
-        name=sa.Text,
-        payload=sa.Text,
-        size=sa.Integer,
-        tags=JSONB,
-        recipient_id=sa.Uuid,
-        dedupe_key=sa.Text,
-        meta=JSONB,
-        origin=JSONB,
-    )
-    values = {**new.c, "payload": as_json(new.c.payload), "emitted_at": NOW}
-    rows = insert(events).from_select(list(values), sa.select(*values.values()))
+_new = batch(
+    id=sa.Uuid,
+    name=sa.Text,
+    payload=sa.Text,
+    size=sa.Integer,
+    tags=JSONB,
+    recipient_id=sa.Uuid,
+    dedupe_key=sa.Text,
+    meta=JSONB,
+    origin=JSONB,
+)
+_VALUES = {**_new.c, "payload": as_json(_new.c.payload), "emitted_at": NOW}
+_ROWS = sa.select(*_VALUES.values())
+
+
+def _added(rows: Query, *, if_key_is_free: bool = True) -> Query:
+    new = insert(events).from_select(list(_VALUES), rows)
     if if_key_is_free:
-        rows = rows.on_conflict_do_nothing()
-    added = rows.returning(_v.id, _v.name, _v.tags, _v.recipient_id, _v.emitted_at).cte("added")
+        new = new.on_conflict_do_nothing()
+    added = new.returning(_v.id, _v.name, _v.tags, _v.recipient_id, _v.emitted_at).cte("added")
     return sa.select(added.c.id).add_cte(terms.listing(added).cte("listed"))
 
 
-_INSERT, _INSERT_IF_KEY_IS_FREE = _insert(if_key_is_free=False), _insert(if_key_is_free=True)
+_INSERT = _added(_ROWS, if_key_is_free=False)
+_INSERT_IF_KEY_IS_FREE = PromptInsert("the event's dedupe_key", _ROWS, _added)
 _keyed = sa.select(_v.id).filter_by(name=parameter("name"), dedupe_key=parameter("key"))
 _BROADCAST_HOLDER = _keyed.where(_v.recipient_id.is_(None))
 _ADDRESSED_HOLDER = _keyed.where(_v.recipient_id == parameter("id", sa.Uuid))
@@ -97,14 +102,25 @@ def publish(conn: sa.Connection, event: dict[str, Any]) -> UUID:
     return retry_while_busy(conn, lambda: try_publish(conn, event))
 
 
-def _refusal(conn: sa.Connection, recipient_id: UUID) -> Exception | None:
+def publish_at_once(pool: Executor, event: dict[str, Any]) -> bool:
+    """The usual case, which needs no transaction. False means that nothing has been done."""
+    if event["recipient_id"] and _refusal(pool, event["recipient_id"]):
+        return False
+    if event["dedupe_key"] is None:
+        insert_events(pool, [event])
+        return True
+    with suppress(Busy):
+        return bool(_INSERT_IF_KEY_IS_FREE.run(pool, packed([event])))
+    return False
+
+
+def _refusal(conn: Executor, recipient_id: UUID) -> Exception | None:
     """One that failed or was cancelled may be retried, and would then read the event."""
-    recipient = conn.execute(_RECIPIENT, {"p_id": recipient_id}).first()
-    if recipient is None:
+    if not (found := conn.execute(_RECIPIENT, {"p_id": recipient_id}).all()):
         return ExecutionNotFound(recipient_id)
-    is_replaced = recipient.ended_at and recipient.stop_cause in (Cause.SUPERSEDE, Cause.REPLACED)
-    if recipient.status == Status.COMPLETED or is_replaced:
-        return ExecutionEnded(recipient_id, recipient.status)
+    [(status, ended_at, cause)] = found
+    if status == Status.COMPLETED or (ended_at and cause in (Cause.SUPERSEDE, Cause.REPLACED)):
+        return ExecutionEnded(recipient_id, Status(status))
     return None
 
 
@@ -115,8 +131,7 @@ def try_publish(conn: sa.Connection, event: dict[str, Any]) -> UUID:
         insert_events(conn, [event])
     # Read before inserting: ON CONFLICT would wait for a worker that is delivering the holder.
     elif not (holder := _holder(conn, event)):
-        with without_waiting(conn, "the event's dedupe_key"):
-            holder = conn.scalar(_INSERT_IF_KEY_IS_FREE, packed([event]))
+        holder = next(iter(_INSERT_IF_KEY_IS_FREE.run(conn, packed([event]))), None)
     if holder is None:
         raise Busy("the event's dedupe_key")
     return holder

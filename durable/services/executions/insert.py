@@ -8,12 +8,14 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB, Insert, insert
 
 from durable.models.execution import key_scope
+from durable.sql.contention import PromptInsert
 from durable.sql.expressions import (
     NOW,
     TRANSACTION_START,
     ZERO,
     Column,
     Executor,
+    Query,
     Timestamp,
     as_json,
     batch,
@@ -76,23 +78,31 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
     }
 
 
-def _insert() -> Insert:
-    copied = ("id", "task", "origin", "dedupe_key", "holds_key", "parent_id", "role", "after_id")
-    values = {
-        **{name: new_rows.c[name] for name in (*copied, "entity", "entity_id")},
-        **invoked_values(new_rows.c.after_id),
-        "has_dependents": new_rows.c.has_dependents.is_(True),
-        "created_at": NOW,
-        "events_since": TRANSACTION_START,
-    }
-    return insert(executions).from_select(list(values), sa.select(*values.values()))
+_COPIED = ("id", "task", "origin", "dedupe_key", "holds_key", "parent_id", "role", "after_id")
+_VALUES = {
+    **{name: new_rows.c[name] for name in (*_COPIED, "entity", "entity_id")},
+    **invoked_values(new_rows.c.after_id),
+    "has_dependents": new_rows.c.has_dependents.is_(True),
+    "created_at": NOW,
+    "events_since": TRANSACTION_START,
+}
+_ROWS = sa.select(*_VALUES.values())
 
 
-_INSERT = _insert()
-_INSERT_IF_KEY_IS_FREE = _INSERT.on_conflict_do_nothing(
-    index_elements=["dedupe_key", "task", key_scope(sa.column("entity_id")), "holds_key"],
-    index_where=executions.c.dedupe_key.is_not(None),
-).returning(executions.c.id)
+def _insert(rows: Query) -> Insert:
+    return insert(executions).from_select(list(_VALUES), rows)
+
+
+def _added_if_key_is_free(rows: Query) -> Query:
+    added = _insert(rows).on_conflict_do_nothing(
+        index_elements=["dedupe_key", "task", key_scope(sa.column("entity_id")), "holds_key"],
+        index_where=executions.c.dedupe_key.is_not(None),
+    )
+    return sa.select(added.returning(executions.c.id).cte("added"))
+
+
+_INSERT = _insert(_ROWS)
+_INSERT_IF_KEY_IS_FREE = PromptInsert("the dedupe_key", _ROWS, _added_if_key_is_free)
 
 
 def chunks(
@@ -108,10 +118,10 @@ def insert_executions(conn: Executor, rows: Sequence[Mapping[str, Any]]) -> None
         conn.execute(_INSERT, packed(chunk))
 
 
-def insert_if_key_is_free(conn: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> set[UUID]:
-    """The ids of those that were inserted."""
+def insert_if_key_is_free(conn: Executor, rows: Sequence[Mapping[str, Any]]) -> set[UUID]:
+    """The ids of those that were inserted. Raises Busy."""
     return {
         inserted
         for chunk in chunks(rows)
-        for inserted in conn.scalars(_INSERT_IF_KEY_IS_FREE, packed(chunk))
+        for inserted in _INSERT_IF_KEY_IS_FREE.run(conn, packed(chunk))
     }

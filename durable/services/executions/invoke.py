@@ -1,6 +1,7 @@
 """Invoking tasks, with deduplication, supersede, debounce and throttle."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, Unpack
 from uuid import UUID
@@ -12,6 +13,7 @@ from durable.models import Cause, Role, Status
 from durable.models.execution import key_scope
 from durable.services.executions.finish import Ending, end_or_raise
 from durable.services.executions.insert import (
+    chunks,
     insert_executions,
     insert_if_key_is_free,
     invoked_values,
@@ -62,6 +64,17 @@ def submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
     if all(request.is_plain for request in wanted):
         return create(conn, wanted)
     return retry_while_busy(conn, lambda: try_submit(conn, wanted))
+
+
+def submit_at_once(pool: Executor, wanted: Sequence[Request]) -> list[Invoked] | None:
+    """The usual cases, which one statement settles. None means that nothing has been done."""
+    rows = [request.row for request in wanted]
+    if all(request.is_plain for request in wanted):
+        return create(pool, wanted) if len(chunks(rows)) <= 1 else None
+    if len(wanted) == 1 and _way(wanted[0]) is _deduplicate:
+        with suppress(Busy):
+            return [Invoked(id_, True) for id_ in insert_if_key_is_free(pool, rows)] or None
+    return None
 
 
 def try_submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
@@ -118,8 +131,7 @@ def _deduplicate(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked
     # Read before inserting: ON CONFLICT would wait for whoever has updated a holder.
     holders = _find_holders(conn, first)
     if missing := sorted(first.keys() - holders.keys()):
-        with without_waiting(conn, "the dedupe_key"):
-            inserted = insert_if_key_is_free(conn, [first[key] for key in missing])
+        inserted = insert_if_key_is_free(conn, [first[key] for key in missing])
         holders |= {key: first[key]["id"] for key in missing if first[key]["id"] in inserted}
         if beaten := first.keys() - holders.keys():
             holders |= _find_holders(conn, beaten)
