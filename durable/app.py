@@ -158,6 +158,10 @@ class Durable(Caller):
         session: SessionLike | None = None,
     ) -> Any:
         """The state that the last completed call left, or None. It does not wait for open calls."""
+        if not isinstance(entity, EntityType | str):
+            raise InvalidValue(
+                f"get_state takes what app.entity() returned, or its name, not {entity!r}"
+            )
         spec = entity.spec if isinstance(entity, EntityType) else self.entities.get(entity)
         name = spec.name if spec else names.name(cast(str, entity), "an entity's name")
         with self._connection(session) as conn:

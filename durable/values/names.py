@@ -30,9 +30,8 @@ def name(value: str, what: str) -> str:
     if not isinstance(value, str):
         raise InvalidValue(f"{what} must be a string, not {type(value).__name__}: use str(...)")
     if not 0 < len(value) <= MAX_NAME:
-        raise InvalidValue(
-            f"{what} has {len(value)} characters: it needs 1 to {MAX_NAME}. Hash a longer one"
-        )
+        advice = ". Hash a longer one" if value else ""
+        raise InvalidValue(f"{what} has {len(value)} characters: it needs 1 to {MAX_NAME}{advice}")
     if not value.isprintable() and _UNSTORABLE.search(value):
         raise InvalidValue(f"{what} {value!r} holds a NUL or a lone surrogate: remove it")
     return value if type(value) is str else str.__str__(value)

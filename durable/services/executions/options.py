@@ -81,7 +81,7 @@ def requests(
 ) -> list[Request]:
     """`inherited` holds row values that the options add to, such as a parent's `meta`."""
     if isinstance(payloads, str | bytes | Mapping):
-        raise InvalidValue(f"invoke_many takes a list of payloads, not a {type(payloads).__name__}")
+        raise InvalidValue(f"give a list of payloads, not a {type(payloads).__name__}")
     base: dict[str, Any] = {"task": task_name(task), **(inherited or {})}
     if isinstance(task, Task):
         base |= {"queue": task.queue, "checked": True}
@@ -175,7 +175,9 @@ def _entity_mismatch(task: str, is_call: bool) -> Exception:
             f'"{task}" is a task of an entity: say which one with entity_id=. '
             "From another of its tasks, that may be entity_id=ctx.entity_id"
         )
-    return InvalidValue(f'"{task}" is no task of an entity, so leave out entity_id=')
+    return InvalidValue(
+        f'"{task}" is no task of an entity: name one as "ENTITY.{task}", or leave out entity_id='
+    )
 
 
 def _require_key(request: Request, differing: str) -> None:

@@ -1,0 +1,143 @@
+"""What each call costs in round trips, which is most of its time across a network."""
+
+import threading
+from collections import Counter
+from itertools import count
+
+import psycopg
+import pytest
+import sqlalchemy as sa
+from psycopg.pq import TransactionStatus
+from sqlalchemy.orm import Session
+
+TRIES = 5
+ON_A_HANDLERS_BEHALF = ("saving steps", "deciding waits", "saving output", "granting permits")
+
+
+@pytest.fixture(autouse=True)
+def trips(monkeypatch):
+    """Gives the round trips of a function, as the fewest in a few calls: the first may connect."""
+    by_thread, wait = Counter(), psycopg.Connection.wait
+
+    def counted(raw, *args, **kwargs):
+        was_idle = raw.info.transaction_status == TransactionStatus.IDLE
+        result = wait(raw, *args, **kwargs)
+        began = was_idle and raw.info.transaction_status == TransactionStatus.INTRANS
+        by_thread[threading.current_thread()] += 1 + began
+        return result
+
+    def so_far():
+        return sum(
+            made
+            for thread, made in by_thread.copy().items()
+            if thread is threading.current_thread() or thread.name.endswith(ON_A_HANDLERS_BEHALF)
+        )
+
+    def of(call):
+        costs = []
+        for _ in range(TRIES):
+            before = so_far()
+            call()
+            costs.append(so_far() - before)
+        return min(costs)
+
+    monkeypatch.setattr(psycopg.Connection, "wait", counted)
+    monkeypatch.setattr("durable.db.pool._REPLAN_EVERY", 3600)
+    return of
+
+
+@pytest.fixture
+def key():
+    numbers = count()
+    return lambda: f"key-{next(numbers)}"
+
+
+def test_calls_on_the_app(app, trips, key):
+    target = app.invoke("ship", dedupe_key="held")
+    app.emit("paid", dedupe_key="held")
+    doomed = app.invoke_many("ship", [None] * TRIES)
+    calls = {
+        "invoke": lambda: app.invoke("ship"),
+        "invoke_many": lambda: app.invoke_many("ship", range(100)),
+        "invoke, new key": lambda: app.invoke("ship", dedupe_key=key()),
+        "invoke, held key": lambda: app.invoke("ship", dedupe_key="held"),
+        "emit": lambda: app.emit("paid"),
+        "emit to": lambda: app.emit("paid", to=target),
+        "emit, new key": lambda: app.emit("paid", dedupe_key=key()),
+        "emit, held key": lambda: app.emit("paid", dedupe_key="held"),
+        "get_execution": lambda: app.get_execution(target),
+        "cancel": lambda: app.cancel(doomed.pop()),
+    }
+
+    assert {name: trips(call) for name, call in calls.items()} == {
+        "invoke": 1,
+        "invoke_many": 1,
+        "invoke, new key": 1,
+        "invoke, held key": 9,
+        "emit": 1,
+        "emit to": 2,
+        "emit, new key": 1,
+        "emit, held key": 9,
+        "get_execution": 5,
+        "cancel": 9,
+    }
+
+
+def test_calls_in_a_callers_transaction(app, engine, trips, key):
+    with Session(engine) as session:
+        calls = {
+            "invoke": lambda: app.invoke("ship", session=session),
+            "invoke, new key": lambda: app.invoke("ship", dedupe_key=key(), session=session),
+            "emit": lambda: app.emit("paid", session=session),
+            "emit, new key": lambda: app.emit("paid", dedupe_key=key(), session=session),
+        }
+
+        assert {name: trips(call) for name, call in calls.items()} == {
+            "invoke": 1,
+            "invoke, new key": 6,
+            "emit": 1,
+            "emit, new key": 6,
+        }
+
+
+def test_a_keyed_call_leaves_the_callers_lock_timeout(app, engine):
+    with engine.begin() as conn:
+        conn.execute(sa.text("SET LOCAL lock_timeout = '7s'"))
+
+        app.invoke("ship", dedupe_key="once", session=conn)
+        app.emit("paid", dedupe_key="once", session=conn)
+
+        assert conn.scalar(sa.text("SHOW lock_timeout")) == "7s"
+
+
+def test_calls_on_the_context(app, drain, trips, key, monkeypatch):
+    # A step that follows another within this time needs no check of its own.
+    monkeypatch.setattr("durable.runtime.replay.run._FRESH", 60)
+
+    @app.task
+    def measure(ctx):
+        for _ in range(TRIES):
+            ctx.emit(key(), "paid")
+        calls = {
+            "step": lambda: ctx.step(key(), int),
+            "transaction": lambda: ctx.transaction(key(), lambda session: None),
+            "invoke": lambda: ctx.invoke(key(), "ship"),
+            "invoke, new key": lambda: ctx.invoke(key(), "ship", dedupe_key=key()),
+            "emit": lambda: ctx.emit(key(), "shipped"),
+            "emit, new key": lambda: ctx.emit(key(), "shipped", dedupe_key=key()),
+            "wait_for_event, emitted before": lambda: ctx.wait_for_event(key(), "paid"),
+        }
+        return {name: trips(call) for name, call in calls.items()}
+
+    handle = app.invoke(measure)
+    drain()
+
+    assert handle.result(0) == {
+        "step": 1,
+        "transaction": 6,
+        "invoke": 4,
+        "invoke, new key": 9,
+        "emit": 4,
+        "emit, new key": 9,
+        "wait_for_event, emitted before": 6,
+    }
