@@ -4,18 +4,25 @@ The ledger has no unique key, so a step that took effect twice shows as two rows
 """
 
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
 
 import sqlalchemy as sa
 
-from durable import Durable, PermanentError, Retry, WaitTimeout
+from durable import Call, Durable, ExecutionFailed, PermanentError, Retry, WaitTimeout
 
 ACCOUNTS, OPENING_BALANCE, BRANCHES = 200, 1_000_000, 4
 SCREENINGS = 40
 AUDITS_AT_ONCE, STATEMENTS_AT_ONCE = 2, 1
+CLEARINGS_AT_ONCE, QUOTES, QUOTE_PERIOD = 1, 4, 0.25
+PARTS, PARTS_AT_ONCE, INSTALMENTS, TALLIES = 5, 2, 3, 3
+SLUGGISH = "sluggish"  # the key of the step that outlasts its timeout
+STORY = ["begins", "one", "two", "three", "ends"]
 
 # How often each route is taken, and how it ends unless it is cancelled.
 ROUTES = {
+    "overrun": (2, "completed"),  # its child outlasts the task's timeout, then tries to commit
     "direct": (10, "completed"),
     "screened": (25, "completed"),  # gathers children, which are removed as it ends
     "approved": (10, "completed"),  # waits for an event
@@ -26,7 +33,16 @@ ROUTES = {
     "held": (5, "cancelled"),  # waits on a linked child until it is cancelled
     "audited": (10, "completed"),  # its child has a limit
     "reported": (10, "completed"),  # its child has a limit for each branch
-    "overrun": (2, "completed"),  # its child outlasts the task's timeout, then tries to commit
+    "split": (6, "completed"),  # branches take effect, and one is tried twice
+    "split and declined": (4, "failed"),  # branches take effect, and one fails
+    "sluggish": (2, "completed"),  # a step takes effect, then outlasts its timeout
+    "mapped": (4, "completed"),  # its children run a few at a time
+    "raced": (4, "completed"),  # it takes its children as they end
+    "overdue": (3, "completed"),  # its child misses a deadline
+    "in instalments": (4, "completed"),  # its child continues as new
+    "quoted": (6, "completed"),  # its steps share a rate, and a concurrency
+    "tallied": (6, "completed"),  # it sends calls to its branch's entity
+    "narrated": (4, "completed"),  # it publishes, also in a step that is tried twice
 }
 
 metadata = sa.MetaData()
@@ -67,6 +83,11 @@ class Transfer:
         return f"branch-{self.source % BRANCHES}"
 
 
+@dataclass
+class Tally:
+    entries: list[list[int]] = field(default_factory=list)  # a transfer's number, and which call
+
+
 class Declined(PermanentError):
     pass
 
@@ -92,6 +113,10 @@ def build(url, journal):
     app = Durable(url)
     soon = Retry(attempts=100, delay="20ms", factor=1)
 
+    quotes = app.limit("quotes", rate=(QUOTES, timedelta(seconds=QUOTE_PERIOD)))
+    clearing = app.limit("clearing", concurrency=CLEARINGS_AT_ONCE)
+    branches = app.entity("branch", Tally)
+
     def noted(ctx, call, key, fn, *args, **options):
         """Make a step, and note when it was asked for, whether it ran, and when it returned."""
         asked_at, ran = time.time(), []
@@ -105,6 +130,45 @@ def build(url, journal):
         if ran:
             journal.note("returned", ctx.execution_id, key, time.time())
         return result
+
+    def side_by_side(ctx, key, calls):
+        """The same for branches. Each call is a function and its options."""
+        asked_at, ran = time.time(), set()
+
+        def run(fn, branch):
+            journal.note("ran", ctx.execution_id, branch, asked_at)
+            ran.add(branch)
+            return fn(ctx, branch, asked_at)
+
+        each = [Call(run, fn, f"{key}/{n}", **it) for n, (fn, it) in enumerate(calls)]
+        ctx.parallel(key, each, concurrency=3)
+        for branch in ran:
+            journal.note("returned", ctx.execution_id, branch, time.time())
+
+    def hold(ctx, key, *_):
+        """An effect outside the database, which its idempotency key keeps from being repeated."""
+        journal.note("held", ctx.execution_id, key, ctx.idempotency_key)
+        if key == SLUGGISH and ctx.attempt == 1:
+            ctx.cancel_event.wait(5)
+        return ctx.idempotency_key
+
+    def stumble(ctx, *_):
+        if ctx.attempt == 1:
+            raise ConnectionError("the card network is away")
+
+    def decline(ctx, *_):
+        raise Declined
+
+    def quote(ctx, key, asked_at):
+        journal.note("quoted", asked_at, time.time())
+        if key.endswith("0"):
+            stumble(ctx)
+
+    def narrate(ctx):
+        for word in STORY[1:-1]:
+            ctx.publish(word)
+            if word == "two":
+                stumble(ctx)
 
     def book(ctx, number, leg, *details, **options):
         return noted(ctx, ctx.transaction, leg, post, number, leg, *details, **options)
@@ -149,10 +213,50 @@ def build(url, journal):
         is_first = ctx.attempt == 1
         noted(ctx, ctx.transaction, "late", post_late)
 
+    @app.task(retry=soon)
+    def release(ctx, hold_key):
+        ctx.step("release", journal.note, "released", hold_key)
+
+    @app.task(retry=soon)
+    def part(ctx, which):
+        return book(ctx, which[0], f"part {which[1]}", None, 0, 0.005)["leg"]
+
+    @app.task(retry=soon)
+    def waive(ctx, entry):
+        book(ctx, entry["number"], "fee waived")
+
+    @app.task(retry=soon)
+    def expire(ctx, number):
+        book(ctx, number, "fee", compensate=waive)
+        ctx.sleep("a day", "1d")
+
+    @app.task(retry=soon)
+    def instalments(ctx, which):
+        number, paid = which
+        book(ctx, number, f"instalment {paid}")
+        if paid + 1 < INSTALMENTS:
+            ctx.continue_as_new([number, paid + 1])
+
+    @branches.task(retry=soon)
+    def tally(ctx, which):
+        ctx.state.entries.append(which)
+        book(ctx, which[0], f"tally {which[1]}", None, 0, 0.005)
+        ctx.sleep("keep the turn", "5ms")
+
     def post_at_second_try(session, ctx, number):
         post(session, number, "second try")
         if ctx.attempt == 1:
             raise ConnectionError("the clearing house is away")
+
+    def race(ctx):
+        children = ctx.invoke_many("screen", screen, range(4), cancel_with_parent=True)
+        answers = []
+        for _, answer in ctx.as_completed("each", children):
+            answers.append(ctx.step(f"answer {len(answers)}", int, answer))
+            if answers[-1] != answer:
+                raise PermanentError("a replay took the children in another order")
+        if sorted(answers) != [0, 7, 14, 21]:
+            raise PermanentError("a child's result went astray")
 
     def take_route(ctx, order):
         match order.route:
@@ -182,6 +286,37 @@ def build(url, journal):
                 ctx.invoke_and_wait("statement", statement, order.number, group=order.branch)
             case "overrun":
                 ctx.invoke_and_wait("dawdle", dawdle, order.number)
+            case "split" | "split and declined":
+                holds = [(hold, {"compensate": release})] * 2
+                odd_one = stumble if order.route == "split" else decline
+                side_by_side(ctx, "split", [*holds, (odd_one, {}), *holds])
+            case "sluggish":
+                options = {"timeout": "300ms", "compensate": release}
+                noted(ctx, ctx.step, SLUGGISH, hold, ctx, SLUGGISH, **options)
+            case "mapped":
+                parts = [[order.number, n] for n in range(PARTS)]
+                legs = ctx.map("parts", part, parts, concurrency=PARTS_AT_ONCE)
+                if legs != [f"part {n}" for n in range(PARTS)]:
+                    raise PermanentError("a child's result went astray")
+            case "raced":
+                race(ctx)
+            case "overdue":
+                with suppress(ExecutionFailed):
+                    ctx.invoke_and_wait("expire", expire, order.number, deadline="500ms")
+            case "in instalments":
+                ctx.invoke_and_wait("instalments", instalments, [order.number, 0])
+            case "quoted":
+                side_by_side(ctx, "quotes", [(quote, {"limit": quotes})] * 3)
+                book(ctx, order.number, "clearing", None, 0, 0.02, limit=clearing)
+            case "tallied":
+                calls = [[order.number, n] for n in range(TALLIES)]
+                sent = ctx.invoke_many("tally", tally, calls, entity_id=order.branch)
+                ctx.wait_for_all("tallied", sent)
+            case "narrated":
+                ctx.publish(STORY[0])
+                noted(ctx, ctx.step, "narrate", narrate, ctx)
+                ctx.publish(STORY[-1])
+                ctx.sleep("breathe", "20ms")
 
     @app.task(retry=soon, dead_letter=mourn)
     def transfer(ctx, order: Transfer):

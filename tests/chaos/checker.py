@@ -1,32 +1,41 @@
 """What must hold after a run. Each check yields a line for every violation that it finds."""
 
+import re
+from bisect import bisect
 from collections import Counter, defaultdict
 from functools import cached_property
 
 import sqlalchemy as sa
 
-from durable.models import OPEN, Execution, Step, Subscription
+from durable.models import OPEN, Entity, Execution, Step, Subscription
 from tests.chaos import bank
 
 _ROUTE_LEGS = {
-    "flaky": "second try",
-    "audited": "audit",
-    "reported": "statement",
-    "overrun": "late",
+    "flaky": ["second try"],
+    "audited": ["audit"],
+    "reported": ["statement"],
+    "overrun": ["late"],
+    "mapped": [f"part {n}" for n in range(bank.PARTS)],
+    "in instalments": [f"instalment {n}" for n in range(bank.INSTALMENTS)],
+    "quoted": ["clearing"],
+    "tallied": [f"tally {n}" for n in range(bank.TALLIES)],
 }
+_FEES = ["fee", "fee waived"]
 
 
 class Evidence:
     """Everything that a run left behind."""
 
-    def __init__(self, conn, customer, journal, server_log):
+    def __init__(self, conn, customer, journal, server_log, worker_log):
         e = Execution
-        columns = sa.select(e.id, e.task, e.status, e.error, e.parent_id)
+        columns = sa.select(e.id, e.task, e.status, e.error, e.parent_id, e.origin)
         self.executions = {row.id: row for row in conn.execute(columns)}
         self.steps = {
             (str(execution_id), key): ended_at.timestamp()
             for execution_id, key, ended_at in conn.execute(
-                sa.select(Step.execution_id, Step.key, Step.ended_at).where(Step.kind == "step")
+                sa.select(Step.execution_id, Step.key, Step.ended_at).where(
+                    Step.kind == "step", Step.ended_at.is_not(None)
+                )
             )
         }
         self.subscriptions = conn.scalars(sa.select(Subscription.execution_id)).all()
@@ -34,6 +43,12 @@ class Evidence:
         self.ledger = conn.execute(sa.select(bank.ledger).order_by("ended")).all()
         self.customer = customer
         self.ran, self.returned = journal.read("ran"), journal.read("returned")
+        self.held, self.quotes = journal.read("held"), journal.read("quoted")
+        self.released = {key for (key,) in journal.read("released")}
+        tallies = conn.execute(sa.select(Entity.id, Entity.state))
+        self.tallies = {branch: state["entries"] for branch, state in tallies}
+        self.streams = {"later": customer.read_streams_again(), "live": dict(customer.heard)}
+        self.worker_log = worker_log
         # The log, because a crash resets pg_stat_database.
         self.deadlocks = server_log.count("deadlock detected")
 
@@ -65,10 +80,20 @@ def every_invocation_ended(evidence):
             yield f"{row.task} {row.id} is still {row.status}"
         elif row.task == "transfer" and row.id not in evidence.customer.transfers:
             yield f"transfer {row.id} was started beside the holder of its key"
-        elif row.task != "transfer" and row.status == "failed":
+        elif (
+            row.task not in ("transfer", "expire")
+            and row.status == "failed"
+            and not _is_left_in_doubt(row)
+        ):
             yield f"{row.task} {row.id} failed: {row.error}"
     for execution_id in evidence.subscriptions:
         yield f"execution {execution_id} left a subscription"
+
+
+def _is_left_in_doubt(row):
+    """The last try of the step with a timeout may time out too, which leaves it to an operator."""
+    origin = row.origin or {}
+    return origin.get("compensates") == bank.SLUGGISH and "lacks" in origin
 
 
 def each_ended_as_it_should(evidence):
@@ -103,8 +128,8 @@ def transactions_took_effect_once(evidence):
         for leg in ("debit", "credit"):
             if (leg in legs) != ((str(row.id), leg) in evidence.steps):
                 yield f'"{leg}" of {order} is in the ledger or among its steps, but not both'
-        due = {"debit", "credit", "receipt", _ROUTE_LEGS.get(order.route, "receipt")}
-        if row.status == "completed" and set(legs) != due:
+        due = {"debit", "credit", "receipt", *_ROUTE_LEGS.get(order.route, ())}
+        if row.status == "completed" and set(legs).difference(_FEES) != due:
             yield f"{order} completed with the entries {legs}"
     for number, is_acknowledged in evidence.customer.receipts.items():
         if is_acknowledged and not evidence.legs[number]:
@@ -129,6 +154,58 @@ def failures_were_undone_last_first(evidence):
             yield f"{order} is {row.status}, with the entries {legs}"
 
 
+def holds_stand_once_or_were_released(evidence):
+    keys = defaultdict(set)
+    for execution_id, step, key in evidence.held:
+        keys[execution_id, step].add(key)
+    rows = evidence.executions.values()
+    status = {str(row.id): row.status for row in rows}
+    shown = {(str(row.parent_id), bank.SLUGGISH) for row in rows if _is_left_in_doubt(row)}
+    for (execution_id, step), its in keys.items():
+        what = f'step "{step}" of {execution_id}, which is {status[execution_id]},'
+        if len(its) > 1:
+            yield f"{what} had {len(its)} idempotency keys"
+        is_owed = status[execution_id] != "completed" and (execution_id, step) not in shown
+        if (is_released := its <= evidence.released) != is_owed:
+            yield f"{what} was {'' if is_released else 'never '}released"
+
+
+def deadlines_failed_and_undid(evidence):
+    for row in evidence.executions.values():
+        if row.task == "expire" and row.status != "cancelled" and "Deadline" not in str(row.error):
+            yield f"{row.task} {row.id} is {row.status}: {row.error}"
+    for number, legs in evidence.legs.items():
+        if (fees := [leg for leg in legs if leg in _FEES]) not in ([], _FEES):
+            yield f"transfer {number} has the entries {fees}"
+
+
+def entities_took_each_call_once_and_in_order(evidence):
+    # The ledger's order is that in which the calls ran, and none of them is cancelled.
+    branches = {order.number: order.branch for order, _ in evidence.transfers}
+    ran = defaultdict(list)
+    for entry in evidence.ledger:
+        if entry.leg.startswith("tally"):
+            ran[branches.get(entry.number)].append([entry.number, int(entry.leg.split()[1])])
+    for branch in ran.keys() | evidence.tallies.keys():
+        if (state := evidence.tallies.get(branch, [])) != ran[branch]:
+            yield f"{branch} has {len(state)} entries, unlike the {len(ran[branch])} calls that ran"
+        sent = defaultdict(list)
+        for number, nth in state:
+            sent[number].append(nth)
+        for number, calls in sent.items():
+            if calls != list(range(bank.TALLIES)):
+                yield f"{branch} took the calls of transfer {number} as {calls}"
+
+
+def streams_gave_each_item_once(evidence):
+    for order, row in evidence.transfers:
+        for reader, streams in evidence.streams.items() if order.route == "narrated" else ():
+            told = streams.get(row.id)
+            due = bank.STORY if row.status == "completed" else bank.STORY[: len(told or ())]
+            if told != due:
+                yield f"a {reader} reader of {order}, which is {row.status}, was shown {told}"
+
+
 def only_failures_sent_dead_letters(evidence):
     for order, row in evidence.transfers:
         if (letters := evidence.legs[order.number].count("dead letter")) != (
@@ -146,6 +223,12 @@ def limits_held(evidence):
             limit = "audits", bank.AUDITS_AT_ONCE
         elif entry.leg == "statement":
             limit = f"statements of {branches.get(entry.number)}", bank.STATEMENTS_AT_ONCE
+        elif entry.leg == "clearing":
+            limit = "clearings", bank.CLEARINGS_AT_ONCE
+        elif entry.leg.startswith("part"):
+            limit = f"parts of transfer {entry.number}", bank.PARTS_AT_ONCE
+        elif entry.leg.startswith("tally"):
+            limit = f"calls to {branches.get(entry.number)}", 1
         else:
             continue
         changes[limit] += [(entry.began, 1), (entry.ended, -1)]
@@ -154,6 +237,16 @@ def limits_held(evidence):
         for at, change in sorted(steps):
             if (running := running + change) > most and change > 0:
                 yield f"{running} {what} ran at once, at {at}"
+
+
+def the_rate_held_in_every_window(evidence):
+    # Each permit was granted after its step was asked for, and before its function began.
+    quotes = sorted(evidence.quotes)
+    for index, (opens, _) in enumerate(quotes):
+        closes = opens + bank.QUOTE_PERIOD
+        asked = quotes[index : bisect(quotes, (closes,))]
+        if (count := sum(began < closes for _, began in asked)) > bank.QUOTES:
+            yield f"{count} quotes began within {bank.QUOTE_PERIOD} s of {opens}"
 
 
 def completed_work_was_removed(evidence):
@@ -171,6 +264,10 @@ def no_deadlock(evidence):
         yield f"the server logged {evidence.deadlocks} deadlocks"
 
 
+def none_was_blocked(evidence):
+    yield from re.findall(r".* is blocked: .*", evidence.worker_log)
+
+
 CHECKS = [
     every_invocation_ended,
     each_ended_as_it_should,
@@ -178,10 +275,16 @@ CHECKS = [
     transactions_took_effect_once,
     no_recorded_step_ran_again,
     failures_were_undone_last_first,
+    holds_stand_once_or_were_released,
+    deadlines_failed_and_undid,
+    entities_took_each_call_once_and_in_order,
+    streams_gave_each_item_once,
     only_failures_sent_dead_letters,
     limits_held,
+    the_rate_held_in_every_window,
     completed_work_was_removed,
     no_deadlock,
+    none_was_blocked,
 ]
 
 

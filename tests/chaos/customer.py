@@ -1,5 +1,6 @@
 """The bank's client. It keeps what the database has acknowledged, for the checker."""
 
+import threading
 import time
 
 from durable import ExecutionBusy, Invocation
@@ -29,7 +30,9 @@ class Customer:
         self.transfers = {}  # by execution id
         self.cancels = {}  # what `cancel` returned, or None if a first reply was lost
         self.receipts = {}  # by number: whether the invocation was acknowledged
+        self.heard = {}  # by execution id: its stream, as a reader who followed it would show it
         self._app, self._random = app, random
+        self._readers = []
         self._unattended = []
 
     def order(self, count):
@@ -40,6 +43,11 @@ class Customer:
         for handle, order in zip(handles, orders, strict=True):
             self.transfers[handle.id] = order
             self._unattended.append(handle.id)
+            if order.route == "narrated":
+                self._readers.append(
+                    threading.Thread(target=self._follow, args=[handle.id], daemon=True)
+                )
+                self._readers[-1].start()
         self._order_receipts()
 
     def follow_up(self):
@@ -53,8 +61,27 @@ class Customer:
             if self._random.random() < _CANCELLED_AT_RANDOM or order.route == "held":
                 insist(self._cancel, execution_id)
 
+    def read_streams_again(self):
+        """What a reader sees who comes when all is over."""
+        give_up = time.monotonic() + PATIENCE
+        for reader in self._readers:
+            reader.join(max(give_up - time.monotonic(), 0))
+        return {
+            id_: [item.value for item in self._app.stream(id_, timeout="30s")] for id_ in self.heard
+        }
+
+    def _follow(self, execution_id):
+        shown = []
+        for item in self._app.stream(execution_id):
+            if item.restarted:
+                shown = [each for each in shown if each.step is None]
+            shown.append(item)
+        self.heard[execution_id] = [item.value for item in shown]
+
     def _make_up(self, number):
         [route] = self._random.choices(list(ROUTES), [weight for weight, _ in ROUTES.values()])
+        if number <= len(ROUTES):  # so that even a short run takes every route
+            route = list(ROUTES)[number - 1]
         source, target = self._random.sample(range(ACCOUNTS), 2)
         return Transfer(number, route, source, target, self._random.randint(1, 500))
 

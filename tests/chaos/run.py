@@ -66,7 +66,7 @@ def run(logs: Path, *, seed, transfers, faults, workers=4, fenced=True, progress
             _await_at_most(0, _unfinished, engine, fleet)
         (logs / "postgres.log").write_text(server_log := server.log_file.read_text())
         with engine.connect() as conn:
-            evidence = checker.Evidence(conn, customer, journal, server_log)
+            evidence = checker.Evidence(conn, customer, journal, server_log, worker_log.read_text())
     return Report(
         seconds=time.monotonic() - began,
         executions=evidence.execution_count,
@@ -75,9 +75,7 @@ def run(logs: Path, *, seed, transfers, faults, workers=4, fenced=True, progress
         repeats=len(evidence.ran) - len({entry[:2] for entry in evidence.ran}),
         takeovers=sum(map(int, re.findall(r"took over (\d+)", worker_log.read_text()))),
         faults=fleet.injected,
-        violations=checker.check(evidence)
-        | {"no worker gave up": fleet.surprises}
-        | {"none was blocked": re.findall(r".* is blocked: .*", worker_log.read_text())},
+        violations=checker.check(evidence) | {"no worker gave up": fleet.surprises},
         evidence=evidence,
     )
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.chaos import checker
+from tests.chaos import bank, checker
 from tests.chaos.fleet import FAULTS
 from tests.chaos.run import run
 
@@ -16,14 +16,15 @@ def test_a_short_run_with_every_kind_of_fault_is_clean_and_tampering_shows(tmp_p
     assert set(report.transfers) == {"completed", "failed", "cancelled"}
 
     assert list(TAMPERING) == checker.CHECKS
-    for check, tamper in TAMPERING.items():
-        evidence = _editable(report.evidence)
-        tamper(evidence)
-        assert list(check(evidence)), f"{check.__name__} cannot fail"
+    for check, ways in TAMPERING.items():
+        for tamper in ways:
+            evidence = _editable(report.evidence)
+            tamper(evidence)
+            assert list(check(evidence)), f"{check.__name__} misses way {ways.index(tamper)}"
 
 
 def test_without_the_fence_the_checker_finds_a_step_done_twice(tmp_path):
-    # This seed has a run that outlasts its timeout, and commits after its retry has.
+    # The first transfer has a run that outlasts its timeout, and commits after its retry has.
     report = run(tmp_path, seed=2, transfers=10, faults=1, workers=2, fenced=False)
     assert any("2 times" in line for line in report.violations["transactions took effect once"])
 
@@ -47,28 +48,74 @@ def _legs(evidence, status):
     return evidence.legs[_transfer(evidence, status)[0].number]
 
 
-def _crowd(evidence):
-    evidence.ledger += [_loose(evidence.ledger[0], leg="audit")] * 3
+def _crowd(leg):
+    return lambda e: e.ledger.extend([_loose(e.ledger[0], leg=leg)] * 3)
 
 
-def _run_again(evidence):
-    execution_id, key, returned_at = evidence.returned[0]
-    evidence.ran.append((execution_id, key, returned_at + 1))
+def _run_again(kind):
+    def tamper(evidence):
+        execution_id, key, at = next(each for each in evidence.returned if kind in each[1])
+        evidence.ran.append((execution_id, key, at + 1))
+
+    return tamper
+
+
+def _tally(evidence):
+    return next(iter(evidence.tallies.values()))
+
+
+def _swap_two_calls(evidence):
+    """In the ledger too, so that only their sender's order is broken."""
+    number = _tally(evidence)[0][0]
+    for entry in _tally(evidence):
+        entry[1] = {0: 1, 1: 0}.get(entry[1], entry[1]) if entry[0] == number else entry[1]
+    swapped = {(number, "tally 0"): "tally 1", (number, "tally 1"): "tally 0"}
+    evidence.ledger = [
+        _loose(it, leg=swapped.get((it.number, it.leg), it.leg)) for it in evidence.ledger
+    ]
+
+
+def _repeat_an_item(reader):
+    return lambda e: next(iter(e.streams[reader].values())).extend(["one", "one"])
+
+
+def _outlive_a_deadline(evidence):
+    _transfer(evidence, "completed")[1].task = "expire"
 
 
 TAMPERING = {
-    checker.every_invocation_ended: lambda e: e.executions.pop(_transfer(e, "failed")[1].id),
-    checker.each_ended_as_it_should: lambda e: setattr(
-        _transfer(e, "completed")[1], "status", "failed"
-    ),
-    checker.money_is_conserved: lambda e: e.balances.update({0: e.balances[0] + 1}),
-    checker.transactions_took_effect_once: lambda e: _legs(e, "completed").remove("credit"),
-    checker.no_recorded_step_ran_again: _run_again,
-    checker.failures_were_undone_last_first: lambda e: _legs(e, "failed").remove("undo debit"),
-    checker.only_failures_sent_dead_letters: lambda e: _legs(e, "cancelled").append("dead letter"),
-    checker.limits_held: _crowd,
-    checker.completed_work_was_removed: lambda e: setattr(
-        _transfer(e, "completed")[1], "task", "receipt"
-    ),
-    checker.no_deadlock: lambda e: setattr(e, "deadlocks", 1),
+    checker.every_invocation_ended: [lambda e: e.executions.pop(_transfer(e, "failed")[1].id)],
+    checker.each_ended_as_it_should: [
+        lambda e: setattr(_transfer(e, "completed")[1], "status", "failed")
+    ],
+    checker.money_is_conserved: [lambda e: e.balances.update({0: e.balances[0] + 1})],
+    checker.transactions_took_effect_once: [
+        lambda e: _legs(e, "completed").remove("credit"),
+        lambda e: _legs(e, "completed").extend(["instalment 0"] * 2),
+    ],
+    checker.no_recorded_step_ran_again: [_run_again("debit"), _run_again("split/")],
+    checker.failures_were_undone_last_first: [lambda e: _legs(e, "failed").remove("undo debit")],
+    checker.holds_stand_once_or_were_released: [
+        lambda e: e.released.pop(),
+        lambda e: e.released.update(key for *_, key in e.held),
+        lambda e: e.held.append((*e.held[0][:2], "another key")),
+    ],
+    checker.deadlines_failed_and_undid: [
+        _outlive_a_deadline,
+        lambda e: _legs(e, "completed").append("fee"),
+    ],
+    checker.entities_took_each_call_once_and_in_order: [lambda e: _tally(e).pop(), _swap_two_calls],
+    checker.streams_gave_each_item_once: [_repeat_an_item("live"), _repeat_an_item("later")],
+    checker.only_failures_sent_dead_letters: [
+        lambda e: _legs(e, "cancelled").append("dead letter")
+    ],
+    checker.limits_held: [*map(_crowd, ("audit", "clearing", "part 0", "tally 0"))],
+    checker.the_rate_held_in_every_window: [
+        lambda e: e.quotes.extend([(1.0, 1.1)] * (bank.QUOTES + 1))
+    ],
+    checker.completed_work_was_removed: [
+        lambda e: setattr(_transfer(e, "completed")[1], "task", "receipt")
+    ],
+    checker.no_deadlock: [lambda e: setattr(e, "deadlocks", 1)],
+    checker.none_was_blocked: [lambda e: setattr(e, "worker_log", "'transfer' 1 is blocked: 'x'")],
 }
