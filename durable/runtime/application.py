@@ -11,11 +11,14 @@ from durable.limits import Limit
 from durable.runtime.hooks import Hooks
 from durable.tasks import EntitySpec, Task, TaskRef, standalone_name
 from durable.values.codec import PLAIN, Codec
+from durable.values.encoding.keys import FROM_ENVIRONMENT, GivenKeys, Keys
 
 T = TypeVar("T", bound=Task[Any, Any])
 
 
 class Application:
+    _keys = FROM_ENVIRONMENT
+
     def __init__(self, database: Database, event_retention: timedelta | None) -> None:
         self.database = database
         self.event_retention = event_retention
@@ -46,6 +49,16 @@ class Application:
         self._dead_letter = name
         self.tasks.update({each.name: self._with_defaults(each) for each in self.tasks.values()})
 
+    @property
+    def keys(self) -> Keys:
+        """What its secrets are encrypted with."""
+        return self._keys
+
+    def use_keys(self, given: GivenKeys, option: str = "secret_keys") -> None:
+        """With None, those in DURABLE_SECRET_KEYS. A malformed key is refused at once."""
+        self._keys = FROM_ENVIRONMENT if given is None else Keys(given, option)
+        self._keys.fernets()
+
     def for_worker(self) -> "Application":
         """What a worker starting now serves. An integration may pin it to the caller's context."""
         return self
@@ -56,7 +69,7 @@ class Application:
 
     def result_codec(self, task: TaskRef) -> Codec:
         known = self.resolve(task)
-        return known.result_codec if isinstance(known, Task) else PLAIN
+        return (known.result_codec if isinstance(known, Task) else PLAIN).loading_with(self.keys)
 
     def _with_defaults(self, task: T) -> T:
         if self._dead_letter in (None, task.name) or task.end_policy.dead_letter:

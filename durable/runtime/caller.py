@@ -21,6 +21,7 @@ from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
 from durable.sql.transaction import SessionLike, connection_of, joined
 from durable.tasks import TaskRef, task_name
+from durable.values.encoding.keys import CURRENT_KEYS
 
 T = TypeVar("T")
 
@@ -77,7 +78,11 @@ class Caller(Application):
     ) -> list[Handle[Any]]:
         """`invoke_many`, for integrations. A replay knows it by `same_call`, or by its payloads."""
         task = self.resolve(task)
-        wanted = requests(task, payloads, options, origin(self))
+        token = CURRENT_KEYS.set(self.keys)  # `in_use`, spelled out for the hottest call
+        try:
+            wanted = requests(task, payloads, options, origin(self))
+        finally:
+            CURRENT_KEYS.reset(token)
         if replayed_run() and not all(each.row.get("dedupe_key") for each in wanted):
             started = self._once(
                 f'app.invoke("{task_name(task)}")',

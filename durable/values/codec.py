@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from durable.errors import InvalidValue
-from durable.values.encoding import hints, tagged, validation
+from durable.values.encoding import hints, secrets, tagged, validation
 from durable.values.encoding.decode import Reader
 from durable.values.encoding.encode import Writer
+from durable.values.encoding.keys import CURRENT_KEYS, Keys
 from durable.values.encoding.limits import MAX_BYTES as MAX_BYTES
 from durable.values.encoding.limits import check_length, survey
 from durable.values.encoding.shapes import ANY, Shape, shape_of
@@ -31,6 +32,10 @@ class Stored(NamedTuple):
 
 class RawJson(str):
     """A value that is JSON already, whose numbers keep every digit that they were typed with."""
+
+
+class KeyMissing(InvalidValue):
+    """A sound value holds a secret, and this process lacks the key for it."""
 
 
 class Codec:
@@ -70,6 +75,10 @@ class Codec:
                     return self.load(text)
             raise _refusal(what, error) from None
 
+    def loading_with(self, keys: Keys) -> "Codec":
+        """For a caller that may be outside any run."""
+        return self if keys is CURRENT_KEYS.get() else _KeyedCodec(self, keys)
+
     def _store(self, value: Any, classes: bool) -> Stored:
         if type(value) in _ATOMS:
             return Stored(_atom(value), value)
@@ -77,7 +86,7 @@ class Codec:
             text = tagged.dumps(value)
         except Foreign:
             return self._written(value, self._writer(classes), classes)
-        return Stored(text, tagged.loads(text))
+        return Stored(text, tagged.rebuilt(text))
 
     def _load(self, text: str, classes: bool) -> Stored:
         data, record = _parts(text)
@@ -109,6 +118,16 @@ class Codec:
     def _revised(self, text: str, value: Any, reader: Reader, classes: bool) -> Stored:
         stored = self._written(value, Writer(classes, reader.dropped), classes)
         return Stored(text, stored.value) if _same_json(stored.text, text) else stored
+
+
+class _KeyedCodec(Codec):
+    def __init__(self, codec: Codec, keys: Keys) -> None:
+        super().__init__()
+        self._codec, self._keys = codec, keys
+
+    def load(self, text: str, *, classes: bool = False) -> Stored:
+        with self._keys.in_use():
+            return self._codec.load(text, classes=classes)
 
 
 class MessageCodec(Codec):
@@ -212,6 +231,8 @@ class TypedCodec(Codec):
             return self._validator.validate_python(source)
         except Exception:
             with suppress(Exception):
+                if secrets.PREFIX in text:  # which JSON could only carry in the clear
+                    return self._validator.validate_python(source, strict=False)
                 flat = data if record else Writer(classes=False).write(data, ANY)[0]
                 if TAG not in (text := tagged.encode(flat)):
                     return self._validator.validate_json(text)
@@ -232,7 +253,7 @@ def _parts(text: str) -> tuple[Any, dict[str, Any] | None]:
         data, record = tagged.split_record(tagged.decode(text))
         if record is not None:
             return data, record
-    return tagged.loads(text), None
+    return tagged.rebuilt(text), None
 
 
 def _encoded(data: Any) -> str:
@@ -245,7 +266,7 @@ def _encoded(data: Any) -> str:
 
 
 def _same_json(one: str, other: str) -> bool:
-    return one == other or json.dumps(json.loads(one)) == json.dumps(json.loads(other))
+    return one == other or secrets.same_text(*(json.dumps(json.loads(it)) for it in (one, other)))
 
 
 def _refusal(what: str, error: Exception) -> InvalidValue:
@@ -256,7 +277,8 @@ def _refusal(what: str, error: Exception) -> InvalidValue:
             return InvalidValue(f"{what} would not come back whole: {error!r}".lstrip())
         error = Unstorable(f"would not come back whole: {type(error).__name__}")
     place = error.place if len(error.place) < 200 else f"{error.place[:200]}..."
-    return InvalidValue(f"{what}{place and ' at '}{place} {error.problem}".lstrip())
+    kind = KeyMissing if isinstance(error, secrets.KeyNeeded) else InvalidValue
+    return kind(f"{what}{place and ' at '}{place} {error.problem}".lstrip())
 
 
 PLAIN = Codec()

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from durable.errors import InvalidValue, PermanentError, StepFailed, blank_error
 from durable.values.codec import MAX_BYTES, codec_for
-from durable.values.encoding import lookup
+from durable.values.encoding import lookup, secrets
 from durable.values.encoding.layouts import assign, attributes, layout_of
 from durable.values.encoding.limits import survey
 from durable.values.names import storable_text
+from durable.values.redaction import redacted
 
 T = TypeVar("T")
 Kinds = tuple[type[Exception], ...]  # those that a retry policy adds to PermanentError
@@ -79,7 +80,11 @@ def describe(error: BaseException) -> Failure:
         f"Traceback (most recent call last):\n"
         f"{_or('', lambda: ''.join(traceback.format_tb(frames)))}{line}\n"
     )
-    return Failure(storable_text(line), storable_text(path), storable_text(whole))
+    return Failure(_shown(line), storable_text(path), _shown(whole))
+
+
+def _shown(text: str) -> str:
+    return storable_text(_or(secrets.MASK, lambda: redacted(text)))
 
 
 def _as_stored(error: Any) -> Failure:
@@ -109,7 +114,7 @@ def dump_failure(error: BaseException, unless: Kinds = ()) -> str:
         text = json.dumps(stored | _contents(members[0], unless))
     else:
         group = [describe(member)._asdict() | _contents(member, unless) for member in members]
-        message = storable_text(str.__str__(_built_in(BaseExceptionGroup, "message", error)))
+        message = _shown(str.__str__(_built_in(BaseExceptionGroup, "message", error)))
         text = json.dumps(stored | {"message": message, "members": group})
     return text if len(text) <= MAX_BYTES else json.dumps(stored)
 
@@ -184,6 +189,14 @@ def _fill_in(error: Exception, args: list[Any]) -> None:
 
 
 def _dump_part(part: Any) -> dict[str, str]:
+    """One that quotes a secret is encrypted whole, so that the handler still gets it as it was."""
+    stored = _stored_part(part)
+    if redacted(text := stored["json"]) != text and (sealed := secrets.encrypt(text.encode())):
+        stored["json"] = sealed
+    return stored
+
+
+def _stored_part(part: Any) -> dict[str, str]:
     with suppress(InvalidValue):
         return {"json": codec_for(Any).store(part, "", classes=True).text}
     with suppress(Exception):  # a type that only pydantic knows, such as a path
@@ -199,4 +212,9 @@ def _load_part(part: dict[str, str]) -> Any:
     kind: Any = Any
     if "of" in part and not isinstance(kind := lookup.listed(*part["of"].split(":", 1)), type):
         raise InvalidValue(f"holds a {part['of']}, which this worker has not imported")
-    return codec_for(kind).load(part["json"], classes=True).value
+    if secrets.is_sealed(text := part["json"]):
+        try:
+            text = secrets.decrypt(text).decode()
+        except secrets.KeyNeeded as error:
+            raise InvalidValue(error.problem) from None
+    return codec_for(kind).load(text, classes=True).value

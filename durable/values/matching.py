@@ -13,7 +13,7 @@ from uuid import UUID
 from durable.errors import InvalidValue
 from durable.values import names
 from durable.values.codec import MESSAGE
-from durable.values.encoding import tagged
+from durable.values.encoding import secrets, tagged
 from durable.values.encoding.tagged import TAG
 
 Tags = dict[str, str]
@@ -46,13 +46,16 @@ def pattern(event: str, match: Mapping[str, Any] | None) -> Pattern:
     if len(match) > MAX_FIELDS:
         raise InvalidValue(f"match has {len(match)} fields, over {MAX_FIELDS}: match on an id")
     stored = MESSAGE.store(dict(match), "match")
+    if secrets.PREFIX in stored.text:
+        raise InvalidValue("match holds a secret, which cannot be compared: match on an id")
     return Pattern(event, stored.text if match else None, tags_of(event, stored.text))
 
 
 def tags_of(event: str, payload: str) -> Tags:
     fields = json.loads(payload)
     if tagged.split_record(fields)[1]:
-        fields = tagged.pack(MESSAGE.load(payload).value)
+        with secrets.MASKING.in_use():  # a short secret could be guessed from its hash
+            fields = tagged.pack(MESSAGE.load(payload).value)
     if not isinstance(fields, dict):
         return {}
     pairs: Iterable[Any] = fields.items()

@@ -14,7 +14,10 @@ from durable.values.encoding.shapes import ANY, Shape
 class MessageWriter(Writer):
     def _instance(self, instance: Any, shape: Shape, depth: int) -> Flat:
         """What a class serializes in its own way, its validators expect to get in that form."""
+        secrets = self._secrets
         data, note = super()._instance(instance, shape, depth)
+        if self._secrets > secrets:  # its serializer may well reveal them
+            return data, note
         if (adapter := hints.adapter_for(type(instance))) is None:
             return data, note
         with suppress(Exception):

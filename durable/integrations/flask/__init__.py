@@ -30,13 +30,14 @@ from durable.runtime.replay import hosts
 from durable.runtime.replay.context import Context
 from durable.tasks import TaskRef
 from durable.values.durations import Duration
+from durable.values.encoding.keys import KEYS_VARIABLE, GivenKeys, Keys
 
 if TYPE_CHECKING:
     from flask_sqlalchemy import SQLAlchemy
 
 __all__ = ["FlaskDurable"]
 
-_EXTENSION, _DATABASE = "durable", "durable.database"  # keys in `app.extensions`
+_EXTENSION, _DATABASE, _KEYS = "durable", "durable.database", "durable.keys"  # in `app.extensions`
 
 
 class FlaskDurable(Durable):
@@ -44,7 +45,7 @@ class FlaskDurable(Durable):
 
     It uses Flask-SQLAlchemy's default engine, or without that the app's DURABLE_DATABASE_URL. The
     app is the current one, or outside an app context the last that was given to `init_app`. The
-    options are those of `Durable`.
+    options are those of `Durable`. Without `secret_keys`, the app's DURABLE_SECRET_KEYS is used.
     """
 
     _unbound: Database
@@ -56,13 +57,16 @@ class FlaskDurable(Durable):
         schema: str = SCHEMA,
         event_retention: Duration | None = None,
         dead_letter: TaskRef | None = None,
+        secret_keys: GivenKeys = None,
     ) -> None:
         super().__init__(
             _not_initialised,
             schema=schema,
             event_retention=event_retention,
             dead_letter=dead_letter,
+            secret_keys=secret_keys,
         )
+        self._has_own_keys = secret_keys is not None
         self._latest: Flask | None = None
         if app is not None:
             self.init_app(app)
@@ -71,6 +75,7 @@ class FlaskDurable(Durable):
         """Set up a Flask app. It does not connect, and may come before or after `db.init_app`."""
         if _EXTENSION in app.extensions:
             raise ConfigurationError(f"durable is already set up on {app!r}: call init_app once")
+        self._keys_of(app)  # refuses a malformed one
         app.extensions[_EXTENSION] = self
         app.extensions[_DATABASE] = Database(partial(_source, app), self._unbound.schema)
         app.cli.add_command(_Commands(self), "durable")
@@ -91,6 +96,19 @@ class FlaskDurable(Durable):
                 "FlaskDurable uses its Flask app's database: give the URL to your app factory"
             )
         self._unbound = database
+
+    @property
+    def keys(self) -> Keys:
+        """The current Flask app's, if its configuration has any."""
+        return self._keys if (app := self._flask_app()) is None else self._keys_of(app)
+
+    def _keys_of(self, app: Flask) -> Keys:
+        if self._has_own_keys or (given := app.config.get(KEYS_VARIABLE)) is None:
+            return self._keys
+        if _KEYS not in app.extensions:
+            app.extensions[_KEYS] = Keys(given, KEYS_VARIABLE)
+        keys: Keys = app.extensions[_KEYS]
+        return keys
 
     def for_worker(self) -> "FlaskDurable":
         """This extension, pinned to the current Flask app for a worker's threads."""

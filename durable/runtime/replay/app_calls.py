@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from durable.errors import UsageError
 from durable.models import StepKind
 from durable.services.steps.save import StoredStep
+from durable.values.encoding.secrets import without_secrets
 
 Within = sa.Transaction | Literal["ambient"] | None  # the transaction that a call has joined
 
@@ -26,7 +27,8 @@ class AppCall(NamedTuple):
 
 
 def digest_of(arguments: object) -> str:
-    return hashlib.sha256(json.dumps(arguments, default=str).encode()).hexdigest()[:24]
+    text = without_secrets(json.dumps(arguments, default=str))
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 class AppCalls:

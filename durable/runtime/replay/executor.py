@@ -36,10 +36,16 @@ from durable.services.runs.outcomes import (
     Suspend,
     Transition,
 )
+from durable.values.codec import KeyMissing
+from durable.values.encoding import secrets
+from durable.values.encoding.keys import CURRENT_KEYS
 from durable.values.failures import Failure, describe, is_permanent
 from durable.values.names import storable_text
+from durable.values.redaction import redact_record
 
 log = logging.getLogger("durable")
+log.addFilter(redact_record)
+log.getChild("task").addFilter(redact_record)  # `ctx.logger`
 
 # Trying again would call the step's function again, so it mostly waits for a worker to start.
 _MISUSED_STEP_DELAY = 86_400.0
@@ -81,7 +87,11 @@ def through_middleware(ctx: Context, call: Callable[[], Any]) -> Any:
 
 
 def read_payload(run: Run) -> tuple[Any, ...]:
+    """Every kind of run begins with it, so it also puts the app's keys in use."""
     task, claim = run.task, run.claim
+    CURRENT_KEYS.set(run.app.keys)
+    if secrets.SEEN.get() is None:  # the members of a batch share one
+        secrets.SEEN.set(set())
     if task.payload_parameter is None or (claim.payload is None and task.payload_is_optional):
         return ()
     codec, stored = task.payload_codec, claim.payload or "null"
@@ -93,11 +103,13 @@ def read_payload(run: Run) -> tuple[Any, ...]:
             text, value = codec.accept(stored, what, has_passed=run.has_begun)
     except InvalidValue as error:
         # It suited some code once, so the fault is the deploy's and not the caller's.
-        if claim.payload_checked or run.has_begun:
+        if claim.payload_checked or run.has_begun or isinstance(error, KeyMissing):
             run.unreadable(f"the payload {error}" if claim.payload_checked else str(error))
         raise PermanentError(str(error)) from None
     if text != stored:
         run.revised_payload = text
+        if secrets.PREFIX in text:  # it may have come in the clear, from a caller without the task
+            run.store_input()
     return (value,)
 
 

@@ -8,6 +8,7 @@ from durable.errors import UsageError
 from durable.services.executions.turns import NewState
 from durable.tasks import EntitySpec
 from durable.values.codec import PLAIN
+from durable.values.encoding.secrets import same_text
 
 STATE_KEY = "(state)"
 
@@ -33,7 +34,7 @@ class HeldState:
         try:
             yield
         finally:
-            if self._snapshot() != before:
+            if not same_text(self._snapshot(), before):
                 raise changed_in_a_step(key)
 
     def change(self) -> NewState | None:
@@ -41,7 +42,7 @@ class HeldState:
         text = None
         if self.value is not None:
             text = self._spec.codec.store(self.value, "ctx.state", classes=True).text
-        return None if text == self._stored else NewState(text)
+        return None if same_text(text, self._stored) else NewState(text)
 
     def _snapshot(self) -> str:
         return PLAIN.store(self.value, "ctx.state", classes=True).text

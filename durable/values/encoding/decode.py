@@ -68,6 +68,8 @@ class Reader:
             return self._member(data, note, shape)
         if kind == "parsed":
             return self._parsed(data, note, shape)
+        if kind == "secret":
+            return tagged.unpack(data)
         if kind == "utf8":
             return data.encode()
         if kind == "serialized":

@@ -21,8 +21,9 @@ from durable.values.encoding import hints, lookup
 from durable.values.encoding.layouts import Field, Layout, layout_of
 from durable.values.encoding.limits import MAX_BYTES, MAX_DEPTH, survey, too_deep
 from durable.values.encoding.scalars import SCALARS, Unstorable, zone_of
+from durable.values.encoding.secrets import Masked
 from durable.values.encoding.shapes import ANY, KEYS, Shape, has_fields
-from durable.values.encoding.tagged import TAG, Foreign, checked_text
+from durable.values.encoding.tagged import TAG, Foreign, checked_text, packed_secret
 
 Flat = tuple[Any, Any]  # the data and its note
 
@@ -56,6 +57,7 @@ class Writer:
         self._classes, self._dropped = classes, dropped or {}
         self.seen: dict[str, type] = {}
         self._unsaid = 0  # parts whose type neither JSON nor their annotation would give
+        self._secrets = 0
 
     def write(self, value: Any, shape: Shape, depth: int = 0) -> Flat:
         kind = type(value)
@@ -75,6 +77,8 @@ class Writer:
             return self._member(value, shape, depth + 1)
         if has_fields(kind):
             return self._instance(value, shape, depth + 1)
+        if isinstance(value, Secret | SecretStr | SecretBytes | Masked):
+            return self._secret(value)
         if kind.__name__ == "ValidatorIterator":  # what pydantic makes of an `Iterable`
             return self.write(_drained(value), shape, depth)
         return _parsed(value, shape)
@@ -90,6 +94,16 @@ class Writer:
         if flat[1] is not None and (shape.is_open or flat[1] in ("float", "bytes")):
             self._unsaid += 1
         return flat
+
+    def _secret(self, secret: Any) -> Flat:
+        if type(secret) not in (SecretStr, SecretBytes, Masked):
+            # Not Foreign, which would have a class's own serializer write it in the clear.
+            raise Unstorable(
+                f"is a {type(secret).__qualname__}, which cannot be stored encrypted. "
+                "Use SecretStr or SecretBytes"
+            )
+        self._secrets += 1
+        return packed_secret(secret), "secret"
 
     def _sequence(self, value: Any, shape: Shape, depth: int) -> Flat:
         parts = [self._part(item, shape.part(n), depth, n) for n, item in enumerate(value)]
@@ -247,8 +261,6 @@ def _drained(iterator: Iterator[Any]) -> list[Any]:
 
 def _parsed(value: Any, shape: Shape) -> Flat:
     """A type that only pydantic knows, such as a path or a URL, is stored as pydantic spells it."""
-    if isinstance(value, Secret | SecretStr | SecretBytes):
-        raise Foreign(value, "It would be stored in the clear: pass a reference to the secret")
     for option in shape.options:
         for is_whole in (False, True) if option.metadata else (False,):
             adapter = hints.adapter_for(option.annotation if is_whole else option.bare)

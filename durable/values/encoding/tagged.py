@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from durable.values.encoding import secrets
 from durable.values.encoding.limits import check_length, survey
 from durable.values.encoding.scalars import BY_NAME, SCALARS
 from durable.values.encoding.scalars import Unstorable as Unstorable
@@ -48,6 +49,8 @@ def _pack(value: Any) -> Any:
         return value
     if kind in SCALARS:
         return {TAG: kind.__name__, "value": SCALARS[kind].pack(value)}
+    if kind is secrets.Masked:
+        return packed_secret(value)
     place = None
     try:
         if kind is dict and TAG not in value and {*map(type, value)} <= {str}:
@@ -68,6 +71,11 @@ def _pack(value: Any) -> Any:
         error.place = f"[{place!r}]{error.place}"
         raise
     raise Foreign(value)
+
+
+def packed_secret(secret: secrets.Secret) -> dict[str, str]:
+    masked = secrets.seal(secret)
+    return {TAG: masked.kind, "value": masked.sealed}
 
 
 def with_record(data: Any, record: dict[str, Any]) -> dict[str, Any]:
@@ -97,20 +105,28 @@ def _unpack(packed: dict[str, Any]) -> Any:
         # JSON that came from SQL may only look like ours. A zone that is missing here is an error.
         with suppress(ValueError, TypeError, ArithmeticError, AttributeError, IndexError):
             return _UNPACK[tag](packed["value"])
+    if type(tag) is str and tag in secrets.KINDS and secrets.is_sealed(packed.get("value")):
+        return secrets.Masked(tag, packed["value"])
     return split_record(packed)[0]
 
 
+def _unpack_and_unseal(packed: dict[str, Any]) -> Any:
+    value = _unpack(packed)
+    return secrets.unseal(value) if type(value) is secrets.Masked else value
+
+
 def unpack(data: Any) -> Any:
-    """What `loads` would make of this JSON data."""
+    """What `rebuilt` would make of this JSON data."""
     if type(data) is list:
         return [unpack(item) for item in data]
     if type(data) is dict:
-        return _unpack({key: unpack(item) for key, item in data.items()})
+        return _unpack_and_unseal({key: unpack(item) for key, item in data.items()})
     return data
 
 
 _encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 _decoder = json.JSONDecoder(object_hook=_unpack)
+_unsealing_decoder = json.JSONDecoder(object_hook=_unpack_and_unseal)
 
 
 def encode(data: Any, encoder: json.JSONEncoder = _encoder) -> str:
@@ -133,8 +149,15 @@ def dumps(value: Any) -> str:
 
 
 def loads(text: str) -> Any:
-    """Plain data: an instance of a class is read as its fields, and nothing is imported."""
+    """Plain data: an instance is read as its fields, a secret is masked, and nothing imported."""
     return _decoder.decode(text) if "durable" in text else decode(text)
+
+
+def rebuilt(text: str) -> Any:
+    """As `loads`, but with its secrets decrypted."""
+    if "durable" not in text:
+        return decode(text)
+    return (_unsealing_decoder if secrets.PREFIX in text else _decoder).decode(text)
 
 
 def decode(text: str) -> Any:

@@ -1,0 +1,301 @@
+import asyncio
+import json
+import logging
+import sys
+import traceback
+from contextlib import closing
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import pytest
+import sqlalchemy as sa
+from click.testing import CliRunner
+from cryptography.fernet import Fernet
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr, field_serializer
+from werkzeug.test import Client
+
+from durable import ConfigurationError, Durable, InvalidValue, PermanentError, Retry, Worker
+from durable.cli import main
+from durable.dashboard import create_dashboard
+from durable.models import Entity
+from durable.testing import drain, replay_history, save_history
+from durable.values import matching
+from durable.values.codec import MESSAGE, PLAIN, codec_for
+from durable.values.encoding import tagged
+from durable.values.encoding.keys import Keys
+from tests.support.catalogue import every_row, tables_with
+
+OLD, NEW = Fernet.generate_key().decode(), Fernet.generate_key().decode()
+CLEAR = "hunter" + "2"  # so that no traceback has it from this file
+SECRET = SecretStr(CLEAR)
+
+
+class Login(BaseModel):
+    user: str = "ada"
+    password: SecretStr
+
+
+class Revealing(BaseModel):
+    password: SecretStr
+
+    @field_serializer("password", when_used="json")
+    def reveal(self, password):
+        return password.get_secret_value()
+
+
+class Strict(BaseModel, strict=True):
+    password: SecretStr
+    at: datetime
+
+
+class Pair(NamedTuple):
+    name: str
+    key: SecretBytes
+
+
+@dataclass
+class Vault:
+    password: SecretStr | None = None
+    others: dict[str, Any] = field(default_factory=dict)
+
+
+class Declined(PermanentError):
+    pass
+
+
+@pytest.fixture
+def keys():
+    with Keys([OLD]).in_use():
+        yield
+
+
+@pytest.fixture
+def app(url):
+    with closing(Durable(url, secret_keys=[OLD])) as app:
+        yield app
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (SecretStr, SECRET),
+        (Any, SECRET),
+        (SecretBytes, SecretBytes(b"\0\xff" + CLEAR.encode())),
+        (Any, {"a": [SECRET, SecretStr(""), SecretStr("\ud800é")], SECRET: {SECRET}}),
+        (list[SecretStr], [SECRET]),
+        (Login, Login(password=SECRET)),
+        (Revealing, Revealing(password=SECRET)),
+        (Strict, Strict(password=SECRET, at=datetime(2030, 1, 1, tzinfo=UTC))),
+        (RootModel[SecretStr], RootModel[SecretStr](SECRET)),
+        (Pair, Pair("a", SecretBytes(CLEAR.encode()))),
+        (Vault, Vault(None, {"deep": (SECRET,)})),
+    ],
+    ids=repr,
+)
+def test_a_secret_comes_back_from_anywhere_and_is_shown_masked(keys, annotation, value):
+    codec = codec_for(annotation)
+    for classes in (False, True):
+        text, first = codec.store(value, "it", classes=classes)
+        assert codec.load(text, classes=classes) == (text, value)
+        assert first == value
+    sent = MESSAGE.store(value, "it").text
+    assert codec.accept(sent, "it").value == value
+    with Keys([]).in_use():
+        shown = repr(tagged.loads(text))
+        assert "**********" in shown
+        assert CLEAR not in text + sent + shown
+        with pytest.raises(InvalidValue, match=r"is a Secret\w+, and there is no key"):
+            codec.store(value, "it", classes=True)
+    with Keys([NEW]).in_use(), pytest.raises(InvalidValue, match="none of its keys fits"):
+        codec.load(text, classes=True)
+
+
+def test_a_field_may_become_a_secret_but_not_stop_being_one(keys):
+    class Before(BaseModel):
+        password: str
+
+    plain = codec_for(Before).store(Before(password=CLEAR), "it").text
+    text, value = codec_for(Login).load(plain)
+    assert (value.password, CLEAR in text) == (SECRET, False)
+    assert codec_for(Login).load(text).text == text
+    with pytest.raises(InvalidValue, match="valid string"):
+        codec_for(Before).load(text)
+
+
+def test_what_is_refused_does_not_quote_the_secret(keys):
+    for codec, value, message in [
+        (codec_for(Login), {"password": CLEAR, "user": 5}, "valid string"),
+        (codec_for(Strict), {"password": CLEAR}, "Field required"),
+        (PLAIN, Secret[str](CLEAR), "Use SecretStr"),
+        (PLAIN, SecretStr(CLEAR.encode()), "holds a bytes"),
+    ]:
+        with pytest.raises(InvalidValue, match=message) as raised:
+            codec.store(value, "it")
+        assert CLEAR not in "".join(traceback.format_exception(raised.value))
+    with pytest.raises(InvalidValue, match="match holds a secret"):
+        matching.pattern("login", {"password": SECRET})
+
+
+def test_an_events_tags_need_no_key_and_hold_no_hash_of_a_secret(keys):
+    texts = [MESSAGE.store(Login(password=SECRET), "it").text for _ in range(2)]
+    with Keys([]).in_use():
+        one, other = (matching.tags_of("login", text).items() for text in texts)
+    assert one & other == matching.pattern("login", {"user": "ada"}).tags.items()
+
+
+def test_keys_are_taken_as_people_give_them_and_a_bad_one_is_never_quoted(monkeypatch):
+    token = Keys([OLD]).encrypt(b"x")
+    monkeypatch.setenv("DURABLE_SECRET_KEYS", f" {NEW}, {OLD}\n")
+    for given in (None, OLD, OLD.encode(), (NEW, SecretStr(OLD)), f"{NEW},{OLD}"):
+        assert Durable(secret_keys=given).keys.decrypt(token) == b"x"
+    assert Durable(secret_keys=[]).keys.decrypt(token) is None
+    for given in ([OLD, CLEAR], [None], 5, "é"):
+        with pytest.raises(ConfigurationError, match="secret_keys") as raised:
+            Durable(secret_keys=given)
+        assert CLEAR not in "".join(traceback.format_exception(raised.value))
+    monkeypatch.setenv("DURABLE_SECRET_KEYS", CLEAR)
+    with pytest.raises(ConfigurationError, match="key 1 of DURABLE_SECRET_KEYS"):
+        Durable()
+    monkeypatch.setitem(sys.modules, "cryptography.fernet", None)
+    with pytest.raises(ConfigurationError, match=r"\[secrets\]"):
+        Durable(secret_keys=[OLD])
+
+
+def spread(app):
+    """Declares tasks that put a secret wherever a value can go."""
+    vaults = app.entity("vault", Vault)
+
+    @vaults.task
+    def keep(ctx, password: SecretStr):
+        ctx.step("look", lambda: None)
+        ctx.state.password = password
+
+    @app.task
+    def echo(ctx, password: SecretStr) -> SecretStr:
+        return password
+
+    @app.task(on_event="login", match={"user": "ada"})
+    def audit(ctx, login: Login):
+        return login.password == SECRET
+
+    @app.batch_task(wait="0s")
+    def many(ctx, logins: list[Login]):
+        return [login.password for login in logins]
+
+    @app.task
+    def nap(ctx, password: SecretStr):
+        ctx.sleep("nap", "1d")
+        return password
+
+    def decline(password):
+        raise Declined(f"bad {password.get_secret_value()}", password)
+
+    @app.task
+    def sign_in(ctx, login: Login):
+        password = login.password
+        app.invoke(keep, password, entity_id=1)
+        app.emit("login", login)
+        ctx.publish(login)
+        ctx.step("progress", lambda: ctx.set_progress(password))
+        [fetched] = ctx.parallel("fetch", [lambda: login])
+        with pytest.raises(Declined) as declined:
+            ctx.step("decline", decline, password)
+        assert declined.value.args == (f"bad {CLEAR}", SECRET)
+        assert ctx.wait_for_event("event", "login", returns=Login) == fetched == login
+        assert ctx.invoke_and_wait("batch", many, login) == SECRET
+        quick, slow = ctx.invoke("quick", echo, password), ctx.invoke("slow", nap, password)
+        return ctx.wait_for_all("both", [quick, slow]) + ctx.map(
+            "map", nap, [password] * 2, concurrency=1
+        )
+
+    return sign_in, vaults
+
+
+def test_a_secret_is_in_no_table_page_log_or_file(app, url, engine, caplog, tmp_path):
+    caplog.set_level(logging.DEBUG, "durable")
+    sign_in, vaults = spread(app)
+
+    @app.task(retry=Retry(attempts=1), dead_letter="audit")
+    def careless(ctx, login: Login):
+        ctx.logger.info("trying %s", login.password.get_secret_value())
+        try:
+            ctx.step("model", lambda: Strict(password="never-wrap" + "ped"))
+        except Exception as error:
+            raise ValueError({"token": login.password.get_secret_value()}) from error
+
+    drain(app)
+    handle = app.invoke(sign_in, {"password": CLEAR})
+    failed = app.invoke(careless, Login(password=SECRET))
+    app.schedule("nightly", "echo", SECRET, cron="0 0 1 1 *")
+    with closing(Durable(url)) as caller:  # which has no key, and does not know the task
+        in_the_clear = caller.invoke("echo", CLEAR)
+    drain(app, replay=True)
+    assert app.check() == []
+    save_history(app, handle, file := tmp_path / "history.json")
+    replay_history(app, file)
+    rows = every_row(engine)
+    drain(app, skip_ahead=True)
+
+    assert [*handle.result(), app.wait_for_result(in_the_clear.id)] == [SECRET] * 5
+    assert app.get_state(vaults, 1) == Vault(SECRET)
+    assert [item.value for item in app.stream(handle)] == [Login(password=SECRET)]
+    assert asyncio.run(anext(app.astream(handle))).value == Login(password=SECRET)
+    assert [each.result for each in app.list_executions(task="audit")] == [True, True]
+    assert len(app.list_executions(task="vault.keep")) == 1
+    assert app.get_execution(failed).error == "ValueError: {'token': '**********'}"
+    assert "trying **********" in caplog.text
+    assert "Traceback" in caplog.text
+
+    site = Client(create_dashboard(app, authorize=lambda request: True))
+    cli = CliRunner(env={"DURABLE_DATABASE_URL": url})
+    shown = [site.get(f"/executions/{each}").text for each in (handle, failed)]
+    shown += [cli.invoke(main, ["show", str(handle), *how]).output for how in ([], ["--json"])]
+    assert all("**********" in each and "gAAAA" not in each for each in shown)
+    for text in (*shown, caplog.text, file.read_text(), str(rows | every_row(engine))):
+        assert CLEAR not in text
+        assert "never-wrapped" not in text
+
+
+def test_a_state_whose_secret_is_the_same_is_not_written_again(app, engine):
+    spread(app)
+    calls = app.invoke_many("vault.keep", ["another", CLEAR, CLEAR], entity_id=1)
+    drain(app)
+
+    with engine.connect() as conn:
+        assert conn.scalar(sa.select(Entity.version)) == calls[1].id
+
+
+def test_the_wrong_key_blocks_and_rotation_frees_the_old_one(app, url, engine, clock):
+    def release(*keys):
+        other = Durable(url, secret_keys=keys)
+        spread(other)
+        return closing(other)
+
+    sign_in, _ = spread(app)
+    drain(app)
+    handle = app.invoke(sign_in, Login(password=SECRET))
+    app.schedule("nightly", "echo", SECRET, cron="0 0 1 1 *")
+    drain(app)
+    clock.advance("1d")
+    with closing(Durable(url, secret_keys=[OLD])) as caller:
+        by_name = caller.invoke("echo", SECRET)
+    with release(NEW) as wrong:
+        Worker(wrong).drain()
+        for each in (by_name, *app.list_executions(task="nap")):
+            assert "none of its keys fits" in app.get_execution(each).blocked_reason
+        with pytest.raises(ConfigurationError, match=r"no key fits \d+ stored secrets"):
+            wrong.rotate_secrets()
+
+    assert tables_with(engine, "durable-secret:") >= {
+        *("executions", "steps", "subscriptions", "events", "entities", "schedules"),
+    }
+    cli = CliRunner(env={"DURABLE_DATABASE_URL": url, "DURABLE_SECRET_KEYS": f"{NEW},{OLD}"})
+    assert json.loads(cli.invoke(main, ["rotate-secrets", "--json"]).stdout)["rotated"] > 10
+
+    with release(NEW) as new:
+        assert new.rotate_secrets() == 0
+        drain(new, skip_ahead=True)
+        assert [*new.wait_for_result(handle.id), new.wait_for_result(by_name.id)] == [SECRET] * 5
+    with pytest.raises(InvalidValue, match="none of its keys fits"):
+        handle.result()
