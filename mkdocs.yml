@@ -72,6 +72,7 @@ nav:
       - deployment.md
       - changing-workflows.md
       - operating.md
+      - personal-data.md
       - command-line.md
       - dashboard.md
       - telemetry.md

@@ -18,6 +18,7 @@ from durable.errors import (
     LeaseHeld,
     LeaseLost,
     LeaseTimeout,
+    NotErasable,
     NotRetryable,
     PermanentError,
     QueueNotEmpty,
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from durable.models import Status
     from durable.runtime.check import Problem
     from durable.runtime.entities import EntityType
+    from durable.runtime.erasure import Erased
     from durable.runtime.replay.batch import BatchContext
     from durable.runtime.replay.calls import Call
     from durable.runtime.replay.context import Context, DeadLetter, EntityContext
@@ -54,6 +56,7 @@ _HOMES = {
     "Durable": "app",
     "EntityContext": "runtime.replay.context",
     "EntityType": "runtime.entities",
+    "Erased": "runtime.erasure",
     "EventSubscription": "runtime.replay.waits",
     "Handle": "runtime.replay.handle",
     "Invocation": "services",
@@ -81,6 +84,7 @@ __all__ = [
     "DurableError",
     "EntityContext",
     "EntityType",
+    "Erased",
     "EventSubscription",
     "ExecutionBusy",
     "ExecutionCancelled",
@@ -97,6 +101,7 @@ __all__ = [
     "LeaseLost",
     "LeaseTimeout",
     "Limit",
+    "NotErasable",
     "NotRetryable",
     "PermanentError",
     "Problem",

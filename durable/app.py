@@ -17,11 +17,13 @@ from durable.models import SCHEMA, Execution
 from durable.runtime.caller import Caller, on_every_run
 from durable.runtime.check import Check, Problem
 from durable.runtime.entities import EntityType
+from durable.runtime.erasure import Erased, Erasure, subject_of
 from durable.runtime.replay import handle
 from durable.runtime.replay.batch import BatchContext
 from durable.runtime.replay.context import Context, Middleware
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.run import CURRENT_RUN, origin
+from durable.runtime.replay.origins import event_origin
+from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.streams import Reader, StreamItem
 from durable.services.entities.state import read_state
 from durable.services.events.emit import new_event
@@ -30,6 +32,7 @@ from durable.services.leases import RESERVED_PREFIX
 from durable.services.queries.executions import Filters
 from durable.services.queries.stats import QueueStats
 from durable.services.queues import drop_in_batches
+from durable.services.secrets import rotate_secrets
 from durable.sql.transaction import SessionLike
 from durable.tasks import (
     OMITTED,
@@ -46,6 +49,7 @@ from durable.values import names
 from durable.values.calendar import CatchUp
 from durable.values.codec import PLAIN
 from durable.values.durations import Duration, duration, optional_duration, positive_duration
+from durable.values.encoding.keys import GivenKeys
 from durable.values.names import EntityId, ExecutionRef
 
 P = TypeVar("P")
@@ -74,6 +78,8 @@ class Durable(Caller):
     - `event_retention` is how long events are kept. None keeps them for ever.
     - `dead_letter` is the dead letter of each task that names none. Give its name if it is a task
       of this app.
+    - `secret_keys` are the Fernet keys for `SecretStr` and `SecretBytes`. The first encrypts. By
+      default, those in DURABLE_SECRET_KEYS.
 
     A call that takes `session=` (a Session, scoped session or Connection) joins that transaction.
     Without it, the call commits by itself, unless it is made inside `ctx.transaction` or Django's
@@ -87,10 +93,12 @@ class Durable(Caller):
         schema: str = SCHEMA,
         event_retention: Duration | None = None,
         dead_letter: TaskRef | None = None,
+        secret_keys: GivenKeys = None,
     ) -> None:
         retention = optional_duration(event_retention, "event_retention")
         super().__init__(Database(source, schema), retention)
         self.dead_letter = dead_letter
+        self.use_keys(secret_keys)
 
     @overload
     def task(
@@ -166,8 +174,9 @@ class Durable(Caller):
         name = spec.name if spec else names.name(cast(str, entity), "an entity's name")
         with self._connection(session) as conn:
             text = read_state(conn, name, entity_id := names.entity_id(entity_id))
+        codec = (spec.codec if spec else PLAIN).loading_with(self.keys)
         try:
-            return text and (spec.codec if spec else PLAIN).load(text, classes=True).value
+            return text and codec.load(text, classes=True).value
         except InvalidValue as error:
             raise InvalidValue(f'the state of {name} "{entity_id}" {error}') from None
 
@@ -301,13 +310,14 @@ class Durable(Caller):
         """
         if (run := CURRENT_RUN.get(None)) and not run.current_step:
             raise UsageError("a handler must not block on a stream: read it inside a ctx.step")
-        return Reader(self.database, execution, timeout).after(after).items()
+        return self.keys.for_each(Reader(self.database, execution, timeout).after(after).items())
 
     def astream(
         self, execution: ExecutionRef, after: str | None = None, timeout: Duration | None = None
     ) -> AsyncIterator[StreamItem]:
         """As `stream`, for `async for`."""
-        return Reader(self.database, execution, timeout).after(after).aitems()
+        reader = Reader(self.database, execution, timeout).after(after)
+        return self.keys.for_each_async(reader.aitems())
 
     def cancel(
         self,
@@ -339,7 +349,8 @@ class Durable(Caller):
         A second event with the same name, recipient and `dedupe_key` is not stored. Raises
         ExecutionNotFound or ExecutionEnded if the recipient could never read it.
         """
-        event = new_event(name, payload, to, dedupe_key, meta) | origin(self)
+        with self.keys.in_use():
+            event = new_event(name, payload, to, dedupe_key, meta) | event_origin(self)
 
         def send() -> str:
             return str(self._publish(event, session))
@@ -424,7 +435,8 @@ class Durable(Caller):
                 catch_up=catch_up,
             )
 
-        self._write("app.schedule", name, session, define)
+        with self.keys.in_use():
+            self._write("app.schedule", name, session, define)
 
     def unschedule(self, name: str, *, session: SessionLike | None = None) -> bool:
         """Remove a schedule, and cancel its executions that have not started. False if unknown."""
@@ -448,6 +460,31 @@ class Durable(Caller):
         drop = partial(drop_in_batches, lambda: self._writing(session), name, force)
         return self._once("app.drop_queue", name, session, drop)
 
+    def erase(
+        self,
+        target: EntityType[Any] | ExecutionRef | None = None,
+        entity_id: EntityId | None = None,
+        /,
+        *,
+        meta: Mapping[str, Any] | None = None,
+        force: bool = False,
+        timeout: Duration = "1m",
+    ) -> Erased:
+        """Remove for good an execution, an entity's id, or all that has these fields of `meta`.
+
+        Their descendants and events go too. Raises NotErasable if any is open, unless `force` is
+        given, which cancels them and waits up to `timeout` for their compensations. It commits as
+        it goes, so if it is cut short, call it again.
+        """
+        return Erasure(self, subject_of(target, entity_id, meta)).carry_out(force, timeout)
+
+    def rotate_secrets(self) -> int:
+        """Encrypt every stored secret under the first key, and return how many values changed.
+
+        Once it has returned, the other keys may be dropped.
+        """
+        return rotate_secrets(self.database.pool.transaction, self.keys)
+
     def queue_stats(self, *, session: SessionLike | None = None) -> dict[str | None, QueueStats]:
         """The counts of each queue's open executions, by the queue's name."""
         with self._connection(session) as conn:
@@ -459,7 +496,8 @@ class Durable(Caller):
         It calls no step's function and writes nothing. The list is empty if all is well. `task`
         keeps to one task's executions, and `sample` to that many, picked at random.
         """
-        return Check(self, [] if task is None else [task_name(task)], sample).run()
+        with self.keys.in_use():
+            return Check(self, [] if task is None else [task_name(task)], sample).run()
 
     def lease(self, name: str, *, ttl: Duration = "30s") -> Lease:
         """A lock across machines, for a `with` block, which raises LeaseHeld if another has it.

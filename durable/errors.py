@@ -159,6 +159,10 @@ class NotRetryable(DurableError):
     """`retry` refused, and changed nothing. The message says why, and what to do instead."""
 
 
+class NotErasable(DurableError):
+    """`erase` found an open execution, or a compensation failed while it waited."""
+
+
 class QueueNotFound(DurableError, LookupError):
     """An operator named a queue that nothing is known of."""
 

@@ -13,6 +13,7 @@ from durable.cli.commands.dashboard import dashboard
 from durable.cli.commands.dev import dev
 from durable.cli.commands.emit import emit
 from durable.cli.commands.entity import entity
+from durable.cli.commands.erase import erase
 from durable.cli.commands.explain import explain
 from durable.cli.commands.invoke import invoke
 from durable.cli.commands.list import list_
@@ -20,6 +21,7 @@ from durable.cli.commands.migrate import migrate
 from durable.cli.commands.prune import prune
 from durable.cli.commands.queues import queues
 from durable.cli.commands.retry import retry
+from durable.cli.commands.rotate_secrets import rotate_secrets
 from durable.cli.commands.schedules import schedules
 from durable.cli.commands.show import show
 from durable.cli.commands.worker import worker
@@ -35,6 +37,7 @@ __all__ = ["Host", "main"]
     commands=[
         *(worker, check, migrate, prune),
         *(list_, show, explain, entity),
+        *(erase, rotate_secrets),
         *(invoke, emit, cancel, retry),
         *(queues, workers, schedules),
         *(dashboard, dev, demo.demo),
