@@ -20,7 +20,7 @@ from durable.services.executions.objections import UNSUCCESSFUL
 from durable.services.locks import lock_all
 from durable.services.scans import Begin, scan
 from durable.sql.contention import Busy, retry_while_busy
-from durable.sql.expressions import ONE, Column, as_json
+from durable.sql.expressions import ONE, Column, as_json, looked_up, materialized
 from durable.sql.tables import (
     entities,
     events,
@@ -147,11 +147,8 @@ def _remove_open_turns(conn: sa.Connection, lines: set[tuple[str, str]]) -> None
     needless = sa.select(t.id).where(
         sa.tuple_(t.entity, t.entity_id).in_(lines), ~_open_calls(t.entity, t.entity_id)
     )
-    if free := conn.scalars(needless.with_for_update(skip_locked=True)).all():
-        conn.execute(sa.delete(open_turns).where(t.id == sa.any_(sa.literal(list(free), _NUMBERS))))
-
-
-_NUMBERS = sa.ARRAY(sa.BigInteger)
+    free = materialized(needless.with_for_update(skip_locked=True), "free")
+    conn.execute(sa.delete(open_turns).where(looked_up(t.id, free.c.id)))
 
 
 def _remove_events(conn: sa.Connection, ids: list[UUID]) -> None:

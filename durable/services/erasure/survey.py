@@ -43,7 +43,9 @@ _MEMBERS = sa.select(
     *map(_count, (steps, stream_items)),
 ).where(among(_e.id))
 _CHILDREN = sa.select(_e.id).where(among(_e.parent_id))
-_lists_ids = _s.kind.in_([StepKind.INVOKE, StepKind.INVOKE_MANY, StepKind.MAP, StepKind.EMIT])
+_lists_ids = _s.result.is_not(None) & _s.kind.in_(
+    [StepKind.INVOKE, StepKind.INVOKE_MANY, StepKind.MAP, StepKind.EMIT]
+)
 _STARTS = sa.select(_s.kind, sa.case((_lists_ids, as_text(_s.result))), _s.detail).where(
     among(_s.execution_id), _lists_ids | (_s.kind == StepKind.INVOKE_AND_WAIT)
 )

@@ -17,12 +17,15 @@ from durable import (
     NotRetryable,
     PermanentError,
     WaitTimeout,
+    services,
 )
 from durable.runtime import erasure
 from durable.services import scans
 from durable.services.erasure import remove
+from durable.services.executions.fence import Verdict
 from durable.sql.contention import PATIENCE, retry_while_busy
 from tests.support.catalogue import every_row, tables_with
+from tests.support.interleaving import every_interleaving
 from tests.support.invariants import broken_invariants
 
 OF_THE_CODE = {"tasks", "workers", "leases", "triggers", "declarations", "event_retentions"}
@@ -85,7 +88,7 @@ def shop(app):
     return start
 
 
-@pytest.mark.parametrize("by_meta", [True, False])
+@pytest.mark.parametrize("by_meta", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_no_table_keeps_a_trace_and_a_neighbour_is_whole(
     app, engine, drain, shop, small_batches, by_meta
 ):
@@ -112,6 +115,7 @@ def test_no_table_keeps_a_trace_and_a_neighbour_is_whole(
         app.erase(ada)
 
 
+@pytest.mark.slow
 def test_after_a_crash_at_any_commit_no_retry_runs_and_a_second_call_finishes(
     app, engine, drain, shop, small_batches, monkeypatch
 ):
@@ -134,7 +138,7 @@ def test_after_a_crash_at_any_commit_no_retry_runs_and_a_second_call_finishes(
             app.erase(ada)
             break
         except KeyboardInterrupt:
-            with pytest.raises((NotRetryable, ExecutionNotFound)):
+            with pytest.raises((NotRetryable, ExecutionNotFound), match=r"superseded|not exist"):
                 app.retry(ada)
 
     assert allowed > 5
@@ -172,6 +176,41 @@ def test_a_retry_that_comes_first_wins_and_keeps_its_tree(app, engine, drain, mo
         with pytest.raises(ExecutionBusy, match="erase again"):
             app.erase(handle)
     assert len(app.list_executions()) == 2
+
+
+@pytest.mark.slow
+def test_a_retry_at_any_point_has_the_whole_tree_or_is_refused(app, engine, puppeteer, monkeypatch):
+    monkeypatch.setattr(remove, "BATCH", 1)
+
+    def set_up():
+        parent = puppeteer.running()
+        child = parent.running_child()
+        puppeteer.settle(child.completion())
+        puppeteer.settle(parent.failure())
+        retried = []
+
+        def erase():
+            with suppress(NotErasable):
+                app.erase(parent.id)
+
+        def retry():
+            try:
+                with suppress(NotRetryable, ExecutionNotFound), engine.begin() as conn:
+                    services.retry(conn.execution_options(**{PATIENCE: 0}), parent.id)
+                    retried.append(True)
+            except ExecutionBusy:
+                return Verdict.BUSY
+
+        def check():
+            left = {each.id for each in app.list_executions()} & {parent.id, child.id}
+            assert len(left) == (2 if retried else 0)
+            outcomes.add(bool(retried))
+
+        return [erase], [retry], check
+
+    outcomes = set()
+    every_interleaving(engine, set_up, both_orders=False)
+    assert outcomes == {True, False}
 
 
 def impatiently(conn, attempt):
