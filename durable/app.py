@@ -29,7 +29,7 @@ from durable.services.entities.state import read_state
 from durable.services.events.emit import new_event
 from durable.services.executions.options import Invocation, InvokeOptions
 from durable.services.leases import RESERVED_PREFIX
-from durable.services.queries.executions import Filters
+from durable.services.queries.executions import Filters, read_outcome
 from durable.services.queries.stats import QueueStats
 from durable.services.queues import drop_in_batches
 from durable.services.secrets import rotate_secrets
@@ -398,13 +398,16 @@ class Durable(Caller):
         - `meta`: with these fields. `fields` takes them as text, so "7" also finds 7.
         - `search`: by an id, a dedupe key, a value in `meta`, or `key=value`.
         - `since`, `until`: created in that range.
+        - `ended_since`, `ended_until`: ended in that range.
+        - `counted_as`: those that `queue_stats` counts under that name, such as "ready".
+        - `owed`: compensations that have failed.
         - `blocked`: blocked, or with False, not blocked.
         """
         with self._connection(session) as conn:
             return services.list_executions(conn, limit=limit, after=after, **filters)
 
     def explain(self, execution: ExecutionRef, *, session: SessionLike | None = None) -> str:
-        """One sentence on why it is where it is. A chain of waits is followed to its root."""
+        """Why it is where it is. A chain of waits is followed to its root, with a line for each."""
         with self._connection(session) as conn:
             return services.explain(conn, execution)
 
@@ -441,6 +444,32 @@ class Durable(Caller):
     def unschedule(self, name: str, *, session: SessionLike | None = None) -> bool:
         """Remove a schedule, and cancel its executions that have not started. False if unknown."""
         return self._write("app.unschedule", name, session, partial(services.unschedule, name=name))
+
+    def pause_schedule(self, name: TaskRef, *, session: SessionLike | None = None) -> None:
+        """Skip a schedule's ticks until it is resumed. A task stands for its own `cron=`.
+
+        The pause survives a deploy. Raises ScheduleNotFound.
+        """
+        pause = partial(services.pause_schedule, name=name)
+        self._write("app.pause_schedule", task_name(name), session, pause)
+
+    def resume_schedule(self, name: TaskRef, *, session: SessionLike | None = None) -> None:
+        """Fire a paused schedule again, from its next tick on. Raises ScheduleNotFound."""
+        resume = partial(services.resume_schedule, name=name)
+        self._write("app.resume_schedule", task_name(name), session, resume)
+
+    def run_schedule(self, name: TaskRef, *, session: SessionLike | None = None) -> Handle[Any]:
+        """Start a run of a schedule now, even if it is paused. Raises ScheduleNotFound.
+
+        If its task has `concurrency=1` and a run is open, it returns that one's handle.
+        """
+
+        def run(conn: sa.Connection) -> tuple[str, bool, str]:
+            invoked = services.run_schedule(conn, name)
+            return str(invoked.id), invoked.created, read_outcome(conn, invoked.id).task
+
+        id_, created, task = self._write("app.run_schedule", task_name(name), session, run)
+        return Handle(UUID(id_), created, self, task)
 
     def pause_queue(self, name: str, *, session: SessionLike | None = None) -> None:
         """Stop workers taking from a queue. What is running goes on until it ends or waits."""

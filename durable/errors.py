@@ -175,6 +175,10 @@ class ScheduleNotFound(DurableError, LookupError):
     """No schedule has this name."""
 
 
+class NotAwaited(DurableError):
+    """An operator sent an execution an event that it is no longer waiting for."""
+
+
 class QueueNotEmpty(DurableError):
     """`drop_queue` found open executions and was not given `force=True`."""
 

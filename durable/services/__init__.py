@@ -15,7 +15,13 @@ from durable.services.queries.overview import (
 )
 from durable.services.queries.stats import QueueStats, queue_stats
 from durable.services.queues import drop_queue, pause_queue, resume_queue
-from durable.services.schedules import schedule, unschedule
+from durable.services.schedules import (
+    pause_schedule,
+    resume_schedule,
+    run_schedule,
+    schedule,
+    unschedule,
+)
 
 __all__ = [
     "Invocation",
@@ -34,9 +40,12 @@ __all__ = [
     "list_schedules",
     "list_workers",
     "pause_queue",
+    "pause_schedule",
     "queue_stats",
     "resume_queue",
+    "resume_schedule",
     "retry",
+    "run_schedule",
     "schedule",
     "unschedule",
 ]
