@@ -15,6 +15,7 @@ from durable.cli.commands.emit import emit
 from durable.cli.commands.entity import entity
 from durable.cli.commands.erase import erase
 from durable.cli.commands.explain import explain
+from durable.cli.commands.failures import failures
 from durable.cli.commands.invoke import invoke
 from durable.cli.commands.list import list_
 from durable.cli.commands.migrate import migrate
@@ -24,6 +25,7 @@ from durable.cli.commands.retry import retry
 from durable.cli.commands.rotate_secrets import rotate_secrets
 from durable.cli.commands.schedules import schedules
 from durable.cli.commands.show import show
+from durable.cli.commands.status import status
 from durable.cli.commands.worker import worker
 from durable.cli.commands.workers import workers
 from durable.cli.errors import Group
@@ -36,7 +38,7 @@ __all__ = ["Host", "main"]
     cls=Group,
     commands=[
         *(worker, check, migrate, prune),
-        *(list_, show, explain, entity),
+        *(status, failures, list_, show, explain, entity),
         *(erase, rotate_secrets),
         *(invoke, emit, cancel, retry),
         *(queues, workers, schedules),

@@ -1,6 +1,6 @@
 """What `durable cancel` and `durable retry` share: choosing executions, asking, and reporting."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
@@ -15,11 +15,9 @@ from durable.values.display import counted
 
 if TYPE_CHECKING:
     from durable.app import Durable
-    from durable.services.actions import Action
+    from durable.services.actions import Action, Outcomes
 
 F = TypeVar("F", bound=Callable[..., Any])
-Outcomes = Iterator[tuple[UUID, str | None]]
-"""Each execution, with why nothing was done to it, or None."""
 
 _MOST_REFUSALS = 10  # that are spelled out
 
@@ -40,7 +38,7 @@ def choosing(command: F) -> F:
 
 def act_on_matches(
     verb: "Action",
-    act: Callable[["Durable", Sequence[UUID]], Outcomes],
+    act: Callable[["Durable", Sequence[UUID]], "Outcomes"],
     *,
     executions: tuple[str, ...],
     everything: bool,
@@ -64,7 +62,10 @@ def act_on_matches(
         terminal.confirm(f"{verb.name.capitalize()} {counted(len(ids), 'execution')}?")
     outcomes: dict[UUID, str | None] = {}
     try:
-        outcomes.update(act(app, ids))
+        with terminal.progress(verb.name.capitalize(), len(ids), shown=len(ids) > 20) as reach:
+            for each, why in act(app, ids):
+                outcomes[each] = why
+                reach(len(outcomes))
     finally:  # after Ctrl-C or a lost connection too, since what was done stays done
         _report(verb, outcomes, as_json)
     if any(outcomes.values()):
@@ -80,7 +81,6 @@ def _choose(
 ) -> tuple[list[UUID], bool]:
     """The executions to act on, and whether each was named by its id."""
     from durable.services import actions, clock, find_executions
-    from durable.services.queries.executions import parse_status
 
     with app.database.pool.transaction() as conn:
         filters = filters_from(options, clock.now(conn))
@@ -94,21 +94,13 @@ def _choose(
             if not find_executions(conn, text, 1, brief=True):
                 raise no_match(text)
 
-        if filters.get("blocked"):
-            verb = verb.for_blocked()
-        statuses = [parse_status(each) for each in filters.get("status") or verb.by_default]
-        if unsuited := set(statuses) - set(verb.suits):
-            raise Failure(
-                f"cannot {verb.name} a {min(unsuited)} execution: "
-                f"--status takes {' or '.join(verb.suits)}"
-            )
-        filters["status"] = statuses
+        statuses = verb.statuses_for(filters)
         searches = [filters | {"search": text} for text in sought] if texts else [filters]
-        ids = actions.targets(conn, searches, compensations=verb.finds_compensations)
+        ids, _ = actions.targets(conn, verb, searches)
     if sought and not ids and not named:
         raise Failure(
             f"nothing to {verb.name}: no match is {' or '.join(statuses)}"
-            f"{' and passes the filters' if len(filters) > 1 else ''}. See `durable list`",
+            f"{' and passes the filters' if set(filters) - {'status'} else ''}. See `durable list`",
             Exit.REFUSED,
         )
     return sorted({*ids, *named.values()}), not searches
@@ -116,6 +108,7 @@ def _choose(
 
 def _report(verb: "Action", outcomes: dict[UUID, str | None], as_json: bool) -> None:
     from durable.cli import terminal
+    from durable.services.actions import refusal
 
     done = [each for each, why in outcomes.items() if why is None]
     refused = {each: why for each, why in outcomes.items() if why}
@@ -123,6 +116,6 @@ def _report(verb: "Action", outcomes: dict[UUID, str | None], as_json: bool) -> 
         skipped = [{"id": each, "why": why} for each, why in refused.items()]
         return terminal.print_json({verb.done: done, "skipped": skipped})
     for each, why in list(refused.items())[:_MOST_REFUSALS]:
-        terminal.note(f"Skipped: {why}" if str(each) in why else f"Skipped {each}: {why}")
+        terminal.note(refusal(each, why))
     left = f", and skipped {len(refused):,}" if refused else ""
     click.echo(f"{verb.done.capitalize()} {counted(len(done), 'execution')}{left}.")

@@ -32,6 +32,7 @@ _EXITS = {
     errors.InvalidValue: Exit.BAD_INPUT,
     errors.ExecutionNotFound: Exit.NOT_FOUND,
     errors.EntityNotFound: Exit.NOT_FOUND,
+    errors.ScheduleNotFound: Exit.NOT_FOUND,
     errors.DatabaseUnavailable: Exit.NO_DATABASE,
     errors.SchemaError: Exit.NO_DATABASE,
     errors.WaitTimeout: Exit.TIMED_OUT,

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from durable.cli.errors import Exit, Failure
-from durable.cli.parameters import field, listed, moment_or_age
+from durable.cli.parameters import field, listed
+from durable.values.typed import moment_or_age
 
 if TYPE_CHECKING:
     from durable.services.queries.executions import Filters
@@ -29,6 +30,11 @@ _OPTIONS = (
     click.option("--entity-id", type=str.strip, metavar="ID"),
     _time_option("--since", help="Created at or after: an age like 2h, or a time in UTC."),
     _time_option("--until", help="Created before."),
+    _time_option("--ended-since", help="Ended at or after."),
+    _time_option("--ended-until", help="Ended before."),
+    click.option("--counted-as", metavar="COUNT", help="As in `durable queues`, such as ready."),
+    click.option("--error-group", metavar="KEY", help="As in `durable failures`."),
+    click.option("--owed", is_flag=True, help="Only compensations that have failed."),
 )
 
 
@@ -47,7 +53,7 @@ def filters_from(options: dict[str, Any], now: datetime) -> "Filters":
         filters["status"] = listed(filters["status"])
     if "meta" in filters:
         filters["fields"] = unique_fields(filters.pop("meta"))
-    for name in ("since", "until"):
+    for name in ("since", "until", "ended_since", "ended_until"):
         if isinstance(age := filters.get(name), timedelta):
             filters[name] = now - age
     chosen: Filters = filters

@@ -120,7 +120,7 @@ class Report:
         is_start = entry.others and not (entry.summary or entry.value or entry.error)
         parts = (
             f'"{entry.others[0].task}" {entry.others[0].id}' if is_start else entry.summary,
-            entry.until and f"until {stamp(entry.until, self._now)}",
+            f"until {stamp(entry.until, self._now)}" if entry.until else None,
             entry.error and clipped(entry.error, 60),
             entry.value and _value(_loaded(entry.value), 60),
         )

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from durable.cli.errors import Exit, Failure, fit_to_show
 from durable.models import Execution
-from durable.values.display import as_plain_json, clipped, inert, plain, relative
+from durable.values.display import as_plain_json, clipped, clock_time, inert, plain, relative
 
 T = TypeVar("T")
 
@@ -31,7 +31,8 @@ _STYLES = {
     "blocked": "red",
     "paused": "yellow",
     "alive": "green",
-    "dead": "red",
+    "late": "yellow",
+    **dict.fromkeys(("lost", "no worker", "overdue", "failing", "not started"), "red"),
     "stuck": "red",
 }
 _UNWRAPPED = 10_000  # the width of a pipe, where a wrapped row would defeat grep
@@ -119,11 +120,12 @@ def executions_table(executions: Iterable[Execution], now: datetime) -> Table:
             each.task,
             state("blocked" if each.is_blocked else each.status),
             relative(each.created_at, now),
+            each.ended_at and clock_time(each.ended_at),
             _about(each),
         )
         for each in executions
     )
-    return table(("id", "task", "status", "created", "about"), rows)
+    return table(("id", "task", "status", "created", "ended", "about"), rows)
 
 
 def _about(execution: Execution) -> str:

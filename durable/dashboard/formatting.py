@@ -2,7 +2,7 @@
 
 import json
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from flask import g, url_for
@@ -19,6 +19,7 @@ from durable.values.encoding import tagged
 _NAMED_EXECUTION = re.compile(
     r'(?:(?<=" )|(?<=execution ))([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})'
 )
+_TIME = Markup('<time datetime="{}" title="{}">{}</time>')
 
 
 def made_inert(output: Any) -> Any:
@@ -28,14 +29,19 @@ def made_inert(output: Any) -> Any:
     return output
 
 
-def clock_time(moment: datetime) -> str:
-    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+def when(moment: datetime, now: datetime | None = None) -> Markup:
+    age = _spaced(display.relative(moment, now or g.now))
+    return _TIME.format(moment.isoformat(), display.clock_time(moment), age)
 
 
-def when(moment: datetime) -> Markup:
-    return Markup('<time datetime="{}" title="{}">{}</time>').format(
-        moment.isoformat(), clock_time(moment), _spaced(display.relative(moment, g.now))
-    )
+def at(moment: datetime) -> Markup:
+    """For a column whose heading says UTC."""
+    age = _spaced(display.relative(moment, g.now))
+    return _TIME.format(moment.isoformat(), age, utc(moment))
+
+
+def utc(moment: datetime) -> str:
+    return display.clock_time(moment).removesuffix(" UTC")
 
 
 def span(length: timedelta) -> str:
@@ -83,7 +89,10 @@ def trace_id(origin: dict[str, Any] | None) -> str | None:
 
 FILTERS = {
     "clipped": display.clipped,
-    "clock_time": clock_time,
+    "at": at,
+    "utc": utc,
+    "plain_json": display.as_plain_json,
+    "clock_time": display.clock_time,
     "counted": display.counted,
     "linked": linked,
     "meta_value": meta_value,

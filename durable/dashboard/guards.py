@@ -1,14 +1,14 @@
 """Who may see the dashboard, and which requests may change anything."""
 
 import hmac
-import ipaddress
-import re
 from collections.abc import Callable
+from urllib.parse import quote, urlencode
 
 from flask import Request, request
 from werkzeug import Response
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import Forbidden, Unauthorized
+from werkzeug.utils import redirect
 
 from durable.errors import ConfigurationError, UsageError
 
@@ -18,49 +18,66 @@ Authorize = Callable[[Request], bool | Response | None]
 _SHORTEST_TOKEN = 16
 
 # Users' text is escaped; were some to slip through, it could still run and fetch nothing.
+POLICY = (
+    "default-src 'none'; style-src {style}; script-src 'self'; connect-src 'self'; img-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
 _HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
-        "base-uri 'none'; frame-ancestors 'none'"
-    ),
+    "Content-Security-Policy": POLICY.format(style="'self'"),
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
 }
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+class TokenGuard:
+    """Takes the token as a password, as a bearer token, or in a link, which signs a browser in."""
 
-
-def require_loopback_host() -> None:
-    """Another site can point its own name at 127.0.0.1, but the Host header gives it away."""
-    if not is_loopback(re.sub(r":\d+$", "", request.host).strip("[]")):
-        raise Forbidden(
-            "Without a token, the dashboard answers only as localhost or 127.0.0.1. "
-            "To reach it by another name, start it with a token."
-        )
-
-
-def token_guard(token: str) -> Callable[[], None]:
-    if not isinstance(token, str) or len(token.strip()) < _SHORTEST_TOKEN:
-        raise ConfigurationError(
-            f"the dashboard's token must be a string of at least {_SHORTEST_TOKEN} characters: "
-            "make one with `openssl rand -hex 16`"
-        )
-    expected = token.strip().encode()
-
-    def require_token() -> None:
-        given = _bearer_token() or (request.authorization and request.authorization.password)
-        if not hmac.compare_digest((given or "").strip().encode(), expected):
-            raise Unauthorized(
-                "Sign in with any user name, and the dashboard's token as the password.",
-                www_authenticate=WWWAuthenticate("basic", {"realm": "durable dashboard"}),
+    def __init__(self, token: str) -> None:
+        if not isinstance(token, str) or len(token.strip()) < _SHORTEST_TOKEN:
+            raise ConfigurationError(
+                f"the dashboard's token must be a string of at least {_SHORTEST_TOKEN} characters: "
+                "make one with `openssl rand -hex 16`"
             )
+        self._token = token.strip()
+        # Cookies take no notice of ports, so each token has a cookie of its own.
+        self._cookie, self._pass = f"durable-{self._derived('name')[:8]}", self._derived("cookie")
 
-    return require_token
+    def __call__(self) -> Response | None:
+        password = request.authorization.password if request.authorization else None
+        if _is_same(request.args.get("token"), self._token) and request.method == "GET":
+            return self._sign_in() if "text/html" in request.headers.get("Accept", "") else None
+        if _is_same(_bearer_token() or password, self._token):
+            return None
+        if _is_same(request.cookies.get(self._cookie), self._pass):
+            return None
+        raise Unauthorized(
+            "Open the link that the dashboard printed when it started. Or sign in with any user "
+            "name, and the dashboard's token as the password.",
+            www_authenticate=WWWAuthenticate("basic", {"realm": "durable dashboard"}),
+        )
+
+    def _derived(self, purpose: str) -> str:
+        return hmac.new(self._token.encode(), purpose.encode(), "sha256").hexdigest()
+
+    def _sign_in(self) -> Response:
+        """The redirect takes the token out of the address bar."""
+        query = urlencode([pair for pair in request.args.items(multi=True) if pair[0] != "token"])
+        page = quote(request.script_root + (request.path if request.endpoint else "/"))
+        response = redirect(f"{page}?{query}" if query else page, 303)
+        response.set_cookie(
+            self._cookie,
+            self._pass,
+            path=request.script_root or "/",
+            secure=request.is_secure,
+            httponly=True,
+            samesite="Lax",
+        )
+        return response
+
+
+def _is_same(given: str | None, expected: str) -> bool:
+    return hmac.compare_digest((given or "").strip().encode(), expected.encode())
 
 
 def _bearer_token() -> str | None:
@@ -105,6 +122,6 @@ def require_same_origin() -> None:
 
 
 def add_headers(response: Response) -> Response:
-    response.headers.update(_HEADERS)
-    response.headers.setdefault("Cache-Control", "no-store")
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
     return response

@@ -1,75 +1,57 @@
-"""What each address shows or does."""
+"""What each address shows."""
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, cast
-from uuid import UUID
 
-import sqlalchemy as sa
-from flask import Flask, g, redirect, render_template, request, url_for
-from werkzeug import Response
-from werkzeug.exceptions import BadRequest, Conflict, NotFound
+from flask import Flask, render_template, request
+from werkzeug.exceptions import BadRequest
 
 from durable import services
 from durable.dashboard import charts
+from durable.dashboard.choices import chosen
 from durable.dashboard.timeline import laid_out
-from durable.db.database import Database
-from durable.db.pool import Timeouts
-from durable.errors import InvalidValue, QueueNotFound
+from durable.dashboard.visits import Visits, execution_id
 from durable.models import Status
-from durable.services import actions, clock
-from durable.services.entities.lines import MOST_COUNTED
-from durable.services.queries import excerpts
+from durable.services import actions
+from durable.services.entities import lines
+from durable.services.queries import excerpts, offers
 from durable.services.queries.charts import throughput
 from durable.services.queries.entities import entity_info
-from durable.services.queries.executions import Filters, parse_status
-from durable.services.queries.overview import (
-    execution_tree,
-    find_executions,
-    list_schedules,
-    list_workers,
-)
+from durable.services.queries.executions import MOST_COUNTED, count_matches, with_whole_id
+from durable.services.queries.failures import MOST_READ, failure_groups
+from durable.services.queries.overview import lease_time
+from durable.services.queries.schedules import standings
 from durable.services.queries.timeline import timeline
-from durable.sql.contention import apply_settings
+from durable.services.queries.troubles import troubles
 from durable.values import names
 
 PAGE_SIZE = 50
 _TREE_SIZE = 60
 _PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1)}
-_TIMEOUTS = Timeouts(statement=10, connect=10)
-# Compiling a statement takes longer than these run, and so does planning for any parameter.
-_PLANS = {"jit": "off", "plan_cache_mode": "force_custom_plan"}
 
 
 class Pages:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, visits: Visits) -> None:
+        self._reading, self._may = visits.reading, visits.may
 
     def add_to(self, site: Flask) -> None:
-        site.get("/")(self.queues)
-        site.post("/pause")(self.pause)
-        site.post("/resume")(self.resume)
+        site.get("/")(self.overview)
         site.get("/executions")(self.executions)
         site.get("/executions/<ref>")(self.execution)
-        site.post("/executions/<ref>/cancel")(self.cancel)
-        site.post("/executions/<ref>/retry")(self.retry)
+        site.get("/failures")(self.failures)
         site.get("/entity")(self.entity)
         site.get("/workers")(self.workers)
         site.get("/schedules")(self.schedules)
 
-    def queues(self) -> str:
+    def overview(self) -> str:
         if (period := request.args.get("period", "hour")) not in _PERIODS:
             raise BadRequest(f"The period must be {' or '.join(_PERIODS)}.")
         with self._reading() as conn:
-            queues = services.queue_stats(conn)
-            endings = throughput(conn, _PERIODS[period])
-            workers = [worker for worker in list_workers(conn) if worker.alive]
+            queues = list(services.queue_stats(conn).values())
+            wrong, endings = troubles(conn, queues), throughput(conn, _PERIODS[period])
         return render_template(
-            "queues.html",
-            queues=list(queues.values()),
-            serving=Counter(queue for worker in workers for queue in worker.queues),
+            "overview.html",
+            troubles=wrong,
+            queues=queues,
             periods=_PERIODS,
             period=period,
             throughput=endings,
@@ -78,107 +60,87 @@ class Pages:
         )
 
     def executions(self) -> str:
-        asked = {
-            name: text
-            for name in ("q", "status", "task", "queue", "parent", "entity", "entity_id")
-            if (text := request.args.get(name, "").strip())
-        }
-        if is_blocked := asked.get("status", "").lower() == "blocked":
-            asked["status"] = "blocked"
-        elif "status" in asked:
-            asked["status"] = parse_status(asked["status"]).value
-        filters = cast(Filters, {name: asked[name] for name in asked.keys() - {"q"}})
-        if is_blocked:
-            filters |= {"status": None, "blocked": True}
         after = request.args.get("after") or None
         with self._reading() as conn:
-            found = find_executions(
-                conn, asked.get("q"), PAGE_SIZE + 1, after=after, brief=True, **filters
+            asked, filters = chosen()
+            filters = with_whole_id(conn, filters)
+            found = services.find_executions(
+                conn, filters.get("search"), PAGE_SIZE + 1, after=after, brief=True, **filters
             )
+            has_more = len(found) > PAGE_SIZE
+            count = count_matches(conn, filters) if has_more or after else len(found)
             tasks, queues = excerpts.known_names(conn)
         return render_template(
             "executions.html",
             executions=found[:PAGE_SIZE],
-            has_more=len(found) > PAGE_SIZE,
+            has_more=has_more,
+            count=count,
+            most_counted=MOST_COUNTED,
             asked=asked,
             choices={"status": [*Status, "blocked"], "task": tasks, "queue": queues},
+            offered=[
+                action.name
+                for action in (actions.RETRY, actions.CANCEL)
+                if asked and any(action.finds(filters, each) for each in found)
+            ],
         )
 
     def execution(self, ref: str) -> str:
-        before = request.args.get("before", type=int)
         with self._reading() as conn:
-            execution = excerpts.execution_excerpt(conn, _execution_id(ref))
-            steps = timeline(conn, execution, before)
-            items = excerpts.last_items(conn, execution.id)
-            explanation = services.explain(conn, execution.id)
-            tree = execution_tree(conn, execution.id, _TREE_SIZE, brief=True)
+            execution = excerpts.execution_excerpt(conn, id_ := execution_id(ref))
+            steps = timeline(conn, execution, request.args.get("before", type=int))
+            can_cancel = actions.CANCEL.is_offered(execution) and self._may("cancel", ref=id_)
+            can_retry = actions.RETRY.is_offered(execution) and self._may("retry", ref=id_)
+            retry = offers.RetryOffer(None, set())
+            if can_retry and execution.ended_at:
+                keys = [entry.label for entry in steps.entries if entry.is_work]
+                retry = offers.retry_offer(conn, execution, keys)
+            return render_template(
+                "execution.html",
+                execution=execution,
+                explanation=services.explain(conn, id_),
+                steps=steps,
+                timeline=laid_out(steps.entries),
+                items=excerpts.last_items(conn, id_),
+                tree=services.execution_tree(conn, id_, _TREE_SIZE, brief=True),
+                can_cancel=can_cancel,
+                compensations=offers.compensations_due(conn, id_) if can_cancel else [],
+                can_retry=can_retry and not retry.refusal,
+                retry=retry,
+                events=offers.awaited_events(conn, id_),
+                is_owed=offers.is_owed(conn, id_),
+            )
+
+    def failures(self) -> str:
+        with self._reading() as conn:
+            asked, filters = chosen()
+            found = failure_groups(conn, filters)
+            tasks, queues = excerpts.known_names(conn)
         return render_template(
-            "execution.html",
-            execution=execution,
-            explanation=explanation,
-            steps=steps,
-            timeline=laid_out(steps.entries),
-            items=items,
-            tree=tree,
-            can_cancel=actions.CANCEL.is_offered(execution),
-            can_retry=actions.RETRY.is_offered(execution),
+            "failures.html",
+            failures=found,
+            most_read=MOST_READ,
+            asked=asked | {"status": Status.FAILED.value},
+            choices={"task": tasks, "queue": queues},
         )
 
     def entity(self) -> str:
         asked = request.args
         with self._reading() as conn:
             entity = entity_info(conn, asked["name"], asked["id"], PAGE_SIZE, asked.get("after"))
-        return render_template("entity.html", entity=entity, most_counted=MOST_COUNTED)
+        return render_template("entity.html", entity=entity, most_counted=lines.MOST_COUNTED)
 
     def workers(self) -> str:
         with self._reading() as conn:
-            return render_template("workers.html", workers=list_workers(conn))
+            workers, now = services.list_workers(conn), lease_time(conn)
+        return render_template("workers.html", workers=workers, now=now)
 
     def schedules(self) -> str:
+        start = names.storable_text(request.args.get("start", ""))
         with self._reading() as conn:
-            return render_template("schedules.html", schedules=list_schedules(conn))
-
-    def cancel(self, ref: str) -> Response:
-        reason = request.form.get("reason", "").strip() or None
-        with self._database.writing() as conn:
-            if not services.cancel(conn, _execution_id(ref), reason=reason):
-                raise Conflict(f"Nothing was changed: {actions.TOO_LATE_TO_CANCEL}.")
-        return _see("execution", ref=ref)
-
-    # Names come in the address, which keeps every character; a form would alter line breaks.
-    def retry(self, ref: str) -> Response:
-        with self._database.writing() as conn:
-            services.retry(conn, _execution_id(ref), from_step=request.args.get("from_step"))
-        return _see("execution", ref=ref)
-
-    def pause(self) -> Response:
-        return self._set_paused(True)
-
-    def resume(self) -> Response:
-        return self._set_paused(False)
-
-    def _set_paused(self, paused: bool) -> Response:
-        try:
-            with self._database.writing() as conn:
-                actions.set_paused(conn, request.args["queue"], paused)
-        except QueueNotFound as error:
-            raise NotFound(f"Nothing was changed: {error}") from None
-        return _see("queues")
-
-    @contextmanager
-    def _reading(self) -> Iterator[sa.Connection]:
-        with self._database.checked_pool(_TIMEOUTS).transaction(_TIMEOUTS) as conn:
-            apply_settings(conn, _PLANS)
-            g.now = clock.now(conn)
-            yield conn
-
-
-def _execution_id(ref: str) -> UUID:
-    try:
-        return names.execution_id(ref)
-    except InvalidValue:
-        raise NotFound(f"{ref} is not an execution's id. Try it in the search box.") from None
-
-
-def _see(page: str, **values: Any) -> Response:
-    return redirect(url_for(page, **values), 303)
+            found = standings(conn, PAGE_SIZE + 1, start=start, troubled="troubled" in request.args)
+        return render_template(
+            "schedules.html",
+            standings=found[:PAGE_SIZE],
+            following=found[-1].schedule.name if len(found) > PAGE_SIZE else None,
+        )

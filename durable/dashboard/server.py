@@ -1,5 +1,7 @@
 """Serving the dashboard by itself."""
 
+import re
+import secrets
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -10,8 +12,7 @@ from waitress import wasyncore
 from waitress.server import create_server
 
 from durable.app import Durable
-from durable.dashboard import guards
-from durable.dashboard.wsgi import create_dashboard, guarded_dashboard
+from durable.dashboard.wsgi import LARGEST_FORM, create_dashboard
 from durable.errors import ConfigurationError
 
 HOST, PORT = "127.0.0.1", 8321
@@ -23,9 +24,10 @@ def serve(
     port: int = PORT,
     token: str | None = None,
     on_listening: Callable[[str], object] | None = None,
+    prefix: str = "",
 ) -> None:
     """Serve until interrupted. `on_listening` is given the URL once the port is open."""
-    with listen(app, host, port, token) as url:
+    with listen(app, host, port, token, prefix) as url:
         if on_listening:
             on_listening(url)
         threading.Event().wait()
@@ -33,31 +35,37 @@ def serve(
 
 @contextmanager
 def listen(
-    app: Durable, host: str = HOST, port: int = PORT, token: str | None = None
+    app: Durable, host: str = HOST, port: int = PORT, token: str | None = None, prefix: str = ""
 ) -> Iterator[str]:
     """Serve the dashboard in the background for a `with` block, which is given the URL.
 
-    Beyond loopback it needs a `token`. Port 0 picks a free one.
+    With no `token`, one is made, and the URL holds it. Port 0 picks a free one. `prefix` is the
+    path that a proxy serves it under.
     """
     host = host.strip().strip("[]")
-    if token is not None:
-        site = create_dashboard(app, token=token)
-    elif guards.is_loopback(host):
-        site = guarded_dashboard(app, [guards.require_loopback_host])
-    else:
+    prefix = f"/{prefix.strip().strip('/')}".rstrip("/")
+    if not re.fullmatch(r"(/[\w.~-]+)*", prefix, re.ASCII):
         raise ConfigurationError(
-            f"on {host!r} other machines could read payloads and cancel work: give the dashboard "
-            f"a token, or keep it on {HOST}"
+            f"the dashboard's prefix must be a path like /ops/durable, not {prefix!r}"
         )
+    path = f"{prefix}/"
+    if token is None:  # even on loopback, where a proxy would make anyone look like a local user
+        token = secrets.token_urlsafe(24)
+        path += f"?token={token}"
+    site = create_dashboard(app, token=token)
     app.database.checked_pool(None)  # a wrong URL fails now, and not on the first page
     channels: dict[int, Any] = {}
     server: Any = create_server(
-        site, channels, sockets=[_bind(host, port)], max_request_body_size=2**20
+        site,
+        channels,
+        sockets=[_bind(host, port)],
+        max_request_body_size=LARGEST_FORM,
+        url_prefix=prefix,
     )
     thread = threading.Thread(target=server.run, name="durable-dashboard", daemon=True)
     thread.start()
     try:
-        yield f"http://{f'[{host}]' if ':' in host else host}:{server.effective_port}/"
+        yield f"http://{f'[{host}]' if ':' in host else host}:{server.effective_port}{path}"
     finally:
         server.task_dispatcher.shutdown()
         # On the server's own thread, which ends when it has no socket left.

@@ -1,15 +1,21 @@
 """Putting the guards, the pages and the error pages together."""
 
+from base64 import b64encode
 from collections.abc import Callable, Sequence
+from hashlib import sha256
+from importlib.resources import files
 from wsgiref.types import WSGIApplication
 
 import sqlalchemy as sa
 from flask import Flask, render_template, request
 from jinja2 import StrictUndefined
+from markupsafe import Markup
+from psycopg.errors import InsufficientPrivilege, ReadOnlySqlTransaction
 from werkzeug import Response
 from werkzeug.exceptions import (
     BadRequest,
     Conflict,
+    Forbidden,
     HTTPException,
     NotFound,
     ServiceUnavailable,
@@ -17,17 +23,24 @@ from werkzeug.exceptions import (
 
 from durable import errors
 from durable.app import Durable
-from durable.dashboard import formatting, guards
+from durable.dashboard import choices, formatting, guards
+from durable.dashboard.bulk import Bulk
 from durable.dashboard.guards import Authorize
 from durable.dashboard.pages import Pages
+from durable.dashboard.steering import Steering
+from durable.dashboard.visits import Visits
 
 Guard = Callable[[], Response | None]
 
-_LARGEST_FORM = 64 * 1024
+LARGEST_FORM = 1024 * 1024  # a bulk action's holds its ids
 _ANSWERS: dict[type[errors.DurableError], type[HTTPException]] = {
     errors.InvalidValue: BadRequest,
     errors.ExecutionNotFound: NotFound,
     errors.EntityNotFound: NotFound,
+    errors.QueueNotFound: NotFound,
+    errors.ScheduleNotFound: NotFound,
+    errors.ExecutionEnded: Conflict,
+    errors.NotAwaited: Conflict,
     errors.ExecutionBusy: Conflict,
     errors.NotRetryable: Conflict,
     errors.DatabaseUnavailable: ServiceUnavailable,
@@ -44,12 +57,13 @@ def create_dashboard(
     Give it at least one guard, or it raises ConfigurationError. Given both, a request must pass
     both.
 
-    - `authorize` is given each request, and returns a bool, or a response to send instead.
+    - `authorize` is given each request, and returns a bool, or a response to send instead. To
+      learn which buttons to show, a page also gives it the POST that each would send.
     - `token` is a secret of at least 16 characters, sent as a password or as a bearer token.
     """
     checks: list[Guard] = []
     if token is not None:
-        checks.append(guards.token_guard(token))
+        checks.append(guards.TokenGuard(token))
     if authorize is not None:
         checks.append(guards.authorize_guard(authorize))
     if not checks:
@@ -57,17 +71,19 @@ def create_dashboard(
             "the dashboard shows payloads and cancels work, so it must know who may use it: "
             "pass authorize= (a function of the request) or token="
         )
-    return guarded_dashboard(app, checks)
+    return _site(app, checks, authorize)
 
 
-def guarded_dashboard(app: Durable, checks: Sequence[Guard]) -> Flask:
+def _site(app: Durable, checks: Sequence[Guard], authorize: Authorize | None) -> Flask:
     if not isinstance(app, Durable):
         raise errors.ConfigurationError(
             f"the dashboard takes a Durable app, not a {type(app).__name__}"
         )
     site = Flask("durable.dashboard")
     # The host's FLASK_DEBUG is not meant for us.
-    site.config.update(DEBUG=False, MAX_CONTENT_LENGTH=_LARGEST_FORM)
+    site.config.update(
+        DEBUG=False, MAX_CONTENT_LENGTH=LARGEST_FORM, MAX_FORM_MEMORY_SIZE=LARGEST_FORM
+    )
     site.jinja_options = {
         "finalize": formatting.made_inert,
         "undefined": StrictUndefined,
@@ -79,11 +95,16 @@ def guarded_dashboard(app: Durable, checks: Sequence[Guard]) -> Flask:
         site.before_request(check)
     site.after_request(guards.add_headers)
     site.register_error_handler(HTTPException, _error_page)
-    site.register_error_handler(sa.exc.OperationalError, _database_failed)
+    site.register_error_handler(sa.exc.DBAPIError, _database_failed)
     for kind, answer in _ANSWERS.items():
         site.register_error_handler(kind, _explaining_as(answer))
     # Taken now: a FlaskDurable would look for its database on this Flask app, not on its own.
-    Pages(app.database).add_to(site)
+    visits = Visits(app.database, authorize)
+    site.jinja_env.globals.update(
+        may=visits.may, FLAGS=choices.FLAGS, LINKED=choices.LINKED, TIMES=choices.TIMES
+    )
+    for part in (Pages(visits), Steering(visits), Bulk(visits)):
+        part.add_to(site)
     return site
 
 
@@ -95,12 +116,27 @@ def _explaining_as(answer: type[HTTPException]) -> Callable[[Exception], Respons
     return explain
 
 
-def _database_failed(error: sa.exc.OperationalError) -> Response:
+def _database_failed(error: sa.exc.DBAPIError) -> Response:
     said = str(error.orig).partition("\n")[0]
+    if isinstance(error.orig, InsufficientPrivilege | ReadOnlySqlTransaction):
+        return _error_page(Forbidden(f"The database does not let the dashboard do this: {said}."))
+    if not isinstance(error, sa.exc.OperationalError):
+        raise error
     return _error_page(ServiceUnavailable(f"The database did not answer. It said: {said}"))
 
 
 def _error_page(error: HTTPException) -> Response:
     if isinstance(request.routing_exception, BadRequest):  # no link can be made from its Host
         return Response(error.description, error.code, mimetype="text/plain")
+    if error.code in (401, 403):
+        return _refusal_page(error)
     return Response(render_template("error.html", error=error), error.code, error.get_headers())
+
+
+def _refusal_page(error: HTTPException) -> Response:
+    style = files("durable.dashboard").joinpath("static/style.css").read_text("utf-8")
+    page = render_template("refused.html", error=error, style=Markup(style))
+    response = Response(page, error.code, error.get_headers())
+    digest = b64encode(sha256(style.encode()).digest()).decode()
+    response.headers["Content-Security-Policy"] = guards.POLICY.format(style=f"'sha256-{digest}'")
+    return response

@@ -212,6 +212,11 @@ class Execution(Base):
             "executions_unsuccessful", "id", postgresql_where=_status.in_(["failed", "cancelled"])
         ),
         Index(
+            "executions_owed",
+            "id",
+            postgresql_where=(column("role") == "compensation") & (_status == "failed"),
+        ),
+        Index(
             "executions_dedupe",
             *("dedupe_key", "task", key_scope(column("entity_id")), "holds_key"),
             unique=True,

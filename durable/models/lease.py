@@ -39,3 +39,19 @@ class WorkerRecord(Base):
     started_at: Mapped[datetime]
     # Where its threads are, while all of them are stuck.
     stuck_at: Mapped[list[str] | None] = mapped_column(ARRAY(sa.Text))
+
+
+class LostWorker(Base):
+    """A worker that did not stop cleanly. It is kept for a day, for operators to see."""
+
+    __tablename__ = "lost_workers"
+
+    id: Mapped[UUID] = mapped_column(primary_key=True)
+    host: Mapped[str]
+    pid: Mapped[int]
+    queues: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))
+    tasks: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))
+    concurrency: Mapped[int]
+    started_at: Mapped[datetime]
+    seen_at: Mapped[datetime | None]
+    lost_at: Mapped[datetime]

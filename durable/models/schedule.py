@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from typing import Any
+from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
@@ -27,6 +28,8 @@ class Schedule(Base):
     next_at: Mapped[datetime]
     seen_at: Mapped[datetime]
     blocked_reason: Mapped[str | None]  # why its ticks are not being fired
+    paused: Mapped[bool] = mapped_column(server_default=sa.false())  # its ticks are skipped
+    last_run_id: Mapped[UUID | None]  # retention may have removed that execution
 
     __table_args__ = (sa.Index("schedules_due", "next_at"),)
 

@@ -3,41 +3,66 @@
 Children inherit `meta`, so an order number matches a whole tree where its root is meant.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from datetime import timedelta
-from typing import NamedTuple
+from datetime import datetime, timedelta
+from hashlib import sha256
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.errors import QueueNotFound
+from durable.errors import (
+    ExecutionBusy,
+    ExecutionNotFound,
+    InvalidValue,
+    NotAwaited,
+    NotRetryable,
+    QueueNotFound,
+)
 from durable.models import OPEN, Execution, Role, Status
-from durable.services.executions.cancel import cancellation
+from durable.services.events.emit import new_event, publish
+from durable.services.executions.cancel import cancel, cancellation
 from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import POLL, end
-from durable.services.executions.lock import exists
+from durable.services.executions.lock import exists, lock_one
 from durable.services.executions.remove import remove_if_due
-from durable.services.queries.executions import IS_BLOCKED, Filters, conditions
+from durable.services.executions.retry import retry
+from durable.services.prune import Transactions
+from durable.services.queries.executions import (
+    IS_BLOCKED,
+    IS_OWED,
+    Filters,
+    conditions,
+    parse_status,
+    with_whole_id,
+)
 from durable.services.queries.explain.wording import nearest
+from durable.services.queries.offers import awaited_events
 from durable.services.queries.stats import queue_stats
 from durable.services.queues import pause_queue, resume_queue
-from durable.sql.contention import INDEX_PLANS, local_settings
+from durable.sql.contention import INDEX_PLANS, local_settings, retry_while_busy
 from durable.sql.expressions import (
     NOW,
     Row,
     among,
+    inline,
     interval,
     materialized,
     packed_ids,
     skip_locked,
     unindexed,
 )
-from durable.sql.tables import executions
+from durable.sql.tables import events, executions
+from durable.values.display import as_plain_json
 
 _e = executions.c
 
 TOO_LATE_TO_CANCEL = "it has already ended, or been told to stop"
+_CANCELS_A_COMMIT = 200
+
+Outcomes = Iterator[tuple[UUID, str | None]]
+"""Each execution, with why nothing was done to it, or None."""
 
 
 class Action(NamedTuple):
@@ -47,9 +72,27 @@ class Action(NamedTuple):
     by_default: tuple[Status, ...]  # those that a search finds when it names no status
     finds_compensations: bool
 
-    def for_blocked(self) -> "Action":
-        """Every action suits a blocked execution."""
-        return self._replace(suits=(Status.PENDING,), by_default=(Status.PENDING,))
+    def statuses_for(self, filters: Filters) -> list[Status]:
+        """Those that it acts on among a search's matches. Raises InvalidValue for any other."""
+        suits, by_default = self.suits, self.by_default
+        if filters.get("blocked") or filters.get("counted_as") == "blocked":
+            suits = by_default = (Status.PENDING,)  # every action suits a blocked execution
+        given = filters.get("status") or by_default
+        statuses = [parse_status(each) for each in ([given] if isinstance(given, str) else given)]
+        if unsuited := set(statuses) - set(suits):
+            raise InvalidValue(
+                f"cannot {self.name} a {min(unsuited)} execution: "
+                f"--status takes {' or '.join(suits)}"
+            )
+        return statuses
+
+    def finds(self, filters: Filters, execution: Execution) -> bool:
+        """Whether it would take this one of a search's matches."""
+        try:
+            is_found = execution.status in self.statuses_for(filters)
+        except InvalidValue:
+            return False
+        return is_found and (self.finds_compensations or execution.role != Role.COMPENSATION)
 
     def is_offered(self, execution: Execution | Row) -> bool:
         is_blocked = execution.status == Status.PENDING and execution.blocked_reason
@@ -82,7 +125,9 @@ def by_id(conn: sa.Connection, text: str) -> UUID | None:
     return None
 
 
-def _matches(conn: sa.Connection, searches: Sequence[Filters]) -> dict[UUID, Row]:
+def _matches(
+    conn: sa.Connection, searches: Sequence[Filters], limit: int | None = None
+) -> dict[UUID, Row]:
     """Oldest first, which puts a parent before its children."""
     columns = (
         _e.id,
@@ -91,10 +136,11 @@ def _matches(conn: sa.Connection, searches: Sequence[Filters]) -> dict[UUID, Row
         _e.ended_at.is_(None).label("is_open"),
         IS_BLOCKED.label("is_blocked"),
     )
+    oldest = sa.select(*columns).order_by(_e.id).limit(limit) if limit else sa.select(*columns)
     found = {
         row.id: row
         for filters in searches
-        for row in conn.execute(sa.select(*columns).where(*conditions(filters)))
+        for row in conn.execute(oldest.where(*conditions(with_whole_id(conn, filters))))
     }
     return dict(sorted(found.items()))
 
@@ -116,15 +162,110 @@ def roots(conn: sa.Connection, text: str, *, with_survivors: bool = False) -> li
     ]
 
 
-def targets(conn: sa.Connection, searches: Sequence[Filters], *, compensations: bool) -> list[UUID]:
-    """What any of the searches finds, less the linked children that follow their parent."""
-    found = _matches(conn, searches)
+def targets(
+    conn: sa.Connection, action: Action, searches: Sequence[Filters], limit: int | None = None
+) -> tuple[list[UUID], int]:
+    """What any of the searches finds, and how many matches it has read, up to `limit` for each.
+
+    It leaves out the linked children that follow their parent, and for a cancel, compensations.
+    """
+    found = _matches(conn, [it | {"status": action.statuses_for(it)} for it in searches], limit)
     return [
         row.id
         for row in found.values()
         if not (row.role == Role.LINKED and row.parent_id in found and not row.is_blocked)
-        and (compensations or row.role != Role.COMPENSATION)
-    ]
+        and (action.finds_compensations or row.role != Role.COMPENSATION)
+    ], len(found)
+
+
+def cancel_each(begin: Transactions, ids: Sequence[UUID], reason: str | None) -> Outcomes:
+    """It commits as it goes, and leaves those that are busy for last."""
+    busy = []
+    for start in range(0, len(ids), _CANCELS_A_COMMIT):
+        batch = ids[start : start + _CANCELS_A_COMMIT]
+        with begin() as conn:
+            verdicts = cancel_many(conn, batch, reason)
+        for each, verdict in zip(batch, verdicts, strict=True):
+            if verdict == Verdict.BUSY:
+                busy.append(each)
+            else:
+                yield each, None if verdict == Verdict.OK else TOO_LATE_TO_CANCEL
+    for each in busy:
+        try:
+            with begin() as conn:
+                why = None if cancel(conn, each, reason=reason) else TOO_LATE_TO_CANCEL
+        except (ExecutionBusy, ExecutionNotFound) as error:
+            why = str(error)
+        yield each, why
+
+
+def refusal(execution_id: UUID, why: str) -> str:
+    is_named = str(execution_id) in why
+    return f"Skipped: {why}" if is_named else f"Skipped execution {execution_id}: {why}"
+
+
+def cancelled_among(conn: sa.Connection, ids: Iterable[UUID]) -> set[UUID]:
+    """Those that are cancelled, or will be once they have stopped."""
+    outcome = sa.func.coalesce(_e.stop_status, _e.status)
+    theirs = sa.select(_e.id).where(among(_e.id), outcome == Status.CANCELLED)
+    return set(conn.scalars(theirs, packed_ids(ids)))
+
+
+def retry_each(
+    begin: Transactions,
+    ids: Iterable[UUID],
+    from_step: str | None = None,
+    seen_at: datetime | None = None,
+) -> Outcomes:
+    """It commits as it goes."""
+    for each in ids:
+        why = None
+        try:
+            with begin() as conn:
+                retry_once(conn, each, from_step, seen_at)
+        except (NotRetryable, ExecutionBusy, ExecutionNotFound) as error:
+            why = str(error)
+        yield each, why
+
+
+def retry_once(
+    conn: sa.Connection, execution_id: UUID, from_step: str | None, seen_at: datetime | None
+) -> None:
+    """Unless it has run on since the operator saw it, as it has after the first of two clicks."""
+    if seen_at and (row := retry_while_busy(conn, lambda: lock_one(conn, execution_id))):
+        has_run_on = row.ended_at > seen_at if row.ended_at else not RETRY.is_offered(row)
+        if has_run_on:
+            return
+    retry(conn, execution_id, from_step=from_step)
+
+
+def dismiss(conn: sa.Connection, execution_id: UUID) -> None:
+    """Take a failed compensation off the list of troubles, as its step was undone by hand."""
+    if retry_while_busy(conn, lambda: lock_one(conn, execution_id)) is None:
+        raise ExecutionNotFound(execution_id)
+    mark = sa.func.jsonb_build_object(inline("dismissed"), _e.runs)
+    its = sa.update(executions).where(_e.id == execution_id, IS_OWED)
+    conn.execute(its.values(origin=_e.origin.op("||")(mark)))
+
+
+def send_awaited(
+    conn: sa.Connection, execution_id: UUID, key: str, payload: Any, seen_at: datetime | None
+) -> None:
+    """Send it the event that its subscription `key` awaits. A repeat does nothing."""
+    once = f"operator:{sha256(repr((key, payload, seen_at)).encode()).hexdigest()}"
+    awaited = next((it for it in awaited_events(conn, execution_id) if it.key == key), None)
+    if awaited is None:
+        sent = sa.exists().where(events.c.recipient_id == execution_id, events.c.dedupe_key == once)
+        if conn.scalar(sa.select(sent)):
+            return
+        raise NotAwaited("it is not waiting for that event now, so nothing was sent")
+    event = new_event(awaited.event, payload, execution_id, once if seen_at else None, None)
+    if not awaited.tags.items() <= event["tags"].items():
+        raise InvalidValue(
+            f"that payload would not wake it, so nothing was sent: it must have the fields "
+            f"{as_plain_json(awaited.match)}"
+        )
+    publish(conn, event)
 
 
 def cancel_many(conn: sa.Connection, ids: Sequence[UUID], reason: str | None) -> list[Verdict]:

@@ -6,6 +6,7 @@ import math
 import re
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from durable.values.durations import spell
 
@@ -41,8 +42,16 @@ def relative(moment: datetime, now: datetime) -> str:
     return f"in {roughly(moment - now)}" if moment > now else f"{roughly(now - moment)} ago"
 
 
-def stamp(moment: datetime, now: datetime) -> str:
-    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC ({relative(moment, now)})"
+def clock_time(moment: datetime, timezone: str = "UTC") -> str:
+    """In UTC if this machine lacks the zone."""
+    try:
+        return f"{moment.astimezone(ZoneInfo(timezone)):%Y-%m-%d %H:%M:%S %Z}"
+    except (ZoneInfoNotFoundError, ValueError):
+        return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def stamp(moment: datetime, now: datetime, timezone: str = "UTC") -> str:
+    return f"{clock_time(moment, timezone)} ({relative(moment, now)})"
 
 
 def plain(value: Any) -> Any:

@@ -34,8 +34,9 @@ def ids(listed):
 
 def test_an_order_number_alone_explains_its_workflow_once(cli, app, order):
     for typed in ("1042", "order=1042", "fulfil-1042", str(order).upper()):
-        [line] = cli("explain", typed).stdout.splitlines()
-        assert re.fullmatch(f'{order} "fulfil" is waiting .* for event "label.printed".', line)
+        first, second = cli("explain", typed).stdout.splitlines()
+        assert re.fullmatch(f'{order} "fulfil" is waiting .* for its child "ship" .*', first)
+        assert re.fullmatch('  "ship" is waiting .* for event "label.printed".', second)
     assert ids(cli.json("explain", "1042")) == [str(order)]
 
 
@@ -117,7 +118,8 @@ def test_queues_workers_and_schedules_are_listed(cli, app, start_worker, gate):
     assert re.search(r"alive +1/2 +mail", cli("workers").stdout)
     assert [(each["alive"], each["tasks"]) for each in cli.json("workers")] == [(True, ["hold"])]
     assert re.search(
-        r"digest +hold +0 0 1 1 \* +Europe/Berlin .*-12-31 23:00", cli("schedules").stdout
+        r"digest +hold +0 0 1 1 \* +Europe/Berlin +active .*-01-01 00:00:00 CET",
+        cli("schedules").stdout,
     )
     assert [each["declared"] for each in cli.json("schedules")] == [False, True]
 

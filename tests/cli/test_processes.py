@@ -164,7 +164,7 @@ def test_a_mistake_is_told_once_and_not_restarted(spawn):
 
 def page(said):
     said.says("Dashboard: ")
-    [address] = re.findall(r"Dashboard: (http://127\.0\.0\.1:\d+/)", said.output)
+    [address] = re.findall(r"Dashboard: (http://127\.0\.0\.1:\d+/\?token=\S+)", said.output)
     with build_opener(ProxyHandler({})).open(address) as response:
         return response.read().decode()
 

@@ -2,6 +2,7 @@
 
 import base64
 import http.client
+import re
 import signal
 import socket
 import subprocess
@@ -26,9 +27,9 @@ def basic(password):
     return {"Authorization": f"Basic {base64.b64encode(f'me:{password}'.encode()).decode()}"}
 
 
-def status_of(url, headers):
+def status_of(url, headers, path="/workers"):
     with closing(http.client.HTTPConnection(urlsplit(url).netloc)) as connection:
-        connection.request("GET", "/workers", headers=headers)
+        connection.request("GET", path, headers=headers)
         return connection.getresponse().status
 
 
@@ -46,28 +47,22 @@ def test_it_is_not_made_without_a_guard(app, guards, says):
         create_dashboard(app, **guards)
 
 
-def test_it_does_not_listen_beyond_loopback_without_a_token(app, monkeypatch):
-    monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it tried to bind"))
-    for host in ("0.0.0.0", "::", "", "shop.example"):
-        with pytest.raises(ConfigurationError, match="a token"), listen(app, host, 0):
-            pass
+def test_with_no_token_given_one_is_made_and_its_link_signs_a_browser_in(app):
+    with listen(app, port=0) as url, listen(app, port=0) as another:
+        made, other = (urlsplit(each).query.removeprefix("token=") for each in (url, another))
+        for headers in ({}, {"Host": "localhost"}, basic(other)):
+            assert status_of(url, headers) == 401
+        assert status_of(url, basic(made)) == 200
 
-
-def test_without_a_token_it_answers_only_to_loopback_names(app):
-    with listen(app, port=0) as url:
-        port = urlsplit(url).port
-        for name in ("127.0.0.1", "localhost", "LocalHost", "[::1]"):
-            assert (
-                status_of(url, {"Host": name}) == status_of(url, {"Host": f"{name}:{port}"}) == 200
-            )
-        for name in (
-            "shop.example",
-            "localhost.shop.example",
-            "127.0.0.1.shop.example:80",
-            "a..b",
-            "",
-        ):
-            assert status_of(url, {"Host": name, "X-Forwarded-Host": "localhost"}) == 403, name
+    client, browser = Client(create_dashboard(app, token=made)), {"Accept": "text/html"}
+    assert client.get(f"/?token={other}", headers=browser).status_code == 401
+    assert client.post(f"/pause?queue=q&token={made}").status_code == 401
+    signed_in = client.get(f"/executions?token={made}&task=a", headers=browser)
+    assert signed_in.location == "/executions?task=a"
+    assert made not in signed_in.headers["Set-Cookie"]
+    assert "HttpOnly" in signed_in.headers["Set-Cookie"]
+    assert client.get("/workers").status_code == 200
+    assert client.post("/pause?queue=q", headers={"Sec-Fetch-Site": "same-site"}).status_code == 403
 
 
 def test_with_a_token_it_answers_to_any_name_but_only_with_the_token(app):
@@ -85,7 +80,7 @@ def test_a_taken_port_is_named_and_is_free_again_afterwards(app):
             pass
     assert "durable-dashboard" not in [thread.name for thread in threading.enumerate()]
     with listen(app, port=port) as again:
-        assert status_of(again, {}) == 200
+        assert status_of(again, {}, f"/?{urlsplit(again).query}") == 200
 
 
 def test_serve_blocks_until_it_is_interrupted(url):
@@ -103,7 +98,8 @@ except KeyboardInterrupt:
     command = [sys.executable, "-c", program, url]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            assert status_of(server.stdout.readline().strip(), {}) == 200
+            link = server.stdout.readline().strip()
+            assert status_of(link, {}, f"/?{urlsplit(link).query}") == 200
         finally:
             server.send_signal(signal.SIGINT)
         assert (server.stdout.read(), server.wait()) == ("stopped\n", 0)
@@ -120,6 +116,7 @@ def test_a_stranger_is_refused_at_every_address(app, guards, status):
 
     for rule in rules:
         path = rule.rule.replace("<ref>", str(handle.id)).replace("<path:filename>", "style.css")
+        path = re.sub(r"<any\((\w+).*>", r"\1", path)
         for method in rule.methods:
             headers = {"Sec-Fetch-Site": "same-origin"}
             answer = Client(site).open(f"{path}?queue=orders", method=method, headers=headers)
@@ -178,11 +175,12 @@ def test_only_its_own_pages_and_scripts_with_the_token_may_act(app):
         assert outcome == ((303, "cancelled") if is_done else (403, "pending")), headers
 
 
-def test_pages_may_not_be_framed_or_cached_and_may_run_no_script(app):
+def test_pages_may_not_be_framed_or_cached_and_run_only_their_own_script(app):
     headers = Client(create_dashboard(app, token=TOKEN)).get("/", headers=BEARER).headers
 
     assert headers["Cache-Control"] == "no-store"
     assert "default-src 'none'" in headers["Content-Security-Policy"]
+    assert "script-src 'self';" in headers["Content-Security-Policy"]
     assert "frame-ancestors 'none'" in headers["Content-Security-Policy"]
 
 
@@ -218,6 +216,7 @@ def test_users_text_stays_text_in_every_place(app, operator, drain, start_worker
     start_worker()
 
     pages = [operator.get(path) for path in ("/", "/executions", "/workers", "/schedules")]
+    pages += [operator.get(path) for path in ("/failures", "/bulk/retry?status=failed")]
     pages += [operator.open(execution) for execution in app.list_executions()]
     pages.append(operator.get("/executions", q=marked("search"), task=marked("filter")))
     pages.append(operator.post(*pages[0].actions("Pause")))

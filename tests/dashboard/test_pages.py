@@ -42,6 +42,7 @@ def divide(app):
     [
         ("/", "No queues yet"),
         ("/executions", "No executions"),
+        ("/failures", "No failures"),
         ("/workers", "No worker is running"),
         ("/schedules", "No schedules"),
     ],
@@ -157,10 +158,10 @@ def test_an_execution_shows_its_explanation_steps_waits_and_children(app, operat
 
     _, charge, *waits = page.texts(TIMELINE)
     assert charge.startswith("charge ")
-    assert waits == ["cool off sleep 1h", "shipping invoke_and_wait waiting 3h"]
+    assert waits == ["cool off sleep 1h", "shipping invoke_and_wait ship waiting 3h"]
     bars = [(bar.get("x"), bar.get("width")) for bar in page.root.iterfind(f".//{TIMELINE}//rect")]
     assert [round(float(share[:-1]) / 25) for share in sum(bars[2:], ())] == [0, 1, 1, 3]
-    assert 'for event "parcel.collected"' in page.texts("p[@class='explanation waiting']")[0]
+    assert 'for event "parcel.collected"' in page.texts("div[@class='explanation waiting']")[0]
     assert page.texts("pre") == ["{'charge': 'ch_1'}", "{'total': Decimal('9.50')}"]
     assert "ship linked child waiting" in page.texts("ul[@class='tree']")[0]
     assert operator.get(page.link("ship")).link(f"…{str(order.id)[-8:]}").endswith(str(order.id))
@@ -172,7 +173,7 @@ def test_an_id_of_the_users_own_is_not_taken_for_an_execution(app, operator, dra
     handle = app.invoke(wait)
     drain()
 
-    assert match["order"] in operator.open(handle).texts("p[@class='explanation waiting']")[0]
+    assert match["order"] in operator.open(handle).texts("div[@class='explanation waiting']")[0]
 
 
 def test_a_typed_value_that_looks_like_a_tagged_one_is_shown(app, operator, drain):
@@ -252,7 +253,7 @@ def test_long_histories_and_large_values_are_shown_in_part(app, operator, drain)
     assert {row["Task"] for row in operator.get(latest.link("41 more")).rows} == {"part child"}
 
 
-def test_cancelling_records_the_reason_and_a_second_try_says_that_it_changed_nothing(app, operator):
+def test_cancelling_records_the_reason_and_a_second_click_shows_the_outcome(app, operator):
     handle = app.invoke("fulfil")
     [cancel] = operator.open(handle).actions("Cancel execution")
 
@@ -260,14 +261,14 @@ def test_cancelling_records_the_reason_and_a_second_try_says_that_it_changed_not
 
     assert app.get_execution(handle).error == "fraud"
     assert cancelled.actions("Cancel execution") == []
-    assert (again.status, "already ended" in again.text) == (409, True)
+    assert (again.status, again.text.startswith("fulfil cancelled")) == (200, True)
 
 
 @pytest.mark.parametrize(
     ("button", "calls"),
     [
         ("Retry execution", ["first", "second", "second"]),
-        ("Retry from here", ["first", "second"] * 2),
+        ("Retry from this step", ["first", "second"] * 2),
     ],
 )
 def test_a_failure_shows_its_traceback_and_is_retried(app, operator, drain, button, calls):
@@ -288,13 +289,16 @@ def test_a_failure_shows_its_traceback_and_is_retried(app, operator, drain, butt
     failed = operator.open(handle)
     assert "Traceback Traceback (most recent call last)" in failed.text
 
-    retry = failed.actions(button)[0]
+    retry = (
+        failed.actions(button) or operator.get(failed.link("Retry from here…")).actions(button)
+    )[0]
     operator.post(retry)
     drain()
 
     assert called == calls
     assert "Result 'shipped'" in operator.open(handle).text
-    refused = operator.post(retry)
+    assert operator.post(retry).text.startswith("fulfil completed")  # as after a second click
+    refused = operator.post(f"/executions/{handle.id}/retry")
     assert (refused.status, "it is completed" in refused.text) == (409, True)
 
 
@@ -317,11 +321,11 @@ def test_a_worker_and_what_it_runs_are_listed(app, operator, start_worker, gate)
 def test_a_schedule_that_nobody_fires_is_overdue(app, operator, clock):
     app.schedule("nightly", "report", cron="0 3 * * *", timezone="Europe/Paris")
     [row] = operator.get("/schedules").rows
-    assert (row["Task"], row["Cron"], row["Time zone"]) == ("report", "0 3 * * *", "Europe/Paris")
-    assert row["Next tick"].startswith("in ")
+    assert (row["Task"], row["Cron"]) == ("report", "0 3 * * * Europe/Paris, catch up latest")
+    assert re.search("03:00:00 CES?T in ", row["Next tick"])
 
     clock.advance("2d")
-    assert operator.get("/schedules").rows[0]["Next tick"].startswith("overdue")
+    assert operator.get("/schedules").rows[0]["Status"] == "overdue"
 
 
 def test_a_wrong_address_gets_a_page_that_says_what_is_wrong(app, operator):
@@ -336,6 +340,13 @@ def test_a_wrong_address_gets_a_page_that_says_what_is_wrong(app, operator):
         (f"/executions/{handle.id}?before=99999999999", 400, "whole number"),
         (f"/executions/{handle.id}?before=0", 200, "queued"),
         (f"/executions/{handle.id}/cancel", 405, "not allowed"),
+        ("/executions?since=soon", 400, "write the year first"),
+        ("/executions?since=2027-03-01&until=2027-03-01", 400, "end it on the next"),
+        ("/executions?since=1h&time=x", 400, "ended or created"),
+        ("/executions?counted_as=x", 400, "use ready"),
+        ("/bulk/cancel", 400, "filter the list first"),
+        ("/bulk/cancel?status=failed", 400, "annot cancel a failed"),
+        ("/schedules?start=%00", 200, "No schedules"),
         ("/?period=year", 400, "hour or day"),
     ]:
         page = operator.get(path)
@@ -352,7 +363,7 @@ def test_a_database_without_the_schema_gets_a_page_that_says_so(empty_url):
 def test_a_locked_table_gets_a_page_that_says_so_and_no_endless_wait(engine, operator, monkeypatch):
     operator.get("/")
     with engine.begin() as rival, monkeypatch.context() as patch:
-        patch.setattr("durable.dashboard.pages._TIMEOUTS", Timeouts(statement=0.1))
+        patch.setattr("durable.dashboard.visits._TIMEOUTS", Timeouts(statement=0.1))
         rival.execute(sa.text("LOCK durable.executions"))
         page = operator.get("/")
 

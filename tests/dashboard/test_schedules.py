@@ -13,5 +13,5 @@ def test_a_blocked_schedule_shows_its_reason(app, engine, operator, drain, clock
     drain()
 
     [row] = operator.get("/schedules").rows
-    assert row["Next tick"].startswith("blocked")
-    assert "Mars/<b>Olympus" in row["Next tick"]
+    assert row["Status"].startswith("blocked")
+    assert "Mars/<b>Olympus" in row["Status"]

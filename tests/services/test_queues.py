@@ -66,7 +66,7 @@ def test_queue_stats_count_each_kind_of_open_execution(app, drain, clock, puppet
         None: (False, 1, 0, 0, 0),
         "default": (False, 3, 1, 0, 2),
         "empty": (True, 0, 0, 0, 0),
-        "stage": (False, 0, 0, 1, 0),
+        "stage": (False, 1, 0, 0, 0),  # its claim is no live worker's, so it is due a takeover
     }
     assert stats["default"].oldest_wait // timedelta(hours=1) == 1
     assert stats["empty"].oldest_wait is None

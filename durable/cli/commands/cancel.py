@@ -1,17 +1,11 @@
 """`durable cancel`."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-from uuid import UUID
+from typing import Any
 
 import click
 
-from durable.cli.bulk import Outcomes, act_on_matches, choosing
+from durable.cli.bulk import act_on_matches, choosing
 from durable.cli.errors import Command
-from durable.errors import ExecutionBusy, ExecutionNotFound
-
-if TYPE_CHECKING:
-    from durable.app import Durable
 
 
 @click.command(cls=Command)
@@ -23,24 +17,8 @@ def cancel(reason: str | None, **options: Any) -> None:
     Given ids, it acts at once. Given keys, meta values or filters, it counts the open
     executions that match and asks first. Only its id cancels a compensation.
     """
-    from durable.cli import terminal
-    from durable.services.actions import CANCEL, TOO_LATE_TO_CANCEL, cancel_many
-    from durable.services.executions.fence import Verdict
+    from durable.services.actions import CANCEL, cancel_each
 
-    def cancel_each(app: "Durable", ids: Sequence[UUID]) -> Outcomes:
-        too_late, busy = TOO_LATE_TO_CANCEL, []
-        for batch in terminal.in_batches("Cancelling", ids, 200):
-            with app.database.pool.transaction() as conn:
-                verdicts = cancel_many(conn, batch, reason)
-            for each, verdict in zip(batch, verdicts, strict=True):
-                if verdict == Verdict.BUSY:
-                    busy.append(each)
-                else:
-                    yield each, None if verdict == Verdict.OK else too_late
-        for each in busy:
-            try:
-                yield each, None if app.cancel(each, reason=reason) else too_late
-            except (ExecutionBusy, ExecutionNotFound) as error:
-                yield each, str(error)
-
-    act_on_matches(CANCEL, cancel_each, **options)
+    act_on_matches(
+        CANCEL, lambda app, ids: cancel_each(app.database.writing, ids, reason), **options
+    )

@@ -12,6 +12,12 @@ NO_DASHBOARD = "the dashboard needs Flask and waitress: install this package's `
 port_option = click.option(
     "--port", type=click.IntRange(0, 65535), default=8321, show_default=True, metavar="N"
 )
+token_option = click.option(
+    "--token",
+    envvar="DURABLE_DASHBOARD_TOKEN",
+    metavar="SECRET",
+    help="The dashboard's password.  [default: DURABLE_DASHBOARD_TOKEN, or else a new one]",
+)
 
 
 def has_dashboard() -> bool:
@@ -22,14 +28,10 @@ def has_dashboard() -> bool:
 @apps.app_argument
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS")
 @port_option
-@click.option(
-    "--token",
-    envvar="DURABLE_DASHBOARD_TOKEN",
-    metavar="SECRET",
-    help="Require this password, as any other --host must.  [default: DURABLE_DASHBOARD_TOKEN]",
-)
+@token_option
+@click.option("--prefix", default="", metavar="PATH", help="The path that a proxy serves it under.")
 @apps.database_options
-def dashboard(host: str, port: int, token: str | None) -> None:
+def dashboard(host: str, port: int, token: str | None, prefix: str) -> None:
     """Serve the dashboard."""
     if not has_dashboard():
         raise Failure(NO_DASHBOARD)
@@ -38,4 +40,4 @@ def dashboard(host: str, port: int, token: str | None) -> None:
     app = apps.current_app()
     start_logging(None)
     with unwinding_on_signals(code=0):
-        serve(app, host, port, token, lambda url: click.echo(f"Dashboard: {url}"))
+        serve(app, host, port, token, lambda url: click.echo(f"Dashboard: {url}"), prefix)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from durable.cli import apps
-from durable.cli.commands.dashboard import NO_DASHBOARD, has_dashboard, port_option
+from durable.cli.commands.dashboard import NO_DASHBOARD, has_dashboard, port_option, token_option
 from durable.cli.commands.worker import Preparation, work_here, work_if_supervised
 from durable.cli.errors import Command, Failure, unwinding_on_signals
 from durable.cli.logs import log_level_option, start_logging
@@ -26,8 +26,9 @@ if TYPE_CHECKING:
     help="Where the server keeps its data.  [default: .durable]",
 )
 @port_option
+@token_option
 @log_level_option
-def dev(folder: Path | None, port: int, log_level: str | None) -> None:
+def dev(folder: Path | None, port: int, token: str | None, log_level: str | None) -> None:
     """Run a local server, a worker that follows your code, and the dashboard.
 
     The app must take its database from DURABLE_DATABASE_URL. In a Flask or Django project, the
@@ -49,7 +50,7 @@ def dev(folder: Path | None, port: int, log_level: str | None) -> None:
         if has_dashboard():
             from durable.dashboard import listen
 
-            click.echo(f"Dashboard: {stack.enter_context(listen(app, port=port))}")
+            click.echo(f"Dashboard: {stack.enter_context(listen(app, port=port, token=token))}")
         else:
             click.echo(f"Going without: {NO_DASHBOARD}", err=True)
         if launch := apps.worker_launch():

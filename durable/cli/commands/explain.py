@@ -29,6 +29,6 @@ def explain(execution: str, limit: int, as_json: bool) -> None:
     if as_json:
         terminal.print_json([{"id": each, "explanation": why} for each, why in said.items()])
     else:
-        click.echo("\n".join(f"{each} {why}" for each, why in said.items()))
+        click.echo("\n".join(f"{each} {why}".replace("\n", "\n  ") for each, why in said.items()))
     if len(ids) > limit:
         terminal.note(f"These are the newest {limit:,} of {len(ids):,}: raise --limit for more.")

@@ -11,7 +11,8 @@ from click.core import ParameterSource
 from durable.cli import apps
 from durable.cli.errors import Command
 from durable.cli.filters import meta_option, unique_fields
-from durable.cli.parameters import json_option, length, moment, payload_argument
+from durable.cli.parameters import json_option, payload_argument
+from durable.values.typed import length, moment
 
 if TYPE_CHECKING:
     from durable.app import Durable

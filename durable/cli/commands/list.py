@@ -18,7 +18,7 @@ from durable.cli.parameters import json_option
 @json_option
 @apps.database_options
 def list_(search: str | None, limit: int, after: str | None, as_json: bool, **options: Any) -> None:
-    """List executions, newest first.
+    """List executions, newest first. A search gives the tops of its trees first.
 
     SEARCH is an id, a dedupe key, a KEY=VALUE in meta, or a value under any meta key.
     """

@@ -7,9 +7,10 @@ import click
 
 from durable.cli import apps
 from durable.cli.errors import Command
-from durable.cli.parameters import json_option, length, yes_option
+from durable.cli.parameters import json_option, yes_option
 from durable.values.display import counted
 from durable.values.durations import spell
+from durable.values.typed import length
 
 
 @click.command(cls=Command)

@@ -10,7 +10,7 @@ from durable.cli.parameters import json_option
 from durable.errors import QueueNotFound
 from durable.values.display import inert, roughly
 
-_COUNTS = ("ready", "startable", "limited", "delayed", "blocked", "running", "waiting")
+_COUNTS = ("ready", "startable", "limited", "delayed", "blocked", "running", "waiting", "workers")
 
 
 @click.group(cls=Group, invoke_without_command=True, subcommand_metavar="[pause|resume NAME]")
@@ -21,19 +21,28 @@ def queues(as_json: bool) -> None:
     if click.get_current_context().invoked_subcommand:
         return
     from durable.cli import terminal
+    from durable.services.queries.troubles import unserved
 
     stats = apps.current_app().queue_stats().values()
     rows = [
         (
             terminal.text("(unknown task)", "dim") if queue.name is None else queue.name,
-            terminal.state("paused" if queue.paused else "open"),
+            terminal.state(queue.status),
             *(f"{getattr(queue, name):,}" for name in _COUNTS),
             None if queue.oldest_wait is None else roughly(queue.oldest_wait),
         )
         for queue in stats
     ]
     headers = ("queue", "status", *_COUNTS, "oldest wait")
-    terminal.report(as_json, map(asdict, stats), headers, rows, "There are no queues yet.")
+    terminal.report(
+        as_json,
+        (asdict(queue) | {"status": queue.status} for queue in stats),
+        headers,
+        rows,
+        "There are no queues yet.",
+    )
+    for trouble in () if as_json else unserved(stats):
+        terminal.note(trouble.text)
 
 
 @queues.command()

@@ -14,7 +14,7 @@ from durable.values.display import inert, relative
 @json_option
 @apps.database_options
 def workers(as_json: bool) -> None:
-    """List workers, and whether each is alive or stuck."""
+    """List workers, and whether each is alive, late, stuck or lost."""
     from durable.cli import terminal
     from durable.services import list_workers
     from durable.services.queries.overview import lease_time
@@ -32,7 +32,13 @@ def workers(as_json: bool) -> None:
         for each in found
     ]
     headers = ("host", "pid", "status", "running", "queues", "started", "seen")
-    terminal.report(as_json, map(asdict, found), headers, rows, "No worker is running.")
+    terminal.report(
+        as_json,
+        (asdict(each) | {"status": each.status} for each in found),
+        headers,
+        rows,
+        "No worker is running.",
+    )
     for each in () if as_json else found:
         if each.status == "stuck":
             click.echo(f"\n{inert(each.host)} pid {each.pid} is stuck:")

@@ -4,6 +4,7 @@ from typing import Any
 
 from django.apps import AppConfig
 from django.conf import settings
+from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
@@ -12,6 +13,7 @@ from django.db.models.signals import pre_migrate
 from django.utils.module_loading import autodiscover_modules
 
 from durable.db.database import Database
+from durable.errors import ConfigurationError
 from durable.integrations.django import app, threads
 from durable.integrations.django import transactions as orm
 from durable.integrations.django.connections import DjangoTransactions, engine_like
@@ -54,6 +56,7 @@ class DurableConfig(AppConfig):
         connection_created.connect(_let_go_of_database)
         connection_created.connect(orm.connection_created)
         connection_created.connect(threads.connection_created)
+        checks.register(_check_database)
         _load_task_backends()
         autodiscover_modules(*options["DISCOVER"])
 
@@ -83,6 +86,14 @@ def _options() -> dict[str, Any]:
     if isinstance(options["DISCOVER"], str):
         options["DISCOVER"] = [options["DISCOVER"]]
     return options
+
+
+def _check_database(**_: Any) -> list[checks.CheckMessage]:
+    try:
+        engine_like(_options()["DATABASE"])  # it does not connect
+    except ConfigurationError as error:
+        return [checks.Error(str(error), id="durable.E001")]
+    return []
 
 
 def _let_go_of_database(connection: BaseDatabaseWrapper, **_: Any) -> None:

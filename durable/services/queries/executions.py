@@ -11,13 +11,31 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import Session, selectinload
 
 from durable.errors import ConfigurationError, ExecutionNotFound, InvalidValue
-from durable.models import Execution, Status
+from durable.models import Execution, Role, Status
 from durable.services.executions.finish import outcome_of
 from durable.services.executions.wake import HAS_TIMER
-from durable.services.queries.search import has_field, is_found_by
+from durable.services.queries.search import (
+    error_group,
+    error_start,
+    has_field,
+    is_found_by,
+    spelled_out,
+)
+from durable.services.workers.rescue import lease_of
 from durable.sql.contention import local_settings
-from durable.sql.expressions import ONE, Column, Query, Row, as_text, found, inline, parameter
-from durable.sql.tables import executions
+from durable.sql.expressions import (
+    LEASE_NOW,
+    NOW,
+    ONE,
+    Column,
+    Query,
+    Row,
+    as_text,
+    found,
+    inline,
+    parameter,
+)
+from durable.sql.tables import executions, leases
 from durable.sql.transaction import SessionLike, joined
 from durable.tasks import TaskRef, task_name
 from durable.values import names
@@ -27,6 +45,7 @@ from durable.values.names import EntityId, ExecutionRef
 _e = executions.c
 _WITH_DETAILS = (selectinload(Execution.steps), selectinload(Execution.subscriptions))
 _RECENT, _MOST_SORTED = 20_000, 100_000
+MOST_COUNTED = 25_000
 # Implied by each status, and spelled as the partial indexes are, so that history is not read.
 _INDEXED_STATUSES = {
     Status.PENDING: sa.or_(_e.ready, HAS_TIMER, _e.after_id.is_not(None)),
@@ -35,6 +54,28 @@ _INDEXED_STATUSES = {
 }
 # The reason stays on the row while the execution is tried again.
 IS_BLOCKED = _e.blocked_reason.is_not(None) & (_e.status == inline(Status.PENDING))
+IS_FAILING = sa.or_(
+    _e.status == inline(Status.FAILED),
+    _e.ended_at.is_(None) & ((_e.attempts > inline(0)) | IS_BLOCKED),
+)
+# An operator dismisses one failure. If it is retried and fails again, it has had another run.
+IS_OWED = sa.and_(
+    _e.role == inline(Role.COMPENSATION),
+    _e.status == inline(Status.FAILED),
+    _e.origin[inline("dismissed")].astext.is_distinct_from(as_text(_e.runs)),
+)
+_its_lease = (leases.c.name == lease_of(_e.worker_id)) & (leases.c.expires_at > LEASE_NOW)
+HAS_LIVE_WORKER = found(sa.select(ONE).where(_its_lease).correlate(executions))
+IS_DUE = _e.run_at <= NOW
+IS_IN_TURN = _e.after_id.is_not(None) & (_e.status == inline(Status.PENDING))
+_is_claimed, _is_early = _e.worker_id.is_not(None), HAS_TIMER & IS_DUE.is_not(True)
+_COUNTED_AS = {
+    "ready": sa.or_(_e.ready, HAS_TIMER & IS_DUE, _is_claimed & ~HAS_LIVE_WORKER) & ~IS_BLOCKED,
+    "delayed": ((_is_early & (_e.status == inline(Status.PENDING))) | IS_IN_TURN) & ~IS_BLOCKED,
+    "blocked": IS_BLOCKED,
+    "running": _is_claimed & HAS_LIVE_WORKER,
+    "waiting": _is_early & (_e.status == inline(Status.WAITING)),
+}
 _OUTCOME = sa.select(_e.task, _e.status, as_text(outcome_of(executions)).label("value")).where(
     _e.id == parameter("id", sa.Uuid)
 )
@@ -52,7 +93,13 @@ class Filters(TypedDict, total=False):
     meta: Mapping[str, Any] | None  # these fields have these values
     since: datetime | None  # created at or after
     until: datetime | None  # created before
+    ended_since: datetime | None
+    ended_until: datetime | None
     blocked: bool | None
+    counted_as: str | None  # a count of QueueStats: ready, delayed, blocked, running or waiting
+    unrouted: bool | None  # it has no queue, as no worker has declared its task
+    owed: bool | None  # a compensation that failed, and that no operator has dismissed
+    error_group: str | None  # as `durable failures` gives it
     entity: str | None  # calls to this kind of entity, and their compensations
     entity_id: EntityId | None
 
@@ -85,17 +132,21 @@ def list_executions(
 ) -> list[Execution]:
     """A page of executions, newest first. For the next page, pass the last one as `after`."""
     with reading(session) as reader:
-        page = newest(reader, filters, limit, after)
+        page = newest(reader, with_whole_id(reader.connection(), filters), limit, after)
         return list(reader.scalars(page.options(*_WITH_DETAILS)))
 
 
 def newest(
-    reader: Session, filters: Filters, limit: int, after: ExecutionRef | None = None
+    reader: Session,
+    filters: Filters,
+    limit: int,
+    after: ExecutionRef | None = None,
+    also: Sequence[Column] = (),
 ) -> Query:
     """The statement for a page of `Execution`s."""
     if (statuses := _statuses(filters)) is not None:
         filters = filters | {"status": statuses}  # an iterator can be read only once
-    limit, where = names.whole_number(limit, "limit"), conditions(filters)
+    limit, where = names.whole_number(limit, "limit"), [*conditions(filters), *also]
     older = [] if after is None else [_e.id < names.execution_id(after)]
     if where:
         conn, ids = reader.connection(), sa.select(_e.id).where(*older)
@@ -103,6 +154,20 @@ def newest(
         if page is not None:
             where = [_e.id == sa.any_(sa.literal(list(page), ARRAY(sa.Uuid)))]
     return sa.select(Execution).where(*where, *older).order_by(_e.id.desc()).limit(limit)
+
+
+def with_whole_id(conn: sa.Connection, filters: Filters) -> Filters:
+    """If it searches for the short id that a page shows."""
+    text = filters.get("search")
+    return filters | {"search": spelled_out(conn, text)} if text else filters
+
+
+def count_matches(conn: sa.Connection, filters: Filters) -> int:
+    """Up to one more than MOST_COUNTED."""
+    some = sa.select(ONE).select_from(executions).where(*conditions(filters))
+    count = sa.select(sa.func.count()).select_from(some.limit(inline(MOST_COUNTED + 1)).subquery())
+    with local_settings(conn, {"enable_seqscan": "off" if _is_indexed(filters) else "on"}):
+        return conn.execute(count).scalar_one()
 
 
 def _page_of_long_history(
@@ -131,7 +196,16 @@ def _page_of_long_history(
 def _is_indexed(filters: Filters) -> bool:
     statuses = _statuses(filters)
     is_open = statuses is not None and statuses <= _INDEXED_STATUSES.keys()
-    lookups = ("search", "fields", "meta", "dedupe_key", "parent", "blocked", "entity_id")
+    lookups: tuple[str, ...] = (
+        "search",
+        "fields",
+        "meta",
+        "dedupe_key",
+        "parent",
+        "blocked",
+        "entity_id",
+    )
+    lookups += ("counted_as", "owed", "error_group", "ended_since", "ended_until")
     return is_open or any(filters.get(name) for name in lookups)
 
 
@@ -167,11 +241,31 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
         where.append(_e.meta.contains(meta))
     if (is_blocked := filters.get("blocked")) is not None:
         where.append(IS_BLOCKED if is_blocked else ~IS_BLOCKED)
-    if (since := filters.get("since")) is not None:
-        where.append(_e.created_at >= moment(since, "since"))
-    if (until := filters.get("until")) is not None:
-        where.append(_e.created_at < moment(until, "until"))
+    if (count := filters.get("counted_as")) is not None:
+        if (is_counted := _COUNTED_AS.get(str(count).strip().lower())) is None:
+            raise InvalidValue(
+                f"{count!r} is not one of a queue's counts: use {', '.join(_COUNTED_AS)}"
+            )
+        where.append(is_counted)
+    if (is_unrouted := filters.get("unrouted")) is not None:
+        where.append(_e.queue.is_(None) if is_unrouted else _e.queue.is_not(None))
+    if (is_owed := filters.get("owed")) is not None:
+        where.append(IS_OWED if is_owed else IS_OWED.is_not(True))
+    if (group := filters.get("error_group")) is not None:
+        wanted = names.name(group, "error_group").strip().lower()
+        where += [_has_status(Status.FAILED), error_group(_e.task, error_start(_e.error)) == wanted]
+    where += _within(_e.created_at, "", filters.get("since"), filters.get("until"))
+    where += _within(_e.ended_at, "ended_", filters.get("ended_since"), filters.get("ended_until"))
     return where
+
+
+def _within(
+    column: Column, prefix: str, since: datetime | None, until: datetime | None
+) -> Iterator[sa.ColumnElement[bool]]:
+    if since is not None:
+        yield column >= moment(since, f"{prefix}since")
+    if until is not None:
+        yield column < moment(until, f"{prefix}until")
 
 
 def _has_status(status: Status) -> sa.ColumnElement[bool]:

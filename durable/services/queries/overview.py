@@ -15,9 +15,11 @@ from sqlalchemy.orm import defer
 
 from durable.errors import ExecutionNotFound
 from durable.models import Execution, Schedule
-from durable.services.queries.executions import Filters, newest, reading
-from durable.sql.expressions import LEASE_NOW, among, packed_ids
-from durable.sql.tables import executions, leases, tasks, workers
+from durable.services.queries.executions import IS_FAILING, Filters, newest, reading, with_whole_id
+from durable.services.queries.search import is_found_by
+from durable.services.workers.losses import IS_RECENT, LAST_RENEWAL, WITH_LEASES
+from durable.sql.expressions import LEASE_NOW, ONE, Column, among, found, packed_ids
+from durable.sql.tables import executions, leases, lost_workers, tasks, workers
 from durable.sql.transaction import SessionLike, joined
 from durable.values import names
 from durable.values.names import ExecutionRef
@@ -32,7 +34,7 @@ BRIEF = tuple(
 @dataclass
 class Tree:
     execution: Execution
-    children: list["Tree"] = field(default_factory=list)  # oldest first
+    children: list["Tree"] = field(default_factory=list)  # those in trouble, then the oldest
     omitted: int = 0  # its children that the limit left out
 
 
@@ -49,10 +51,14 @@ class WorkerInfo:
     alive: bool
     running: int
     stuck_at: list[str] | None  # where its threads are, if all have been stuck for minutes
+    is_late: bool = False  # it has missed two heartbeats
+    lost_at: datetime | None = None  # when another took over from it
 
     @property
     def status(self) -> str:
-        return "dead" if not self.alive else "stuck" if self.stuck_at else "alive"
+        if not self.alive:
+            return "lost"
+        return "late" if self.is_late else "stuck" if self.stuck_at else "alive"
 
 
 def find_executions(
@@ -64,10 +70,32 @@ def find_executions(
     brief: bool = False,
     **filters: Unpack[Filters],
 ) -> list[Execution]:
-    """Newest first, by id, dedupe key, `key=value` in meta, or a value under any meta key."""
+    """By id, dedupe key, `key=value` in meta, or a value under any meta key.
+
+    Children inherit `meta`, so the tops of the trees come first. Each part is newest first.
+    """
     with reading(session) as reader:
-        page = newest(reader, filters | {"search": text}, limit, after)
-        return list(reader.scalars(page.options(*BRIEF if brief else ())))
+        filters = with_whole_id(reader.connection(), filters | {"search": text})
+        if not isinstance(statuses := filters.get("status"), str | None):
+            filters["status"] = list(statuses)  # an iterator can be read only once
+
+        def page(most: int, after: ExecutionRef | None, *also: Column) -> list[Execution]:
+            wanted = newest(reader, filters, most, after, also)
+            return list(reader.scalars(wanted.options(*BRIEF if brief else ())))
+
+        if (text := filters.get("search")) is None:
+            return page(limit, after)
+        parent = executions.alias("parent")
+        its_parent = sa.select(ONE).where(parent.c.id == _e.parent_id, is_found_by(text, parent))
+        is_below = _e.parent_id.is_not(None) & found(its_parent.correlate(executions))
+        if after is None:
+            if len(few := page(limit, None)) < limit:
+                ids = {each.id for each in few}
+                return sorted(few, key=lambda each: each.parent_id in ids)
+        elif reader.scalar(sa.select(_e.id).where(_e.id == names.execution_id(after), is_below)):
+            return page(limit, after, is_below)
+        tops = page(limit, after, ~is_below)
+        return tops if len(tops) == limit else tops + page(limit - len(tops), None, is_below)
 
 
 def executions_by_id(session: SessionLike, ids: Iterable[UUID]) -> list[Execution]:
@@ -85,13 +113,14 @@ def execution_tree(
     is_child, options = among(_e.parent_id), BRIEF if brief else ()
     count = sa.select(_e.parent_id, sa.func.count()).where(is_child).group_by(_e.parent_id)
     with reading(session) as reader:
-        if (found := reader.get(Execution, root_id, options=options)) is None:
+        if (stored := reader.get(Execution, root_id, options=options)) is None:
             raise ExecutionNotFound(root_id)
-        root = Tree(found)
+        root = Tree(stored)
         level = {root_id: root}
         while level:
             parents, level, ids = level, {}, packed_ids(level)
-            first = sa.select(Execution).where(is_child).order_by(_e.parent_id, _e.id).limit(room)
+            first = sa.select(Execution).where(is_child)
+            first = first.order_by(IS_FAILING.desc(), _e.parent_id, _e.id).limit(room)
             for child in reader.scalars(first.options(*options), ids):
                 assert child.parent_id is not None
                 level[child.id] = Tree(child)
@@ -108,20 +137,24 @@ _running = (
     .group_by(_e.worker_id)
     .subquery()
 )
+_COMMON = ("id", "host", "pid", "queues", "tasks", "concurrency", "started_at")
 _WORKERS = (
-    sa.select(_w.id, _w.host, _w.pid, _w.queues, _w.tasks, _w.concurrency, _w.started_at)
-    .add_columns(leases.c.expires_at - leases.c.ttl, (leases.c.expires_at > LEASE_NOW).is_(True))
+    sa.select(*(_w[name] for name in _COMMON), LAST_RENEWAL)
+    .add_columns((leases.c.expires_at > LEASE_NOW).is_(True))
     .add_columns(sa.func.coalesce(_running.c.running, 0), _w.stuck_at)
-    .outerjoin_from(workers, leases, leases.c.name == _w.lease_name)
-    .outerjoin(_running, _running.c.worker_id == _w.id)
+    .add_columns((leases.c.expires_at - LEASE_NOW < LEASE_NOW - LAST_RENEWAL).is_(True))
+    .select_from(WITH_LEASES.outerjoin(_running, _running.c.worker_id == _w.id))
     .order_by(_w.started_at, _w.id)
 )
+_LOST = sa.select(lost_workers).where(IS_RECENT).order_by(lost_workers.c.lost_at.desc()).limit(200)
 
 
 def list_workers(session: SessionLike) -> list[WorkerInfo]:
-    """Oldest first. A dead one is listed until another has taken over from it."""
+    """Oldest first, and then the latest of those that were lost within a day."""
     with joined(session) as conn:
-        return [WorkerInfo(*row) for row in conn.execute(_WORKERS)]
+        present = [WorkerInfo(*row) for row in conn.execute(_WORKERS)]
+        lost = conn.execute(_LOST).mappings()
+        return present + [WorkerInfo(**row, alive=False, running=0, stuck_at=None) for row in lost]
 
 
 def lease_time(conn: sa.Connection) -> datetime:

@@ -9,41 +9,100 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONPATH
 
 from durable.errors import InvalidValue
+from durable.sql.expressions import Column, inline
 from durable.sql.tables import executions
 from durable.values import names
 
 _e = executions.c
-_JSON_LITERAL = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,99})?|true|false")
+_JSON_LITERAL = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,99})?|true|false|null")
+_FIELD = re.compile(r"([^=]{1,255})=(.*)", re.DOTALL)
+_WORDS = re.compile(r"(\w[\w -]{0,254}?)[:\s]+(\S+)")
+_SHORT_ID = re.compile(r"(?:…|\.\.\.)?([0-9a-f]{8})")
+_VARYING = "[0-9a-f]{8}-[0-9a-f-]{27}|[0-9A-Za-z]*[0-9][0-9A-Za-z]*"
+_MOST_MEMBERS = 10
 
 
-def is_found_by(text: str) -> sa.ColumnElement[bool]:
-    """`text` is its id, its key, its entity's id, or a `key=value` or a value in its meta."""
+def is_found_by(text: str, table: sa.FromClause = executions) -> sa.ColumnElement[bool]:
+    """`text` is its id, its key, its entity's id, or a field or a value in its meta."""
     if not isinstance(text, str) or not text.strip():
         raise InvalidValue(f"cannot search for {text!r}: give an id, a key or a value, as text")
-    text = _cleaned(text)
-    ways = [_e.dedupe_key == text, _e.entity_id == text, _has_value("*", text)]
+    text, e = _cleaned(text), table.c
+    ways = [e.dedupe_key == text, e.entity_id == text, _has_value(e.meta, text)]
     with suppress(ValueError):
-        ways.append(_e.id == UUID(text))
-    key, equals, value = text.partition("=")
-    if equals:
-        ways.append(has_field(key, value))
+        ways.append(e.id == UUID(text))
+    if field := _FIELD.fullmatch(text) or _WORDS.fullmatch(text):
+        ways.append(has_field(field[1], field[2], table))
     return sa.or_(*ways)
 
 
-def has_field(key: str, value: str) -> sa.ColumnElement[bool]:
-    return _has_value(_quoted(_cleaned(key)), _cleaned(value))
+def has_field(key: str, value: str, table: sa.FromClause = executions) -> sa.ColumnElement[bool]:
+    """The key may be in any case, with spaces for underscores."""
+    value, meta = _cleaned(value), table.c.meta
+    words = (re.sub(r"([^\w\s])", r"\\\1", word) for word in re.split(r"[ _-]", _cleaned(key)))
+    is_its_key = f'@.key like_regex {_quoted("^" + "[ _-]?".join(words) + "$")} flag "i"'
+    tests = " && ".join(f"({test})" for test in _tests("@.value", value))
+    path = _path(f"$.keyvalue() ? ({is_its_key} && {tests})")
+    # The index finds the value, and only those rows have their keys read.
+    return _has_value(meta, value) & sa.func.jsonb_path_exists(meta, path, type_=sa.Boolean)
 
 
-def _has_value(accessor: str, text: str) -> sa.ColumnElement[bool]:
-    """Typed text does not say whether 1042 is a number, so it finds either."""
+def _has_value(meta: Column, text: str) -> sa.ColumnElement[bool]:
+    return sa.and_(*(meta.bool_op("@?")(_path(f"$.* ? ({test})")) for test in _tests("@", text)))
+
+
+def _tests(subject: str, text: str, depth: int = 0) -> list[str]:
+    """What must all hold. Typed text does not say whether 1042 is a number, so it finds either."""
     bare = text.removeprefix("#").strip("\"'")
     spellings = {_quoted(text), _quoted(bare)}
     if _JSON_LITERAL.fullmatch(bare.lower()):
         spellings.add(bare.lower())
     with suppress(ValueError):
         spellings.add(_quoted(str(UUID(bare))))
-    path = f"$.{accessor} ? ({' || '.join(f'@ == {each}' for each in sorted(spellings))})"
-    return _e.meta.bool_op("@?")(sa.cast(sa.literal(path, sa.Text), JSONPATH))
+    as_typed = " || ".join(f"{subject} == {each}" for each in sorted(spellings))
+    parts = [
+        test
+        for accessor, member in (_members(text)[:_MOST_MEMBERS] if depth < 2 else ())
+        for test in _tests(subject + accessor, member, depth + 1)
+    ]
+    return [f"{as_typed} || {test}" for test in parts[:_MOST_MEMBERS]] or [as_typed]
+
+
+def _members(text: str) -> list[tuple[str, str]]:
+    """Of a list or an object that is written as JSON: how to reach each, and its text."""
+    try:
+        value = json.loads(text) if text.startswith(("[", "{")) else []
+    except (ValueError, RecursionError):
+        return []
+    if isinstance(value, dict):
+        return [(f".{_quoted(_cleaned(key))}", _spelled(each)) for key, each in value.items()]
+    return [("", _spelled(each)) for each in value]
+
+
+def _spelled(value: object) -> str:
+    return _cleaned(value if isinstance(value, str) else json.dumps(value))
+
+
+def _path(text: str) -> Column:
+    return sa.cast(sa.literal(text, sa.Text), JSONPATH)
+
+
+def spelled_out(conn: sa.Connection, text: str) -> str:
+    """The whole id, if `text` finds nothing else and is the end of one. That has no index."""
+    short = _SHORT_ID.fullmatch(text.strip().lower()) if isinstance(text, str) else None
+    if not short or conn.scalar(sa.select(sa.func.count()).where(is_found_by(text))):
+        return text
+    ends_so = sa.func.substr(sa.func.uuid_send(_e.id), inline(13)) == bytes.fromhex(short[1])
+    return str(conn.scalar(sa.select(_e.id).where(ends_so).order_by(_e.id.desc()).limit(1)) or text)
+
+
+def error_start(error: Column) -> Column:
+    return sa.func.left(sa.func.coalesce(error, inline("")), inline(200)).collate("C")
+
+
+def error_group(task: Column, start: Column) -> Column:
+    """A short key that errors of one task share if they differ only in numbers and ids."""
+    pattern = sa.func.regexp_replace(start, inline(_VARYING), inline("#"), inline("g"))
+    return sa.func.left(sa.func.md5(task + inline(" ") + pattern), inline(10))
 
 
 def _quoted(text: str) -> str:

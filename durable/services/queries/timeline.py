@@ -23,7 +23,7 @@ from durable.services.queries.overview import executions_by_id
 from durable.sql import expressions
 from durable.sql.expressions import Row, as_text
 from durable.sql.tables import limits, map_items, permits, steps, subscriptions
-from durable.values.display import counted
+from durable.values.display import clock_time, counted
 
 _MOST_NAMED = 3  # executions or events, for one step
 _ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -266,7 +266,7 @@ def _describe_result(entry: Entry, step: Row) -> None:
     elif step.kind == StepKind.SUBSCRIBE:
         entry.summary = f"to {awaited_event(json.loads(step.result))}"
     elif step.kind == StepKind.NOW:
-        entry.summary = f"{datetime.fromisoformat(json.loads(step.result)):%Y-%m-%d %H:%M:%S} UTC"
+        entry.summary = clock_time(datetime.fromisoformat(json.loads(step.result)))
     else:
         entry.value = step.result
 

@@ -14,7 +14,7 @@ from sqlalchemy.dialects.postgresql import insert
 from durable.models.schedule import Declaration
 from durable.services.leases import is_live
 from durable.services.retention import is_abandoned
-from durable.services.schedules import block
+from durable.services.schedules import REMOVED, block
 from durable.sql import expressions
 from durable.sql.expressions import NOW, ONE, Row, found
 from durable.sql.tables import events, firings, schedules
@@ -82,7 +82,7 @@ def note_dropped(conn: sa.Connection, declared: Declared, running_since: datetim
             since = max(running_since, row.seen_at)
             conn.execute(sa.update(declarations).where(this).values(dropped_at=since))
             if row.what == _CRON:
-                block(conn, row.task, True, "it has been taken out of the code")
+                block(conn, row.task, True, REMOVED)
     abandoned = sa.select(_d.task, _d.what).where(is_abandoned(declarations, declared))
     is_free = sa.tuple_(_d.task, _d.what).in_(abandoned.with_for_update(skip_locked=True))
     conn.execute(sa.delete(declarations).where(is_free))

@@ -10,6 +10,7 @@ from sqlalchemy.dialects.postgresql import insert
 from durable.services import retention
 from durable.services.retention import is_abandoned
 from durable.services.runs.claim import Claimant
+from durable.services.workers.losses import take_back_loss
 from durable.sql.expressions import LEASE_NOW, NOW, ONE, found
 from durable.sql.tables import firings, queues, tasks, triggers, workers
 from durable.tasks import Declared, Task
@@ -29,6 +30,7 @@ def register_worker(
         started_at=LEASE_NOW,
     )
     conn.execute(row.on_conflict_do_nothing())
+    take_back_loss(conn, claimant.worker_id)
     policy = {name: task.end_policy for name, task in declared.items()}
     retention.declare_for_worker(conn, claimant.worker_id, policy)
 

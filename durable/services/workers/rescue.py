@@ -16,6 +16,7 @@ from durable.services.runs.outcomes import (
     Release,
 )
 from durable.services.runs.settle import settle
+from durable.services.workers.losses import record_loss
 from durable.sql.contention import apply_settings
 from durable.sql.expressions import (
     LEASE_NOW,
@@ -45,13 +46,17 @@ def worker_lease(worker_id: UUID) -> str:
     return f"{_WORKER_PREFIX}{worker_id}"
 
 
+def lease_of(worker_id: Column) -> Column:
+    return inline(_WORKER_PREFIX) + as_text(worker_id)
+
+
 def _is_dead(worker_id: Column) -> sa.ColumnElement[bool]:
     # After an outage, ours or the server's, the others get one of their leases to come back.
     back_since = sa.func.greatest(
         sa.func.pg_postmaster_start_time(), LEASE_NOW - interval(parameter("connected", sa.Double))
     )
     has_time_left = sa.func.greatest(_l.expires_at, back_since + _l.ttl) > LEASE_NOW
-    its_lease = _l.name == inline(_WORKER_PREFIX) + as_text(worker_id)
+    its_lease = _l.name == lease_of(worker_id)
     return ~found(sa.select(ONE).where(its_lease, has_time_left))
 
 
@@ -128,6 +133,7 @@ def recover(
     ]
     verdicts = settle(conn, outcomes, poll).verdicts
     if Verdict.BUSY not in verdicts:
+        record_loss(conn, worker_id)
         forget_worker(conn, worker_id)
     return verdicts.count(Verdict.OK)
 

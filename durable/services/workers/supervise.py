@@ -15,6 +15,7 @@ from durable.services.runs.outcomes import (
 )
 from durable.services.runs.settle import settle
 from durable.services.workers import rescue
+from durable.services.workers.losses import record_loss
 from durable.sql.contention import Busy
 from durable.sql.expressions import NOW, as_text, parameter
 from durable.sql.tables import executions, workers
@@ -30,6 +31,7 @@ _CLAIMS = sa.select(
 
 def recover_now(conn: sa.Connection, worker_id: UUID) -> None:
     """Count a loss against each claim of a worker that has gone, without waiting out its lease."""
+    record_loss(conn, worker_id)
     rescue.forget_worker(conn, worker_id)
     rescue.recover(conn, worker_id, None, POLL)
 
@@ -56,6 +58,7 @@ def settle_killed(
     ]
     if Verdict.BUSY in settle(conn, outcomes, POLL).verdicts:
         raise Busy(f"an execution of worker {worker_id}")
+    record_loss(conn, worker_id)
     rescue.forget_worker(conn, worker_id)
 
 

@@ -5,6 +5,30 @@ from durable import Retry
 
 SECRET_KEY = "test"
 INSTALLED_APPS = ["notes", "durable.integrations.django"]
+INSTALLED_APPS += [
+    f"django.contrib.{each}" for each in ("admin", "auth", "contenttypes", "sessions", "messages")
+]
+MIDDLEWARE = [
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+]
+PROCESSORS = [
+    "django.template.context_processors.request",
+    "django.contrib.auth.context_processors.auth",
+    "django.contrib.messages.context_processors.messages",
+]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {"context_processors": PROCESSORS},
+    }
+]
+MIGRATION_MODULES = dict.fromkeys(("admin", "auth", "contenttypes", "sessions"))  # for speed
+ROOT_URLCONF, STATIC_URL = "urls", "static/"
 DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.postgresql",

@@ -71,7 +71,8 @@ def test_calls_to_one_id_run_in_order_through_waits_and_hold_up_no_other(app, ad
     drain()
     assert (entries(), entries("7"), entries(7)) == (None, ["x", "y"], ["x", "y"])
     assert app.explain(behind[1]).startswith(
-        f'"log.add" has 2 calls ahead of it at log "a", led by "log.add" {slow}, which is sleeping'
+        f'"log.add" has 2 calls ahead of it at log "a", led by "log.add" {slow}.\n'
+        '"log.add" is sleeping'
     )
     assert app.queue_stats()["default"].delayed == 2
 

@@ -24,7 +24,7 @@ AT = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC \([^)]+\)"
 
 @pytest.fixture
 def reads(url):
-    """Asserts the whole sentence, read by an app that has no code. <time> is any moment."""
+    """Asserts the whole text, read by an app that has no code. <time> is any moment."""
     with closing(Durable(url)) as operator:
 
         def reads(execution, expected):
@@ -116,9 +116,9 @@ def test_a_chain_of_children_is_followed_to_its_root(app, drain, reads):
     grandchild, child, _ = app.list_executions()
     reads(
         handle,
-        f'"fulfil" is waiting at step "ship", until <time>, for its child "ship" {child.id}, '
-        f'which is waiting at step "print", with no timeout, for its child "label" {grandchild.id}'
-        ', which has been due to start since <time>, but queue "printer" is paused.',
+        f'"fulfil" is waiting at step "ship", until <time>, for its child "ship" {child.id}.\n'
+        f'"ship" is waiting at step "print", with no timeout, for its child "label" {grandchild.id}'
+        '.\n"label" has been due to start since <time>, but queue "printer" is paused.',
     )
 
 
@@ -133,9 +133,10 @@ def test_a_long_chain_loses_its_middle_and_keeps_its_root(app, drain, reads):
     drain()
     reads(
         handle,
-        '"descend" is waiting at step "from 20"<any>"from 19"<any>"from 18"<any>, which is waiting'
-        ', through 15 more executions, for "descend" <any>, which is waiting at step "from 1", '
-        '<any>, which is sleeping at step "bottom" until <time>.',
+        '"descend" is waiting at step "from 20"<any>\n<any>"from 19"<any>\n<any>"from 18"<any>\n'
+        '"descend" is waiting, through 15 more executions, for "descend" <any>.\n'
+        '"descend" is waiting at step "from 1", <any>.\n'
+        '"descend" is sleeping at step "bottom" until <time>.',
     )
 
 
@@ -159,8 +160,9 @@ def test_a_gather_counts_what_is_left_and_a_race_names_its_branches(app, drain, 
     reads(
         racing,
         '"race" is waiting at step "first", with no timeout, for event "halt" or '
-        f'"gather" {gathering}, which is waiting at step "parts", with no timeout, for 2 of 3 '
-        f'executions, among them its child "part" {slow.id}, which is sleeping <any>.',
+        f'"gather" {gathering}.\n"gather" is waiting at step "parts", with no timeout, '
+        "for 2 of 3 "
+        f'executions, among them its child "part" {slow.id}.\n"part" is sleeping <any>.',
     )
 
 
@@ -187,8 +189,8 @@ def test_executions_that_wait_on_each_other_are_found_behind_a_harmless_wait(
     drain()
     reads(
         outsider,
-        f'"wait" is waiting <any> "wait" {first}, which is waiting <any> "wait" {second}, which is '
-        f'waiting <any> "wait" {first}, so they are waiting on each other {way_out}.',
+        f'"wait" is waiting <any> "wait" {first}.\n"wait" is waiting <any> "wait" {second}.\n'
+        f'"wait" is waiting <any> "wait" {first}, so they are waiting on each other {way_out}.',
     )
 
 
@@ -347,7 +349,7 @@ def test_a_failure_leads_on_to_the_compensation_that_is_still_owed(app, drain, r
     drain()
     [releasing], [refunding] = (app.list_executions(task=task) for task in (release, refund))
     failed = '"fulfil" failed at <time>: PermanentError: out of stock'
-    paused = f'"refund" {refunding.id}, which <any>, but queue "bank" is paused.'
+    paused = f'"refund" {refunding.id}.\n"refund" <any>, but queue "bank" is paused.'
     reads(handle, f"{failed}; undoing it falls to {paused}")
     reads(releasing, f'"release" may not start before the end of {paused}')
 

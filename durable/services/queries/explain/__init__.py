@@ -1,5 +1,6 @@
-"""Saying in one sentence why an execution is where it is."""
+"""Saying why an execution is where it is."""
 
+from collections.abc import Iterator
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -20,36 +21,38 @@ _FIRST, _LAST = 3, 2  # how many are named at each end of a long chain
 
 
 def explain(session: SessionLike, execution: ExecutionRef) -> str:
-    """One sentence on why it is where it is. A chain of waits is followed to its root."""
+    """Why it is where it is. A chain of waits is followed to its root, with a line for each."""
     execution_id = names.execution_id(execution)
     with joined(session) as conn:
-        return inert(_sentence(conn, execution_id))
+        return "\n".join(map(inert, _lines(conn, execution_id)))
 
 
-def _sentence(conn: sa.Connection, execution_id: UUID) -> str:
+def _lines(conn: sa.Connection, execution_id: UUID) -> Iterator[str]:
     narrator = Narrator(conn)
     if (row := narrator.read(execution_id)) is None:
         raise ExecutionNotFound(execution_id)
     chain = chains.follow(conn, execution_id)
-    ids, sentence, index = chain.ids, quoted(row.task), 0
+    ids, index = chain.ids, 0
     is_pressed = row.fails_at and not row.ended_at and not row.stop_status
     deadline = f"; its deadline is {stamp(row.fails_at, narrator.now)}" if is_pressed else ""
     while True:
         following = narrator.read(ids[index + 1]) if index + 1 < len(ids) else None
         clause = narrator.describe(row, following)
-        sentence += f" {clause.text}"
+        line = f"{quoted(row.task)} {clause.text}{deadline * (index == 0)}"
+        closes = clause.leads_on and chain.circle and index + 2 == len(ids)
+        if closes:
+            line += f", so they are waiting on each other {_way_out(narrator, chain)}"
+        yield f"{line}."
+        if clause.aside:
+            yield f"{clause.aside}."
         # Things move on while we read, so the chain may end sooner than it did.
-        if following is None or not clause.leads_on:
-            return f"{sentence}{deadline}."
+        if following is None or not clause.leads_on or closes:
+            return
         row, index = following, index + 1
-        if chain.circle and index == len(ids) - 1:
-            return f"{sentence}, so they are waiting on each other {_way_out(narrator, chain)}."
-        sentence += ", which"
         resume_at = len(ids) - _LAST
         if index == _FIRST < resume_at - 1 and (later := narrator.read(ids[resume_at])):
-            between = counted(resume_at - index - 1, "more execution")
-            sentence += f" is waiting, through {between}, for {quoted(later.task)} {later.id}"
-            sentence += ", which"
+            through = f"through {counted(resume_at - index - 1, 'more execution')}"
+            yield f"{quoted(row.task)} is waiting, {through}, for {quoted(later.task)} {later.id}."
             row, index = later, resume_at
 
 

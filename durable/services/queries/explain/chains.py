@@ -11,7 +11,17 @@ import sqlalchemy as sa
 
 from durable.models import Role, Status, StepKind
 from durable.services.entities.lines import first_in_line
-from durable.sql.expressions import NOW, Query, Timestamp, inline, parameter, unindexed
+from durable.services.queries.executions import IS_FAILING
+from durable.sql.expressions import (
+    NOW,
+    Query,
+    Timestamp,
+    among,
+    inline,
+    packed_ids,
+    parameter,
+    unindexed,
+)
 from durable.sql.tables import executions, steps, subscriptions
 
 MOST_LINKS = 20_000
@@ -72,6 +82,7 @@ def _reachable() -> Query:
 
 
 _REACHABLE = _reachable()
+_FAILING = sa.select(executions.c.id).where(among(executions.c.id), unindexed(IS_FAILING))
 
 
 def reachable(conn: sa.Connection, root: UUID) -> set[UUID]:
@@ -80,19 +91,38 @@ def reachable(conn: sa.Connection, root: UUID) -> set[UUID]:
 
 
 def follow(conn: sa.Connection, root: UUID) -> Chain:
-    """Where there is a choice, it takes a link that leads to a circle, or else the oldest."""
+    """Where there is a choice, it takes a link to a circle, else to a failure, else the oldest."""
     links: dict[UUID, list[Link]] = defaultdict(list)
     for waiter, *link in conn.execute(_REACHABLE, {"p_id": root}):
         if waiter is not None:
             links[waiter].append(Link(*link))
     doomed = _leading_to_a_circle(links)
+    troubled = _leading_to_a_failure(conn, links)
     taken: dict[UUID, Link] = {}
     at = root
     while at not in taken and at in links:
-        taken[at] = min(links[at], key=lambda link: (link.target not in doomed, link.target))
+        taken[at] = min(
+            links[at],
+            key=lambda link: (link.target not in doomed, link.target not in troubled, link.target),
+        )
         at = taken[at].target
     ids = [*taken, at]
     return Chain(ids, list(taken.values())[ids.index(at) :])
+
+
+def _leading_to_a_failure(conn: sa.Connection, links: dict[UUID, list[Link]]) -> set[UUID]:
+    if all(len(out) == 1 for out in links.values()):
+        return set()
+    waiters = defaultdict(list)
+    for at, out in links.items():
+        for link in out:
+            waiters[link.target].append(at)
+    troubled, new = set(), list(conn.scalars(_FAILING, packed_ids(waiters)))
+    while new:
+        if (at := new.pop()) not in troubled:
+            troubled.add(at)
+            new += waiters[at]
+    return troubled
 
 
 def _leading_to_a_circle(links: dict[UUID, list[Link]]) -> set[UUID]:

@@ -55,6 +55,7 @@ _IN_DOUBT = sa.select(steps.c.key).where(
 class Clause(NamedTuple):
     text: str
     leads_on: bool = False  # it ends by naming the next execution of the chain
+    aside: str | None = None  # a sentence to follow it
 
 
 class Narrator:
@@ -144,7 +145,19 @@ class Narrator:
             if more := len(others) - len(named):
                 named.append(counted(more, "other"))
             what = " or ".join([*named, last] if last else named) or "an outcome that has just come"
-        return Clause(f"is waiting {step}, {until}, for {what}", leads_on=last is not None)
+        return Clause(
+            f"is waiting {step}, {until}, for {what}", last is not None, self._failed(branches)
+        )
+
+    def _failed(self, branches: Sequence[Row]) -> str | None:
+        """Those of a gather that have failed already, while it waits for the rest."""
+        if not (failed := [each for each in branches if each.status == Status.FAILED]):
+            return None
+        first = self.read(failed[0].source_id)
+        why = f": {brief(first.error)}" if first and first.error else ""
+        if len(failed) == 1:
+            return f"Of the others, {_branch(failed[0])} has failed{why}"
+        return f"Of the others, {len(failed):,} have failed, such as {_branch(failed[0])}{why}"
 
     def _arrived(self, row: Row, branches: Sequence[Row]) -> str | None:
         """An event that would end the wait, but that no worker has delivered yet."""

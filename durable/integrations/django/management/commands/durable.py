@@ -4,6 +4,7 @@ import os
 import sys
 from argparse import REMAINDER, ArgumentParser
 from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -44,7 +45,12 @@ class Command(BaseCommand):
     def handle(self, *args: str, **options: Any) -> None:
         """For `call_command`, which expects an exception where a shell expects an exit."""
         try:
-            status = _run(list(args), partial(_launch, list(args)), standalone_mode=False)
+            with ExitStack() as streams:
+                if options.get("stdout"):
+                    streams.enter_context(redirect_stdout(options["stdout"]))
+                if options.get("stderr"):
+                    streams.enter_context(redirect_stderr(options["stderr"]))
+                status = _run(list(args), partial(_launch, list(args)), standalone_mode=False)
         except click.ClickException as error:
             raise CommandError(error.format_message(), returncode=error.exit_code) from error
         if status:

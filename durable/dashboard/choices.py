@@ -1,0 +1,60 @@
+"""The filters in an address, which the list, the failures and the bulk actions share."""
+
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from flask import g, request
+from werkzeug.exceptions import BadRequest
+
+from durable.services.queries.executions import Filters, parse_status
+from durable.values.typed import moment_or_age
+
+# Those that only links set, with how a page names them.
+LINKED = {
+    "counted_as": "Counted as",
+    "unrouted": "With no queue",
+    "owed": "Failed compensations",
+    "error_group": "Error group",
+    "parent": "Children of",
+    "dedupe_key": "Dedupe key",
+    "entity": "Entity",
+    "entity_id": "Entity id",
+}
+FLAGS = ("unrouted", "owed")
+TIMES = {"ended": "ended_", "created": ""}  # and the prefix of their filters
+
+
+class Choice(NamedTuple):
+    asked: dict[str, str]  # cleaned, to put in other addresses
+    filters: Filters
+
+
+def chosen() -> Choice:
+    asked = {
+        name: text
+        for name in ("q", "status", "task", "queue", "since", "until", *LINKED)
+        if (text := request.args.get(name, "").strip())
+    }
+    filters: dict[str, Any] = {name: name in FLAGS or text for name, text in asked.items()}
+    if "q" in asked:
+        filters["search"] = filters.pop("q")
+    if asked.get("status", "").lower() == "blocked":
+        asked["status"], filters["blocked"] = filters.pop("status").lower(), True
+    elif "status" in asked:
+        asked["status"] = filters["status"] = parse_status(asked["status"]).value
+    if times := {name: _moment(filters.pop(name)) for name in ("since", "until") if name in asked}:
+        asked["time"] = request.args.get("time", "ended").strip().lower()
+        if asked["time"] not in TIMES:
+            raise BadRequest(f"The time must be {' or '.join(TIMES)}.")
+        if len(times) == 2 and times["since"] >= times["until"]:
+            raise BadRequest("The range must end after it begins. For one day, end it on the next.")
+        filters |= {TIMES[asked["time"]] + name: moment for name, moment in times.items()}
+    return Choice(asked, Filters(**filters))
+
+
+def _moment(text: str) -> datetime:
+    try:
+        given = moment_or_age(text)
+        return g.now - given if isinstance(given, timedelta) else given  # type: ignore[no-any-return]
+    except (ValueError, OverflowError) as error:
+        raise BadRequest(f"{error}.") from None

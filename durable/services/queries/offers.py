@@ -1,0 +1,100 @@
+"""What an operator could do to one execution, so that nothing is offered that would be refused."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.errors import ExecutionBusy, NotRetryable
+from durable.models import NOTES, Status
+from durable.services.executions import objections
+from durable.services.executions.retry import retry
+from durable.services.queries.executions import IS_OWED
+from durable.sql.contention import PATIENCE, Busy
+from durable.sql.expressions import Row, inline
+from durable.sql.tables import executions, steps, subscriptions
+
+_MOST_CHECKED = 10  # steps. Those before them are taken to be like the earliest that was checked
+_MOST_CHILDREN = 10  # with more, a rehearsal would take too long for a page
+_MOST_NAMED = 20
+_e, _s, _w = executions.c, steps.c, subscriptions.c
+
+
+class RetryOffer(NamedTuple):
+    refusal: str | None  # of a plain retry
+    from_steps: set[str]
+
+
+def may_write(conn: sa.Connection, schema: str) -> bool:
+    """False for a read-only role, or on a standby."""
+    is_granted = sa.func.has_table_privilege(f'"{schema}".executions', inline("UPDATE"))
+    is_writable = sa.func.current_setting(inline("transaction_read_only")) == inline("off")
+    return bool(conn.scalar(sa.select(sa.and_(is_granted, is_writable))))
+
+
+def retry_offer(conn: sa.Connection, execution: Row, keys: Sequence[str]) -> RetryOffer:
+    """For an execution that failed or was cancelled, and some of its steps in order."""
+    objection = _refusal(conn, execution, None, rehearse=False)
+    refusal = objection or why_not_retryable(conn, execution, None)
+    from_steps, is_refused = set(), False
+    for index, key in enumerate(reversed(keys)):
+        if index < _MOST_CHECKED or key == keys[0]:
+            is_refused = bool(_refusal(conn, execution, key, rehearse=refusal != objection))
+        if not is_refused:
+            from_steps.add(key)
+    return RetryOffer(refusal, from_steps)
+
+
+def why_not_retryable(conn: sa.Connection, execution: Row, from_step: str | None) -> str | None:
+    children = sa.select(_e.id).where(_e.parent_id == execution.id).offset(_MOST_CHILDREN)
+    return _refusal(conn, execution, from_step, rehearse=not conn.scalar(children.limit(1)))
+
+
+def _refusal(conn: sa.Connection, row: Row, from_step: str | None, *, rehearse: bool) -> str | None:
+    """Only a rehearsal, which is a retry that is rolled back, finds what the children object to."""
+    patience = conn.get_execution_options().get(PATIENCE, 5.0)
+    savepoint = conn.begin_nested()
+    try:
+        if not rehearse:
+            return objections.to_reopening(conn, row, from_step)
+        retry(conn.execution_options(**{PATIENCE: 0}), row.id, from_step=from_step)
+    except NotRetryable as refusal:
+        return str(refusal).removeprefix(f"execution {row.id} cannot be retried: ")
+    except (Busy, ExecutionBusy):
+        pass
+    finally:
+        savepoint.rollback()
+        conn.execution_options(**{PATIENCE: patience})
+    return None
+
+
+def steps_from(conn: sa.Connection, execution_id: UUID, key: str) -> tuple[list[str], int]:
+    """The first few of the steps that a retry from this one forgets, and how many it forgets."""
+    its = _s.execution_id == execution_id
+    first = sa.select(_s.position).where(its, _s.key == key).correlate(None).scalar_subquery()
+    later = sa.select(_s.key, sa.func.count().over()).where(its, _s.position >= first)
+    later = later.where(_s.kind.not_in(NOTES)).order_by(_s.position).limit(_MOST_NAMED)
+    rows = conn.execute(later).all()
+    return [row.key for row in rows], rows[0][1] if rows else 0
+
+
+def compensations_due(conn: sa.Connection, execution_id: UUID) -> list[str]:
+    """The tasks that a cancel would start for its own steps."""
+    its = sa.select(_s.compensate).where(
+        _s.execution_id == execution_id, _s.compensate.is_not(None)
+    )
+    return list(conn.scalars(its.distinct().order_by(_s.compensate).limit(_MOST_NAMED)))
+
+
+def is_owed(conn: sa.Connection, execution_id: UUID) -> bool:
+    return bool(conn.scalar(sa.select(IS_OWED).where(_e.id == execution_id)))
+
+
+def awaited_events(conn: sa.Connection, execution_id: UUID) -> list[Row]:
+    """The `key`, `event`, `match` and `tags` of each event that would end its present wait."""
+    its = sa.select(_w.key, _w.event, _w.match, _w.tags).join_from(
+        executions, subscriptions, (_w.execution_id == _e.id) & (_w.wait_key == _e.step_key)
+    )
+    its = its.where(_e.id == execution_id, _e.status == Status.WAITING, _w.event.is_not(None))
+    return list(conn.execute(its.order_by(_w.key)))

@@ -1,0 +1,64 @@
+"""Times and payloads as operators type them, on the command line or in the dashboard."""
+
+import json
+import math
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from typing import Any
+
+from durable.values.durations import duration
+
+
+def length(text: str) -> timedelta:
+    try:
+        return duration(text, "duration")
+    except ValueError:
+        raise ValueError(
+            f"{text!r} is not a duration: give it a unit, like 30s, 1h30m or 2d"
+        ) from None
+
+
+def moment(text: str) -> datetime:
+    """A date or time with no offset is in UTC, like every time that the commands print."""
+    cleaned = " ".join(text.upper().removesuffix("UTC").replace("/", "-").split())
+    try:
+        parsed = datetime.fromisoformat(cleaned)
+        return parsed.replace(tzinfo=parsed.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise ValueError(
+            f"{text!r} is not a time: write the year first, like 2027-03-01 or '2027-03-01 14:30'"
+        ) from None
+
+
+def moment_or_age(text: str) -> datetime | timedelta:
+    try:
+        return length(text.lower().removesuffix("ago"))
+    except ValueError:
+        try:
+            return moment(text.strip())
+        except ValueError as error:
+            raise ValueError(f"{error}, or an age like 2h") from None
+
+
+def payload(text: str) -> Any:
+    from durable.values.codec import RawJson  # slow to import, and `--help` must be quick
+    from durable.values.encoding.tagged import TAG
+
+    try:
+        value = json.loads(text, parse_constant=_finite, parse_float=_finite)
+        # Only the task knows whether a number is a float or a Decimal, so it travels as typed.
+        if value is not None and TAG not in json.dumps(value):
+            return RawJson(text.strip())
+        return json.loads(text, parse_float=_exact)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({error})") from None
+
+
+def _exact(text: str) -> float | Decimal:
+    return float(text) if Decimal(repr(float(text))) == Decimal(text) else Decimal(text)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
