@@ -53,4 +53,4 @@ class Page:
     def actions(self, button):
         """Where the forms that have this button post to."""
         forms = self.root.iterfind(".//form[@method='post']")
-        return [form.get("action") for form in forms if text_of(form.find(".//button")) == button]
+        return [form.get("action") for form in forms if button in map(text_of, form.iter("button"))]

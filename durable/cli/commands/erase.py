@@ -9,8 +9,9 @@ import click
 from durable.cli import apps
 from durable.cli.errors import Command, Exit, Failure
 from durable.cli.filters import meta_option, unique_fields
-from durable.cli.parameters import json_option, length, yes_option
+from durable.cli.parameters import json_option, yes_option
 from durable.values.display import counted, inert
+from durable.values.typed import length
 
 if TYPE_CHECKING:
     from durable.runtime.erasure import Erased

@@ -91,7 +91,9 @@ def spelled_out(conn: sa.Connection, text: str) -> str:
     short = _SHORT_ID.fullmatch(text.strip().lower()) if isinstance(text, str) else None
     if not short or conn.scalar(sa.select(sa.func.count()).where(is_found_by(text))):
         return text
-    ends_so = sa.func.substr(sa.func.uuid_send(_e.id), inline(13)) == bytes.fromhex(short[1])
+    ends_so = sa.func.substr(sa.func.uuid_send(_e.id), inline(13)) == sa.func.decode(
+        short[1], inline("hex")
+    )
     return str(conn.scalar(sa.select(_e.id).where(ends_so).order_by(_e.id.desc()).limit(1)) or text)
 
 
