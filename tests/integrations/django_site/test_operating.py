@@ -44,7 +44,7 @@ def test_staff_look_or_act_as_their_permissions_say(durable_app):
         actor.post(f"{page}/cancel", headers={"Origin": "http://shop.example"}).status_code == 403
     )
     assert app.get_execution(handle).status == "pending"
-    assert actor.post(f"{page}/cancel", {"reason": "asked"}, headers=OURS).url == page
+    assert actor.post(f"{page}/cancel", {"reason": "asked"}, headers=OURS)["Location"] == page
     assert app.get_execution(handle).error == "asked"
     actor.post("/admin/durable/pause?queue=a+b/%C3%A9", headers=OURS)
     assert app.queue_stats()["a b/é"].paused
