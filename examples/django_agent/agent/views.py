@@ -17,7 +17,7 @@ STREAM_TIMEOUT = "30s"
 
 class QuestionForm(forms.Form):
     question = forms.CharField(max_length=2000, widget=forms.TextInput({"autofocus": True}))
-    key = forms.UUIDField(initial=uuid.uuid4, widget=forms.HiddenInput)  # against a double click
+    key = forms.UUIDField(initial=uuid.uuid4, widget=forms.HiddenInput)
 
 
 def begin(request):
@@ -27,8 +27,9 @@ def begin(request):
 def chat(request, chat_id):
     form = QuestionForm(request.POST or None)
     if form.is_valid():
-        question, key = form.cleaned_data["question"], str(form.cleaned_data["key"])
-        app.invoke(answer, question, entity_id=chat_id, dedupe_key=key)
+        question = form.cleaned_data["question"]
+        key = uuid.uuid5(form.cleaned_data["key"], question)  # a double click asks only once
+        app.invoke(answer, question, entity_id=chat_id, dedupe_key=str(key))
         return redirect("chat", chat_id)
 
     # In this order, a turn that completes meanwhile is read twice, and never missed.

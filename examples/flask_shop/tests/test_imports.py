@@ -51,6 +51,10 @@ def test_a_sellers_limit_holds_up_no_other_and_a_cancel_stops_the_rest(
     assert progress(app, big) == ("cancelled", 3)
     assert listings(app) == [("acme", 450, 3), ("bolt", 450, 2)]
 
+    durable.retry(durable.list_executions(task="import_upload", status="cancelled")[0])
+    durable_drain(skip_ahead=True)
+    assert progress(app, big) == ("completed", 12)
+
 
 def test_a_bad_file_starts_nothing_and_a_second_file_changes_prices(app, durable_drain):
     refused = upload(app, "acme", 2, price="<b>")

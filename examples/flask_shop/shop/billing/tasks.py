@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from durable import Context, EntityContext, Retry
 
 from shop import payments
-from shop.extensions import db, durable
+from shop.extensions import durable
 from shop.models import Invoice
 
 PRICES = {"basic": 900, "pro": 2900}  # cents a month
@@ -34,6 +34,13 @@ class Subscription:
     @property
     def renews_at(self) -> datetime | None:
         return add_months(self.started, self.months_billed) if self.plan else None
+
+
+@dataclass
+class Debt:
+    invoice_id: int
+    customer: str
+    cents: int
 
 
 subscriptions = durable.entity("subscription", Subscription)
@@ -74,20 +81,19 @@ def save_card(ctx: EntityContext[Subscription], card: Card) -> None:
 
 
 @durable.task(queue="billing", retry=Retry(attempts=20))
-def collect(ctx: Context, invoice_id: int) -> None:
+def collect(ctx: Context, debt: Debt) -> None:
     """This is a plain task, so that a plan change never waits in line behind days of dunning."""
-    customer = ctx.meta["customer"]
     for number, pause in enumerate([*DUNNING, None], start=1):
         try:
             # A new step has a new idempotency key. With the old one, a provider may decline again.
-            ctx.step(f"charge {number}", charge_invoice, ctx, invoice_id)
+            ctx.step(f"charge {number}", charge_card, ctx, debt)
         except payments.Declined:
             if pause:
                 ctx.sleep(f"pause {number}", pause)
         else:
-            return ctx.transaction("paid", close_invoice, invoice_id, "paid")
-    ctx.transaction("give up", close_invoice, invoice_id, "unpaid")
-    ctx.invoke("end", end, entity_id=customer)
+            return ctx.transaction("paid", close_invoice, debt.invoice_id, "paid")
+    ctx.transaction("give up", close_invoice, debt.invoice_id, "unpaid")
+    ctx.invoke("end", end, entity_id=debt.customer)
 
 
 def begin_month(ctx: EntityContext[Subscription]) -> None:
@@ -109,15 +115,14 @@ def bill(ctx: EntityContext[Subscription], when: datetime, description: str, cen
 def open_invoice(session: Session, customer: str, details: dict) -> None:
     session.add(invoice := Invoice(customer=customer, **details))
     session.flush()
-    durable.invoke(collect, invoice.id, meta={"customer": customer})  # it commits with the step
+    durable.invoke(collect, Debt(invoice.id, customer, invoice.cents))  # it commits with the step
 
 
-def charge_invoice(ctx: Context, invoice_id: int) -> str:
-    invoice = db.session.get_one(Invoice, invoice_id)
+def charge_card(ctx: Context, debt: Debt) -> str:
     # The call that opened the first invoice may not have saved the state yet.
-    sub = durable.get_state(subscriptions, invoice.customer) or Subscription()
+    sub = durable.get_state(subscriptions, debt.customer) or Subscription()
     card = sub.card and sub.card.token
-    return payments.charge(f"invoice {invoice.id}", invoice.cents, ctx.idempotency_key, card)
+    return payments.charge(f"invoice {debt.invoice_id}", debt.cents, ctx.idempotency_key, card)
 
 
 def close_invoice(session: Session, invoice_id: int, status: str) -> None:

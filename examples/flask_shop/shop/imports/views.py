@@ -10,12 +10,12 @@ CHUNK_ROWS = 500
 blueprint = Blueprint("imports", __name__)
 
 
-@blueprint.get("/sellers/<seller>/uploads")
+@blueprint.get("/sellers/<string(maxlength=50):seller>/uploads")
 def form(seller, error=None):
     return render_template("upload.html", seller=seller, encodings=ENCODINGS, error=error)
 
 
-@blueprint.post("/sellers/<seller>/uploads")
+@blueprint.post("/sellers/<string(maxlength=50):seller>/uploads")
 def start(seller):
     if (encoding := request.form.get("encoding", "")) not in ENCODINGS:
         abort(400, "Choose one of the form's encodings.")
