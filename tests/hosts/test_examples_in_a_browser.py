@@ -18,7 +18,7 @@ from tests.hosts.test_examples import DJANGO_AGENT, running
 from tests.support.barriers import eventually
 from tests.support.projects import for_sqlalchemy, libpq_variables, python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 SORRY = "I am sorry about order 7. I will ask a colleague to approve a refund."
 # Its streams end sooner, so that the browser has to reconnect.

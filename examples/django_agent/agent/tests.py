@@ -1,8 +1,7 @@
 import json
 import threading
 import uuid
-from itertools import count
-from unittest.mock import patch
+from itertools import count, islice
 
 from django.contrib.auth.models import User
 
@@ -21,7 +20,6 @@ class AgentTests(WorkflowTestCase):
         threading.Thread(target=self.model.serve_forever, args=[0.01]).start()
         self.addCleanup(self.model.shutdown)
         self.enterContext(self.settings(MODEL_ADDRESS=f"127.0.0.1:{self.model.server_port}"))
-        self.enterContext(patch("agent.views.STREAM_TIMEOUT", "500ms"))
         self.chat = self.client.get("/").url
         Order.objects.create(id=7, cents=450)
 
@@ -36,12 +34,12 @@ class AgentTests(WorkflowTestCase):
         said = self.client.get(self.chat).context["said"]
         return [message["content"] for message in said if message["role"] == "assistant"]
 
-    def read(self, url, after=""):
-        """The tokens' data, and the last event's id."""
-        lines = self.client.get(url, headers={"Last-Event-ID": after}).getvalue().decode()
-        fields = [line.partition(": ") for line in lines.splitlines()]
-        data = [json.loads(value) for _, _, value in fields if value.startswith("{")]
-        return data, [value for name, _, value in fields if name == "id"][-1]
+    def read(self, url, number, after=""):
+        """The data of the next events, and the last one's id."""
+        response = self.client.get(url, headers={"Last-Event-ID": after})
+        events = [part.decode().splitlines() for part in islice(response, 1, 1 + number)]
+        data = [json.loads(event[1].removeprefix("data: ")) for event in events]
+        return data, events[-1][0].removeprefix("id: ")
 
     def test_a_refund_waits_for_approval_and_is_paid_once(self):
         key = uuid.uuid4()
@@ -96,11 +94,11 @@ class AgentTests(WorkflowTestCase):
         self.drain()
         turn = app.list_executions()[0].id
         url = f"{self.chat}/turns/{turn}"
-        before, cursor = self.read(url)
+        before, cursor = self.read(url, 3)
         self.assertEqual([each["token"] for each in before], ["I ", "am ", "sorry "])
 
         self.drain(skip_ahead="1m")
-        after, _ = self.read(url, cursor)
+        after, _ = self.read(url, len(SORRY.split()), cursor)
         self.assertEqual([each["restarted"] for each in after[:2]], [True, False])
         self.assertEqual("".join(each["token"] for each in after), SORRY)
         self.assertEqual(self.client.get(f"/chats/{uuid.uuid4()}/turns/{turn}").status_code, 404)
