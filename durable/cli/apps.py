@@ -105,8 +105,11 @@ def load_app() -> "Durable":
 
 
 def current_app() -> "Durable":
-    """It is closed when the command ends."""
-    return click.get_current_context().with_resource(closing(load_app()))
+    """Its keys are in use until the command ends, when it is closed."""
+    ctx = click.get_current_context()
+    app = ctx.with_resource(closing(load_app()))
+    ctx.with_resource(app.keys.in_use())
+    return app
 
 
 @contextmanager

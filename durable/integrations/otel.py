@@ -17,6 +17,8 @@ from durable.runtime.hooks import RunEnded, RunSuspended, StepTry
 from durable.runtime.replay.batch import BatchContext
 from durable.runtime.replay.context import Context
 from durable.runtime.replay.run import Interrupt
+from durable.values.encoding.secrets import MASK
+from durable.values.failures import describe
 
 _SCOPE = "durable"
 _DELAY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
@@ -101,7 +103,7 @@ class _Tracing:
                 yield span
             except BaseException as raised:
                 if (error := _error_behind(raised)) is not None:
-                    span.record_exception(error)
+                    span.record_exception(error, _masked(error))
                     span.set_attribute("error.type", type(error).__qualname__)
                     span.set_status(StatusCode.ERROR)
                 raise
@@ -131,6 +133,14 @@ class _Tracing:
 
 def _note_suspension(suspended: RunSuspended) -> None:
     _run_span.get(trace.INVALID_SPAN).set_attribute("durable.suspended_at", suspended.step_key)
+
+
+def _masked(error: BaseException) -> dict[str, str]:
+    """In place of what the span would record, if that quotes a secret."""
+    line, _, whole = describe(error)
+    if whole is None or MASK not in whole:
+        return {}
+    return {"exception.message": line, "exception.stacktrace": whole}
 
 
 def _error_behind(raised: BaseException) -> BaseException | None:

@@ -64,17 +64,18 @@ def test_another_alias_its_options_and_its_role_are_used(manage, empty_url):
     script = """
         from django.db import transaction
         from durable import Worker
+        from pydantic import SecretStr
         from durable.integrations.django import app
 
         app.migrate()
         handle = app.invoke(app.task(name="t")(lambda ctx: ctx.transaction("s", lambda _: 42)))
+        app.emit("login", SecretStr("hunter2"))
         transaction.commit("work")
         Worker(app).drain()
         print(handle.result(timeout=0), [step.key for step in app.get_execution(handle).steps])
     """
-    output = manage(
-        "shell", "-c", dedent(script), DATABASES=databases, DURABLE={"database": "work"}
-    )
+    durable = {"database": "work", "SECRET_KEYS": ["A" * 43 + "="]}
+    output = manage("shell", "-c", dedent(script), DATABASES=databases, DURABLE=durable)
 
     assert output.endswith("42 ['s']\n")
     with psycopg.connect(empty_url) as conn:

@@ -3,21 +3,27 @@ import json
 import logging
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 import pytest
 import sqlalchemy as sa
 from click.testing import CliRunner
 from cryptography.fernet import Fernet
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr, field_serializer
 from werkzeug.test import Client
 
 from durable import ConfigurationError, Durable, InvalidValue, PermanentError, Retry, Worker
-from durable.cli import main
+from durable.cli import Host, main
 from durable.dashboard import create_dashboard
+from durable.integrations.otel import instrument
 from durable.models import Entity
 from durable.testing import drain, replay_history, save_history
 from durable.values import matching
@@ -299,3 +305,32 @@ def test_the_wrong_key_blocks_and_rotation_frees_the_old_one(app, url, engine, c
         assert [*new.wait_for_result(handle.id), new.wait_for_result(by_name.id)] == [SECRET] * 5
     with pytest.raises(InvalidValue, match="none of its keys fits"):
         handle.result()
+
+
+def test_spans_threads_and_commands_use_the_apps_keys(app, start_worker):
+    provider, spans = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    instrument(app, tracer_provider=provider)
+    vaults = app.entity("vault", Vault)
+
+    @vaults.task
+    def keep(ctx, password: SecretStr):
+        def publish_and_fail():
+            with ThreadPoolExecutor() as pool:
+                pool.submit(ctx.publish, password).result()
+            raise Declined(password.get_secret_value())
+
+        with pytest.raises(Declined):
+            ctx.step("try", publish_and_fail)
+        ctx.state.password = password
+        return password
+
+    start_worker()
+    run = partial(CliRunner().invoke, main, obj=Host(lambda: app))
+    given = ["vault.keep", json.dumps(CLEAR), "--entity-id", "1", "--wait"]
+
+    assert run(["invoke", *given]).stdout == '"**********"\n'
+    assert run(["check"]).exit_code == 0
+    recorded = "".join(span.to_json() for span in spans.get_finished_spans())
+    assert "Declined: **********" in recorded
+    assert CLEAR not in recorded

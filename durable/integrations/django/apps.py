@@ -26,6 +26,7 @@ DEFAULTS: dict[str, Any] = {
     "SCHEMA": SCHEMA,
     "EVENT_RETENTION": None,
     "DEAD_LETTER": None,
+    "SECRET_KEYS": None,
     "DISCOVER": ["tasks"],
 }
 
@@ -43,6 +44,7 @@ class DurableConfig(AppConfig):
         app.event_retention = optional_duration(options["EVENT_RETENTION"], "EVENT_RETENTION")
         app.ambient = self.transactions
         app.dead_letter = options["DEAD_LETTER"]
+        app.use_keys(options["SECRET_KEYS"], "DURABLE['SECRET_KEYS']")
         host = orm.DjangoOrm(self.transactions)
         app.hooks.step_transaction = host.for_step
         if orm.with_sound_connections not in app.hooks.around_run:

@@ -30,6 +30,7 @@ from durable.values import names
 from durable.values.codec import Codec
 from durable.values.durations import positive_duration, spell
 from durable.values.failures import Failure, describe, dump_failure, is_permanent, load_failure
+from durable.values.redaction import redacted
 
 
 class Later(Interrupt):
@@ -45,7 +46,7 @@ class _Unstorable(Exception):
     def __init__(self, result: Any, why: Exception) -> None:
         self.why, self.shown = why, object.__repr__(result)
         with suppress(Exception):
-            self.shown = names.storable_text(repr(result)) or self.shown
+            self.shown = names.storable_text(redacted(repr(result))) or self.shown
 
 
 class Attempt:

@@ -9,7 +9,8 @@ import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, UsageError
 from durable.models import StepKind, StepStatus
-from durable.runtime.replay.run import Run, origin
+from durable.runtime.replay.origins import event_origin
+from durable.runtime.replay.run import Run
 from durable.services.events.emit import insert_events, new_event, try_publish
 from durable.services.executions.cancel import cancellation, try_cancel
 from durable.services.executions.lock import exists
@@ -31,7 +32,7 @@ def emit(
 ) -> UUID:
     if (stored := run.begin(key, StepKind.EMIT)) is not None:
         return UUID(json.loads(stored.result))
-    event = new_event(name, payload, to, dedupe_key, meta) | origin(run.app)
+    event = new_event(name, payload, to, dedupe_key, meta) | event_origin(run.app)
     event["meta"] = (run.claim.meta or {}) | (event["meta"] or {}) or None
     run.check_window()
     if dedupe_key is None:

@@ -59,7 +59,8 @@ def _encoded(run: Run, value: Any, what: str, most: int) -> str:
         raise Interrupt
     if run.gone or (run.outcome and not step):  # it has lost its claim, or caught its interrupt
         run.check()
-    text = PLAIN.store(value, what, classes=True).text
+    with run.app.keys.in_use():  # a thread that a step has started has no context
+        text = PLAIN.store(value, what, classes=True).text
     if len(text) > most // 4 and (size := len(text.encode())) > most:
         raise InvalidValue(
             f"{what} takes {size:,} bytes, over the limit of {most // 1024} KiB: "

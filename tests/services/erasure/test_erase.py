@@ -64,7 +64,7 @@ def shop(app):
 
     @app.task(on_event="joined")
     def welcome(ctx, event):
-        ctx.emit("tell", "welcomed", event)
+        ctx.emit("tell", "welcomed", event, dedupe_key=str(ctx.execution_id))
 
     @app.task(dead_letter=echo)
     def join(ctx, name):
