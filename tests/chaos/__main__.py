@@ -17,7 +17,7 @@ _POSITIVE = click.IntRange(1)
 
 @click.command(context_settings={"show_default": True})
 @click.option("--seed", type=int, help="Fixes the transfers and the faults.  [default: random]")
-@click.option("--transfers", type=_POSITIVE, default=1000, help="Each is about 12 executions.")
+@click.option("--transfers", type=_POSITIVE, default=1000, help="Each is about 10 executions.")
 @click.option("--faults", type=_POSITIVE, default=50)
 @click.option("--workers", type=_POSITIVE, default=4, help="Worker processes.")
 @click.option("--fence/--no-fence", default=True, help="Without the fence, the checks must fail.")

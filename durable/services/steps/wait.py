@@ -72,6 +72,9 @@ class Wait(NamedTuple):
             "kind": self.kind,
             **waiting(self.timeout),
         }
+        interests = (on for on in self.branches.values() if isinstance(on, Interest))
+        if events := sorted({on.pattern.event for on in interests}):
+            step["detail"] = {"events": events}  # its subscriptions go when it ends
         return StepWrite(self.fence, step)
 
 
