@@ -29,8 +29,8 @@ def follow(app: Durable, execution_id: UUID, timeout: timedelta | None = None) -
     progress.start()
     try:
         for item in app.stream(execution_id, timeout=timeout):
-            if item.restarted:
-                _say("restarted", "a step has begun again, so discard the items of its last try")
+            for step in item.restarted_steps:
+                _say("restarted", f"{step} has begun again, so discard the items of its last try")
             _say(f"item from {item.step}" if item.step else "item", _shown(item.value))
     except WaitTimeout as error:
         raise WaitTimeout(f"{error}: {app.explain(execution_id)}") from None

@@ -59,6 +59,9 @@ class Application:
         self._keys = FROM_ENVIRONMENT if given is None else Keys(given, option)
         self._keys.fernets()
 
+    def require_commits(self) -> None:
+        """Refuse to work inside a framework's open transaction, whose rows no worker can see."""
+
     def for_worker(self) -> "Application":
         """What a worker starting now serves. An integration may pin it to the caller's context."""
         return self

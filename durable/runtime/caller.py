@@ -68,6 +68,13 @@ class AmbientTransaction(Protocol):
 class Caller(Application):
     ambient: AmbientTransaction | None = None
 
+    def require_commits(self) -> None:
+        if self.ambient and self.ambient.join():
+            raise UsageError(
+                "workers and their clock cannot join an open transaction: use them outside "
+                "atomic(), in a WorkflowTestCase or under @pytest.mark.django_db(transaction=True)"
+            )
+
     def invoke_as(
         self,
         task: TaskRef,

@@ -23,13 +23,18 @@ class StreamItem:
 
     - `cursor` is text. Pass it as `after=` to go on from here, or send it as an SSE event's id.
     - `step` is the key of the step that published it, or None for the handler's body.
-    - `restarted` says that a step has begun again. Discard the items of its abandoned try.
+    - `restarted_steps` have begun again since the last item, so discard their earlier items.
     """
 
     value: Any
     cursor: str
     step: str | None
-    restarted: bool
+    restarted_steps: tuple[str, ...]
+
+    @property
+    def restarted(self) -> bool:
+        """Some step has begun again. It need not be this item's."""
+        return bool(self.restarted_steps)
 
 
 def refuse_to_block_a_loop(call: str, instead: str) -> None:
@@ -49,7 +54,7 @@ class Reader:
         self._began = time.monotonic()
         self._was_open = False
         self._read = self._given = 0  # the numbers of the last entry read, and the last item given
-        self._has_restarted = False
+        self._restarted: dict[str, None] = {}
 
     def after(self, cursor: str | None) -> "Reader":
         text = str(cursor or "").strip() or "0"
@@ -93,9 +98,10 @@ class Reader:
         for number, step, text, replaces in page.entries:
             self._read = number
             if text is None:
-                self._has_restarted |= replaces is not None and replaces <= self._given
+                if step and replaces is not None and replaces <= self._given:
+                    self._restarted[step] = None
                 continue
-            restarted, self._has_restarted, self._given = self._has_restarted, False, number
+            restarted, self._restarted, self._given = tuple(self._restarted), {}, number
             yield StreamItem(PLAIN.load(text, classes=True).value, str(number), step, restarted)
 
     def _checked(self, page: Page) -> Page:

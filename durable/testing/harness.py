@@ -61,7 +61,7 @@ def drain(
     With `replay`, each handler starts again from the top after every step, and the drain raises
     AssertionError if one then takes another path. Otherwise it warns of what is left blocked.
     """
-    _require_commits(app)
+    app.require_commits()
     end = None
     if not isinstance(skip_ahead, bool):
         end = Clock(app).now() + duration(skip_ahead, "skip_ahead")
@@ -112,16 +112,8 @@ def _skips(app: Durable, end: datetime | None) -> Iterator[None]:
 
 
 def _transaction(app: Durable) -> AbstractContextManager[sa.Connection]:
-    _require_commits(app)
+    app.require_commits()
     return app.database.pool.transaction()
-
-
-def _require_commits(app: Durable) -> None:
-    if app.ambient and app.ambient.join():
-        raise UsageError(
-            "workers and their clock cannot join an open transaction: use them outside atomic(), "
-            "in a WorkflowTestCase or under @pytest.mark.django_db(transaction=True)"
-        )
 
 
 class _Crash:

@@ -71,6 +71,7 @@ def test_a_step_that_is_tried_again_replaces_its_items(app, drain, clock, second
 
     first, *rest = [(word, False) for word in (*second_try, "bye")]
     assert read(a.cursor) == [(first[0], True), *rest]
+    assert next(app.stream(handle, a.cursor)).restarted_steps == ("talk",)
     assert read(hello.cursor) == [first, *rest]
     assert read(None) == [("hello", False), first, *rest]
 

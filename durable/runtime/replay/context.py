@@ -297,6 +297,24 @@ class Context:
         concurrency: int = ...,
         return_exceptions: bool,
     ) -> list[R | Exception]: ...
+    @overload  # mypy finds no common type for a Call and a lambda
+    def parallel(
+        self,
+        key: str,
+        calls: Mapping[K, Call[Any] | Callable[[], Any]],
+        *,
+        concurrency: int = ...,
+        return_exceptions: bool = ...,
+    ) -> dict[K, Any]: ...
+    @overload
+    def parallel(
+        self,
+        key: str,
+        calls: Sequence[Call[Any] | Callable[[], Any]],
+        *,
+        concurrency: int = ...,
+        return_exceptions: bool = ...,
+    ) -> list[Any]: ...
     @keyed
     def parallel(
         self, key: str, calls: Any, *, concurrency: int = 16, return_exceptions: bool = False

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
+from types import FunctionType
 from typing import Any
 from uuid import UUID
 
@@ -50,6 +51,7 @@ def parallel(run: Run, key: str, calls: Branches, concurrency: int, return_excep
     most = names.whole_number(concurrency, "concurrency")
     named = _named(key, calls)
     branches = [_branch(key, name, call) for name, call in named.items()]
+    _refuse_late_binding(key, [each.call for each in branches])
     for each in branches:
         if each.key not in run.steps:  # a mistake in its options must show before any branch runs
             Attempt(run, each.key, each.call, each.codec, 0, key)
@@ -88,6 +90,20 @@ def _branch(key: str, name: object, given: Any) -> _Branch:
     call = given if isinstance(given, Call) else Call(given)
     own = names.name(f"{key}/{name}", "a branch's key")
     return _Branch(own, call, codec_of_call(own, call))
+
+
+def _refuse_late_binding(key: str, calls: list[Call[Any]]) -> None:
+    """Functions that a loop has made share its variable, so each would get its last value."""
+    made: dict[tuple[object, ...], FunctionType] = {}
+    for fn in (call.fn for call in calls if not call.args):
+        if isinstance(fn, FunctionType) and not (fn.__defaults__ or fn.__kwdefaults__):
+            cells = [id(cell) for cell in fn.__closure__ or ()]
+            if cells and made.setdefault((id(fn.__code__), *cells), fn) is not fn:
+                raise UsageError(
+                    f'the branches of parallel "{key}" were made in a loop and share its '
+                    "variables, so all would make the last call: write "
+                    "[Call(fn, item) for item in items]"
+                )
 
 
 def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:

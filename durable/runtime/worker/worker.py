@@ -104,6 +104,7 @@ class Worker:
 
     def drain(self) -> None:
         """Work until nothing that this worker serves is due or running."""
+        self._app.require_commits()
         was_running = self._lifecycle is not None and not self._lifecycle.ended.is_set()
         lifecycle = self._lifecycle if was_running else self.start()._lifecycle
         assert lifecycle is not None

@@ -73,13 +73,13 @@ def _restart() -> sa.Insert:
         .where(looked_up(_i.execution_id, t.id), looked_up(_i.generation, t.generation))
         .where(looked_up(_i.step_key, t.step_key), _i.value.is_not(None))
         .where(_i.number - t.number < sa.literal_column("0"))  # not by the index on numbers
-        .returning(t.id, t.number, t.generation, _i.number.label("removed"))
+        .returning(t.id, t.number, t.generation, t.step_key, _i.number.label("removed"))
         .cte("abandoned")
     ).c
-    marks = sa.select(r.id, r.number, r.generation, sa.func.min(r.removed))
-    names = ["execution_id", "number", "generation", "replaces"]
-    marked = insert(stream_items).from_select(names, marks.group_by(r.id, r.number, r.generation))
-    return marked.on_conflict_do_nothing()
+    each_try = (r.id, r.number, r.generation, r.step_key)
+    marks = sa.select(*each_try, sa.func.min(r.removed)).group_by(*each_try)
+    names = ["execution_id", "number", "generation", "step_key", "replaces"]
+    return insert(stream_items).from_select(names, marks).on_conflict_do_nothing()
 
 
 def _store_progress() -> sa.Update:

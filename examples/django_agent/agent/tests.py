@@ -99,6 +99,6 @@ class AgentTests(WorkflowTestCase):
 
         self.drain(skip_ahead="1m")
         after, _ = self.read(url, len(SORRY.split()), cursor)
-        self.assertEqual([each["restarted"] for each in after[:2]], [True, False])
+        self.assertEqual([each["restarted"] for each in after[:2]], [[after[0]["step"]], []])
         self.assertEqual("".join(each["token"] for each in after), SORRY)
         self.assertEqual(self.client.get(f"/chats/{uuid.uuid4()}/turns/{turn}").status_code, 404)

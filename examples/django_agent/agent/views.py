@@ -56,7 +56,7 @@ def events(turn_id, items):
     yield "retry: 500\n\n"
     try:
         for item in items:
-            data = {"token": item.value, "step": item.step, "restarted": item.restarted}
+            data = {"token": item.value, "step": item.step, "restarted": item.restarted_steps}
             yield f"id: {item.cursor}\ndata: {json.dumps(data)}\n\n"
     except WaitTimeout:
         return

@@ -229,3 +229,5 @@ def test_call_command_runs_a_worker_and_raises_for_a_mistake():
 def test_draining_inside_atomic_is_refused(durable_drain):
     with transaction.atomic(), pytest.raises(UsageError, match="outside atomic"):
         durable_drain()
+    with transaction.atomic(), pytest.raises(UsageError, match="outside atomic"):
+        Worker(app).drain()

@@ -196,6 +196,7 @@ def test_mistakes_are_refused_before_any_branch_runs(app, drain, calls):
     mistakes = {
         "use ctx.parallel": in_a_pool,
         "called already": lambda ctx: ctx.parallel("p", [sound, 42]),
+        "made in a loop": lambda ctx: ctx.parallel("p", [lambda: calls.update(n) for n in "ab"]),  # noqa: B023
         "whose order lasts": lambda ctx: ctx.parallel("p", {sound}),
         "used twice": lambda ctx: ctx.parallel("p", {1: sound, "1": sound}),
         "concurrency=0": lambda ctx: ctx.parallel("p", [sound], concurrency=0),

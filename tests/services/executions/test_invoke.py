@@ -226,6 +226,8 @@ def side_by_side(ctx: Context) -> None:
     named = ctx.parallel("a", {"x": Call(length, "x", timeout="1s"), "y": Call(fetch, 1)})
     listed = ctx.parallel("b", [lambda: 1, lambda: length("x")])
     named["x"] + listed[0] + ctx.map("c", double, [1], concurrency=5)[0]
+    ctx.parallel("mixed", {"x": Call(length, "x"), "y": lambda: 1})["x"] + 1
+    ctx.parallel("mixed too", [Call(length, "x"), lambda: 1])[0] + 1
     named["x"].upper()  # wrong
     listed[0].upper()  # wrong
     Call(length, 1)  # wrong
