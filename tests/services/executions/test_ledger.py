@@ -57,38 +57,33 @@ ROWS = sa.text("""
     FROM durable.executions e ORDER BY id
 """)
 
-leaves = st.sampled_from(
-    [
-        *["charge", "fail once", "nap"] * 4,
-        *BRANCHES,
-        "limited",
-        "continue",
-        "continue",
-        "unstorable",
+LEAVES = [*["charge", "fail once", "nap"] * 3, *BRANCHES, "limited", "continue", "unstorable"]
+# The usual shapes are drawn more often: those that are undone when cancelled, and those that fail.
+USUAL = [
+    ["charge", "nap"],
+    ["branches", "nap"],
+    ["limited branches"],
+    ["fail once"],
+    ["charge", "fail once"],
+    ["charge", "continue", "charge", "fail once"],
+]
+
+
+def leaf_plan(rng):
+    return rng.choice(USUAL) if rng.random() < 0.6 else rng.choices(LEAVES, k=rng.randint(1, 3))
+
+
+def tree(rng, depth=2):
+    children = [
+        tree(rng, depth - 1) if depth > 1 and rng.random() < 0.2 else leaf_plan(rng) for _ in "ab"
     ]
-)
-# The usual shapes are drawn more often: one that is undone when cancelled, and one that fails.
-leaf_plans = st.sampled_from(
-    [
-        ["charge", "nap"],
-        ["fail once"],
-        ["charge", "fail once"],
-        ["branches", "nap"],
-        ["charge", "continue", "charge", "fail once"],
-    ]
-) | st.lists(leaves, min_size=1, max_size=3)
+    before, after = (rng.choices(LEAVES, k=rng.choice([0, 0, 1])) for _ in "ab")
+    return [*before, (rng.choice(FAMILIES), children), *(after or ["nap"] * rng.randrange(2))]
 
 
-def plans(children):
-    ways = st.sampled_from(FAMILIES)
-    family = st.tuples(ways, st.lists(children, min_size=2, max_size=2))
-    family_first = st.builds(
-        lambda first, rest: [first, *rest], family, st.just(["nap"]) | st.lists(leaves, max_size=2)
-    )
-    return family_first | st.lists(leaves | family, min_size=1, max_size=3)
-
-
-trees = plans(leaf_plans) | plans(leaf_plans | plans(leaf_plans))
+# Evenly, where Hypothesis's own strategies would seldom get past the first few moves of a list.
+randoms = st.randoms(use_true_random=True)
+leaf_plans, trees = randoms.map(leaf_plan), randoms.map(tree)
 faults = st.sampled_from(
     [
         None,
@@ -358,6 +353,17 @@ class Operations(RuleBasedStateMachine):
                 self.retried.add(row.id)
         if then_work:
             self.work(None, refunds=False)
+
+    @rule(choice=choices)
+    def cancel_retry_and_cancel(self, choice):
+        """What is reopened may be out of turn, or behind a sibling, when it ends again."""
+        if row := self.pick(choice, lambda row: row.status in OPEN and row.keys):
+            self.app.cancel(row.id)
+            with suppress(NotRetryable):
+                self.app.retry(row.id)
+                self.retried.add(row.id)
+                self.shop.worker.do_chores()
+                self.app.cancel(row.id)
 
     @rule(choice=choices, step=choices)
     def retry_from_step(self, choice, step):
