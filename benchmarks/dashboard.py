@@ -15,6 +15,7 @@ from werkzeug.test import Client
 from benchmarks.support import database, machine
 from durable import Durable
 from durable.dashboard import create_dashboard
+from durable.services.queries.failures import failure_groups
 
 TARGET_MS = 300
 BROOD, LONG_HISTORY = 10_000, 10_000
@@ -35,7 +36,7 @@ SELECT pg_temp.id(n), task, queue, status, status = 'pending',
     (status <> 'pending')::int,
     CASE WHEN status = 'waiting' THEN 'pause' END,
     CASE WHEN status = 'completed' THEN '"shipped"'::json END,
-    CASE WHEN status = 'failed' THEN 'ConnectionError: the bank is away' END,
+    CASE WHEN status = 'failed' THEN 'ConnectionError: the bank is away for order ' || n END,
     CASE WHEN is_child THEN pg_temp.id(10) END, CASE WHEN is_child THEN 'linked' END, n = 10
 FROM generate_series(1, %(count)s) AS n, LATERAL (
     SELECT now() - interval '1 hour' * (1 - n::float / %(count)s) AS at,
@@ -44,7 +45,7 @@ FROM generate_series(1, %(count)s) AS n, LATERAL (
         END AS task,
         CASE WHEN n = 1 THEN 'rare' ELSE 'queue-' || n %% 7 END AS queue,
         n BETWEEN 101 AND 100 + %(brood)s AS is_child,
-        CASE WHEN n = 2 THEN 'cancelled' WHEN n %% 1000 = 3 THEN 'failed'
+        CASE WHEN n = 2 THEN 'cancelled' WHEN n %% %(failing)s = 3 THEN 'failed'
             WHEN n %% 20 < 10 THEN 'completed' WHEN n %% 20 < 15 THEN 'waiting' ELSE 'pending'
         END AS status
 ) AS made
@@ -59,6 +60,15 @@ INSERT INTO durable.steps (execution_id, key, position, kind, status, result, st
 SELECT pg_temp.id(4), 'page-' || n, n, 'step', 'completed', '{"rows": 100}', now(), now()
 FROM generate_series(1, {steps}) AS n;
 
+UPDATE durable.executions SET dedupe_key = 'schedule:report-0', holds_key = NULL,
+    origin = jsonb_build_object('scheduled_for', created_at)
+WHERE status = 'completed' AND task = 'task-1';
+UPDATE durable.schedules SET last_run_id = pg_temp.id(3);
+
+UPDATE durable.executions SET entity = 'cart', entity_id = 'busy', ready = false, run_at = NULL,
+    line_at = CASE WHEN status = 'pending' THEN created_at END
+WHERE status IN ('completed', 'pending') AND task = 'task-2';
+
 INSERT INTO durable.queues (name) SELECT DISTINCT queue FROM durable.executions;
 INSERT INTO durable.tasks (name, queue) SELECT task, min(queue) FROM durable.executions GROUP BY 1;
 """
@@ -72,27 +82,41 @@ def execution_id(number: int) -> str:
     return f"{number:012x}70008000000000000000"
 
 
-def load(url: str, count: int) -> None:
+def load(url: str, count: int, failing: int) -> None:
     with closing(Durable(url)) as app:
         app.migrate()
         for number in range(50):
             app.schedule(f"report-{number}", "task-1", cron=f"{number} 3 * * *")
     with database.connect(url) as conn:
         conn.execute(_ID)
-        conn.execute(_EXECUTIONS, {"count": count, "brood": BROOD})
+        conn.execute(_EXECUTIONS, {"count": count, "brood": BROOD, "failing": failing})
         conn.execute(_REST.replace("{steps}", str(LONG_HISTORY)).encode())
         conn.execute("VACUUM ANALYZE")  # as autovacuum would
 
 
-def pages(count: int) -> dict[str, str]:
+def pages(count: int, group: str) -> dict[str, str]:
     middle = count // 2
     return {
-        "Queues": "/",
-        "Queues, chart of a day": "/?period=day",
+        "Overview": "/",
+        "Overview, chart of a day": "/?period=day",
+        "Failures": "/failures",
+        "Failures, last 10 minutes": "/failures?since=10m",
+        "Failures, one group": f"/executions?status=failed&task=task-5&error_group={group}",
+        "Bulk question, one group": f"/bulk/retry?task=task-5&error_group={group}",
+        "Bulk question, a backlog": "/bulk/cancel?counted_as=ready&queue=queue-3",
+        "Backlog of a queue": "/executions?counted_as=ready&queue=queue-3",
+        "Counted as waiting": "/executions?counted_as=waiting",
+        "Counted as delayed": "/executions?counted_as=delayed&queue=queue-3",
+        "Failed compensations": "/executions?owed=1",
+        "Ended in a range": "/executions?since=40m&until=39m",
+        "Failed in a range": "/executions?status=failed&since=50m&until=20m",
+        "Created in a range": "/executions?time=created&since=40m&until=39m",
+        "A schedule's history": "/executions?dedupe_key=schedule:report-0",
+        "Entity, long line": "/entity?name=cart&id=busy",
         "List": "/executions",
         "List, half-way down": f"/executions?after={execution_id(middle)}",
         "Status, common": "/executions?status=waiting",
-        "Status, 1 in 1,000": "/executions?status=failed",
+        "Status, failed": "/executions?status=failed",
         "Status, one old row": "/executions?status=cancelled",
         "Status, no row": "/executions?status=running",
         "Task, common": "/executions?task=task-5",
@@ -106,9 +130,12 @@ def pages(count: int) -> dict[str, str]:
         "Search by dedupe key": f"/executions?q=order-{middle}",
         "Search by meta field": f"/executions?q=order%3D{middle}",
         "Search by meta value": f"/executions?q={middle}",
+        "Search by two words": f"/executions?q=Order+{middle}",
+        "Search by short id, no match": "/executions?q=0123abcd",
         "Search, a third match": "/executions?q=shop%3Dshop-1",
         "Search, no match": "/executions?q=nothing",
         "Execution, sleeping": f"/executions/{execution_id(middle // 20 * 20 + 10)}",
+        "Execution, failed": f"/executions/{execution_id(3)}",
         "Execution, backlogged": f"/executions/{execution_id(count // 20 * 20 - 1)}",
         f"Execution, {BROOD:,} children": f"/executions/{execution_id(10)}",
         f"Execution, {LONG_HISTORY:,} steps": f"/executions/{execution_id(4)}",
@@ -151,19 +178,25 @@ def measure(url: str, count: int, repeats: int, server_pid: int) -> dict[str, Ti
         client = Client(create_dashboard(app, authorize=lambda request: True))
         client.get("/workers")  # connects
         server = psutil.Process(server_pid)
+        with app.database.pool.transaction() as conn:
+            group = "".join(it.group for it in failure_groups(conn, {"task": "task-5"}).groups)
         return {
-            name: time_page(client, path, repeats, server) for name, path in pages(count).items()
+            name: time_page(client, path, repeats, server)
+            for name, path in pages(count, group).items()
         }
 
 
 @click.command()
 @click.option("--executions", default=1_000_000, type=click.IntRange(2 * BROOD), show_default=True)
 @click.option("--repeats", default=15, type=click.IntRange(1), show_default=True)
-def main(executions: int, repeats: int) -> None:
+@click.option(
+    "--failing", default=1000, type=click.IntRange(4), show_default=True, help="One in this many."
+)
+def main(executions: int, repeats: int, failing: int) -> None:
     """Time each page, filter and search. Exits with 1 if a median is over 300 ms."""
     with database.server() as postgres, database.fresh_database(postgres) as url:
         click.echo(f"Loading {executions:,} executions...", err=True)
-        load(url, executions)
+        load(url, executions, failing)
         others = machine.OtherLoad()
         timings = measure(url, executions, repeats, postgres.pid)
         disturbance = others.cores()

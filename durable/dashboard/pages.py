@@ -16,9 +16,8 @@ from durable.services.entities import lines
 from durable.services.queries import excerpts, offers
 from durable.services.queries.charts import throughput
 from durable.services.queries.entities import entity_info
-from durable.services.queries.executions import MOST_COUNTED, count_matches, with_whole_id
 from durable.services.queries.failures import MOST_READ, failure_groups
-from durable.services.queries.overview import lease_time
+from durable.services.queries.overview import counted_page, lease_time
 from durable.services.queries.schedules import standings
 from durable.services.queries.timeline import timeline
 from durable.services.queries.troubles import troubles
@@ -63,19 +62,13 @@ class Pages:
         after = request.args.get("after") or None
         with self._reading() as conn:
             asked, filters = chosen()
-            filters = with_whole_id(conn, filters)
-            found = services.find_executions(
-                conn, filters.get("search"), PAGE_SIZE + 1, after=after, brief=True, **filters
-            )
-            has_more = len(found) > PAGE_SIZE
-            count = count_matches(conn, filters) if has_more or after else len(found)
+            found, census = counted_page(conn, filters, PAGE_SIZE + 1, after)
             tasks, queues = excerpts.known_names(conn)
         return render_template(
             "executions.html",
             executions=found[:PAGE_SIZE],
-            has_more=has_more,
-            count=count,
-            most_counted=MOST_COUNTED,
+            has_more=len(found) > PAGE_SIZE,
+            census=census,
             asked=asked,
             choices={"status": [*Status, "blocked"], "task": tasks, "queue": queues},
             offered=[

@@ -1,16 +1,21 @@
 """The dashboard in headless Chromium, against a server of the test's own."""
 
 import os
+import re
 import shutil
 import threading
 from contextlib import contextmanager
+from datetime import timedelta
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from werkzeug import Response
 from werkzeug.serving import make_server
 
-from durable.dashboard import listen
+from durable import Worker
+from durable.dashboard import bulk, listen
+from durable.services import actions
+from tests.dashboard.scenes import LONG_QUEUE, add_worker, incident
 
 QUIET = [
     "--disable-background-networking",
@@ -81,26 +86,213 @@ def test_an_operator_finds_an_order_cancels_it_and_sees_its_tree_cancelled(app, 
     for number, status in ((1042, "cancelled"), (1043, "waiting")):
         assert [each.status for each in app.list_executions(meta={"order": number})] == [status] * 3
     assert complaints == []
-    assert [each for each in fetched if not each.startswith(url)] == []
+    assert [each for each in fetched if not each.startswith(url.partition("?")[0])] == []
 
 
-def test_it_follows_the_colour_scheme_and_fits_a_phone(app, orders, browser):
-    token = "a-token-for-these-tests"
-    page = browser.new_page(
-        viewport={"width": 390, "height": 800},
-        http_credentials={"username": "me", "password": token},
-    )
-    with listen(app, port=0, token=token) as url:
-        for path in ("", "executions", "workers", f"executions/{orders[1042].id}"):
-            assert page.goto(url + path).ok
-            assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
-        reds = {}
+OFF_SCREEN = """[...document.querySelectorAll("a, button, input, select, td, .badge")]
+    .filter(it => it.checkVisibility() && it.getBoundingClientRect().right > innerWidth)
+    .map(it => it.outerHTML)"""
+# A badge's background is translucent, so it is painted over what is behind it.
+LEAST_CONTRAST = """() => {
+    const paint = document.createElement("canvas").getContext("2d", {willReadFrequently: true});
+    const luminance = (...colours) => {
+        for (const colour of colours) { paint.fillStyle = colour; paint.fillRect(0, 0, 1, 1); }
+        const [r, g, b] = [...paint.getImageData(0, 0, 1, 1).data].map(v => v / 255)
+            .map(v => v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const behind = it =>
+        it ? [...behind(it.parentElement), getComputedStyle(it).backgroundColor] : [];
+    return Math.min(...[...document.querySelectorAll(".badge, .quiet, a")].map(it => {
+        const ratio = luminance(getComputedStyle(it).color) / luminance(...behind(it));
+        return Math.max(ratio, 1 / ratio);
+    }));
+}"""
+
+
+class Screen:
+    """A page that is checked at each `look`. SCREENSHOTS may name a folder to save it in."""
+
+    def __init__(self, browser, width):
+        # With no password to try, Chromium would not show the page that refuses it.
+        guess = {"username": "me", "password": "a guess"}
+        self.page = browser.new_page(
+            viewport={"width": width, "height": 800}, http_credentials=guess
+        )
+        self._width = width
+
+    def look(self, name):
+        page = self.page
+        page.wait_for_load_state()
+        assert page.evaluate(OFF_SCREEN) == [], name
+        assert page.evaluate("document.documentElement.scrollWidth") <= self._width, name
+        for scheme in ("dark", "light"):
+            page.emulate_media(color_scheme=scheme)
+            assert page.evaluate(LEAST_CONTRAST) >= 4.5, (name, scheme)
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/{name}-{self._width}.png", full_page=True)
+
+    def click(self, name, role="link"):
+        self.page.get_by_role(role, name=name).first.click()
+
+    def says(self, text):
+        expect(self.page.locator("main")).to_contain_text(text)
+
+
+def test_it_follows_the_colour_scheme_fits_a_phone_and_refreshes_itself(app, orders, browser):
+    screen, reds = Screen(browser, 390), {}
+    page = screen.page
+    page.clock.install()
+    with listen(app, port=0) as url:
+        page.goto(url)
+        screen.look("calm")
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)
             colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
             reds[scheme] = int(colour.removeprefix("rgb(").partition(",")[0])
 
+        app.invoke("ship", queue=LONG_QUEUE)
+        page.clock.run_for(5000)
+        screen.says(f'No live worker serves queue "{LONG_QUEUE}"')
+        screen.look("refreshed")
+    page.clock.run_for(5000)
+
+    expect(page.get_by_role("status")).to_contain_text("out of date")
     assert reds["dark"] < 50 < 200 < reds["light"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("width", [390, 1280])
+def test_an_incident_is_handled_from_the_first_page_on(
+    app, engine, clock, browser, width, monkeypatch
+):
+    scene, screen = incident(app), Screen(browser, width)
+    page, click, says, look = screen.page, screen.click, screen.says, screen.look
+    clock.advance("40m")
+    add_worker(engine, host="worker-1", queues=["mail"], expires_in=timedelta(minutes=2))
+    add_worker(engine, host="worker-2", queues=["bank"], expires_in=timedelta(minutes=-1))
+
+    with listen(app, port=0) as link:
+        home = link.partition("?")[0]
+
+        def show(execution):
+            page.goto(f"{home}executions/{execution.id}")
+
+        assert page.goto(home).status == 401
+        expect(page.locator(".card")).to_have_css("border-radius", "10px")
+        look("refused")
+        page.goto(link)
+        assert page.url == home
+
+        says('No live worker serves queue "bank", where 1 execution is due.')
+        says("1 compensation failed")
+        look("overview")
+        click("Backlog")
+        expect(page.locator("tbody tr")).to_have_count(1)
+        click("Overview")
+        click("Pause", "button")
+        expect(page.locator(".badge.paused")).to_have_count(1)
+        click("Resume", "button")
+        expect(page.locator(".badge.paused")).to_have_count(0)
+        page.evaluate("document.querySelector('td form').action += 'x'")
+        click("Pause", "button")
+        says('There is no queue "bankx"')
+
+        click("Workers")
+        expect(page.locator(".badge")).to_have_text(["late", "lost"])
+        look("workers")
+
+        click("Overview")
+        click('Schedule "nightly" failed')
+        says("03:00:00 JST")
+        look("schedules")
+        click("Schedules")
+        click("Pause", "button")
+        says("paused")
+        click("Resume", "button")
+        page.get_by_role("button", name="Run now").dblclick()
+        says("has been due to start")
+        click("Schedules")
+        click("History")
+        says("2 executions")
+
+        click("Executions")
+        page.get_by_role("searchbox").fill("Order 1042")
+        page.keyboard.press("Enter")
+        says("81 executions")
+        expect(page.locator("td.name").first).to_have_text("fulfil")
+        click("fulfil")
+        expect(page.locator(".explanation p").last).to_contain_text("ZeroDivisionError")
+        expect(page.locator(".tree ul .badge").first).to_have_text("retrying")
+        look("order")
+
+        show(scene.gather)
+        expect(page.locator(".timeline summary .badge")).to_have_text(["failed"])
+        page.locator(".timeline summary").get_by_role("link", name="resell").last.click()
+        says("It cannot be retried")
+        expect(page.get_by_role("button", name="Retry")).to_have_count(0)
+        look("undone")
+
+        show(scene.slow_refund)
+        click("Cancel…", "button")
+        expect(page.get_by_role("dialog")).to_contain_text("is not undone")
+        look("cancel-refund")
+        page.keyboard.press("Escape")
+        expect(page.get_by_role("dialog")).to_have_count(0)
+        click("Cancel…", "button")
+        page.get_by_role("button", name="Cancel execution").dblclick()
+        says('"refund" was cancelled')
+
+        show(scene.failed_refund)
+        click("Dismiss…", "button")
+        click("Dismiss failure", "button")
+        expect(page.get_by_role("button", name="Dismiss…")).to_have_count(0)
+        click("Retry…", "button")
+        page.get_by_role("button", name="Retry execution").dblclick()
+        says('"refund" has been due')
+
+        show(scene.approval)
+        says('for event "approved"')
+        click("Send approved…", "button")
+        look("send")
+        click("Send event", "button")
+        says("has been sent the event")
+
+        show(scene.charges[0])
+        page.locator(".timeline .name").first.click()
+        click("Retry from here…")
+        says("forgets 2 steps")
+        look("redo")
+        click("Retry from this step", "button")
+        says("has been due")
+
+        click("Failures")
+        page.get_by_label("from").fill("1 Day ago")
+        click("Search", "button")
+        expect(page).to_have_url(re.compile("since=1"))
+        look("failures")
+        click("Retry…")
+        look("bulk-question")
+        click("Retry 2 executions", "button")
+        says("Retried 2 executions.")
+
+        monkeypatch.setattr(bulk, "_SECONDS_A_REQUEST", 0)
+        monkeypatch.setitem(bulk._AT_A_TIME, actions.CANCEL, 30)
+        page.goto(f"{home}executions?task=pack")
+        click("Cancel these…")
+        page.get_by_label("Reason").fill("The warehouse flooded")
+        click("Cancel 80 executions", "button")
+        says("Cancelled 80 executions.")
+        look("bulk-outcome")
+        page.goto(f"{home}executions?status=failed&since=1d")
+        look("list")
+
+    assert {each.error for each in app.list_executions(task="pack")} == {"The warehouse flooded"}
+    scene.bank.is_up = True
+    Worker(app).drain()
+    assert [each.result(0) for each in scene.charges] == ["ch_101", "ch_102"]
+    assert scene.approval.result(0) == {"order": 7}
 
 
 @contextmanager
@@ -116,7 +308,8 @@ def another_site(html):
 def test_a_form_on_another_site_cannot_cancel(app, browser):
     handle, page = app.invoke("fulfil"), browser.new_page()
     with listen(app, port=0) as url:
-        form = f'<form method="post" action="{url}executions/{handle.id}/cancel"><button>Go'
+        page.goto(url)  # it is signed in
+        form = f'<form method="post" action="{page.url}executions/{handle.id}/cancel"><button>Go'
         with another_site(form) as elsewhere:
             page.goto(elsewhere)
             page.get_by_role("button").click()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -33,6 +33,7 @@ from durable.sql.expressions import (
     as_text,
     found,
     inline,
+    materialized,
     parameter,
 )
 from durable.sql.tables import executions, leases
@@ -46,6 +47,7 @@ _e = executions.c
 _WITH_DETAILS = (selectinload(Execution.steps), selectinload(Execution.subscriptions))
 _RECENT, _MOST_SORTED = 20_000, 100_000
 MOST_COUNTED = 25_000
+_MOST_COUNTED_SLOWLY = 5_000  # where each row's meta or error has to be taken apart
 # Implied by each status, and spelled as the partial indexes are, so that history is not read.
 _INDEXED_STATUSES = {
     Status.PENDING: sa.or_(_e.ready, HAS_TIMER, _e.after_id.is_not(None)),
@@ -162,12 +164,25 @@ def with_whole_id(conn: sa.Connection, filters: Filters) -> Filters:
     return filters | {"search": spelled_out(conn, text)} if text else filters
 
 
-def count_matches(conn: sa.Connection, filters: Filters) -> int:
-    """Up to one more than MOST_COUNTED."""
-    some = sa.select(ONE).select_from(executions).where(*conditions(filters))
-    count = sa.select(sa.func.count()).select_from(some.limit(inline(MOST_COUNTED + 1)).subquery())
+class Census(NamedTuple):
+    matches: int
+    is_more: bool  # it stopped counting there
+    page: list[UUID]  # the newest of those counted
+
+
+def census(conn: sa.Connection, filters: Filters, limit: int, after: ExecutionRef | None) -> Census:
+    """One pass counts the matches and, unless there are too many, finds a page of them."""
+    is_slow = any(filters.get(name) for name in ("search", "fields", "error_group"))
+    most = _MOST_COUNTED_SLOWLY if is_slow else MOST_COUNTED
+    some = materialized(
+        sa.select(_e.id).where(*conditions(filters)).limit(inline(most + 1)), "some"
+    )
+    older = [] if after is None else [some.c.id < names.execution_id(after)]
+    page = sa.select(some.c.id).where(*older).order_by(some.c.id.desc()).limit(limit)
+    count = sa.select(sa.func.count()).select_from(some).scalar_subquery()
     with local_settings(conn, {"enable_seqscan": "off" if _is_indexed(filters) else "on"}):
-        return conn.execute(count).scalar_one()
+        matches, ids = conn.execute(sa.select(count, sa.func.array(page.scalar_subquery()))).one()
+    return Census(min(matches, most), matches > most, ids)
 
 
 def _page_of_long_history(

@@ -15,7 +15,15 @@ from sqlalchemy.orm import defer
 
 from durable.errors import ExecutionNotFound
 from durable.models import Execution, Schedule
-from durable.services.queries.executions import IS_FAILING, Filters, newest, reading, with_whole_id
+from durable.services.queries.executions import (
+    IS_FAILING,
+    Census,
+    Filters,
+    census,
+    newest,
+    reading,
+    with_whole_id,
+)
 from durable.services.queries.search import is_found_by
 from durable.services.workers.losses import IS_RECENT, LAST_RENEWAL, WITH_LEASES
 from durable.sql.expressions import LEASE_NOW, ONE, Column, among, found, packed_ids
@@ -96,6 +104,17 @@ def find_executions(
             return page(limit, after, is_below)
         tops = page(limit, after, ~is_below)
         return tops if len(tops) == limit else tops + page(limit - len(tops), None, is_below)
+
+
+def counted_page(
+    conn: sa.Connection, filters: Filters, limit: int, after: ExecutionRef | None
+) -> tuple[list[Execution], Census]:
+    """A brief page as `find_executions` gives it, and how many match in all."""
+    counted = census(conn, filters := with_whole_id(conn, filters), limit, after)
+    text = filters.get("search")
+    if counted.is_more or (text and counted.matches > 1):
+        return find_executions(conn, text, limit, after=after, brief=True, **filters), counted
+    return executions_by_id(conn, counted.page), counted
 
 
 def executions_by_id(session: SessionLike, ids: Iterable[UUID]) -> list[Execution]:

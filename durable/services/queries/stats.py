@@ -76,36 +76,35 @@ class QueueStats:
         return "no worker" if self.unserved or (self.open and not self.workers) else "open"
 
 
-def _open_counts() -> sa.Executable:
-    """Each part reads one partial index, so history costs nothing.
-
-    The indexes do not say which are blocked, so those are counted again, to be taken off.
-    """
-
-    def part(kind: Column, *where: Column, task: Column | None = None, sign: int = 1) -> Query:
-        kind, keys = kind.label("kind"), [_e.queue] if task is None else [_e.queue, task]
-        count, oldest = sa.func.count() * inline(sign), sa.func.min(_e.run_at)
-        its_task = sa.null() if task is None else task
-        rows = sa.select(_e.queue, as_text(its_task), kind, count, oldest)
-        return rows.where(*where).group_by(*keys, kind)
-
-    ready, delayed = inline("ready"), inline("delayed")
-    early = sa.case((_e.status == inline(Status.PENDING), delayed), else_=inline("waiting"))
-    claimed = sa.case((HAS_LIVE_WORKER, inline("running")), else_=inline("lost"))
-    return sa.union_all(
-        part(as_text(ready), _e.ready, task=_e.task),
-        part(as_text(ready), HAS_TIMER, IS_DUE),
-        part(early, HAS_TIMER, _e.run_at > NOW),
-        part(early, HAS_TIMER, _e.run_at.is_(None)),
-        part(as_text(delayed), IS_IN_TURN),
-        part(claimed, _e.worker_id.is_not(None)),
-        part(as_text(inline("blocked")), IS_BLOCKED),
-        part(as_text(ready), IS_BLOCKED, _e.ready, task=_e.task, sign=-1),
-        part(sa.case((HAS_TIMER & IS_DUE, ready), else_=delayed), IS_BLOCKED, ~_e.ready, sign=-1),
-    )
+def _count(kind: Column, *where: Column, by: Column | None = None, sign: int = 1) -> Query:
+    """For each queue and, if they are ready, each task. `by` is what `kind` depends on."""
+    task = _e.task if by is _e.task else sa.null()
+    count, oldest = sa.func.count() * inline(sign), sa.func.min(_e.run_at)
+    rows = sa.select(_e.queue, as_text(task), kind, count, oldest).where(*where)
+    return rows.group_by(_e.queue, *([] if by is None else [by]))
 
 
-_OPEN_COUNTS = _open_counts()
+_ready, _delayed = inline("ready"), inline("delayed")
+_early = sa.case((_e.status == inline(Status.PENDING), _delayed), else_=inline("waiting"))
+_is_claimed, _is_overdue = _e.worker_id.is_not(None), HAS_TIMER & IS_DUE
+# Each part reads one partial index, so history costs nothing. The indexes do not say which are
+# blocked, so those are counted again, to be taken off.
+_UNCLAIMED = sa.union_all(
+    _count(_ready, _e.ready, by=_e.task),
+    _count(_ready, _is_overdue),
+    _count(_early, HAS_TIMER, _e.run_at > NOW, by=_e.status),
+    _count(_early, HAS_TIMER, _e.run_at.is_(None), by=_e.status),
+    _count(_delayed, IS_IN_TURN),
+    _count(inline("blocked"), IS_BLOCKED),
+    _count(_ready, IS_BLOCKED, _e.ready, by=_e.task, sign=-1),
+    _count(_ready, IS_BLOCKED, _is_overdue, sign=-1),
+    _count(_delayed, IS_BLOCKED, ~_e.ready, _is_overdue.is_not(True), sign=-1),
+)
+# Apart, since its lookups would stop the server from reading the others in parallel.
+_CLAIMED = sa.union_all(
+    _count(inline("running"), _is_claimed, HAS_LIVE_WORKER),
+    _count(inline("lost"), _is_claimed, ~HAS_LIVE_WORKER),
+)
 _AWAITING_PERMITS = (
     sa.select(_e.queue, sa.func.count(_e.id.distinct()))
     .join_from(
@@ -147,7 +146,7 @@ def queue_stats(session: SessionLike) -> dict[str | None, QueueStats]:
     due_since: dict[str | None, list[datetime]] = defaultdict(list)
     with joined(session) as conn:
         paused = {row.name: row.paused for row in conn.execute(sa.select(queues))}
-        for name, task, kind, count, oldest in conn.execute(_OPEN_COUNTS):
+        for name, task, kind, count, oldest in (*conn.execute(_UNCLAIMED), *conn.execute(_CLAIMED)):
             counts[name]["ready" if kind == "lost" else kind] += count
             if task is not None:
                 by_task[name][task] += count
