@@ -7,7 +7,7 @@ from importlib.resources import files
 from wsgiref.types import WSGIApplication
 
 import sqlalchemy as sa
-from flask import Flask, render_template, request
+from flask import Flask, Request, render_template, request
 from jinja2 import StrictUndefined
 from markupsafe import Markup
 from psycopg.errors import InsufficientPrivilege, ReadOnlySqlTransaction
@@ -49,6 +49,10 @@ _ANSWERS: dict[type[errors.DurableError], type[HTTPException]] = {
 }
 
 
+class _Request(Request):
+    max_form_memory_size = LARGEST_FORM  # Flask 3.0 has no setting for it
+
+
 def create_dashboard(
     app: Durable, authorize: Authorize | None = None, token: str | None = None
 ) -> WSGIApplication:
@@ -81,9 +85,8 @@ def _site(app: Durable, checks: Sequence[Guard], authorize: Authorize | None) ->
         )
     site = Flask("durable.dashboard")
     # The host's FLASK_DEBUG is not meant for us.
-    site.config.update(
-        DEBUG=False, MAX_CONTENT_LENGTH=LARGEST_FORM, MAX_FORM_MEMORY_SIZE=LARGEST_FORM
-    )
+    site.config.update(DEBUG=False, MAX_CONTENT_LENGTH=LARGEST_FORM)
+    site.request_class = _Request
     site.jinja_options = {
         "finalize": formatting.made_inert,
         "undefined": StrictUndefined,

@@ -239,7 +239,7 @@ class WorkerFactory(_Factory):
     queues = LazyFunction(lambda: [DEFAULT_QUEUE])
     tasks = LazyFunction(lambda: ["task"])
     concurrency = 16
-    started_at = LazyFunction(_now)
+    started_at = LazyFunction(lambda: datetime.now(UTC))  # as its lease, by the real clock
 
 
 class LeaseFactory(_Factory):

@@ -95,7 +95,7 @@ def test_side_by_side_steps_are_shown_as_they_stand(cli, app, drain):
     shown = " ".join(" ".join(cli("show", handle).stdout for handle in handles).split())
     for row in (
         r"asked at now completed \S+ ago \S+ \d{4}-",
-        r"quotes parallel waiting \S+ ago \S+ 1 completed, 1 unfinished",
+        r"quotes parallel waiting \S+ ago \S+ 1 completed so far",
         r"quotes/dhl step retrying \S+ ago \S+ 1 failed attempt, until [^,]+, ZeroDivision",
         r'quotes/tnt step waiting \S+ ago \S+ for limit "crm"',
         r"read map completed \S+ ago \S+ 7 executions, 5 not started",

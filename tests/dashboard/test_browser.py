@@ -291,8 +291,8 @@ def test_an_incident_is_handled_from_the_first_page_on(
     assert {each.error for each in app.list_executions(task="pack")} == {"The warehouse flooded"}
     scene.bank.is_up = True
     Worker(app).drain()
-    assert [each.result(0) for each in scene.charges] == ["ch_101", "ch_102"]
-    assert scene.approval.result(0) == {"order": 7}
+    assert [app.get_execution(each).result for each in scene.charges] == ["ch_101", "ch_102"]
+    assert app.get_execution(scene.approval).result == {"order": 7}
 
 
 @contextmanager

@@ -227,7 +227,7 @@ def test_every_way_that_a_wait_can_end_badly_is_shown(app, operator, divide, dra
 
     page = operator.open(handle)
     assert app.get_execution(handle).status == "completed"
-    assert re.search("race wait_for_any (for event .paid. )?timed out", page.text)
+    assert 'race wait_for_any for event "paid" timed out' in page.text
     assert "gone wait_for_result failed" in page.text
     assert "not needed" in page.texts("pre")
     assert any("division by zero" in text for text in page.texts("pre"))

@@ -101,7 +101,8 @@ class _Reader:
 
     def add_unstored(self, entries: list[Entry]) -> None:
         """A lone step has no row while it backs off, nor has any while it waits for a limit."""
-        execution, since = self._execution, max(entry.end for entry in entries)
+        execution = self._execution
+        since = max(entry.end if entry.end < self.end else entry.start for entry in entries)
         started = {e.label: e for e in entries if e.step and e.step.status == StepStatus.STARTED}
         if execution.status == Status.PENDING and execution.attempts:
             label = execution.step_key or "handler"
@@ -177,12 +178,14 @@ class _Reader:
         its = its.where(_s.execution_id == self._execution.id, call.in_(keys))
         tallies: dict[str, Counter[str]] = defaultdict(Counter)
         for key, status, count, ended_at in self._conn.execute(its.group_by(call, _s.status)):
-            tallies[key]["unfinished" if status == StepStatus.STARTED else status] = count
+            tallies[key][status] = count
             entries[key].end = max(entries[key].end, ended_at or self.end)
         for key in keys:
             entry, tally = entries[key], tallies[key]
+            unfinished = tally.pop(StepStatus.STARTED, 0)
             entry.summary = ", ".join(f"{count:,} {word}" for word, count in sorted(tally.items()))
-            if tally["unfinished"] or self._is_waiting_at(key):
+            if unfinished or self._is_waiting_at(key):
+                entry.summary += " so far" * bool(tally)
                 self._leave_open(entry, None)
                 if self._execution.status == Status.RUNNING:
                     entry.state = "running"
