@@ -1,7 +1,7 @@
 """The filters in an address, which the list, the failures and the bulk actions share."""
 
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from flask import g, request
 from werkzeug.exceptions import BadRequest
@@ -49,12 +49,12 @@ def chosen() -> Choice:
         if len(times) == 2 and times["since"] >= times["until"]:
             raise BadRequest("The range must end after it begins. For one day, end it on the next.")
         filters |= {TIMES[asked["time"]] + name: moment for name, moment in times.items()}
-    return Choice(asked, Filters(**filters))
+    return Choice(asked, cast(Filters, filters))
 
 
 def _moment(text: str) -> datetime:
     try:
         given = moment_or_age(text)
-        return g.now - given if isinstance(given, timedelta) else given  # type: ignore[no-any-return]
+        return g.now - given if isinstance(given, timedelta) else given
     except (ValueError, OverflowError) as error:
         raise BadRequest(f"{error}.") from None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from durable.cli import apps
-from durable.cli.errors import Command, Failure, unwinding_on_signals
+from durable.cli.errors import Command, unwinding_on_signals
 from durable.cli.logs import log_level_option, start_logging
 from durable.cli.parameters import count, listed
 from durable.cli.supervisor import link
@@ -161,13 +161,7 @@ def work_here(preparation: Preparation, *, drain: bool = False) -> None:
     """For an app that no other process can load, such as a test's."""
     from durable.runtime.worker.worker import Worker
 
-    app = preparation.load()
-    if app.ambient and app.ambient.join():
-        raise Failure(
-            "a worker cannot see an open transaction: run it outside atomic(), in a "
-            "WorkflowTestCase or under @pytest.mark.django_db(transaction=True)"
-        )
-    prepared = preparation.worker(Worker, app)
+    prepared = preparation.worker(Worker, preparation.load())
     if drain:
         with unwinding_on_signals(code=0):
             prepared.drain()

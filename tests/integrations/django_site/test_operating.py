@@ -25,7 +25,11 @@ def signed_in(name, *permissions, is_staff=True):
 
 
 @pytest.mark.django_db(transaction=True)
-def test_staff_look_or_act_as_their_permissions_say(durable_app):
+def test_staff_look_or_act_as_their_permissions_say(durable_app, settings):
+    settings.MIDDLEWARE = [
+        *settings.MIDDLEWARE,
+        "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    ]
     handle = app.invoke("jot", "a", queue="a b/é")
     page = f"/admin/durable/executions/{handle.id}"
     viewer, actor = signed_in("viewer", "view_dashboard"), signed_in("actor", "act_on_dashboard")
@@ -39,6 +43,8 @@ def test_staff_look_or_act_as_their_permissions_say(durable_app):
     assert viewer.get("/admin/durable/static/style.css")["Content-Type"].startswith("text/css")
     assert [f"{page}/cancel" in it.get(page).text for it in (viewer, actor)] == [False, True]
 
+    actor.post("/admin/durable/pause?queue=a+b/%C3%A9", headers=OURS)
+    assert app.queue_stats()["a b/é"].paused
     assert viewer.post(f"{page}/cancel", headers=OURS).status_code == 403
     assert (
         actor.post(f"{page}/cancel", headers={"Origin": "http://shop.example"}).status_code == 403
@@ -46,8 +52,6 @@ def test_staff_look_or_act_as_their_permissions_say(durable_app):
     assert app.get_execution(handle).status == "pending"
     assert actor.post(f"{page}/cancel", {"reason": "asked"}, headers=OURS)["Location"] == page
     assert app.get_execution(handle).error == "asked"
-    actor.post("/admin/durable/pause?queue=a+b/%C3%A9", headers=OURS)
-    assert app.queue_stats()["a b/é"].paused
 
     listed, noted = io.StringIO(), io.StringIO()
     call_command("durable", "list", "-n", "1", stdout=listed, stderr=noted)
