@@ -128,12 +128,13 @@ def readers(postgres: LocalPostgres) -> Iterator[str]:
                 async for item in on.app.astream(handles[index]):
                     heard.append(item)
 
-            reading = asyncio.gather(*map(read, range(len(handles))))
+            reading = [asyncio.create_task(read(index)) for index in range(len(handles))]
             for _ in range(50):
                 await asyncio.sleep(0.1)
                 most = max(most, on.ask(others))
-            reading.cancel()
-            await asyncio.wait([reading])
+            for each in reading:
+                each.cancel()
+            await asyncio.wait(reading)
             return len(heard), most
 
         heard, most = asyncio.run(watch())
