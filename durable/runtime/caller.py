@@ -62,6 +62,9 @@ class AmbientTransaction(Protocol):
     def join(self) -> AbstractContextManager[sa.Connection] | None:
         """None when no transaction is open."""
 
+    def hides_writes(self) -> bool:
+        """Whether other connections may be unable to see what this thread has written."""
+
     def after_commit(self, callback: Callable[[], None]) -> None: ...
 
 
@@ -69,7 +72,7 @@ class Caller(Application):
     ambient: AmbientTransaction | None = None
 
     def require_commits(self) -> None:
-        if self.ambient and self.ambient.join():
+        if self.ambient and self.ambient.hides_writes():
             raise UsageError(
                 "workers and their clock cannot join an open transaction: use them outside "
                 "atomic(), in a WorkflowTestCase or under @pytest.mark.django_db(transaction=True)"

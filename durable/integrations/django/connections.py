@@ -14,6 +14,7 @@ from psycopg.types.datetime import TimestamptzLoader
 from psycopg.types.json import JsonbLoader
 
 from durable.db import urls
+from durable.db.step_transaction import holds_writes
 from durable.errors import ConfigurationError
 
 # What Django adds to the user's parameters to suit its own ORM.
@@ -93,6 +94,12 @@ class DjangoTransactions:
             theirs.cursor().close()
         autocommits = theirs.autocommit if theirs.connection else theirs.settings_dict["AUTOCOMMIT"]
         return self.borrowed() if theirs.in_atomic_block or not autocommits else None
+
+    def hides_writes(self) -> bool:
+        if not self.join():
+            return False
+        theirs = connections[self.alias]
+        return theirs.in_atomic_block or bool(theirs.connection and holds_writes(theirs.connection))
 
     def after_commit(self, callback: Callable[[], None]) -> None:
         # Django does not tell of a commit made by hand. Workers then find the work by polling.
