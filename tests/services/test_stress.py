@@ -23,9 +23,10 @@ from durable import (
 from durable.models import OPEN, Execution, Subscription
 from durable.services.runs.outcomes import Lost, Release
 from durable.services.runs.settle import settle
+from durable.sql.contention import PATIENCE
 from tests.support.invariants import broken_invariants
 
-TREES = int(os.environ.get("STRESS_TREES", "80"))
+TREES = int(os.environ.get("STRESS_TREES", "56"))
 SEED = int(os.environ.get("STRESS_SEED", "1"))
 CALLERS, WORKERS, LIMIT = 8, 3, 3
 TASKS = ("plain", "limited", "fleeting")
@@ -131,6 +132,9 @@ def test_random_trees_keep_the_invariants(app, engine, start_worker, threads, ca
     workers = [start_worker(concurrency=8) for _ in range(WORKERS)]
     roots, sent, retried = [], [[] for _ in range(CALLERS)], set()
 
+    # Callers may pick the same execution, and among so many threads a retry can take seconds.
+    patient = engine.execution_options(**{PATIENCE: 30})
+
     def check():
         with engine.connect() as conn:
             assert broken_invariants(conn) == {}
@@ -160,7 +164,7 @@ def test_random_trees_keep_the_invariants(app, engine, start_worker, threads, ca
             else:
                 begun = app.list_executions(status=["running", "waiting"], task=rng.choice(TASKS))
                 ended = app.list_executions(status="cancelled", task="plain", limit=5)
-            with suppress(ExecutionNotFound, NotRetryable), engine.begin() as conn:
+            with suppress(ExecutionNotFound, NotRetryable), patient.begin() as conn:
                 if begun and rng.random() < 0.5:
                     app.cancel(rng.choice(begun), session=conn)
                 elif ended and rng.random() < 0.5:

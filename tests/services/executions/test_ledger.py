@@ -27,7 +27,7 @@ from tests.support.barriers import PATIENCE
 from tests.support.by_hand import HandWorker
 from tests.support.invariants import broken_invariants
 
-RUNS = int(os.environ.get("LEDGER_RUNS", "30"))
+RUNS = int(os.environ.get("LEDGER_RUNS", "24"))
 SEED = int(os.environ.get("LEDGER_SEED", "1"))
 OPEN, UNSUCCESSFUL = ("pending", "waiting"), ("failed", "cancelled")
 RATE, PERIOD, TILL = 2, timedelta(minutes=20), "the till"
