@@ -23,6 +23,7 @@ def test_a_short_run_with_every_kind_of_fault_is_clean_and_tampering_shows(tmp_p
             assert list(check(evidence)), f"{check.__name__} misses way {ways.index(tamper)}"
 
 
+@pytest.mark.slow
 def test_without_the_fence_the_checker_finds_a_step_done_twice(tmp_path):
     # The first transfer has a run that outlasts its timeout, and commits after its retry has.
     report = run(tmp_path, seed=2, transfers=10, faults=1, workers=2, fenced=False)

@@ -133,6 +133,7 @@ def test_an_app_is_found_however_it_is_spelled_and_checks_the_payload(cli, app, 
     ],
     ids=lambda value: value[:20] if "\n" not in value else "",
 )
+@pytest.mark.slow
 def test_a_wrong_app_gets_one_line(cli, project, source, spec, advice):
     project("shop", source)
     [line] = cli("worker", spec, code=2).stderr.splitlines()

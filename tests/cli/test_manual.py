@@ -2,6 +2,8 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 PAGE = Path(__file__).parents[2] / "docs" / "command-line.md"
 VARYING = r"[0-9a-f-]{36}|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d|\b(\d+[dhms])+\b"
 
@@ -10,6 +12,7 @@ def gist(text):
     return re.sub(VARYING, "...", text).split()
 
 
+@pytest.mark.slow
 def test_the_walk_through_prints_what_the_manual_shows(cli, project):
     page = PAGE.read_text()
     [source] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

@@ -78,6 +78,7 @@ def door(engine):
         yield Door(conn)
 
 
+@pytest.mark.slow
 def test_a_worker_logs_inertly_and_exits_on_sigterm_even_over_a_stuck_thread(app, spawn):
     app.invoke("shout", "\x1b[2J\n2040-01-01T00:00:00Z INFO forged")
     stuck = app.invoke("hang")
@@ -92,6 +93,7 @@ def test_a_worker_logs_inertly_and_exits_on_sigterm_even_over_a_stuck_thread(app
     assert not re.search("^2040", worker.output, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_drain_with_its_work_handed_back(app, spawn, door):
     handle = app.invoke("work")
     worker = spawn("worker", "shop:app", "--drain", "--shutdown-timeout", "0")
@@ -101,6 +103,7 @@ def test_a_signal_ends_a_drain_with_its_work_handed_back(app, spawn, door):
     assert app.get_execution(handle).status == "pending"
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_restart_is_tried_ever_less_often(app, project, spawn, pids):
     supervisor = spawn("worker", "shop:app", "-p", 1, "--lease", "1h")
     [first] = eventually(pids)
@@ -112,6 +115,7 @@ def test_a_worker_that_cannot_restart_is_tried_ever_less_often(app, project, spa
     assert app.invoke("work").result("30s") != first
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_ctrl_c_lets_steps_finish(app, spawn, pids, door):
     supervisor = spawn("worker", "shop:app", "--processes", 2, "--concurrency", 1, "--lease", "1h")
     eventually(lambda: len(pids()) == 2)
@@ -140,6 +144,7 @@ def test_a_second_signal_ends_every_worker_at_once(app, spawn, pids, door):
         os.killpg(supervisor.process.pid, 0)
 
 
+@pytest.mark.slow
 def test_a_hosts_workers_stop_when_their_supervisor_is_killed(project, spawn, pids):
     project(
         "manage",
@@ -169,6 +174,7 @@ def page(said):
         return response.read().decode()
 
 
+@pytest.mark.slow
 def test_the_dashboard_serves_until_a_signal(app, spawn):
     app.invoke("work", queue="parcels")
     dashboard = spawn("dashboard", "--port", 0)
@@ -177,6 +183,7 @@ def test_the_dashboard_serves_until_a_signal(app, spawn):
     assert dashboard.exit_code() == 0
 
 
+@pytest.mark.slow
 def test_dev_runs_everything_locally_follows_the_code_and_leaves_no_server(
     app, url, project, spawn
 ):
@@ -204,6 +211,7 @@ def test_dev_runs_everything_locally_follows_the_code_and_leaves_no_server(
     assert app.queue_stats() == {}
 
 
+@pytest.mark.slow
 def test_the_demo_finishes_a_killed_workers_orders(spawn):
     demo = spawn("demo")
     assert demo.process.wait(100) == 0, demo.output

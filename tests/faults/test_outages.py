@@ -32,6 +32,7 @@ def remote(proxy, journal, shop):
         yield app
 
 
+@pytest.mark.slow
 def test_the_same_workers_carry_on_after_an_outage_longer_than_a_lease(journal, tmp_path):
     lease = 3
     with (

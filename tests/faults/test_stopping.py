@@ -94,6 +94,7 @@ def test_a_signal_during_the_start_is_not_lost(engine, spawn):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_sigterm_at_fifty_random_moments_costs_nothing(shop, engine, journal, spawn):
     moments, steps = random.Random(0), 4
     for _ in range(50):

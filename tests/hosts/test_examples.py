@@ -45,6 +45,7 @@ def test_the_agents_own_tests_pass(empty_url):
     assert "Ran 3 tests" in python("manage.py", "test", cwd=DJANGO_AGENT, **variables)
 
 
+@pytest.mark.slow
 def test_the_django_shops_own_tests_pass_and_leave_the_real_database_alone(empty_url):
     output = python("manage.py", "test", cwd=DJANGO_SHOP, **django_variables(empty_url))
 
@@ -79,6 +80,7 @@ def request(listener, method, path, body=None, headers=None):
     return json.loads(text or "null")
 
 
+@pytest.mark.slow
 def test_the_flask_shop_serves_orders_under_gunicorn_preload(empty_url, tmp_path, threads):
     variables = {
         "FLASK_APP": "shop",

@@ -35,6 +35,7 @@ def test_the_sites_own_tests_pass_and_its_test_database_is_dropped(empty_url):
         assert conn.execute(left).fetchall() == []
 
 
+@pytest.mark.slow
 def test_manage_py_migrates_and_runs_tasks_of_modules_that_it_never_imported(manage, empty_url):
     script = """
         from django.core.management import call_command
