@@ -354,6 +354,12 @@ class Operations(RuleBasedStateMachine):
         if then_work:
             self.work(None, refunds=False)
 
+    @rule()
+    def change_of_mind(self):
+        """The oldest is cancelled, and retried once its tree's refunds have run."""
+        self.cancel(0, then_work=True)
+        self.retry(0, then_work=True)
+
     @rule(choice=choices)
     def cancel_retry_and_cancel(self, choice):
         """What is reopened may be out of turn, or behind a sibling, when it ends again."""
