@@ -107,6 +107,7 @@ def test_no_message_holds_a_password(cli, tmp_path, postgres):
     assert "set DURABLE_DATABASE_URL" in unset.stderr
 
 
+@pytest.mark.slow
 def test_an_app_is_found_however_it_is_spelled_and_checks_the_payload(cli, app, project):
     project("shop", SHOP)
     for spec in ("shop:app", "shop", "./shop.py", "shop.py: app"):
@@ -149,6 +150,7 @@ def test_a_bug_in_the_users_module_keeps_its_traceback(cli, project, capfd, bug)
     assert bug in said
 
 
+@pytest.mark.slow
 def test_a_worker_warns_of_a_misspelt_queue(cli, project, capfd):
     project("shop", SHOP)
     cli("worker", "shop:app", "--queues", "ordrs, orders", "--drain")

@@ -132,6 +132,7 @@ def test_a_killed_worker_is_replaced_and_ctrl_c_lets_steps_finish(app, spawn, pi
     assert pids() == set()
 
 
+@pytest.mark.slow
 def test_a_second_signal_ends_every_worker_at_once(app, spawn, pids, door):
     app.invoke("work")
     supervisor = spawn("worker", "shop:app", "-p", 2, "--shutdown-timeout", "1h")
@@ -161,6 +162,7 @@ def test_a_hosts_workers_stop_when_their_supervisor_is_killed(project, spawn, pi
     eventually(lambda: not pids())
 
 
+@pytest.mark.slow
 def test_a_mistake_is_told_once_and_not_restarted(spawn):
     supervisor = spawn("worker", "shop:ap", "-p", 3)
     assert supervisor.exit_code() == 2

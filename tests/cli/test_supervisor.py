@@ -121,6 +121,7 @@ def test_a_drain_outlives_a_crash_and_a_thread_that_ignores_its_timeout(app, cli
     assert not is_running(spinner)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_silent_for_a_lease_is_killed(app, spawn):
     frozen = app.invoke("freeze")
     supervisor = spawn("worker", "shop", "--lease", "2s", "--shutdown-timeout", "0")
@@ -268,6 +269,7 @@ def test_call_command_starts_a_worker_that_shares_no_connection(app, url, projec
     assert not {script.process.pid, int(backend)} & set(handle.result(0))
 
 
+@pytest.mark.slow
 def test_the_supervisor_imports_neither_the_app_nor_the_engine(app, project, spawn):
     project(
         "watched",
@@ -290,6 +292,7 @@ def test_a_worker_that_dies_on_import_ends_the_command(cli, project):
     assert "ended by signal 9 before it could start" in cli("worker", "fatal", code=1).stderr
 
 
+@pytest.mark.slow
 def test_limits_that_cannot_work_are_refused(cli):
     for args, advice in [
         (["--max-memory", "500"], "like 500MB"),

@@ -139,6 +139,7 @@ class Screen:
         expect(self.page.locator("main")).to_contain_text(text)
 
 
+@pytest.mark.slow
 def test_it_follows_the_colour_scheme_fits_a_phone_and_refreshes_itself(app, orders, browser):
     screen, reds = Screen(browser, 390), {}
     page = screen.page
@@ -305,6 +306,7 @@ def another_site(html):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_form_on_another_site_cannot_cancel(app, browser):
     handle, page = app.invoke("fulfil"), browser.new_page()
     with listen(app, port=0) as url:

@@ -4,6 +4,7 @@ import os
 import signal
 from datetime import timedelta
 
+import pytest
 import sqlalchemy as sa
 
 from durable import Retry
@@ -16,6 +17,7 @@ from tests.support.shop import Order
 SOON = timedelta(seconds=PATIENCE)
 
 
+@pytest.mark.slow
 def test_a_takeover_ends_the_transaction_of_a_frozen_worker(
     shop, engine, journal, spawn, start_worker
 ):
