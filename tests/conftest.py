@@ -33,7 +33,7 @@ def pytest_collection_modifyitems(items):
     """Of a test that copies a database for each case, only the first and last count as quick."""
     for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
         for case in list(cases)[1:-1]:
-            if "url" in case.fixturenames:
+            if {"app", "engine"} & set(case.fixturenames):
                 case.add_marker(pytest.mark.slow)
 
 
