@@ -98,14 +98,16 @@ def test_a_signal_during_the_start_is_not_lost(engine, spawn):
 @pytest.mark.slow
 def test_sigterm_at_fifty_random_moments_costs_nothing(shop, engine, journal, spawn):
     moments, steps = random.Random(0), 4
-    for _ in range(50):
+    for number in range(50):
         shop.invoke_many("plod", [steps] * 3)
+        done = len(journal.read("plod"))
         await_serving(engine, worker := spawn(concurrency=4))
+        if number % 2:  # or a slow machine would stop every worker before its first step
+            eventually(lambda done=done: len(journal.read("plod")) > done)
         time.sleep(moments.uniform(0, 0.15))
         worker.signal(signal.SIGTERM)
         assert worker.wait() == 0
         assert_nothing_is_held_or_spent(engine)
-    assert journal.read("plod"), "every worker was stopped before its first step"
 
     with Worker(shop, poll_interval="50ms"):
         eventually(lambda: set(scalars(engine, sa.select(Execution.status))) == {"completed"})
