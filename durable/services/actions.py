@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import aggregate_order_by
 
 from durable.errors import (
     ExecutionBusy,
@@ -44,6 +45,7 @@ from durable.services.queues import pause_queue, resume_queue
 from durable.sql.contention import INDEX_PLANS, local_settings, retry_while_busy
 from durable.sql.expressions import (
     NOW,
+    Query,
     Row,
     among,
     inline,
@@ -125,31 +127,18 @@ def by_id(conn: sa.Connection, text: str) -> UUID | None:
     return None
 
 
-def _matches(
-    conn: sa.Connection, searches: Sequence[Filters], limit: int | None = None
-) -> dict[UUID, Row]:
-    """Oldest first, which puts a parent before its children."""
-    columns = (
-        _e.id,
-        _e.parent_id,
-        _e.role,
-        _e.ended_at.is_(None).label("is_open"),
-        IS_BLOCKED.label("is_blocked"),
-    )
-    oldest = sa.select(*columns).order_by(_e.id).limit(limit) if limit else sa.select(*columns)
-    found = {
-        row.id: row
-        for filters in searches
-        for row in conn.execute(oldest.where(*conditions(with_whole_id(conn, filters))))
-    }
-    return dict(sorted(found.items()))
+def _matching(conn: sa.Connection, filters: Filters) -> Query:
+    flags = _e.ended_at.is_(None).label("is_open"), IS_BLOCKED.label("is_blocked")
+    rows = sa.select(_e.id, _e.parent_id, _e.role, *flags)
+    return rows.where(*conditions(with_whole_id(conn, filters)))
 
 
 def roots(conn: sa.Connection, text: str, *, with_survivors: bool = False) -> list[UUID]:
     """The top of each tree that matches. Survivors are open children of a parent that ended."""
     if execution_id := by_id(conn, text):
         return [execution_id]
-    found = _matches(conn, [{"search": text}])
+    unordered = conn.execute(_matching(conn, {"search": text}))
+    found = {row.id: row for row in sorted(unordered, key=lambda row: row.id)}
 
     def survives(row: Row) -> bool:
         is_orphan = row.is_open and not found[row.parent_id].is_open
@@ -167,15 +156,23 @@ def targets(
 ) -> tuple[list[UUID], int]:
     """What any of the searches finds, and how many matches it has read, up to `limit` for each.
 
-    It leaves out the linked children that follow their parent, and for a cancel, compensations.
+    They come oldest first, which puts a parent before its children. It leaves out the linked
+    children that follow their parent, and for a cancel, compensations.
     """
-    found = _matches(conn, [it | {"status": action.statuses_for(it)} for it in searches], limit)
-    return [
-        row.id
-        for row in found.values()
-        if not (row.role == Role.LINKED and row.parent_id in found and not row.is_blocked)
-        and (action.finds_compensations or row.role != Role.COMPENSATION)
-    ], len(found)
+    if not searches:
+        return [], 0
+    parts = [_matching(conn, it | {"status": action.statuses_for(it)}) for it in searches]
+    parts = [part.order_by(_e.id).limit(limit) if limit else part for part in parts]
+    found = materialized(sa.select(sa.union(*parts).subquery()), "found")
+    f, parent = found.c, found.alias("parent")
+    follows = (f.role == inline(Role.LINKED)) & ~f.is_blocked & parent.c.id.is_not(None)
+    is_kept = follows.is_not(True)
+    if not action.finds_compensations:
+        is_kept &= f.role.is_distinct_from(inline(Role.COMPENSATION))
+    ids = sa.func.array_agg(aggregate_order_by(f.id, f.id)).filter(is_kept)
+    with_parents = found.outerjoin(parent, parent.c.id == f.parent_id)
+    kept, read = conn.execute(sa.select(ids, sa.func.count()).select_from(with_parents)).one()
+    return kept or [], read
 
 
 def cancel_each(begin: Transactions, ids: Sequence[UUID], reason: str | None) -> Outcomes:

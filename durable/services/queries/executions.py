@@ -173,10 +173,11 @@ class Census(NamedTuple):
 def census(conn: sa.Connection, filters: Filters, limit: int, after: ExecutionRef | None) -> Census:
     """One pass counts the matches and, unless there are too many, finds a page of them."""
     is_slow = any(filters.get(name) for name in ("search", "fields", "error_group"))
-    most = _MOST_COUNTED_SLOWLY if is_slow else MOST_COUNTED
-    some = materialized(
-        sa.select(_e.id).where(*conditions(filters)).limit(inline(most + 1)), "some"
-    )
+    # With no index, stopping sooner would mean reading the table again for the page.
+    where = conditions(filters)
+    most = _MOST_SORTED if where and not _is_indexed(filters) else MOST_COUNTED
+    most = _MOST_COUNTED_SLOWLY if is_slow else most
+    some = materialized(sa.select(_e.id).where(*where).limit(inline(most + 1)), "some")
     older = [] if after is None else [some.c.id < names.execution_id(after)]
     page = sa.select(some.c.id).where(*older).order_by(some.c.id.desc()).limit(limit)
     count = sa.select(sa.func.count()).select_from(some).scalar_subquery()
