@@ -3,13 +3,13 @@
 import asyncio
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from queue import SimpleQueue
 
 from benchmarks.support.sections import command, milliseconds, ratio, summary
 from benchmarks.support.stage import Stage, stage
-from benchmarks.support.workers import RunFailed
 from durable import Context, EntityContext, Worker
 from durable.local import LocalPostgres
 
@@ -21,17 +21,22 @@ class Conversation:
     turns: int = 0
 
 
-def _turn_times(what: str, moments: list[float]) -> str:
-    gaps = [1000 * (later - earlier) for earlier, later in pairwise(moments)]
-    early, late = gaps[_SAMPLE // 2 :][:_SAMPLE], gaps[-_SAMPLE:]
-    return (
-        f"{what}: {statistics.median(early):.1f} ms around turn {_SAMPLE}, "
-        f"{statistics.median(late):.1f} ms around turn {_TURNS:,}: {ratio(late, early)}"
-    )
+def _old_beside_new(take_turns: Callable[[str, int], float]) -> Iterator[str]:
+    """`take_turns` gives the ms of each. The two take turns themselves, so that drift hits both."""
+    take_turns("old", _TURNS)
+    take_turns("new", _SAMPLE // 2)
+    rounds = [[take_turns(each, _SAMPLE // 5) for each in ("new", "old")] for _ in range(5)]
+    new, old = zip(*rounds, strict=True)
+    yield f"around turn {_SAMPLE}: {summary(new, 'ms')}"
+    yield f"after turn {_TURNS:,}: {summary(old, 'ms')}, {ratio(old, new)}"
 
 
-def conversation(postgres: LocalPostgres) -> Iterator[str]:
-    """The time from one turn to the next, when each takes a message and runs a step."""
+def _median_gap(moments: list[float]) -> float:
+    return 1000 * statistics.median(later - earlier for earlier, later in pairwise(moments))
+
+
+def entity_turns(postgres: LocalPostgres) -> Iterator[str]:
+    """From one call of an entity to its next, when each runs a step and changes the state."""
     with stage(postgres) as on:
         moments: list[float] = []
 
@@ -40,27 +45,34 @@ def conversation(postgres: LocalPostgres) -> Iterator[str]:
             moments.append(ctx.step("answer", time.monotonic))
             ctx.state.turns += 1
 
-        with Worker(on.app):
-            on.app.invoke_many(say, range(_TURNS), entity_id="one")[-1].result()
-        yield _turn_times("as an entity", moments)
+        def take_turns(which: str, count: int) -> float:
+            on.app.invoke_many(say, range(count), entity_id=which)[-1].result()
+            return _median_gap(moments[-count:])
 
+        with Worker(on.app):
+            yield from _old_beside_new(take_turns)
+
+
+def continued_turns(postgres: LocalPostgres) -> Iterator[str]:
+    """The same for a loop that takes an event, runs a step and continues as new."""
     with stage(postgres) as on:
-        moments = []
+        moments: SimpleQueue[float] = SimpleQueue()
 
         @on.app.task
-        def listen(ctx: Context, turn: int) -> None:
-            if ctx.wait_for_event("message", "message") != turn:
-                raise RunFailed("the messages were not read in order")
-            moments.append(ctx.step("answer", time.monotonic))
-            if turn + 1 < _TURNS:
-                ctx.continue_as_new(turn + 1)
+        def listen(ctx: Context) -> None:
+            ctx.wait_for_event("message", "message")
+            ctx.step("answer", lambda: moments.put(time.monotonic()))
+            ctx.continue_as_new()
 
-        handle = on.app.invoke(listen, 0)
-        for message in range(_TURNS):
-            on.app.emit("message", message, to=handle)
+        def take_turns(which: str, count: int) -> float:
+            handle = on.app.invoke(listen, dedupe_key=which)
+            with on.app.database.pool.transaction() as conn:
+                for message in range(count):
+                    on.app.emit("message", message, to=handle, session=conn)
+            return _median_gap([moments.get(timeout=60) for _ in range(count)])
+
         with Worker(on.app):
-            handle.result()
-        yield _turn_times("with continue_as_new", moments)
+            yield from _old_beside_new(take_turns)
 
 
 def _rate_of_calls(on: Stage, total: int) -> float:
@@ -141,4 +153,4 @@ def readers(postgres: LocalPostgres) -> Iterator[str]:
         yield f"{heard:,} items read, with at most {most} connections open"
 
 
-main = command(conversation, lines, request_and_reply, readers)
+main = command(entity_turns, continued_turns, lines, request_and_reply, readers)
