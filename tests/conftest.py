@@ -1,4 +1,7 @@
-"""One private server for each test process, and a database of its own for each test."""
+"""One private server for each test process, and a database of its own for each test.
+
+With DURABLE_TEST_CITUS_URL, that database is on Citus instead, and its schema is distributed.
+"""
 
 import gc
 import itertools
@@ -17,6 +20,7 @@ from durable.local import LocalPostgres
 from durable.services import clock as database_clock
 from durable.values.durations import duration
 from durable.values.names import storable_text
+from tests.citus import cluster as citus
 from tests.support.barriers import Gate
 from tests.support.claims import Puppeteer
 from tests.support.server import deadlocks_counted
@@ -76,10 +80,27 @@ def _database(postgres, template):
     assert deadlocks == 0, "the server counted a deadlock"
 
 
+@pytest.fixture(scope="session")
+def cluster():
+    """Citus, with the template "migrated"."""
+    if not citus.URL:
+        pytest.skip(f"{citus.VARIABLE} names no Citus cluster")
+    cluster = citus.Cluster()
+    try:
+        cluster.create_template("migrated")
+        yield cluster
+    finally:
+        cluster.drop_database("migrated")
+
+
 @pytest.fixture
-def url(postgres, template):
-    """A migrated database. The test fails if the server counts a deadlock in it."""
-    with _database(postgres, template) as url:
+def url(request):
+    """A migrated database. The test fails if a server counts a deadlock in it."""
+    if citus.URL:
+        database = request.getfixturevalue("cluster").database("migrated")
+    else:
+        database = _database(*map(request.getfixturevalue, ("postgres", "template")))
+    with database as url:
         yield url
 
 

@@ -1,7 +1,7 @@
 """Compiling each of our Core statements once in a process."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,6 +12,7 @@ from durable.db.liveness import Raw
 from durable.models import SCHEMA
 from durable.sql.cursors import RawCursor
 
+_ANY_SCHEMA = "durable_any_schema"
 _DIALECT = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
@@ -41,10 +42,8 @@ class Compiled:
     """A statement that runs straight on the driver, so it suits only what psycopg adapts itself."""
 
     def __init__(self, statement: sa.ClauseElement, schema: str) -> None:
-        compiled: Any = statement.compile(
-            dialect=_DIALECT, schema_translate_map={SCHEMA: schema}, render_schema_translate=True
-        )
-        self._text = compiled.string.encode()
+        compiled = _for_any_schema(statement)
+        self._text = compiled.string.replace(_ANY_SCHEMA, f'"{schema}"').encode()
         self._defaults = [(name, compiled.binds[name].value) for name in compiled.positiontup]
 
     def run(self, raw: Raw, parameters: Mapping[str, Any]) -> Rows:
@@ -53,4 +52,11 @@ class Compiled:
         return Rows(() if cursor.rownumber is None else cursor.fetchall())
 
 
-compiled = cache(Compiled)
+@cache
+def _for_any_schema(statement: sa.ClauseElement) -> Any:
+    return statement.compile(
+        dialect=_DIALECT, schema_translate_map={SCHEMA: _ANY_SCHEMA}, render_schema_translate=True
+    )
+
+
+compiled = lru_cache(2000)(Compiled)  # a process may use thousands of schemas

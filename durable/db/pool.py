@@ -18,12 +18,13 @@ from durable.db.compiled import STATEMENT_CACHE, Rows, compiled
 from durable.db.liveness import Raw, ReplyTimeout, is_readable
 from durable.errors import DatabaseUnavailable
 from durable.models import SCHEMA
+from durable.sql import citus
 from durable.sql.contention import INDEX_PLANS, PATIENCE, apply_settings
-from durable.sql.transaction import OWN, behind_pooler
+from durable.sql.transaction import OWN, SERVER_FACTS, Server
 
 _GRACE = 2.0  # seconds for the server's own timeout to reach us
 _REPLAN_EVERY = 3.0
-_BACKEND_PID = str(sa.select(sa.func.pg_backend_pid()))
+_SERVER_FACTS = str(SERVER_FACTS).encode()
 _LONGEST_TIMEOUT = 2**31 - 1  # milliseconds, or nearly 25 days
 # How results are written as text, whatever the server, the role or the URL prefers.
 _FORMATS = {
@@ -79,11 +80,12 @@ def look_after(engine: sa.Engine) -> sa.Engine:
     _engines.add(engine)
 
     @sa.event.listens_for(engine, "connect", insert=True)
-    def detect_pooler(raw: Raw, record: Any) -> None:
-        [(pid,)] = raw.execute(_BACKEND_PID.encode(), prepare=False).fetchall()
+    def detect_server(raw: Raw, record: Any) -> None:
+        [facts] = raw.execute(_SERVER_FACTS, prepare=False).fetchall()
         raw.commit()
-        record.info["pooler"] = behind_pooler(raw, pid)
-        if record.info["pooler"]:
+        server = Server.of(raw, facts)
+        record.info.update(server=server, pooler=server.is_pooler)
+        if server.is_pooler:
             raw.prepare_threshold = None
 
     @sa.event.listens_for(engine, "checkout")
@@ -131,9 +133,6 @@ class Pool:
         hot: bool = False,
     ) -> None:
         self._schema, self._timeouts, self._hot = schema, timeouts, hot
-        self._settings = _FORMATS | timeouts.settings()
-        if hot:
-            self._settings |= INDEX_PLANS | {"plan_cache_mode": "force_generic_plan"}
         options: dict[str, Any] = {OWN: True, PATIENCE: 30.0, "compiled_cache": STATEMENT_CACHE}
         if schema != SCHEMA:
             options["schema_translate_map"] = {SCHEMA: schema}
@@ -160,7 +159,7 @@ class Pool:
         lent = self.engine.raw_connection()
         raw: Any = lent.dbapi_connection
         try:
-            if lent.info.get("ready_until", 0) > time.monotonic() and not lent.info["pooler"]:
+            if lent.info.get("ready_until", 0) > time.monotonic() and not any(lent.info["server"]):
                 ReplyTimeout.set(raw, self._timeouts.statement + _GRACE)
                 if not raw.autocommit:
                     raw.autocommit = True
@@ -175,7 +174,7 @@ class Pool:
             raise
         finally:
             lent.close()
-        with self.statement() as conn:  # the connection needs setting up, or is behind a pooler
+        with self.statement() as conn:  # the connection, or each transaction, needs setting up
             result = conn.execute(statement, parameters)
             return Rows(result if result.returns_rows else ())
 
@@ -232,26 +231,38 @@ class Pool:
 
     def _prepare(self, conn: sa.Connection, timeouts: Timeouts | None, atomic: bool) -> None:
         raw: Any = conn.connection.dbapi_connection
-        info = conn.info
+        info, server = conn.info, conn.info["server"]
         limits = timeouts or self._timeouts
         # Nothing here can wait for a lock, so a connection that went silent in the pool shows soon.
         ReplyTimeout.set(raw, (limits.connect or limits.statement) + _GRACE)
         if info.get("ready_until", 0) < time.monotonic():
             self._set_up(conn, raw)
-        if raw.autocommit != (autocommit := not (atomic or info["pooler"])):
+        if raw.autocommit != (autocommit := not (atomic or any(server))):
             raw.autocommit = autocommit
         # Behind a pooler a session's settings would leak to other clients.
-        local = (self._settings if info["pooler"] else {}) | (
-            timeouts.settings() if timeouts else {}
-        )
+        local = self._settings(server) if server.is_pooler else {}
+        local |= timeouts.settings() if timeouts else {}
         if local:
             apply_settings(conn, local)
         if limits.connect:
             ReplyTimeout.set(raw, limits.statement + _GRACE)
+        # A migration waits its turn first, and must hold no table meanwhile.
+        if server.is_citus and limits != Timeouts.for_migrations():
+            plans = INDEX_PLANS if self._hot else {}
+            citus.enter_cell(conn, self._schema, limits.settings() | plans)
+
+    def _settings(self, server: Server) -> dict[str, str]:
+        settings = _FORMATS | self._timeouts.settings()
+        if self._hot:
+            settings |= INDEX_PLANS
+            # Citus cannot plan most writes without their parameters.
+            settings["plan_cache_mode"] = "auto" if server.is_citus else "force_generic_plan"
+        return settings
 
     def _set_up(self, conn: sa.Connection, raw: Raw) -> None:
         raw.autocommit = True
-        is_direct = not conn.info["pooler"]
+        server = conn.info["server"]
+        is_direct = not server.is_pooler
         if "ready_until" in conn.info:
             # A plan made for a table that was then nearly empty would last until ANALYZE.
             conn.exec_driver_sql("DISCARD PLANS")
@@ -261,6 +272,6 @@ class Pool:
                 raw.prepare_threshold = 1
             if is_direct:
                 isolation = {"default_transaction_isolation": "read committed"}
-                apply_settings(conn, self._settings | isolation, local=False)
+                apply_settings(conn, self._settings(server) | isolation, local=False)
         lasts = _REPLAN_EVERY if self._hot and is_direct else float("inf")
         conn.info["ready_until"] = time.monotonic() + lasts

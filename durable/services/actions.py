@@ -42,7 +42,7 @@ from durable.services.queries.explain.wording import nearest
 from durable.services.queries.offers import awaited_events
 from durable.services.queries.stats import queue_stats
 from durable.services.queues import pause_queue, resume_queue
-from durable.sql.contention import INDEX_PLANS, local_settings, retry_while_busy
+from durable.sql.contention import INDEX_PLANS, retry_while_busy, table_settings
 from durable.sql.expressions import (
     NOW,
     Query,
@@ -267,7 +267,7 @@ def send_awaited(
 
 def cancel_many(conn: sa.Connection, ids: Sequence[UUID], reason: str | None) -> list[Verdict]:
     """OK where this call cancelled it, BUSY where it was deferred, and otherwise GONE."""
-    with local_settings(conn, INDEX_PLANS):
+    with table_settings(conn, INDEX_PLANS):
         return end(conn, [cancellation(each, reason) for each in ids], POLL)
 
 
@@ -284,5 +284,5 @@ def expire(conn: sa.Connection, ids: Sequence[UUID], age: timedelta) -> int:
     old = sa.select(_e.id).where(among(_e.id), unindexed(_ended_before(age)))
     free = materialized(skip_locked(old), "free")
     expired = sa.update(executions).where(_e.id == free.c.id).values(remove_at=NOW, discarded=True)
-    with local_settings(conn, INDEX_PLANS):
+    with table_settings(conn, INDEX_PLANS):
         return remove_if_due(conn, conn.scalars(expired.returning(_e.id), packed_ids(ids)).all())

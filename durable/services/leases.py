@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from durable.models.lease import LEASE_TOKENS
-from durable.sql.expressions import LEASE_NOW, ONE, Column, interval, parameter
+from durable.sql.expressions import LEASE_NOW, ONE, Column, cell_key, interval, parameter, subselect
 from durable.sql.tables import leases
 
 RESERVED_PREFIX = "durable:"
@@ -24,17 +24,22 @@ _term = {
     "expires_at": LEASE_NOW + _ttl,
 }
 
-_LOCK = sa.select(sa.func.pg_advisory_xact_lock(parameter("key", sa.BigInteger)))
-_TRY_LOCK = sa.select(sa.func.pg_try_advisory_xact_lock(parameter("key", sa.BigInteger)))
+_key = cell_key(parameter("key", sa.BigInteger))
+_LOCK = sa.select(sa.func.pg_advisory_xact_lock(_key))
+_TRY_LOCK = sa.select(sa.func.pg_try_advisory_xact_lock(_key))
 _new = insert(leases).values(name=parameter("name"), **_term)
+# Citus allows no clock in this clause.
+_has_expired = _new.excluded.expires_at - _l.expires_at >= _new.excluded.ttl
 _ACQUIRE = _new.on_conflict_do_update(
     index_elements=["name"],
     set_={name: _new.excluded[name] for name in _term},
     # Our own row means that an earlier try committed, and its reply was lost.
-    where=(_l.expires_at <= LEASE_NOW) | (_l.holder == _new.excluded.holder),
+    where=_has_expired | (_l.holder == _new.excluded.holder),
 ).returning(_l.token)
 _RENEW = (
-    sa.update(leases).where(_ours, _l.expires_at > LEASE_NOW).values(expires_at=LEASE_NOW + _l.ttl)
+    sa.update(leases)
+    .where(_ours, _l.expires_at > LEASE_NOW)
+    .values(expires_at=subselect(LEASE_NOW + _l.ttl))
 )
 _RELEASE = sa.delete(leases).where(_ours)
 
@@ -48,23 +53,27 @@ def lock_key(name: str) -> int:
     return int.from_bytes(blake2b(f"lease {name}".encode(), digest_size=8).digest(), signed=True)
 
 
+def lock(conn: sa.Connection, name: str) -> None:
+    conn.execute(_LOCK, {"p_key": lock_key(name)})
+
+
 def try_lock(conn: sa.Connection, name: str) -> bool:
     return bool(conn.scalar(_TRY_LOCK, {"p_key": lock_key(name)}))
 
 
 def acquire(conn: sa.Connection, name: str, holder: UUID, ttl: timedelta) -> int | None:
     """The new fencing token, or None if another holds the lease."""
-    conn.execute(_LOCK, {"p_key": lock_key(name)})
+    lock(conn, name)
     term = {"p_name": name, "p_holder": holder, "p_ttl": ttl.total_seconds()}
     token: int | None = conn.scalar(_ACQUIRE, term)
     return token
 
 
 def renew(conn: sa.Connection, name: str, token: int) -> bool:
-    conn.execute(_LOCK, {"p_key": lock_key(name)})
+    lock(conn, name)
     return conn.execute(_RENEW, {"p_name": name, "p_token": token}).rowcount == 1
 
 
 def release(conn: sa.Connection, name: str, token: int) -> None:
-    conn.execute(_LOCK, {"p_key": lock_key(name)})
+    lock(conn, name)
     conn.execute(_RELEASE, {"p_name": name, "p_token": token})

@@ -21,9 +21,11 @@ from durable.sql.expressions import (
     lateral,
     looked_up,
     materialized,
+    now,
     packed_ids,
     parameter,
     skip_locked,
+    subselect,
     unindexed,
 )
 from durable.sql.tables import (
@@ -60,7 +62,7 @@ def declare_event_retention(conn: sa.Connection, ours: timedelta | None) -> time
     """Record a worker's setting, and return the one that prevails."""
     if ours not in event_retentions_in_use(conn, _RENEW_AFTER):
         length = math.inf if ours is None else ours.total_seconds()
-        row = insert(event_retentions).values(seconds=length, seen_at=NOW)
+        row = insert(event_retentions).values(seconds=length, seen_at=now(conn))
         seen = {"seen_at": row.excluded.seen_at}
         conn.execute(row.on_conflict_do_update(event_retentions.primary_key, set_=seen))
     return longest({ours, *event_retentions_in_use(conn)})
@@ -127,7 +129,9 @@ def _restamp() -> Query:
     stale = materialized(sa.select(_e.id).where(among(_e.id), is_stale), "stale")
     held = lateral(skip_locked(sa.select(_e.id).where(_e.id == stale.c.id)))
     free = materialized(sa.select(held).outerjoin_from(stale, held, sa.true()), "free")
-    restamped = sa.update(executions).where(looked_up(_e.id, free.c.id)).values(remove_at=DUE_AT)
+    restamped = (
+        sa.update(executions).where(looked_up(_e.id, free.c.id)).values(remove_at=subselect(DUE_AT))
+    )
     return sa.select(sa.func.count()).where(free.c.id.is_(None)).add_cte(restamped.cte("restamped"))
 
 

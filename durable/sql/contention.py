@@ -2,8 +2,8 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 from uuid import UUID
@@ -13,6 +13,7 @@ from psycopg.errors import LockNotAvailable
 
 from durable.errors import ExecutionBusy
 from durable.sql.expressions import Column, Executor, Query, inline, materialized, parameter
+from durable.sql.tables import settings
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ def retry_while_busy(conn: sa.Connection, attempt: Callable[[], T]) -> T:
     pause = pauses()
     while True:
         try:
-            with conn.begin_nested(), local_settings(conn, INDEX_PLANS):
+            with conn.begin_nested(), table_settings(conn, INDEX_PLANS):
                 return attempt()
         except Busy as busy:
             if time.monotonic() >= give_up:
@@ -64,7 +65,7 @@ def retry_while_busy(conn: sa.Connection, attempt: Callable[[], T]) -> T:
 @contextmanager
 def without_waiting(conn: sa.Connection, what: str) -> Iterator[None]:
     """Turns the hidden wait of ON CONFLICT, which cannot skip a locked row, into Busy."""
-    with _busy_on_timeout(what), local_settings(conn, {"lock_timeout": _MOMENT}):
+    with _busy_on_timeout(what), table_settings(conn, {"lock_timeout": _MOMENT}):
         yield
 
 
@@ -82,23 +83,21 @@ def _setting(name: str, value: Column, scope: Column = sa.true()) -> Column:  # 
     return sa.func.set_config(inline(name), value, scope)
 
 
-def _current(*names: str) -> sa.CTE:
-    values = (sa.func.current_setting(inline(name)).label(name) for name in names)
-    return materialized(sa.select(*values), "before")
-
-
 class PromptInsert:
     """An insert `without_waiting` in one round trip: it sets its own timeout, and restores it."""
 
     def __init__(self, what: str, rows: Query, added: Callable[[Query], Query]) -> None:
         """`added` inserts the rows that it is given, and selects the ids that went in."""
-        before = _current("lock_timeout")
-        shortened = sa.select(_setting("lock_timeout", inline(_MOMENT))).select_from(before)
-        ids = added(rows.where(shortened.scalar_subquery().is_not(None))).subquery("ids")
+        current = sa.func.current_setting(inline("lock_timeout")).label("lock_timeout")
+        short = _setting("lock_timeout", inline(_MOMENT))
+        before = materialized(sa.select(current, short).select_from(settings), "before")
+        is_short = sa.select(before.c.lock_timeout).scalar_subquery().is_not(None)
+        ids = added(rows.where(is_short)).subquery("ids")
         # The aggregate has read every row by the time that its own row is put out.
         every = sa.select(sa.func.array_agg(*ids.c).label("ids")).subquery("every")
         restored = _setting("lock_timeout", before.c.lock_timeout)
-        self._statement = sa.select(every, restored).join_from(every, before, sa.true())
+        both = sa.select(every, restored).join_from(every, before, sa.true())
+        self._statement = both.join(settings, sa.true())
         self._what = what
 
     def run(self, conn: Executor, parameters: Mapping[str, Any]) -> list[UUID]:
@@ -108,29 +107,49 @@ class PromptInsert:
         return ids or []
 
 
+def local_settings(conn: sa.Connection, values: Mapping[str, str]) -> AbstractContextManager[None]:
+    """For the block, on the server that the connection leads to."""
+    return _swapped(conn, values, at_tables=False)
+
+
+def table_settings(conn: sa.Connection, values: Mapping[str, str]) -> AbstractContextManager[None]:
+    """For the block, on the server that has our tables."""
+    return _swapped(conn, values, at_tables=True)
+
+
 @contextmanager
-def local_settings(conn: sa.Connection, values: Mapping[str, str]) -> Iterator[None]:
+def _swapped(conn: sa.Connection, values: Mapping[str, str], *, at_tables: bool) -> Iterator[None]:
     """On an error, the rollback that must follow restores them."""
-    before = conn.execute(_swap_settings(tuple(values)), _named(values)).one()
+    names = tuple(values)
+    before = conn.execute(_swap_settings(names, at_tables), _numbered(values.values())).one()
     yield
     # A setting would outlive a released savepoint.
-    apply_settings(conn, dict(zip(values, before, strict=False)))
+    conn.execute(_write_settings(names, True, at_tables), _numbered(before[: len(names)]))
 
 
 def apply_settings(conn: sa.Connection, values: Mapping[str, str], *, local: bool = True) -> None:
-    conn.execute(_write_settings(tuple(values), local), _named(values))
+    """On the server that the connection leads to."""
+    conn.execute(_write_settings(tuple(values), local, False), _numbered(values.values()))
 
 
-def _named(values: Mapping[str, str]) -> dict[str, str]:
-    return {f"p_{name}": value for name, value in values.items()}
+def apply_table_settings(conn: sa.Connection, values: Mapping[str, str]) -> None:
+    """On the server that has our tables. Citus runs a query where the table that it reads is."""
+    conn.execute(_write_settings(tuple(values), True, True), _numbered(values.values()))
+
+
+def _numbered(values: Iterable[str]) -> dict[str, str]:
+    return {f"p_{n}": value for n, value in enumerate(values)}
 
 
 @cache
-def _swap_settings(names: tuple[str, ...]) -> Query:
-    return sa.select(_current(*names), *(_setting(name, parameter(name)) for name in names))
+def _swap_settings(names: tuple[str, ...], at_tables: bool) -> Query:
+    current = sa.select(*(sa.func.current_setting(inline(name)).label(name) for name in names))
+    before = materialized(current.select_from(settings) if at_tables else current, "before")
+    return sa.select(before, *_write_settings(names, True, False).selected_columns)
 
 
 @cache
-def _write_settings(names: tuple[str, ...], local: bool) -> Query:
+def _write_settings(names: tuple[str, ...], local: bool, at_tables: bool) -> Query:
     scope = sa.true() if local else sa.false()
-    return sa.select(*(_setting(name, parameter(name), scope) for name in names))
+    query = sa.select(*(_setting(name, parameter(str(n)), scope) for n, name in enumerate(names)))
+    return query.select_from(settings) if at_tables else query

@@ -7,7 +7,9 @@ from uuid import UUID
 
 import sqlalchemy as sa
 from pydantic_core import to_json
-from sqlalchemy.dialects.postgresql import ARRAY, array
+from sqlalchemy.dialects.postgresql import ARRAY, Insert, array, insert
+from sqlalchemy.sql.expression import Grouping, UnaryExpression
+from sqlalchemy.sql.operators import custom_op
 from sqlalchemy.sql.selectable import LateralFromClause
 
 from durable.models.base import JsonText
@@ -42,15 +44,24 @@ def inline(constant: str | int) -> Column:
 ZERO, ONE = inline(0), inline(1)
 FIRST_ID = UUID(int=0)
 BEFORE_ANY_ID = sa.cast(inline(str(FIRST_ID)), sa.Uuid)
-_CLOCK_OFFSET = sa.select(settings.c.clock_offset).where(settings.c.id == ONE).scalar_subquery()
 
-NOW: sa.ColumnElement[datetime] = sa.func.statement_timestamp(type_=Timestamp) + _CLOCK_OFFSET
+
+def _from_settings(value: Column) -> Column:
+    return sa.select(value).where(settings.c.id == ONE).correlate(None).scalar_subquery()
+
+
+LEASE_NOW = sa.func.statement_timestamp(type_=Timestamp)
+NOW: sa.ColumnElement[datetime] = _from_settings(LEASE_NOW + settings.c.clock_offset)
 """The one clock: the database's, plus an offset that only tests set."""
 
-TRANSACTION_START = sa.func.transaction_timestamp(type_=Timestamp) + _CLOCK_OFFSET
-LEASE_NOW = sa.func.clock_timestamp(type_=Timestamp)
+# On Citus, a cell's server joins a transaction late, and is told when it really began.
+BEGAN_SETTING = "durable.transaction_began"
+_told = sa.func.nullif(sa.func.current_setting(inline(BEGAN_SETTING), sa.true()), inline(""))
+_began = sa.func.least(sa.func.transaction_timestamp(), sa.cast(_told, Timestamp), type_=Timestamp)
+TRANSACTION_START = _from_settings(_began + settings.c.clock_offset)
 
 _READ_CLOCK = sa.select(NOW)
+_VOLATILE = sa.func.clock_timestamp().is_not(None)
 
 
 def now(conn: sa.Connection) -> datetime:
@@ -60,6 +71,17 @@ def now(conn: sa.Connection) -> datetime:
 def interval(seconds: Column) -> Column:
     """Lengths travel as seconds, since an interval's days stretch with daylight saving."""
     return sa.func.make_interval(*[ZERO] * 6, seconds, type_=sa.Interval)
+
+
+def subselect(value: Column) -> Column:
+    """`(SELECT value)`. Elsewhere in an UPDATE, Citus lets no CASE or COALESCE hold the clock,
+    and lets no column be added to it."""
+    selected = UnaryExpression(value, operator=custom_op("SELECT "), type_=value.type)
+    return Grouping(selected)
+
+
+def from_now(seconds: Column) -> Column:
+    return subselect(NOW + interval(seconds))
 
 
 def seconds(length: timedelta | None) -> float | None:
@@ -128,6 +150,18 @@ def found(query: Query) -> sa.ColumnElement[bool]:
 def materialized(query: Query, name: str) -> sa.CTE:
     """A CTE that runs exactly once, as one that limits or locks must."""
     return query.cte(name).prefix_with("MATERIALIZED")
+
+
+def insert_from(table: sa.Table, columns: Iterable[Any], rows: Query) -> Insert:
+    """INSERT ... SELECT. Citus garbles one that it sends on whole, which a volatile call stops."""
+    return insert(table).from_select(list(columns), rows.where(_VOLATILE))
+
+
+def cell_key(key: Column) -> Column:
+    """An advisory lock's key, apart from other schemas'. On Citus, reading a table also has the
+    lock taken on the cell's own server, whichever node the connection leads to."""
+    table = sa.cast(sa.literal_column("tableoid"), sa.BigInteger)
+    return key.bitwise_xor(_from_settings(table))
 
 
 def unindexed(condition: Column) -> sa.ColumnElement[bool]:

@@ -1,9 +1,9 @@
 """Running our statements inside a caller's Session or Connection."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import psycopg
@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session, scoped_session
 from durable.errors import ConfigurationError, SchemaError
 from durable.models import SCHEMA, Execution
 from durable.models.settings import REVISION, VERSION_TABLE
+from durable.sql import citus
 from durable.sql.contention import apply_settings
 from durable.sql.cursors import binary_cursor
 from durable.sql.expressions import inline
@@ -26,8 +27,24 @@ _versions = sa.Table(VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.T
 # A Session that routes is asked where it would send this, so that it names the primary.
 _A_WRITE = {"mapper": sa.inspect(Execution), "clause": sa.update(Execution)}
 _STREAMING = ("stream_results", "yield_per")  # a server-side cursor takes only a plain SELECT
-# For each engine: the schemas found in order, and whether it connects through a pooler.
-_checked: WeakKeyDictionary[sa.Engine, dict[str, bool]] = WeakKeyDictionary()
+SERVER_FACTS = sa.select(sa.func.pg_backend_pid(), citus.IS_INSTALLED)
+
+
+class Server(NamedTuple):
+    """What a connection leads to."""
+
+    is_pooler: bool
+    is_citus: bool
+
+    @classmethod
+    def of(cls, raw: psycopg.Connection[Any], facts: Sequence[Any]) -> "Server":
+        backend_pid, is_citus = facts
+        # PgBouncer and its kin hand the client a made-up process id.
+        return cls(raw.info.backend_pid != backend_pid, is_citus)
+
+
+# For each engine, the schemas found in order.
+_checked: WeakKeyDictionary[sa.Engine, dict[str, Server]] = WeakKeyDictionary()
 
 
 def connection_of(session: SessionLike) -> sa.Connection:
@@ -73,11 +90,6 @@ def require_utf8(conn: sa.Connection) -> None:
         )
 
 
-def behind_pooler(raw: psycopg.Connection[Any], backend_pid: int | None) -> bool:
-    """PgBouncer and its kin hand the client a made-up process id."""
-    return raw.info.backend_pid != backend_pid
-
-
 @contextmanager
 def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Connection]:
     """The caller's connection, fit for our statements, and afterwards as it was."""
@@ -103,7 +115,7 @@ def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Conne
             lent.cursor = partial(binary_cursor, raw)
             undo.callback(delattr, lent, "cursor")
         known = _checked.setdefault(conn.engine, {})
-        if known.get(schema, True):
+        if schema not in known or known[schema].is_pooler:
             undo.callback(setattr, raw, "prepare_threshold", raw.prepare_threshold)
             raw.prepare_threshold = None
         if raw.autocommit and raw.info.transaction_status == TransactionStatus.IDLE:
@@ -113,7 +125,9 @@ def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Conne
             undo.callback(_restore_encoding, conn, raw, encoding.decode())
         if schema not in known:
             check_schema(conn, schema)
-            known[schema] = behind_pooler(raw, conn.scalar(sa.select(sa.func.pg_backend_pid())))
+            known[schema] = Server.of(raw, conn.execute(SERVER_FACTS).one())
+        if known[schema].is_citus:
+            citus.enter_cell(conn, schema, {})
         yield conn
 
 

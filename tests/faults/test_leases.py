@@ -52,7 +52,7 @@ def lock_held(engine, *names):
     """Hold leases' advisory locks, and give a function that lists who is waiting for them."""
     with engine.begin() as conn:
         for name in names:
-            conn.execute(sa.select(sa.func.pg_advisory_xact_lock(lease_service.lock_key(name))))
+            lease_service.lock(conn, name)
         pid = backend_pid(conn)
         yield lambda: blocked_by(engine, pid)
 

@@ -89,7 +89,7 @@ def test_the_guard_shares_the_heartbeats_renewal_and_its_failure(
             return super().result()
 
     def block_the_heartbeat():
-        rival.execute(sa.select(sa.func.pg_advisory_xact_lock(leases.lock_key(LEASE))))
+        leases.lock(rival, LEASE)
         eventually(lambda: blocked_by(engine, rival_pid))
         guard_has_joined.clear()
         threads.submit(time_it_out)

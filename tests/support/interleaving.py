@@ -90,7 +90,7 @@ class _Intrusion:
             self._intrude(_pid(conn))
 
     def _before(self, conn, cursor, statement, *_):
-        if "set_config" in statement or "current_setting" in statement:
+        if "set_config" in statement or "lock_shard_metadata" in statement:
             return
         self._point(conn)
         if "json_to_recordset" in statement and self._is_now():

@@ -23,8 +23,10 @@ from durable.sql.expressions import (
     among,
     among_names,
     batch,
+    cell_key,
     found,
     inline,
+    insert_from,
     lateral,
     looked_up,
     materialized,
@@ -118,7 +120,8 @@ def _give_turns() -> Query:
     behind = materialized(skip_locked(others), "behind")
     lined_up = sa.update(executions).where(looked_up(_e.id, behind.c.id)).values(run_at=sa.null())
     seen = sa.delete(open_turns).where(_t.id == sa.any_(parameter("turns", ARRAY(sa.BigInteger))))
-    still_open = sa.insert(open_turns).from_select(
+    still_open = insert_from(
+        open_turns,
         ["entity", "entity_id"],
         sa.select(heads.c.entity, heads.c.entity_id).where(heads.c.id.is_(None)),
     )
@@ -131,7 +134,7 @@ def _give_turns() -> Query:
 
 _REASONS, _GIVE_TURNS = _reasons(), _give_turns()
 _LOCK = sa.select(
-    sa.func.pg_try_advisory_xact_lock(inline(lock_key(f"{RESERVED_PREFIX}lines"))),
+    sa.func.pg_try_advisory_xact_lock(cell_key(inline(lock_key(f"{RESERVED_PREFIX}lines")))),
     # Every entity waits for this lock, so a worker that freezes must lose it soon.
     sa.func.set_config(inline("idle_in_transaction_session_timeout"), inline("2s"), sa.true()),
 )

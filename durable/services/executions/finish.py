@@ -34,6 +34,7 @@ from durable.sql.expressions import (
     materialized,
     packed,
     seconds,
+    subselect,
 )
 from durable.sql.tables import executions, steps, subscriptions, tasks
 from durable.tasks import EndPolicy
@@ -239,6 +240,7 @@ def _registered_policies(conn: sa.Connection, names: set[str]) -> dict[str, EndP
 def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
     held = ("worker_id", "claim_token", "stop_status", "awaiting", "step_key")
     cleared = (*held, "blocked_reason", "blocked_by", *Failure._fields)
+    remove_at = sa.func.coalesce(executions.c.remove_at, NOW + interval(rows.c.keep))
     return (
         sa.update(executions)
         .where(looked_up(executions.c.id, rows.c.id))
@@ -250,7 +252,7 @@ def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
                 "ready": sa.false(),
                 "last_try": sa.false(),
                 "ended_at": NOW,
-                "remove_at": sa.func.coalesce(executions.c.remove_at, NOW + interval(rows.c.keep)),
+                "remove_at": subselect(remove_at),
                 **values,
             }
         )

@@ -19,6 +19,7 @@ from durable.sql.expressions import (
     as_json,
     batch,
     inline,
+    insert_from,
     looked_up,
     materialized,
     packed,
@@ -68,7 +69,8 @@ def _take_next() -> Query:
         .cte("taken")
     ).c
     task = sa.func.json_extract_path_text(as_json(taken.invocation), inline("task"))
-    subscribed = sa.insert(subscriptions).from_select(
+    subscribed = insert_from(
+        subscriptions,
         ["execution_id", "key", "wait_key", "source_id", "task"],
         sa.select(
             taken.execution_id, taken.wait_key, taken.wait_key.label("same"), taken.child_id, task
@@ -85,7 +87,7 @@ _new = batch(
     concurrency=sa.Integer,
     payload=sa.Text,
 )
-_INSERT = sa.insert(map_items).from_select(list(_m), sa.select(_new))
+_INSERT = insert_from(map_items, _m, sa.select(_new))
 _TAKE_NEXT = _take_next()
 _UNSTARTED = sa.select(_m.child_id).where(
     _m.execution_id == parameter("id", sa.Uuid), _m.wait_key == parameter("key")
@@ -104,11 +106,12 @@ def unstarted(conn: sa.Connection, parent: UUID, wait_key: str) -> set[UUID]:
 def count_again(conn: sa.Connection, child: UUID) -> None:
     """A child that has been counted as ended is reopened. The caller holds its waiters' locks."""
     s = subscriptions.c
-    told = sa.select(s.execution_id, s.wait_key).where(s.source_id == child, s.status.is_not(None))
+    was_told = (s.source_id == child) & s.status.is_not(None)
     has_more = sa.exists().where(_m.execution_id == _e.id, _m.wait_key == _e.step_key)
     conn.execute(
         sa.update(executions)
-        .where(sa.tuple_(_e.id, _e.step_key).in_(told), _e.awaiting > ZERO, has_more)
+        .where(was_told, _e.id == s.execution_id, _e.step_key == s.wait_key)
+        .where(_e.awaiting > ZERO, has_more)
         .values(awaiting=_e.awaiting + ONE)
     )
 

@@ -58,8 +58,9 @@ def _execution_is_expendable() -> sa.ColumnElement[bool]:
 
 
 def remove_unlocked(table: sa.Table, *conditions: Column) -> sa.Delete:
-    free = sa.select(table.c.id).where(*conditions).with_for_update(skip_locked=True, of=table)
-    return sa.delete(table).where(looked_up(table.c.id, materialized(free, "expendable").c.id))
+    free = sa.select(*table.primary_key).where(*conditions)
+    held = materialized(free.with_for_update(skip_locked=True, of=table), "expendable").c
+    return sa.delete(table).where(*(looked_up(key, held[key.name]) for key in table.primary_key))
 
 
 _REMOVE_EXECUTIONS = remove_unlocked(executions, among(_e.id), _execution_is_expendable())

@@ -22,7 +22,8 @@ from durable.sql.expressions import (
     NOW,
     Row,
     as_text,
-    interval,
+    from_now,
+    subselect,
 )
 from durable.sql.tables import (
     bookmarks,
@@ -278,7 +279,7 @@ def _renew_timeouts(conn: sa.Connection, execution_id: UUID) -> None:
         sa.update(steps)
         .where(_s.execution_id == execution_id, _s.kind == StepKind.AS_COMPLETED)
         .where(_s.deadline.is_not(None))
-        .values(deadline=NOW + interval(_s.detail["timeout"].as_float()))
+        .values(deadline=from_now(_s.detail["timeout"].as_float()))
     )
 
 
@@ -335,7 +336,9 @@ def _undecide(conn: sa.Connection, execution_id: UUID, key: str, status: StepSta
         .values(status=status, result=None, ended_at=None, started_at=NOW)
         .values(detail=_s.detail.op("-")(sa.cast("attempts", sa.Text)))
         .values(
-            deadline=NOW + (_s.deadline - _s.started_at) if status == StepStatus.WAITING else None
+            deadline=subselect(NOW + (_s.deadline - _s.started_at))
+            if status == StepStatus.WAITING
+            else None
         )
     )
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import insert
 
 from durable.sql.expressions import (
     BEFORE_ANY_ID,
@@ -14,6 +13,7 @@ from durable.sql.expressions import (
     as_json,
     batch,
     inline,
+    insert_from,
     lateral,
     looked_up,
     materialized,
@@ -49,7 +49,8 @@ def _give_up_turns() -> sa.Insert:
     ended = batch(id=sa.Uuid, has_failed=sa.Boolean, changes=sa.Boolean, state=sa.Text)
     call = lateral(sa.select(_e.entity, _e.entity_id).where(_e.id == ended.c.id))
     c = materialized(sa.select(ended, call).join_from(ended, call, sa.true()), "calls").c
-    new = insert(entities).from_select(
+    new = insert_from(
+        entities,
         ["name", "id", "state", "version", "updated_at"],
         sa.select(c.entity, c.entity_id, as_json(c.state), c.id, NOW).where(c.state.is_not(None)),
     )
@@ -65,8 +66,9 @@ def _give_up_turns() -> sa.Insert:
         .values(state_seen=_version(executions))
     )
     return (
-        sa.insert(open_turns)
-        .from_select(["entity", "entity_id"], sa.select(c.entity, c.entity_id).distinct())
+        insert_from(
+            open_turns, ["entity", "entity_id"], sa.select(c.entity, c.entity_id).distinct()
+        )
         .add_cte(new.on_conflict_do_update(entities.primary_key, set_=changed).cte("saved"))
         .add_cte(deleted.cte("deleted"), noted.cte("noted"))
     )

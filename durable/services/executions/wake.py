@@ -23,6 +23,7 @@ from durable.sql.expressions import (
     packed_ids,
     parameter,
     skip_locked,
+    subselect,
     unindexed,
 )
 from durable.sql.tables import executions, tasks
@@ -70,7 +71,7 @@ def count_down(arrivals: sa.FromClause) -> sa.Update:
             awaiting=sa.func.greatest(_e.awaiting - counts.c.arrived, ZERO),
             status=sa.case((wakes, inline(Status.PENDING)), else_=_e.status),
             ready=_e.ready | wakes,
-            run_at=sa.case((wakes, NOW), else_=_e.run_at),
+            run_at=subselect(sa.case((wakes, NOW), else_=_e.run_at)),
         )
     )
 

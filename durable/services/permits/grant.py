@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY, insert
+from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.limits import Limit
 from durable.services.executions.fence import Fence, Verdict
@@ -30,7 +30,9 @@ from durable.sql.expressions import (
     Timestamp,
     among,
     batch,
+    cell_key,
     inline,
+    insert_from,
     interval,
     lateral,
     looked_up,
@@ -103,8 +105,9 @@ def _tickets() -> Query:
         k.c.ticket.is_(None)
     )
     new = (
-        sa.insert(permits)
-        .from_select(["limit_id", "execution_id", "step_key", "wait_key"], missing.order_by(k.c.n))
+        insert_from(
+            permits, ["limit_id", "execution_id", "step_key", "wait_key"], missing.order_by(k.c.n)
+        )
         .returning(_p.id, _p.execution_id, _p.step_key)
         .cte("new")
     )
@@ -125,8 +128,8 @@ def _record() -> sa.Update:
         .values(offered_at=sa.case((t.is_offered, NOW)), claim_token=t.token, try_id=t.try_id)
     )
     s = batch("starts", id=sa.Uuid, period=sa.Double, count=sa.Integer).c
-    started = insert(limit_starts).from_select(
-        list(limit_starts.c), sa.select(s.id, NOW + interval(s.period), s["count"])
+    started = insert_from(
+        limit_starts, limit_starts.c, sa.select(s.id, NOW + interval(s.period), s["count"])
     )
     added = {"count": limit_starts.c["count"] + started.excluded["count"]}
     c = batch(
@@ -139,8 +142,8 @@ def _record() -> sa.Update:
         period=sa.Double,
         at=Timestamp,
     ).c
-    checks = insert(limits).from_select(
-        list(_l), sa.select(c.id, c.name, c.key, c.concurrency, c.rate, interval(c.period), c.at)
+    checks = insert_from(
+        limits, _l, sa.select(c.id, c.name, c.key, c.concurrency, c.rate, interval(c.period), c.at)
     )
     renewed = {
         name: checks.excluded[name]
@@ -167,7 +170,7 @@ def _leave_waiting() -> sa.Update:
 
 
 _keys = batch(id=sa.Uuid, lock=sa.BigInteger).c
-_LOCK = sa.select(_keys.id).where(sa.func.pg_try_advisory_xact_lock(_keys.lock))
+_LOCK = sa.select(_keys.id).where(sa.func.pg_try_advisory_xact_lock(cell_key(_keys.lock)))
 _tries = batch(id=sa.Uuid, step_key=sa.Text, try_id=sa.Uuid).c
 # A permit is locked only by a transaction that removes its execution, which may be a caller's.
 _GIVE_BACK = remove_unlocked(

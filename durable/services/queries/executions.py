@@ -22,7 +22,7 @@ from durable.services.queries.search import (
     spelled_out,
 )
 from durable.services.workers.rescue import lease_of
-from durable.sql.contention import local_settings
+from durable.sql.contention import table_settings
 from durable.sql.expressions import (
     LEASE_NOW,
     NOW,
@@ -181,7 +181,7 @@ def census(conn: sa.Connection, filters: Filters, limit: int, after: ExecutionRe
     older = [] if after is None else [some.c.id < names.execution_id(after)]
     page = sa.select(some.c.id).where(*older).order_by(some.c.id.desc()).limit(limit)
     count = sa.select(sa.func.count()).select_from(some).scalar_subquery()
-    with local_settings(conn, {"enable_seqscan": "off" if _is_indexed(filters) else "on"}):
+    with table_settings(conn, {"enable_seqscan": "off" if _is_indexed(filters) else "on"}):
         matches, ids = conn.execute(sa.select(count, sa.func.array(page.scalar_subquery()))).one()
     return Census(min(matches, most), matches > most, ids)
 
@@ -204,7 +204,7 @@ def _page_of_long_history(
         return recent
     some = matches.limit(inline(_MOST_SORTED)).subquery("matches")
     page = sa.select(some.c.id, sa.func.count().over()).order_by(some.c.id.desc()).limit(limit)
-    with local_settings(conn, {"enable_seqscan": "off" if is_indexed else "on"}):
+    with table_settings(conn, {"enable_seqscan": "off" if is_indexed else "on"}):
         rows = conn.execute(page).all()
     return None if rows and rows[0][1] == _MOST_SORTED else [row.id for row in rows]
 

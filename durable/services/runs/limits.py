@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import insert
 
 from durable.models.execution import has_indexed_group
 from durable.services.executions.wake import NOT_SKIPPED, skipping
@@ -29,7 +28,8 @@ from durable.sql.expressions import (
     Row,
     among,
     batch,
-    interval,
+    from_now,
+    insert_from,
     lateral,
     packed,
     packed_ids,
@@ -103,10 +103,10 @@ def _group_fronts() -> Query:
 def _record_starts() -> sa.Insert:
     new = sa.select(batch(task=sa.Text, count=sa.Integer, period=sa.Double)).cte("new")
     forgotten = sa.delete(starts).where(
-        starts.c.task == new.c.task, starts.c.started_at <= NOW - interval(new.c.period)
+        starts.c.task == new.c.task, starts.c.started_at <= from_now(-new.c.period)
     )
     rows = sa.select(new.c.task, NOW, new.c["count"])
-    recorded = insert(starts).from_select(["task", "started_at", "count"], rows)
+    recorded = insert_from(starts, ["task", "started_at", "count"], rows)
     return recorded.on_conflict_do_update(
         index_elements=["task", "started_at"],
         set_={"count": starts.c["count"] + recorded.excluded["count"]},

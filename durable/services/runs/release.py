@@ -124,9 +124,9 @@ def _release() -> Query:
         (m.delay.is_not(None), NOW + interval(m.delay)),
         else_=sa.func.least(m.row_run_at, NOW),  # it keeps its place in the queue
     )
-    timed = sa.select(members, run_at.label("due_at")).where(is_released)
+    timed = sa.select(members, run_at.label("due_at"), NOW.label("now")).where(is_released)
     t = timed.offset(ZERO).subquery("timed").c
-    is_due = (t.due_at <= NOW).is_(True)
+    is_due = (t.due_at <= t.now).is_(True)
     waits, never_began = t.waits.is_(True), t.unstarted.is_(True)
     has_failed = t.error.is_not(None)
     released = (

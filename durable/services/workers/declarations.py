@@ -12,11 +12,12 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from durable.models.schedule import Declaration
+from durable.services.executions.remove import remove_unlocked
 from durable.services.leases import is_live
 from durable.services.retention import is_abandoned
 from durable.services.schedules import REMOVED, block
 from durable.sql import expressions
-from durable.sql.expressions import NOW, ONE, Row, found
+from durable.sql.expressions import ONE, Row, found
 from durable.sql.tables import events, firings, schedules
 from durable.tasks import Declared, Task
 from durable.values.calendar import GRACE
@@ -42,7 +43,7 @@ def declare(conn: sa.Connection, lease_name: str, declared: Declared, *, is_star
         {"task": name, "what": what, "siblings": [each for each in sample if each != name]}
         for name, what in ours
     ]
-    new = insert(declarations).values(lease_name=lease_name, seen_at=NOW)
+    new = insert(declarations).values(lease_name=lease_name, seen_at=expressions.now(conn))
     seen = {name: new.excluded[name] for name in ("siblings", "lease_name", "seen_at")}
     conn.execute(new.on_conflict_do_update(declarations.primary_key, set_=seen), rows)
 
@@ -83,6 +84,4 @@ def note_dropped(conn: sa.Connection, declared: Declared, running_since: datetim
             conn.execute(sa.update(declarations).where(this).values(dropped_at=since))
             if row.what == _CRON:
                 block(conn, row.task, True, REMOVED)
-    abandoned = sa.select(_d.task, _d.what).where(is_abandoned(declarations, declared))
-    is_free = sa.tuple_(_d.task, _d.what).in_(abandoned.with_for_update(skip_locked=True))
-    conn.execute(sa.delete(declarations).where(is_free))
+    conn.execute(remove_unlocked(declarations, is_abandoned(declarations, declared)))

@@ -4,9 +4,8 @@ from datetime import timedelta
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import insert
 
-from durable.sql.expressions import NOW, inline, interval, parameter
+from durable.sql.expressions import NOW, inline, insert_from, interval, parameter
 from durable.sql.tables import leases, lost_workers, workers
 
 _KEPT_FOR = timedelta(days=1)
@@ -19,7 +18,7 @@ WITH_LEASES = workers.outerjoin(leases, leases.c.name == _w.lease_name)
 _copied = {name: _w[name] for name in _lost.keys() if name in _w}  # noqa: SIM118
 _values = _copied | {"seen_at": LAST_RENEWAL, "lost_at": NOW}
 _its = sa.select(*_values.values()).select_from(WITH_LEASES).where(_w.id == _worker)
-_RECORD = insert(lost_workers).from_select(list(_values), _its).on_conflict_do_nothing()
+_RECORD = insert_from(lost_workers, _values, _its).on_conflict_do_nothing()
 _old = sa.select(_lost.id).where(~IS_RECENT).with_for_update(skip_locked=True).correlate(None)
 _FORGET_OLD = sa.delete(lost_workers).where(_lost.id.in_(_old))
 _TAKE_BACK = sa.delete(lost_workers).where(_lost.id == _worker)

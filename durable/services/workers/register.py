@@ -8,10 +8,11 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from durable.services import retention
+from durable.services.executions.remove import remove_unlocked
 from durable.services.retention import is_abandoned
 from durable.services.runs.claim import Claimant
 from durable.services.workers.losses import take_back_loss
-from durable.sql.expressions import LEASE_NOW, NOW, ONE, found
+from durable.sql.expressions import LEASE_NOW, ONE, found, now
 from durable.sql.tables import firings, queues, tasks, triggers, workers
 from durable.tasks import Declared, Task
 
@@ -83,13 +84,11 @@ def _register_triggers(conn: sa.Connection, declared: Declared) -> None:
     t = triggers.c
     for name in sorted(declared):
         if pattern := declared[name].trigger:
-            row = {"task": name, "event": pattern.event, "tags": pattern.tags, "seen_at": NOW}
+            row = {"task": name, "event": pattern.event, "tags": pattern.tags, "seen_at": now(conn)}
             upsert = insert(triggers).values(fingerprint=pattern.fingerprint, **row)
             seen = {"seen_at": upsert.excluded.seen_at}
             conn.execute(upsert.on_conflict_do_update(triggers.primary_key, set_=seen))
-    abandoned = sa.select(t.fingerprint, t.task).where(is_abandoned(triggers, declared))
-    is_free = sa.tuple_(t.fingerprint, t.task).in_(abandoned.with_for_update(skip_locked=True))
-    if conn.execute(sa.delete(triggers).where(is_free)).rowcount:
+    if conn.execute(remove_unlocked(triggers, is_abandoned(triggers, declared))).rowcount:
         f = firings.c
         its_trigger = (t.task == f.task) & (t.fingerprint == sa.any_(f.fingerprints))
         conn.execute(sa.delete(firings).where(~found(sa.select(ONE).where(its_trigger))))

@@ -1,0 +1,63 @@
+"""What a transaction does first on Citus, where a cell's tables may be on another server.
+
+Citus moves a cell once its writers have finished. It does not wait for a transaction that has only
+locked rows so far, which would go on at the new server without its locks. So ours say at once that
+they may write. Nor does it pass settings on, so they are set again where the tables are.
+"""
+
+from collections.abc import Mapping
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import array
+
+from durable.sql.contention import apply_table_settings
+from durable.sql.expressions import BEGAN_SETTING, ONE, Query, as_text, inline, parameter
+
+IS_INSTALLED = sa.func.to_regclass(inline("pg_catalog.pg_dist_schema")).is_not(None)
+_SHARE_LOCK = inline(5)
+
+
+def _catalogue(name: str, *columns: str) -> sa.TableClause:
+    return sa.table(name, *map(sa.column, columns), schema="pg_catalog")
+
+
+def _hold() -> Query:
+    schemas = _catalogue("pg_dist_schema", "schemaid", "colocationid")
+    tables = _catalogue("pg_dist_partition", "logicalrelid", "colocationid")
+    shards = _catalogue("pg_dist_shard", "logicalrelid", "shardid")
+    classes = _catalogue("pg_class", "oid", "relname", "relowner")
+    its_schema = sa.func.to_regnamespace(sa.func.quote_ident(parameter("schema")))
+    # A move locks the shards in this order, so holding the first cannot deadlock with it.
+    first = (
+        sa.select(shards.c.shardid, shards.c.logicalrelid)
+        .join_from(schemas, tables, tables.c.colocationid == schemas.c.colocationid)
+        .join(shards, shards.c.logicalrelid == tables.c.logicalrelid)
+        .where(schemas.c.schemaid == its_schema)
+        .order_by(shards.c.shardid)
+        .limit(ONE)
+        .subquery("first")
+    )
+    is_owner = sa.func.pg_has_role(classes.c.relowner, inline("USAGE"), type_=sa.Boolean)
+    held = sa.func.lock_shard_metadata(_SHARE_LOCK, array([first.c.shardid]))
+    may_write = sa.func.has_table_privilege(classes.c.oid, inline("DELETE"), type_=sa.Boolean) & (
+        sa.func.current_setting(inline("transaction_read_only")) == inline("off")
+    )
+    return sa.select(
+        sa.func.transaction_timestamp(type_=sa.DateTime(timezone=True)),
+        sa.case((~is_owner & may_write, as_text(classes.c.relname))),
+        sa.case((is_owner, as_text(held))),
+    ).join_from(first, classes, classes.c.oid == first.c.logicalrelid)
+
+
+_HOLD = _hold()
+
+
+def enter_cell(conn: sa.Connection, schema: str, settings: Mapping[str, str]) -> None:
+    """Keep a distributed schema on its server until the transaction ends, with these settings."""
+    if not (distributed := conn.execute(_HOLD, {"p_schema": schema}).first()):
+        return
+    began, still_to_hold, _ = distributed
+    if still_to_hold:  # only an owner may ask for the lock, but any write takes it
+        never = sa.select(sa.false()).scalar_subquery()
+        conn.execute(sa.delete(sa.table(still_to_hold, schema=schema)).where(never))
+    apply_table_settings(conn, {**settings, BEGAN_SETTING: began.isoformat()})
