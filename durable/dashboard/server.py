@@ -68,9 +68,17 @@ def listen(
         yield f"http://{f'[{host}]' if ':' in host else host}:{server.effective_port}{path}"
     finally:
         server.task_dispatcher.shutdown()
-        # On the server's own thread, which ends when it has no socket left.
-        server.trigger.pull_trigger(lambda: wasyncore.close_all(channels))
+        # The server's thread ends when it has no channel left. It closes none, or the trigger's
+        # pipe might be gone before we have written to it.
+        left: dict[int, Any] = {}
+
+        def take_channels() -> None:
+            left.update(channels)
+            channels.clear()
+
+        server.trigger.pull_trigger(take_channels)
         thread.join()
+        wasyncore.close_all(left)
 
 
 def _bind(host: str, port: int) -> socket.socket:
