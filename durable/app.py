@@ -1,6 +1,7 @@
 """The front door."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 from uuid import UUID
@@ -11,6 +12,7 @@ from durable import services
 from durable.db.database import Database, Source
 from durable.db.lease import Lease
 from durable.db.pool import Timeouts
+from durable.db.schemas import GivenSchemas, Schemas
 from durable.errors import ConfigurationError, InvalidValue, UsageError
 from durable.limits import Limit, parse_rate
 from durable.models import SCHEMA, Execution
@@ -21,7 +23,7 @@ from durable.runtime.erasure import Erased, Erasure, subject_of
 from durable.runtime.replay import handle
 from durable.runtime.replay.batch import BatchContext
 from durable.runtime.replay.context import Context, Middleware
-from durable.runtime.replay.handle import Handle
+from durable.runtime.replay.handle import Handle, id_in
 from durable.runtime.replay.origins import event_origin
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.streams import Reader, StreamItem
@@ -74,7 +76,10 @@ class Durable(Caller):
 
     - `source` is an Engine, a URL, a function that gives either, or None to read
       DURABLE_DATABASE_URL.
-    - `schema` is the PostgreSQL schema that holds durable's tables.
+    - `schema` is the PostgreSQL schema that holds durable's tables. By default, "durable".
+    - `schemas` lists the app's cells, or is a function that does. Workers, `migrate`, `check` and
+      the dashboard then cover them all. A call picks one with `using`, or else goes to `schema`,
+      which has no default here.
     - `event_retention` is how long events are kept. None keeps them for ever.
     - `dead_letter` is the dead letter of each task that names none. Give its name if it is a task
       of this app.
@@ -90,13 +95,14 @@ class Durable(Caller):
         self,
         source: Source = None,
         *,
-        schema: str = SCHEMA,
+        schema: str | None = None,
+        schemas: GivenSchemas = None,
         event_retention: Duration | None = None,
         dead_letter: TaskRef | None = None,
         secret_keys: GivenKeys = None,
     ) -> None:
         retention = optional_duration(event_retention, "event_retention")
-        super().__init__(Database(source, schema), retention)
+        super().__init__(Database(source, Schemas(schema, schemas)), retention)
         self.dead_letter = dead_letter
         self.use_keys(secret_keys)
 
@@ -310,13 +316,14 @@ class Durable(Caller):
         """
         if (run := CURRENT_RUN.get(None)) and not run.current_step:
             raise UsageError("a handler must not block on a stream: read it inside a ctx.step")
-        return self.keys.for_each(Reader(self.database, execution, timeout).after(after).items())
+        reader = Reader(self.database, id_in(self, execution), timeout).after(after)
+        return self.keys.for_each(reader.items())
 
     def astream(
         self, execution: ExecutionRef, after: str | None = None, timeout: Duration | None = None
     ) -> AsyncIterator[StreamItem]:
         """As `stream`, for `async for`."""
-        reader = Reader(self.database, execution, timeout).after(after)
+        reader = Reader(self.database, id_in(self, execution), timeout).after(after)
         return self.keys.for_each_async(reader.aitems())
 
     def cancel(
@@ -332,7 +339,7 @@ class Durable(Caller):
         ExecutionBusy if another transaction holds its row for too long.
         """
         cancel = partial(services.cancel, execution=execution, reason=reason)
-        return self._write("app.cancel", names.execution_id(execution), session, cancel)
+        return self._write("app.cancel", id_in(self, execution), session, cancel)
 
     def emit(
         self,
@@ -349,6 +356,7 @@ class Durable(Caller):
         A second event with the same name, recipient and `dedupe_key` is not stored. Raises
         ExecutionNotFound or ExecutionEnded if the recipient could never read it.
         """
+        to = None if to is None else id_in(self, to)
         with self.keys.in_use():
             event = new_event(name, payload, to, dedupe_key, meta) | event_origin(self)
 
@@ -374,14 +382,14 @@ class Durable(Caller):
         repeat an effect or lose one.
         """
         retry = partial(services.retry, execution=execution, from_step=from_step)
-        self._write("app.retry", names.execution_id(execution), session, retry)
+        self._write("app.retry", id_in(self, execution), session, retry)
 
     def get_execution(
         self, execution: ExecutionRef, *, session: SessionLike | None = None
     ) -> Execution:
         """The execution as it is now, with its `steps`. Raises ExecutionNotFound."""
         with self._connection(session) as conn:
-            return services.get_execution(conn, execution)
+            return services.get_execution(conn, id_in(self, execution))
 
     def list_executions(
         self,
@@ -403,13 +411,15 @@ class Durable(Caller):
         - `owed`: compensations that have failed.
         - `blocked`: blocked, or with False, not blocked.
         """
+        for execution in filter(None, (after, filters.get("parent"))):
+            id_in(self, execution)
         with self._connection(session) as conn:
             return services.list_executions(conn, limit=limit, after=after, **filters)
 
     def explain(self, execution: ExecutionRef, *, session: SessionLike | None = None) -> str:
         """Why it is where it is. A chain of waits is followed to its root, with a line for each."""
         with self._connection(session) as conn:
-            return services.explain(conn, execution)
+            return services.explain(conn, id_in(self, execution))
 
     def schedule(
         self,
@@ -505,14 +515,16 @@ class Durable(Caller):
         given, which cancels them and waits up to `timeout` for their compensations. It commits as
         it goes, so if it is cut short, call it again.
         """
+        if isinstance(target, Handle):
+            target = id_in(self, target)
         return Erasure(self, subject_of(target, entity_id, meta)).carry_out(force, timeout)
 
     def rotate_secrets(self) -> int:
         """Encrypt every stored secret under the first key, and return how many values changed.
 
-        Once it has returned, the other keys may be dropped.
+        It covers each of the app's cells. Once it has returned, the other keys may be dropped.
         """
-        return rotate_secrets(self.database.pool.transaction, self.keys)
+        return sum(rotate_secrets(it.database.pool.transaction, self.keys) for it in self.cells())
 
     def queue_stats(self, *, session: SessionLike | None = None) -> dict[str | None, QueueStats]:
         """The counts of each queue's open executions, by the queue's name."""
@@ -523,10 +535,11 @@ class Durable(Caller):
         """Replay the open executions against this code, and say which would be blocked or stranded.
 
         It calls no step's function and writes nothing. The list is empty if all is well. `task`
-        keeps to one task's executions, and `sample` to that many, picked at random.
+        keeps to one task's executions, and `sample` to that many in each cell, picked at random.
         """
+        tasks = [] if task is None else [task_name(task)]
         with self.keys.in_use():
-            return Check(self, [] if task is None else [task_name(task)], sample).run()
+            return [found for cell in self.cells() for found in Check(cell, tasks, sample).run()]
 
     def lease(self, name: str, *, ttl: Duration = "30s") -> Lease:
         """A lock across machines, for a `with` block, which raises LeaseHeld if another has it.
@@ -538,19 +551,22 @@ class Durable(Caller):
         return Lease(self.database.pool, name, positive_duration(ttl, "ttl"))
 
     def migrate(self) -> list[str]:
-        """Bring the schema up to date, and return the revisions that this call applied."""
+        """Bring the schema up to date, and return the revisions that this call applied.
+
+        With several cells, each is migrated in a transaction of its own.
+        """
         from durable.db import migrations  # Alembic is slow to import
 
-        pool = self.database.new_pool(size=1, timeouts=Timeouts.for_migrations())
-        try:
-            with pool.transaction() as conn:
-                return migrations.upgrade(conn, schema=self.database.schema)
-        finally:
-            pool.close()
+        applied: set[str] = set()
+        for cell in self.cells():
+            pool = cell.database.new_pool(size=1, timeouts=Timeouts.for_migrations())
+            with closing(pool), pool.transaction() as conn:
+                applied.update(migrations.upgrade(conn, schema=cell.schema))
+        return sorted(applied)
 
     def close(self) -> None:
         """Close our idle connections. An Engine that you gave is left alone."""
-        self.database.close()
+        self.home.close()
 
     @property
     def execution_options(self) -> dict[str, Any]:

@@ -135,7 +135,7 @@ class ExecutionNotFound(DurableError, LookupError):
     def __str__(self) -> str:
         return (
             f"execution {self.execution_id} does not exist: the id is wrong, the transaction "
-            "that invoked it has not committed, or retention has removed it"
+            "that invoked it has not committed, retention has removed it, or it is in another cell"
         )
 
 

@@ -94,9 +94,8 @@ def load_app() -> "Durable":
     given, host = dict(_given()), current_host()
     if not has_code():
         from durable.app import Durable
-        from durable.models import SCHEMA
 
-        return Durable(given.get("database_url"), schema=given.get("schema", SCHEMA))
+        return Durable(given.get("database_url"), schema=given.get("schema"))
     spec = "" if host else given.pop("app")
     if given:
         option = f"--{min(given).replace('_', '-')}"

@@ -1,10 +1,10 @@
 """One database: the host's engine, and the pools that we derive from it."""
 
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 from weakref import WeakSet
 
@@ -15,6 +15,8 @@ from durable.db.connect import add_hook, connect_like
 from durable.db.liveness import Raw, network_timeouts
 from durable.db.notifier import Notifier
 from durable.db.pool import Pool, Timeouts, look_after
+from durable.db.schemas import Schemas
+from durable.db.shared_pool import SharedPool
 from durable.db.watcher import Watcher
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA
@@ -22,34 +24,24 @@ from durable.sql.transaction import check_schema, require_psycopg
 
 Source = sa.Engine | sa.URL | str | Callable[[], sa.Engine | sa.URL | str] | None
 
-_databases: "WeakSet[Database]" = WeakSet()
+_servers: "WeakSet[_Server]" = WeakSet()
 
 
-def schema_name(schema: str) -> str:
-    if not isinstance(schema, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,54}", schema):
-        raise ConfigurationError(
-            f"schema={schema!r} must be up to 55 letters, digits, underscores and hyphens"
-        )
-    return schema
+class _Server:
+    """What the cells of an app share."""
 
-
-class Database:
-    """Connects on first use, and is safe across threads and forks."""
-
-    def __init__(self, source: Source = None, schema: str = SCHEMA) -> None:
-        self.schema = schema_name(schema)
+    def __init__(self, source: Source, schema: str) -> None:
         self._source = source if source is None or callable(source) else _checked(source)
         self._lock = threading.Lock()
         self._engine: sa.Engine | None = None
-        self._owns_engine = self._schema_is_checked = False
-        self._pool = self.new_pool(size=5, overflow=15)
-        self.notifier = Notifier(self._pool, self.schema)
-        self.watcher = Watcher(self.checked_pool)
-        _databases.add(self)
+        self._owns_engine = False
+        self.cells: dict[str, Database] = {}
+        self.pool = Pool(self.connect, schema, size=5, overflow=15)
+        self.notifier = Notifier(self.pool, SCHEMA)
+        _servers.add(self)
 
     @property
     def engine(self) -> sa.Engine:
-        """The host's engine, or one made from the URL. Users' own statements run on it."""
         with self._lock:
             if self._engine is None:
                 source = self._source() if callable(self._source) else self._source
@@ -58,6 +50,56 @@ class Database:
                 engine = given if isinstance(given, sa.Engine) else _create_engine(given)
                 self._engine = add_hook(engine)
             return self._engine
+
+    def connect(self) -> Raw:
+        return connect_like(self.engine)
+
+    def close(self) -> None:
+        self.notifier.close()
+        self.pool.close()
+        if self._engine and self._owns_engine:
+            self._engine.dispose()
+
+    def reset_after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self.notifier = Notifier(self.pool, SCHEMA)
+        for cell in self.cells.values():
+            cell.start_afresh()
+        if self._engine:  # even a host's: transactional steps and `session=` run on it
+            self._engine.dispose(close=False)
+
+
+class Database:
+    """One schema of a database. It connects on first use, and is safe across threads and forks."""
+
+    def __init__(self, source: Source = None, schemas: Schemas | None = None) -> None:
+        self.schemas = schemas or Schemas()
+        self.schema = self.schemas.default or SCHEMA
+        self._server = _Server(source, self.schema)
+        self._server.cells[self.schema] = self
+        self._pool, self._schema_is_checked = self._server.pool, False
+        self.start_afresh()
+
+    def using(self, schema: str) -> "Database":
+        """Another schema, on the same connections."""
+        cells = self._server.cells
+        if schema not in cells:
+            cell = copy(self)
+            cell.schema, cell._schema_is_checked = schema, False
+            cell._pool = SharedPool(self._server.pool, schema)
+            cell.start_afresh()
+            cells.setdefault(schema, cell)
+        return cells[schema]
+
+    def start_afresh(self) -> None:
+        """With none of the threads that it had, which a fork leaves behind."""
+        self.notifier = self._server.notifier.using(self.schema)
+        self.watcher = Watcher(self.checked_pool)
+
+    @property
+    def engine(self) -> sa.Engine:
+        """The host's engine, or one made from the URL. Users' own statements run on it."""
+        return self._server.engine
 
     @property
     def pool(self) -> Pool:
@@ -83,14 +125,11 @@ class Database:
 
     def connect(self) -> Raw:
         """A new connection, made just as the host's are, that takes no place in its pool."""
-        return connect_like(self.engine)
+        return self._server.connect()
 
     def close(self) -> None:
-        """Close idle connections. A later call opens new ones."""
-        self.notifier.close()
-        self._pool.close()
-        if self._engine and self._owns_engine:
-            self._engine.dispose()
+        """Close idle connections, which are those of every cell. A later call opens new ones."""
+        self._server.close()
 
 
 def _checked(source: object) -> sa.Engine | sa.URL:
@@ -118,12 +157,8 @@ def _create_engine(url: sa.URL) -> sa.Engine:
 
 
 def _reset_after_fork() -> None:
-    for database in _databases:
-        database._lock = threading.Lock()
-        database.notifier = Notifier(database._pool, database.schema)
-        database.watcher = Watcher(database.checked_pool)
-        if database._engine:  # even a host's: transactional steps and `session=` run on it
-            database._engine.dispose(close=False)
+    for server in _servers:
+        server.reset_after_fork()
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)

@@ -11,7 +11,7 @@ from alembic.runtime.migration import MigrationContext, MigrationStep
 from alembic.script import ScriptDirectory
 from psycopg.errors import Diagnostic, InsufficientPrivilege, LockNotAvailable
 
-from durable.db.database import schema_name
+from durable.db.schemas import schema_name
 from durable.errors import SchemaError
 from durable.models import SCHEMA
 from durable.models.settings import VERSION_TABLE

@@ -2,8 +2,10 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Collection
 from contextlib import closing
+from copy import copy
 from typing import Any
 
 import psycopg
@@ -22,9 +24,15 @@ ANYTHING = ""  # any other topic is the name of a queue that has new work
 _PAUSE = 0.02
 _IDLE_EXIT = 5.0
 _LAST_NOTIFY = 2.0  # a hint is not worth holding up an exit for longer
+_SILENCE = 30.0
+_LISTEN = sql.SQL("LISTEN {}")
 _OWED = "durable_notifications"
+_NONE: frozenset[str] = frozenset()
 _NOTIFY = sa.select(
-    sa.func.pg_notify(parameter("channel"), sa.func.unnest(parameter("topics", sa.ARRAY(sa.Text))))
+    sa.func.pg_notify(
+        sa.func.unnest(parameter("channels", sa.ARRAY(sa.Text))),
+        sa.func.unnest(parameter("topics", sa.ARRAY(sa.Text))),
+    )
 )
 
 
@@ -36,23 +44,18 @@ class Notifier:
     """NOTIFY takes a global lock at commit, so a thread sends it apart, a few at a time."""
 
     def __init__(self, pool: Pool, schema: str) -> None:
-        self._pool, self._channel = pool, _channel(schema)
-        self._topics: set[str] = set()
-        self._changed = threading.Condition()
-        self._closing = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._sender, self._channel = _Sender(pool), _channel(schema)
+
+    def using(self, schema: str) -> "Notifier":
+        """For another schema, on the same thread."""
+        other = copy(self)
+        other._channel = _channel(schema)
+        return other
 
     def notify(self, topics: Collection[str] = (ANYTHING,)) -> None:
-        if self._topics.issuperset(topics):
-            return  # not yet taken for sending, so the hint will come after this call's commit
-        with self._changed:
-            self._topics.update(topics)
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._send, name="durable-notifier", daemon=True
-                )
-                self._thread.start()
-            self._changed.notify()
+        # What is not yet taken for sending will come after this call's commit.
+        if not self._sender.topics.get(self._channel, _NONE).issuperset(topics):
+            self._sender.add(self._channel, topics)
 
     def notify_after(self, session: SessionLike, topics: Collection[str] = (ANYTHING,)) -> None:
         """Notify when the caller's transaction ends."""
@@ -66,6 +69,28 @@ class Notifier:
         target.info.setdefault(_OWED, {}).setdefault(self, set()).update(topics)
 
     def close(self) -> None:
+        self._sender.close()
+
+
+class _Sender:
+    def __init__(self, pool: Pool) -> None:
+        self.topics: dict[str, set[str]] = {}  # by channel
+        self._pool = pool
+        self._changed = threading.Condition()
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def add(self, channel: str, topics: Collection[str]) -> None:
+        with self._changed:
+            self.topics.setdefault(channel, set()).update(topics)
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._send, name="durable-notifier", daemon=True
+                )
+                self._thread.start()
+            self._changed.notify()
+
+    def close(self) -> None:
         with self._changed:
             thread = self._thread
             self._closing.set()
@@ -75,20 +100,21 @@ class Notifier:
         self._closing.clear()
 
     def _send(self) -> None:
-        while topics := self._next_topics():
+        while hints := self._next_hints():
+            channels, topics = map(list, zip(*hints, strict=True))
             try:
-                self._pool.execute(_NOTIFY, {"p_channel": self._channel, "p_topics": topics})
+                self._pool.execute(_NOTIFY, {"p_channels": channels, "p_topics": topics})
             except Exception as error:
                 log.debug("workers were not notified, and will poll: %r", error)
             self._closing.wait(_PAUSE)
 
-    def _next_topics(self) -> list[str]:
+    def _next_hints(self) -> list[tuple[str, str]]:
         with self._changed:
-            self._changed.wait_for(lambda: self._topics or self._closing.is_set(), _IDLE_EXIT)
-            topics, self._topics = list(self._topics), set()
-            if not topics:
+            self._changed.wait_for(lambda: self.topics or self._closing.is_set(), _IDLE_EXIT)
+            taken, self.topics = self.topics, {}
+            if not taken:
                 self._thread = None
-            return topics
+            return [(channel, topic) for channel, topics in taken.items() for topic in topics]
 
 
 # On the class, as listening to each request's Session would cost more than the invoke's own work.
@@ -107,14 +133,17 @@ def _pay(holder: Session | sa.Connection) -> None:
 class Listener:
     """Passes on the topics that are notified, from a connection of its own."""
 
-    def __init__(
-        self, connect: Callable[[], Raw], schema: str, heard: Callable[[str], Any]
-    ) -> None:
-        self._connect, self._heard = connect, heard
-        self._listen = sql.SQL("LISTEN {}").format(sql.Identifier(_channel(schema)))
+    def __init__(self, connect: Callable[[], Raw]) -> None:
+        self._connect = connect
+        self._hearers: dict[str, Callable[[str], Any]] = {}  # by channel
         self._stopping = threading.Event()
         self._guard = threading.Lock()
         self._raw: Raw | None = None
+
+    def listen(self, schema: str, heard: Callable[[str], Any]) -> None:
+        """It may be called while the listener runs, and replaces the schema's last `heard`."""
+        with self._guard:
+            self._hearers = self._hearers | {_channel(schema): heard}
 
     def run(self) -> None:
         while not self._stopping.is_set():
@@ -137,11 +166,16 @@ class Listener:
         self._raw = raw
         try:
             while not self._stopping.is_set():
-                raw.execute(self._listen, prepare=False)  # again after a silence, as a ping
-                self._heard(ANYTHING)
-                while is_readable(raw, 30):
-                    for notice in raw.notifies(timeout=0):
-                        self._heard(notice.payload)
+                hearers, heard_at = self._hearers, time.monotonic()
+                listen = sql.SQL("; ").join(_LISTEN.format(sql.Identifier(it)) for it in hearers)
+                raw.execute(listen, prepare=False)  # again after a silence, as a ping
+                for heard in hearers.values():
+                    heard(ANYTHING)
+                while hearers is self._hearers and time.monotonic() < heard_at + _SILENCE:
+                    if is_readable(raw, 1):
+                        heard_at = time.monotonic()
+                        for notice in raw.notifies(timeout=0):
+                            hearers[notice.channel](notice.payload)
         finally:
             with self._guard:
                 self._raw = None

@@ -9,7 +9,7 @@ from alembic.autogenerate.api import AutogenContext
 from alembic.util import CommandError
 
 from durable.db import migrations
-from durable.db.database import schema_name
+from durable.db.schemas import schema_name
 from durable.models import SCHEMA, Base
 from durable.models.settings import VERSION_TABLE
 

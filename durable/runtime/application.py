@@ -6,7 +6,8 @@ from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 from durable.db.database import Database
-from durable.errors import ConfigurationError
+from durable.db.schemas import Schemas, schema_name
+from durable.errors import ConfigurationError, UsageError
 from durable.limits import Limit
 from durable.runtime.hooks import Hooks
 from durable.tasks import EntitySpec, Task, TaskRef, standalone_name
@@ -17,16 +18,71 @@ T = TypeVar("T", bound=Task[Any, Any])
 
 
 class Application:
+    # What `using` returns has the very same `__dict__`, and differs only in this slot.
+    __slots__ = ("__dict__", "__weakref__", "cell")
+
     _keys = FROM_ENVIRONMENT
 
     def __init__(self, database: Database, event_retention: timedelta | None) -> None:
-        self.database = database
+        self.cell: str | None = None  # the schema that `using` was given
+        self._home = database
         self.event_retention = event_retention
         self.tasks: dict[str, Task[Any, Any]] = {}
         self.entities: dict[str, EntitySpec] = {}
         self.limits: dict[str, Limit] = {}
         self._dead_letter: str | None = None
         self.hooks = Hooks()
+
+    def using(self, schema: str) -> Self:
+        """The same app on another schema, with the same tasks, hooks and connections.
+
+        It is cheap, so call it wherever it is needed. Each schema is a cell: no tree, entity, event
+        or limit reaches into another.
+        """
+        other = object.__new__(type(self))
+        other.__dict__, other.cell = self.__dict__, schema_name(schema)
+        return other
+
+    @property
+    def home(self) -> Database:
+        """What the app was set up with, whichever cell is in use."""
+        return self._home
+
+    @property
+    def database(self) -> Database:
+        """The cell that a call made here and now acts on."""
+        home = self.home
+        if (schema := self.cell or self._cell_of_the_run() or home.schemas.implied) is None:
+            raise UsageError(
+                "the app has several cells, and this call names none: make it on app.using(schema)."
+                " On a thread that a handler has started, that is app.using(ctx.schema)"
+            )
+        return home if schema == home.schema else home.using(schema)
+
+    @database.setter
+    def database(self, database: Database) -> None:
+        self._move_to(database)
+
+    def _move_to(self, database: Database) -> None:
+        self._home = database
+
+    @property
+    def schema(self) -> str:
+        """The schema that its calls act on. In a handler, that is the execution's own."""
+        return self.database.schema
+
+    @property
+    def schemas(self) -> Schemas:
+        """The cells that workers, migrations and the dashboard cover, unless they are told."""
+        cell = self.cell or self._cell_of_the_run()
+        return Schemas(cell) if cell else self.home.schemas
+
+    def cells(self) -> list[Self]:
+        """The app on each of its schemas."""
+        return [self.using(schema) for schema in self.schemas.names()]
+
+    def _cell_of_the_run(self) -> str | None:
+        return None
 
     def twin(self) -> Self:
         """The same tasks and database, with hooks that can be changed apart."""

@@ -71,6 +71,10 @@ class AmbientTransaction(Protocol):
 class Caller(Application):
     ambient: AmbientTransaction | None = None
 
+    def _cell_of_the_run(self) -> str | None:
+        run = CURRENT_RUN.get(None)
+        return run.app.cell if run and run.app.tasks is self.tasks else None
+
     def require_commits(self) -> None:
         if self.ambient and self.ambient.hides_writes():
             raise UsageError(
@@ -114,8 +118,9 @@ class Caller(Application):
             else row.get("queue", ANYTHING)
             for request, row in zip(wanted, rows, strict=True)
         }
-        if self._stands_alone(session) and (invoked := submit_at_once(self.database.pool, wanted)):
-            self.database.notifier.notify(topics)
+        database = self.database
+        if self._stands_alone(session) and (invoked := submit_at_once(database.pool, wanted)):
+            database.notifier.notify(topics)
             return invoked
         with self._writing(session, topics) as conn:
             return submit(conn, wanted)
@@ -153,6 +158,8 @@ class Caller(Application):
         """Call `act`, or return the result that it gave in an earlier run, which is plain JSON."""
         if (run := replayed_run()) is None:
             return act()
+        if self.cell and self.cell != run.app.schema:
+            what = f'{what} in cell "{self.cell}"'
         calls = run.app_calls = run.app_calls or AppCalls(run.steps, run.used)
         if replayed := calls.replay(what, digest := digest_of(arguments)):
             return cast(T, replayed.result)

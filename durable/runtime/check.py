@@ -28,6 +28,7 @@ class Problem:
     """The open executions of one task that would be blocked or stranded for one cause.
 
     `count` says how many there are, `example` is the id of one, and `reason` explains that one.
+    `schema` is their cell.
     """
 
     task: str
@@ -35,6 +36,7 @@ class Problem:
     count: int
     example: UUID
     reason: str  # of the example
+    schema: str
 
     def __str__(self) -> str:
         return f'{self.count:,} of "{self.task}", such as {self.example}: {self.reason}'
@@ -134,7 +136,7 @@ class Check:
             yield ids
 
     def _note(self, task: str, example: UUID, finding: Finding) -> None:
-        first = Problem(task, finding.cause, 0, example, finding.reason)
+        first = Problem(task, finding.cause, 0, example, finding.reason, self._app.schema)
         problem = self._problems.get((task, finding.cause), first)
         self._problems[task, finding.cause] = replace(problem, count=problem.count + 1)
 

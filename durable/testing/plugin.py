@@ -70,10 +70,10 @@ def durable_app(request: pytest.FixtureRequest) -> Iterator[Durable]:
         yield app
         reset(app)
         return
-    real = app.database
-    app.database = Database(request.getfixturevalue("durable_url"), real.schema)
+    real = app.home
+    app.database = Database(request.getfixturevalue("durable_url"), real.schemas)
     try:
-        if real.schema != SCHEMA:
+        if app.schemas.only != SCHEMA:
             app.migrate()
         yield app
     finally:

@@ -29,7 +29,7 @@ class Child:
         self.farewell: tuple[int, str | None] | None = None  # its exit code and its message
         self.killed_for: str | None = None
         self._can_claim = False
-        self._worker_id: str | None = None
+        self._worker_ids: dict[str, str] = {}  # by schema
         self._runs: dict[int, TimedRun] = {}
         self._sample: freezes.Sample | None = None
         self._culprits: dict[int, tuple[TimedRun, str]] = {}
@@ -78,8 +78,8 @@ class Child:
                     self.is_loaded = True
                     with suppress(BrokenPipeError):
                         link.write_all(self._orders, link.encode(orders(self)))
-                case ["worker", worker_id]:
-                    self._worker_id = worker_id
+                case ["worker", schema, worker_id]:
+                    self._worker_ids[schema] = worker_id
                 case ["settled", worker_id]:
                     settled(worker_id)
                 case ["ready"]:
@@ -119,15 +119,18 @@ class Child:
         self.let_go(self._heard_at)
         os.close(self.reports)
 
-    def death(self) -> link.Death | None:
+    def deaths(self) -> list[link.Death]:
         """For another worker to act on, if this one may have left claims behind."""
-        if self._worker_id is None or self.farewell:
-            return None
+        if self.farewell:
+            return []
         timeouts = [
             link.Timeout(claims=run.claims, message=why, stack=freezes.stack_of(ident, self._dump))
             for ident, (run, why) in self._culprits.items()
         ]
-        return link.Death(worker=self._worker_id, timeouts=timeouts)
+        return [
+            link.Death(worker=worker, schema=schema, timeouts=timeouts)
+            for schema, worker in self._worker_ids.items()
+        ]
 
     def _judge(self, now: float, before: freezes.Sample, *, has_lapsed: bool) -> None:
         if not has_lapsed and all(now < run.deadline for run in self._runs.values()):

@@ -40,6 +40,7 @@ class Timeout(TypedDict):
 
 class Death(TypedDict):
     worker: str
+    schema: str  # a process is a worker of its own in each of its cells
     timeouts: list[Timeout]  # what it was killed for, if that is known
 
 

@@ -160,7 +160,7 @@ class Supervisor:
         child.close()
         if child.killed_for:
             log.error("worker %s %s, and was killed", child.pid, child.killed_for)
-        if death := child.death():
+        for death in child.deaths():
             self._deaths[death["worker"]] = death
             # A replacement settles it, if one is to come.
             self._owes_settling |= not child.only_settle and (not slot or self._is_stopping)

@@ -16,9 +16,11 @@ from durable.db.pool import is_transient
 from durable.errors import LeaseError
 from durable.runtime.signals import stopping_on_signals
 from durable.runtime.worker.background import Outage
+from durable.runtime.worker.cells import Cells
+from durable.runtime.worker.containment import is_outage
 from durable.runtime.worker.lifecycle import Lifecycle
 from durable.runtime.worker.takeover import DeadWorker
-from durable.runtime.worker.thread_pool import Job, Supervision
+from durable.runtime.worker.thread_pool import Job
 from durable.runtime.worker.worker import Worker
 from durable.values.durations import spell
 
@@ -36,11 +38,11 @@ class SupervisedWorker(Worker):
     _supervisor: Parent
     _limits: Limits
     _orders: link.Orders
-    _current: Lifecycle  # unlike `_shift`, it is set before the first run can end
+    _current: Lifecycle | Cells  # unlike `_lifecycle`, it is set before the first run can end
     _runs = 0
 
     def work(self, supervisor: Parent, limits: Limits, *, drain: bool) -> None:
-        self._supervisor, self._limits = supervisor, limits
+        self._supervisor, self._limits, self._supervision = supervisor, limits, self
         if limits.memory and (used := _peak_memory()) > limits.memory:
             raise Failure(
                 f"the app takes {used / 2**20:,.0f} MB before it has run anything: "
@@ -53,7 +55,7 @@ class SupervisedWorker(Worker):
         )
         beating.start()
         try:
-            with stopping_on_signals(self._request_stop) as signals:
+            with stopping_on_signals(self._request_stop) as signals, self._owning_the_process():
                 if lifecycle := self._start_once_able(
                     lambda: bool(signals) or supervisor.has_let_go()
                 ):
@@ -87,13 +89,12 @@ class SupervisedWorker(Worker):
         if self._limits.runs and self._runs >= self._limits.runs:
             self._current.retire("it has reached --max-runs")
 
-    def _start_once_able(self, is_stopped: Callable[[], bool]) -> Lifecycle | None:
+    def _start_once_able(self, is_stopped: Callable[[], bool]) -> Lifecycle | Cells | None:
         outage = Outage("starting")
         while True:
             try:
                 if self._orders["only_settle"] or is_stopped():
-                    if self._orders["deaths"]:
-                        self._new_lifecycle().close()
+                    self._only_settle()
                     return None
                 return self.start()._lifecycle
             except Exception as error:
@@ -107,18 +108,33 @@ class SupervisedWorker(Worker):
                     link.BEAT if isinstance(error, LeaseError) else outage.pause_after(error)
                 )
 
-    def _new_lifecycle(self, supervision: Supervision | None = None) -> Lifecycle:
-        lifecycle = self._current = super()._new_lifecycle(self)
-        self._supervisor.tell("worker", str(lifecycle.claimant.worker_id))
+    def _only_settle(self) -> None:
+        errors = []
+        for schema in {death["schema"] for death in self._orders["deaths"]}:
+            try:
+                self._lifecycle_alone(self._app.for_worker().using(schema)).close()
+            except Exception as error:
+                if not is_outage(error):
+                    raise
+                errors.append(error)  # the other cells still get their turn
+        if errors:
+            raise errors[0]
+
+    def _new_lifecycle(self) -> Lifecycle | Cells:
+        self._current = super()._new_lifecycle()
+        return self._current
+
+    def _prepare(self, lifecycle: Lifecycle) -> None:
+        self._supervisor.tell("worker", lifecycle.schema, str(lifecycle.claimant.worker_id))
         deaths = self._orders["deaths"]
         try:
-            while deaths:
-                _take_over(lifecycle, deaths[-1])
-                self._supervisor.tell("settled", deaths.pop()["worker"])
+            for death in [each for each in deaths.copy() if each["schema"] == lifecycle.schema]:
+                _take_over(lifecycle, death)
+                deaths.remove(death)
+                self._supervisor.tell("settled", death["worker"])
         except BaseException:
             lifecycle.close()
             raise
-        return lifecycle
 
     def _beat(self, done: threading.Event) -> None:
         supervisor, wound_at = self._supervisor, 0.0

@@ -1,29 +1,31 @@
 """Binds `app` to Django's settings, connections and migrations."""
 
+from contextlib import suppress
 from typing import Any
 
 from django.apps import AppConfig
 from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.db import DEFAULT_DB_ALIAS, connections, transaction
+from django.db import DEFAULT_DB_ALIAS, ProgrammingError, connections, transaction
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
-from django.db.models.signals import pre_migrate
-from django.utils.module_loading import autodiscover_modules
+from django.db.models.signals import post_migrate, pre_migrate
+from django.utils.module_loading import autodiscover_modules, import_string
 
 from durable.db.database import Database
+from durable.db.schemas import Schemas
 from durable.errors import ConfigurationError
 from durable.integrations.django import app, threads
 from durable.integrations.django import transactions as orm
 from durable.integrations.django.connections import DjangoTransactions, engine_like
-from durable.models import SCHEMA
 from durable.runtime.replay import hosts
 from durable.values.durations import optional_duration
 
 DEFAULTS: dict[str, Any] = {
     "DATABASE": DEFAULT_DB_ALIAS,
-    "SCHEMA": SCHEMA,
+    "SCHEMA": None,
+    "SCHEMAS": None,
     "EVENT_RETENTION": None,
     "DEAD_LETTER": None,
     "SECRET_KEYS": None,
@@ -40,7 +42,8 @@ class DurableConfig(AppConfig):
         self.alias = alias = options["DATABASE"]
         self.transactions = DjangoTransactions(alias)
         app.close()  # tests may ready an app again
-        app.database = Database(lambda: engine_like(alias), options["SCHEMA"])
+        schemas = Schemas(options["SCHEMA"], _listed(options["SCHEMAS"]))
+        app.database = Database(lambda: engine_like(alias), schemas)
         app.event_retention = optional_duration(options["EVENT_RETENTION"], "EVENT_RETENTION")
         app.ambient = self.transactions
         app.dead_letter = options["DEAD_LETTER"]
@@ -55,6 +58,7 @@ class DurableConfig(AppConfig):
             app.hooks.thread_ended.append(connections.close_all)
         # Before Django's migrations, so that a data migration can invoke tasks.
         pre_migrate.connect(self._migrate, sender=self)
+        post_migrate.connect(self._migrate_the_rest, sender=self)
         connection_created.connect(_let_go_of_database)
         connection_created.connect(orm.connection_created)
         connection_created.connect(threads.connection_created)
@@ -63,14 +67,36 @@ class DurableConfig(AppConfig):
         autodiscover_modules(*options["DISCOVER"])
 
     def _migrate(self, using: str, verbosity: int, stdout: Any = None, **_: Any) -> None:
+        if using == self.alias:
+            schemas = app.schemas
+            try:
+                with transaction.atomic(using):
+                    names = schemas.names()
+            except ProgrammingError:  # the table that lists them has yet to be migrated
+                names = [schemas.default] if schemas.default else []
+            self._upgrade(names, stdout if verbosity else None)
+
+    def _migrate_the_rest(self, using: str, verbosity: int, stdout: Any = None, **_: Any) -> None:
+        if using == self.alias and app.schemas.may_change:
+            with suppress(ProgrammingError):  # only some of the project's apps were migrated
+                self._upgrade(app.schemas.names(), stdout if verbosity else None)
+
+    def _upgrade(self, schemas: list[str], stdout: Any) -> None:
         from durable.db import migrations  # Alembic is slow to import
 
-        if using != self.alias:
-            return
-        with transaction.atomic(using), self.transactions.borrowed() as conn:
-            applied = migrations.upgrade(conn, schema=app.database.schema)
-        if applied and verbosity and stdout:
-            stdout.write(f"Applied durable's revisions {', '.join(applied)}.\n")
+        for schema in schemas:
+            with transaction.atomic(self.alias), self.transactions.borrowed() as conn:
+                applied = migrations.upgrade(conn, schema=schema)
+            if applied and stdout:
+                where = "" if app.schemas.only else f' to schema "{schema}"'
+                stdout.write(f"Applied durable's revisions {', '.join(applied)}{where}.\n")
+
+
+def _listed(schemas: Any) -> Any:
+    """Settings cannot import models, so a function may be given by its dotted path."""
+    if isinstance(schemas, str) and "." in schemas:
+        return lambda: import_string(schemas)()
+    return schemas
 
 
 def _options() -> dict[str, Any]:

@@ -36,7 +36,7 @@ def _site(_: Database) -> WSGIApplication:
 def dashboard(request: HttpRequest, path: str = "") -> HttpResponse:
     if not may_view(request):
         raise PermissionDenied
-    site = _site(app.database)
+    site = _site(app.home)
     from werkzeug.test import EnvironBuilder, run_wsgi_app
 
     # Built afresh, since under ASGI there is no WSGI environment to pass on.

@@ -9,8 +9,8 @@ def create_app():
     return app
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +23,9 @@ from durable import cli
 from durable.app import Durable
 from durable.db import urls
 from durable.db.database import Database
+from durable.db.schemas import GivenSchemas, Schemas
 from durable.errors import ConfigurationError
 from durable.integrations.flask.session import RunSession
-from durable.models import SCHEMA
 from durable.runtime.replay import hosts
 from durable.runtime.replay.context import Context
 from durable.tasks import TaskRef
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 __all__ = ["FlaskDurable"]
 
 _EXTENSION, _DATABASE, _KEYS = "durable", "durable.database", "durable.keys"  # in `app.extensions`
+_SCHEMAS = "DURABLE_SCHEMAS"
 
 
 class FlaskDurable(Durable):
@@ -45,16 +46,16 @@ class FlaskDurable(Durable):
 
     It uses Flask-SQLAlchemy's default engine, or without that the app's DURABLE_DATABASE_URL. The
     app is the current one, or outside an app context the last that was given to `init_app`. The
-    options are those of `Durable`. Without `secret_keys`, the app's DURABLE_SECRET_KEYS is used.
+    options are those of `Durable`. Without `secret_keys`, the app's DURABLE_SECRET_KEYS is used,
+    and without `schemas`, its DURABLE_SCHEMAS.
     """
-
-    _unbound: Database
 
     def __init__(
         self,
         app: Flask | None = None,
         *,
-        schema: str = SCHEMA,
+        schema: str | None = None,
+        schemas: GivenSchemas = None,
         event_retention: Duration | None = None,
         dead_letter: TaskRef | None = None,
         secret_keys: GivenKeys = None,
@@ -62,11 +63,16 @@ class FlaskDurable(Durable):
         super().__init__(
             _not_initialised,
             schema=schema,
+            schemas=schemas,
             event_retention=event_retention,
             dead_letter=dead_letter,
             secret_keys=secret_keys,
         )
         self._has_own_keys = secret_keys is not None
+        self._schema, self._listed = (
+            schema,
+            schemas if callable(schemas) or schemas is None else self._home.schemas.names(),
+        )
         self._latest: Flask | None = None
         if app is not None:
             self.init_app(app)
@@ -76,26 +82,25 @@ class FlaskDurable(Durable):
         if _EXTENSION in app.extensions:
             raise ConfigurationError(f"durable is already set up on {app!r}: call init_app once")
         self._keys_of(app)  # refuses a malformed one
+        listed = app.config.get(_SCHEMAS) if self._listed is None else self._listed
+        schemas = Schemas(self._schema, partial(_list, app, listed) if callable(listed) else listed)
         app.extensions[_EXTENSION] = self
-        app.extensions[_DATABASE] = Database(partial(_source, app), self._unbound.schema)
+        app.extensions[_DATABASE] = Database(partial(_source, app), schemas)
         app.cli.add_command(_Commands(self), "durable")
         self._latest = app
 
     @property
-    def database(self) -> Database:
+    def home(self) -> Database:
+        """The current Flask app's database."""
         if (app := self._flask_app()) is None:
-            return self._unbound
+            return self._home
         database: Database = app.extensions[_DATABASE]
         return database
 
-    @database.setter
-    def database(self, database: Database) -> None:
-        """The current Flask app's database."""
-        if "_unbound" in vars(self):
-            raise ConfigurationError(
-                "FlaskDurable uses its Flask app's database: give the URL to your app factory"
-            )
-        self._unbound = database
+    def _move_to(self, database: Database) -> None:
+        raise ConfigurationError(
+            "FlaskDurable uses its Flask app's database: give the URL to your app factory"
+        )
 
     @property
     def keys(self) -> Keys:
@@ -121,7 +126,7 @@ class FlaskDurable(Durable):
             hosts.watch(pinned, session)
             hooks.around_run.insert(0, session.start)
             hooks.around_thread.append(session.for_threads)
-            hooks.step_transaction = lambda guard: session.for_step(pinned.database.engine, guard)
+            hooks.step_transaction = lambda guard: session.for_step(pinned.home.engine, guard)
         hooks.around_run.insert(0, partial(_in_app_context, app))
         hooks.around_thread.insert(0, lambda: partial(_app_context, app))
         return pinned
@@ -148,9 +153,18 @@ def _source(app: Flask) -> sa.Engine | sa.URL | str:
     db: SQLAlchemy | None = app.extensions.get("sqlalchemy")
     if db is None:
         return app.config.get(urls.URL_VARIABLE) or urls.url_from_environment()
-    # Leaving a context runs teardown functions, which may be what is calling us.
-    with nullcontext() if has_app_context() and current_app == app else app.app_context():
+    with _within(app):
         return db.engine
+
+
+def _list(app: Flask, schemas: Callable[[], Iterable[str]]) -> Iterable[str]:
+    with _within(app):
+        return given if isinstance(given := schemas(), str) else list(given)
+
+
+def _within(app: Flask) -> AbstractContextManager[object]:
+    # Leaving a context runs teardown functions, which may be what is calling us.
+    return nullcontext() if has_app_context() and current_app == app else app.app_context()
 
 
 def _in_app_context(app: Flask, ctx: Context, call_next: Callable[[], Any]) -> Any:

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, UsageError
 from durable.models import StepKind, StepStatus
+from durable.runtime.replay.handle import id_in
 from durable.runtime.replay.origins import event_origin
 from durable.runtime.replay.run import Run
 from durable.services.events.emit import insert_events, new_event, try_publish
@@ -32,6 +33,7 @@ def emit(
 ) -> UUID:
     if (stored := run.begin(key, StepKind.EMIT)) is not None:
         return UUID(json.loads(stored.result))
+    to = None if to is None else id_in(run.app, to)
     event = new_event(name, payload, to, dedupe_key, meta) | event_origin(run.app)
     event["meta"] = (run.claim.meta or {}) | (event["meta"] or {}) or None
     run.check_window()
@@ -46,7 +48,7 @@ def emit(
 
 
 def cancel(run: Run, key: str, execution: ExecutionRef, reason: str | None) -> bool:
-    step, ending = run.begin(key, StepKind.CANCEL), cancellation(execution, reason)
+    step, ending = run.begin(key, StepKind.CANCEL), cancellation(id_in(run.app, execution), reason)
 
     def act(conn: sa.Connection) -> StepOutcome:
         if (done := try_cancel(conn, ending)) or exists(conn, ending.id):

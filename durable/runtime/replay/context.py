@@ -102,6 +102,11 @@ class Context:
         return self._run.task.name
 
     @property
+    def schema(self) -> str:
+        """The schema of the cell that this execution is in."""
+        return self._run.app.schema
+
+    @property
     def attempt(self) -> int:
         """Which try this is: 1, plus the failures since a step was last stored."""
         return step.attempt if (step := self._run.current_step) else self._run.attempts + 1

@@ -35,14 +35,16 @@ _LONGEST_LOOK = 10.0
 class Handle(Generic[R]):
     """An invoked execution. Pass it wherever an execution is wanted.
 
-    `id` is the execution's UUID. `created` is False when a key led to an earlier execution.
+    `id` is the execution's UUID, and `schema` is its cell. `created` is False when a key led to an
+    earlier execution.
     """
 
-    __slots__ = ("_app", "_task", "created", "id")
+    __slots__ = ("_app", "_task", "created", "id", "schema")
 
     def __init__(self, id: UUID, created: bool, app: Application, task: TaskRef) -> None:
         self.id = id
         self.created = created
+        self.schema = app.schema
         self._app = app
         self._task = task
 
@@ -52,12 +54,12 @@ class Handle(Generic[R]):
         Raises ExecutionFailed, ExecutionCancelled, WaitTimeout or ExecutionNotFound. In a handler,
         use `ctx.wait_for_result`.
         """
-        result: R = wait_for_result(self._app, self, timeout)
+        result: R = wait_for_result(self._app.using(self.schema), self, timeout)
         return result
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         """As `result`, for async code. While it waits it holds no thread and no connection."""
-        result: R = await await_result(self._app, self, timeout)
+        result: R = await await_result(self._app.using(self.schema), self, timeout)
         return result
 
     def __eq__(self, other: object) -> bool:
@@ -73,6 +75,19 @@ class Handle(Generic[R]):
         return f"<Handle {self.id}>"
 
 
+def id_in(app: Application, execution: ExecutionRef) -> UUID:
+    """The execution's id, unless it is known to be in another cell."""
+    if isinstance(execution, Handle) and (theirs := execution.schema) != app.schema:
+        fix = f'make the call on app.using("{theirs}")'
+        if CURRENT_RUN.get(None):
+            fix += ", in a step. To wait for it, have it emit an event to this cell"
+        raise UsageError(
+            f'execution {execution.id} is in cell "{theirs}", and this call is in "{app.schema}". '
+            f"Waits, events and cancels stay within a cell: {fix}"
+        )
+    return names.execution_id(execution)
+
+
 def task_of(execution: object, stored_name: str) -> TaskRef:
     """A handle knows its task's result type, even when another app declares the task."""
     return execution._task if isinstance(execution, Handle) else stored_name
@@ -84,7 +99,7 @@ def unsuccessful(execution_id: UUID, status: str, error: str) -> Exception:
 
 
 def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
-    execution_id = names.execution_id(execution)
+    execution_id = id_in(app, execution)
     limit = optional_duration(timeout, "timeout")
     if (run := CURRENT_RUN.get(None)) and not run.current_step:
         raise UsageError(
@@ -113,7 +128,7 @@ async def await_result(app: Application, execution: ExecutionRef, timeout: Durat
     if CURRENT_RUN.get(None):  # the rules of a handler apply, and its thread is held anyway
         return await asyncio.to_thread(wait_for_result, app, execution, limit)
     try:
-        await Reader(app.database, execution, limit).next_page(None)
+        await Reader(app.database, id_in(app, execution), limit).next_page(None)
     except WaitTimeout as error:
         why = await asyncio.to_thread(_why_blocked, app, names.execution_id(execution))
         raise WaitTimeout(f"{error}{why}") from None

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from durable.errors import ExecutionNotFound, InvalidValue, UsageError, WaitTimeout
 from durable.models import StepKind, StepStatus
-from durable.runtime.replay.handle import task_of, unsuccessful
+from durable.runtime.replay.handle import id_in, task_of, unsuccessful
 from durable.runtime.replay.run import Run
 from durable.services.events.consume import Interest
 from durable.services.runs.outcomes import (
@@ -190,7 +190,7 @@ def wait_for_any(
 
 
 def target_of(run: Run, execution: ExecutionRef) -> UUID:
-    if (target := names.execution_id(execution)) == run.claim.id:
+    if (target := id_in(run.app, execution)) == run.claim.id:
         raise UsageError("an execution cannot wait for its own result")
     return target
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from durable.db.pool import is_transient
+from durable.runtime.worker.logs import CELL
 from durable.sql.contention import pauses
 
 log = logging.getLogger("durable")
@@ -14,14 +15,17 @@ log = logging.getLogger("durable")
 class BackgroundThreads:
     """If one of these threads dies, the worker must not go on looking healthy."""
 
-    def __init__(self, on_death: Callable[[str, BaseException], None]) -> None:
-        self._on_death = on_death
+    def __init__(
+        self, on_death: Callable[[str, BaseException], None], cell: str | None = None
+    ) -> None:
+        self._on_death, self._cell = on_death, cell
         self._threads: list[threading.Thread] = []
 
     def start(
         self, name: str, work: Callable[[], object], *, joined: bool = True
     ) -> threading.Thread:
         def guarded() -> None:
+            CELL.set(self._cell)
             try:
                 work()
             except BaseException as error:

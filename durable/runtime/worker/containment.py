@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 from uuid import UUID
 
+import sqlalchemy as sa
 from psycopg import errors
 
 from durable.db.pool import Pool, Timeouts, is_transient
+from durable.errors import LeaseError, SchemaError
 from durable.runtime.replay.run import BLOCKED_DELAY
 from durable.services.executions.fence import Verdict
 from durable.services.executions.wake import block_unclaimed
@@ -42,15 +44,21 @@ def is_refusal(error: BaseException) -> bool:
     return is_timeout(error) or not is_transient(error)
 
 
+def is_outage(error: BaseException | None) -> bool:
+    """The trouble is with one schema or its server, and not with this process."""
+    of_the_database = sa.exc.SQLAlchemyError | errors.Error | SchemaError | LeaseError
+    return error is not None and (isinstance(error, of_the_database) or is_transient(error))
+
+
 def reason(what: str, error: BaseException) -> str:
     cause = getattr(error, "orig", None) or error
     first_line = str(cause).partition("\n")[0]  # the rest may quote the row
     return storable_text(f"{what} failed: {type(cause).__name__}: {first_line}")
 
 
-def probe(pool: Pool) -> None:
+def probe(pool: Pool, timeouts: Timeouts = BRIEF) -> None:
     """Raises if even a write of nothing fails, as it does while a migration locks our tables."""
-    with pool.transaction(BRIEF) as conn:
+    with pool.transaction(timeouts) as conn:
         save_steps(conn, [])
 
 

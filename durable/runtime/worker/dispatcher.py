@@ -68,7 +68,9 @@ class Dispatcher:
         self._culprits = Culprits(pool, "claiming it")
         self._admitted: list[UUID] = []  # by the gate, for the latest claim
         self._limited_jobs: list[Job] = []
+        self._threads = concurrency  # or our share of them, where there are other cells
         thread_pool.on_low_water = self.wake
+        thread_pool.unsettled = lambda: self.claimed - writer.settled
 
     @property
     def is_idle(self) -> bool:
@@ -108,19 +110,24 @@ class Dispatcher:
         if self._quarantine.keeps_worker_clear(self.claimed - self._writer.settled):
             return QUICK
         self._intake.forget_started()
+        due_in, is_held_up = 0 if self._hinted else self._poll_at - now, self._is_held_up()
         ahead = min(thread_pool.starts_soon(), self._intake.most_ahead)
-        excess = len(thread_pool.jobs) - self._concurrency
+        self._threads, ahead = thread_pool.allowance(ahead, due_in <= 0 and not is_held_up)
+        excess = len(thread_pool.jobs) - self._threads
         if excess > 0 and not ahead and now - self._filled_at > _STALE:
             thread_pool.hand_back()
             self._writer.on_progress(True)
-        thread_pool.low_water = self._concurrency + ahead - max(ahead // 2, 1)
-        if len(thread_pool.jobs) > thread_pool.low_water or self._is_held_up():
-            return _STALE if excess > 0 or self._is_held_up() else self._poll_interval
-        if not self._hinted and now < self._poll_at:
-            return self._poll_at - now
+        thread_pool.low_water = self._threads + ahead - max(ahead // 2, 1)
+        is_full = len(thread_pool.jobs) > thread_pool.low_water
+        if is_held_up or (is_full and excess > 0):
+            return _STALE
+        if due_in > 0:
+            return due_in
+        if is_full:
+            return self._poll_interval
 
         was_hinted, self._hinted = self._hinted, False
-        room = self._concurrency + ahead - len(thread_pool.jobs)
+        room = self._threads + ahead - len(thread_pool.jobs)
         if self._serves_entities:
             was_hinted |= self._give_turns()
         found = self._claim(room, now)
@@ -152,7 +159,7 @@ class Dispatcher:
         token, lease_token = self._tokens.getrandbits(63), self._writer.lease.token
         try:
             groups = self._claim_groups(token, room, now)
-            free_threads = max(self._concurrency - len(self._thread_pool.jobs), 0)
+            free_threads = max(self._threads - len(self._thread_pool.jobs), 0)
             jobs, surplus = self._intake.jobs(groups, free_threads, lease_token)
         except Exception as error:
             try:
@@ -236,6 +243,4 @@ class Dispatcher:
         if len(under_way) < len(self._limited_jobs):
             self._limiter_at = 0
         self._limited_jobs = under_way
-        return (
-            0 if now < self._limiter_at else max(min(room, self._concurrency - len(under_way)), 0)
-        )
+        return 0 if now < self._limiter_at else max(min(room, self._threads - len(under_way)), 0)

@@ -9,9 +9,8 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from durable.db.database import Database
 from durable.db.lease import Lease, timeouts_for
-from durable.db.pool import is_transient
+from durable.db.pool import Pool, is_transient
 from durable.errors import LeaseError, LeaseLost
 
 log = logging.getLogger("durable")
@@ -20,16 +19,16 @@ _FIRST_TRIES = 5
 
 
 class Heartbeat:
-    """It has a connection of its own, so that nothing else the worker does can starve it."""
+    """It is given a pool of its own, so that nothing else the worker does can starve it."""
 
     def __init__(
         self,
-        database: Database,
+        pool: Pool,
         name: str,
         ttl: timedelta,
         announce: Callable[[sa.Connection], None],
     ) -> None:
-        self._pool = database.new_pool(size=1)
+        self._pool = pool
         self.lease = Lease(self._pool, name, ttl)
         self._announce = announce
         self._timeouts = timeouts_for(

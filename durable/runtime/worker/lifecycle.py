@@ -5,6 +5,7 @@ import math
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from queue import Empty, SimpleQueue
@@ -15,11 +16,14 @@ from durable.db.pool import Pool, Timeouts
 from durable.errors import LeaseError, WorkerFailed
 from durable.runtime.application import Application
 from durable.runtime.worker.background import BackgroundThreads
+from durable.runtime.worker.connections import POOL_SIZE, timeouts_under
+from durable.runtime.worker.containment import is_outage, probe
 from durable.runtime.worker.dispatcher import Dispatcher
 from durable.runtime.worker.drain import Drain
 from durable.runtime.worker.heartbeat import Heartbeat
 from durable.runtime.worker.maintenance import pruner
 from durable.runtime.worker.maintenance.loop import Maintenance
+from durable.runtime.worker.shared_threads import SharedThreads, ThreadShare
 from durable.runtime.worker.stalls import StallWatch
 from durable.runtime.worker.takeover import DeadWorker, take_over
 from durable.runtime.worker.thread_pool import Supervision, ThreadPool
@@ -33,7 +37,7 @@ log = logging.getLogger("durable")
 
 _FLUSH = 5.0  # seconds for the last outcomes to commit
 _GRACE = 1.0  # seconds for a run that has been told of its timeout to return
-_SHORTEST_STATEMENT = 10.0  # seconds that a statement is given, however short the lease
+_PROBE = Timeouts(statement=0.5, connect=2)  # a cell that takes longer is away
 
 
 class Options(NamedTuple):
@@ -44,17 +48,31 @@ class Options(NamedTuple):
     poll_interval: timedelta
 
 
+class Shared(NamedTuple):
+    """What a cell has from a worker that serves several."""
+
+    threads: SharedThreads
+    heartbeat_pool: Pool
+    listen: Callable[[str, Callable[[str], None]], None]
+    retire: Callable[[str], None]
+
+
 def worker_pool(app: Application, lease: timedelta) -> Pool:
     # With room for every thread that can use it at once, so that none waits for another.
-    seconds = lease.total_seconds()
-    timeouts = Timeouts(statement=max(seconds, _SHORTEST_STATEMENT), idle=max(seconds, 2))
-    return app.database.new_pool(size=6, overflow=LONE_WRITERS + 6, timeouts=timeouts, hot=True)
+    overflow, timeouts = LONE_WRITERS + 6, timeouts_under(lease)
+    return app.database.new_pool(size=POOL_SIZE, overflow=overflow, timeouts=timeouts, hot=True)
 
 
 class Lifecycle:
     def __init__(
-        self, app: Application, pool: Pool, options: Options, supervision: Supervision | None = None
+        self,
+        app: Application,
+        pool: Pool,
+        options: Options,
+        supervision: Supervision | None = None,
+        shared: Shared | None = None,
     ) -> None:
+        self.schema, self._shared = app.schema, shared
         self.failure: WorkerFailed | None = None
         self.is_retiring = False  # it is stopping so that a fresh process can take its place
         self._is_supervised = supervision is not None
@@ -67,14 +85,18 @@ class Lifecycle:
         queues = options.queues or sorted({task.queue for task in tasks.values()})
         self.claimant = claimant = Claimant(worker_id, rescue.worker_lease(worker_id), queues)
         self._heartbeat = Heartbeat(
-            app.database,
+            shared.heartbeat_pool if shared else app.database.new_pool(size=1),
             claimant.lease_name,
             options.lease,
             lambda conn: register_worker(conn, claimant, tasks, options.concurrency),
         )
-        self._background = background = BackgroundThreads(self._crash)
+        self._background = background = BackgroundThreads(self._crash, app.cell)
         self._writer = writer = Writer(app, pool, self._heartbeat.lease, background)
-        self._thread_pool = ThreadPool(writer, background, options.concurrency, supervision)
+        self._thread_pool = (
+            ThreadShare(shared.threads, writer, background, supervision)
+            if shared
+            else ThreadPool(writer, background, options.concurrency, supervision)
+        )
         self._stalls = StallWatch(pool, self._heartbeat, self._thread_pool, worker_id)
         poll = options.poll_interval.total_seconds()
         self._dispatcher = Dispatcher(
@@ -90,27 +112,43 @@ class Lifecycle:
             tasks,
             poll,
         )
-        self._listener = Listener(app.database.connect, app.database.schema, self._hear)
+        self._listener = Listener(app.database.connect)
+        self._can_listen = False
         writer.on_progress = self._spread
 
     @property
     def can_claim(self) -> bool:
         """As far as it is up to this process: the database may be away."""
-        return not (self._writer.stopping.is_set() or self._stalls.is_stuck)
+        return not (self._writer.stopping.is_set() or self.is_stuck)
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._stalls.is_stuck
+
+    @property
+    def claimed(self) -> int:
+        return self._dispatcher.claimed
 
     def take_over(self, dead: DeadWorker) -> None:
         """Before starting, or our own chores might count its claims as lost."""
         take_over(self._pool, self._writer, dead)
 
     def start(self) -> None:
+        self.register()
+        self.start_threads()
+
+    def register(self) -> None:
         try:
             self._maintenance.register()
             self._heartbeat.begin()
             with self._pool.statement() as conn:
-                can_listen = not conn.info["pooler"]
+                self._can_listen = not conn.info["pooler"]
         except BaseException:
             self.close()
             raise
+
+    def start_threads(self) -> None:
+        log.info("worker %s serves %r", self.claimant.worker_id, self.claimant.queues)
         background, stopping = self._background, self._writer.stopping
         background.start("heartbeat", self._heartbeat.run)
         background.start("maintenance", self._maintenance.run)
@@ -118,7 +156,10 @@ class Lifecycle:
         background.start(
             "pruning", lambda: pruner.keep_pruning(self._pool, self._app.event_retention, stopping)
         )
-        if can_listen:
+        if self._can_listen and self._shared:
+            self._shared.listen(self.schema, self._hear)
+        elif self._can_listen:
+            self._listener.listen(self.schema, self._hear)
             background.start("listening", self._listener.run)
         claiming = background.start("claiming", self._dispatcher.run)
         background.start("supervising", lambda: self._supervise(claiming), joined=False)
@@ -130,11 +171,39 @@ class Lifecycle:
 
     def retire(self, why: str) -> None:
         """Stop, but give steps all the time that they need, or a long one might never finish."""
-        if not self.is_retiring and not self._must_stop:
-            self.is_retiring = True
+        if self._shared:
+            self._shared.retire(why)
+        elif not self.is_retiring and not self._must_stop:
             log.info("the worker is making way for a fresh one, because %s", why)
-            self._writer.stopping.set()
-            self._requests.put(None)
+            self.make_way()
+
+    def make_way(self) -> None:
+        self.is_retiring = True
+        self._writer.stopping.set()
+        self._requests.put(None)
+
+    def check_presence(self) -> None:
+        """Among several cells: runs that wait for this one must not keep the others' threads."""
+        share, long_ago = self._thread_pool, time.monotonic() - _PROBE.statement
+        assert isinstance(share, ThreadShare)
+        may_be_waiting = any(
+            share.is_away
+            or (job.started_at and max(job.started_at, job.runs[0].verified_at) < long_ago)
+            for job in list(share.running)
+        )
+        is_away = may_be_waiting and not self._is_answering()
+        if is_away and not share.is_away:
+            log.warning("the cell does not answer, so its runs no longer hold threads back")
+        share.set_away(is_away)
+
+    def _is_answering(self) -> bool:
+        try:
+            probe(self._pool, _PROBE)
+        except Exception as error:
+            if not is_outage(error):
+                raise
+            return False
+        return self._heartbeat.lease.is_proved
 
     def drain(self) -> None:
         """Returns when nothing of ours is due, and no worker is running any of it."""
@@ -162,7 +231,8 @@ class Lifecycle:
         self._fail(why, cause)
 
     def _fail(self, why: str, cause: BaseException | None = None) -> None:
-        log.critical("the worker is stopping, because %s", why, exc_info=cause)
+        if not (self._shared and is_outage(cause)):  # which its `Cell` reports, and outlasts
+            log.critical("the worker is stopping, because %s", why, exc_info=cause)
         if self.failure is None:
             self.failure = WorkerFailed(f"the worker stopped, because {why}")
             self.failure.__cause__ = cause
@@ -223,11 +293,14 @@ class Lifecycle:
             for stop in (self._writer.close, self._maintenance.close, self._listener.stop):
                 stop()
             self._stalls.close()
+            if isinstance(self._thread_pool, ThreadShare):
+                self._thread_pool.leave()
             self._heartbeat.stop()
             self._background.join(_FLUSH)
             farewell = recover_now if self._has_crashed else rescue.forget_worker
             self._heartbeat.end(lambda conn: farewell(conn, self.claimant.worker_id))
             self._pool.close()
-            self._app.database.close()
+            if not self._shared:
+                self._app.database.close()
         finally:
             self.ended.set()

@@ -30,7 +30,7 @@ class Quarantine:
         suspects = [job for job in jobs if is_suspect(job.runs[0])]
         if not suspects:
             return jobs
-        if self._suspect:
+        if self._suspect or not self._thread_pool.isolate():
             self._hand_back(suspects, delay=1)
             return [job for job in jobs if job not in suspects]
         self._enter(suspects[0], has_started=False)
@@ -42,16 +42,20 @@ class Quarantine:
             return False
         has_time = time.monotonic() < self._until
         if not self._has_started:
-            if unsettled == 1 or not has_time:
+            elsewhere = sum(each.unsettled() for each in self._thread_pool.neighbours())
+            if unsettled + elsewhere == 1 or not has_time:
                 self._enter(self._suspect, has_started=True)
                 self._thread_pool.add([self._suspect])
             return True
         if self._suspect not in self._thread_pool.jobs:
             # Until its outcome commits, the next crash would still count against it.
             self._suspect = self._suspect if unsettled and has_time else None
-        return self._suspect is not None and has_time
+        if not (is_clear := self._suspect is not None and has_time):
+            self._thread_pool.end_isolation()
+        return is_clear
 
     def close(self) -> None:
+        self._thread_pool.end_isolation()
         if self._suspect and not self._has_started:
             self._hand_back([self._suspect])
 

@@ -66,7 +66,8 @@ class StallWatch:
             return []  # they may only have been waiting for the database
         stuck = [
             job
-            for job in list(self._thread_pool.jobs)
+            for each in (self._thread_pool, *self._thread_pool.neighbours())
+            for job in list(each.jobs)
             if job.started_at and max(job.started_at, job.runs[0].verified_at) < long_ago
             if job.runs[0].task.timeout is None  # with one, it may take that long
         ]

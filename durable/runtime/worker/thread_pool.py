@@ -77,6 +77,7 @@ class ThreadPool:
         self.stuck: set[Job] = set()
         self.low_water = 0
         self.on_low_water: Callable[[], None] = lambda: None
+        self.unsettled: Callable[[], int] = lambda: 0
         self._writer, self._background = writer, background
         self._waiting: SimpleQueue[Job | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []  # without those that were replaced
@@ -99,18 +100,32 @@ class ThreadPool:
         # Slow runs that happen to end together promise nothing, so these must keep it up.
         return within(QUICK, quick) + min(within(QUICK, slow), within(10 * QUICK, slow) // 10)
 
+    def allowance(self, ahead: int, wants: bool) -> tuple[int, int]:
+        """For how many threads it may hold jobs, and how many more. `wants` says it would claim."""
+        return self.concurrency, ahead
+
+    def neighbours(self) -> Sequence["ThreadPool"]:
+        """Those of the other cells that run on the same threads."""
+        return ()
+
+    def isolate(self) -> bool:
+        """Stop the neighbours claiming. False if one of them has stopped us."""
+        return True
+
+    def end_isolation(self) -> None:
+        pass
+
     def add(self, jobs: list[Job]) -> None:
         self.jobs.update(jobs)
         for job in jobs:
             self._waiting.put(job)
-        while len(self._threads) < min(len(self.jobs), self.concurrency):
-            self._threads.append(self._start_thread())
+        self._find_threads(len(jobs))
 
     def hand_back(self) -> None:
         """Release what no thread has started."""
         with suppress(Empty):
             while job := self._waiting.get_nowait():
-                self._abandon(job, lambda run: run.released(HandBack()))
+                self._abandon(job, _handed_back)
 
     def fail_overdue(self) -> None:
         """Fence off runs past their task's timeout. A thread cannot be killed, so replace it.
@@ -125,7 +140,7 @@ class ThreadPool:
                 if not self._abandon(job, lambda run: after_failure(run, error)):  # noqa: B023
                     self.stuck.discard(job)
                 elif not self._supervision:
-                    self._threads[self._threads.index(job.thread)] = self._start_thread()
+                    self._replace_thread(job)
 
     def drop_started(self) -> int:
         """Leave the runs under way unsettled, to be counted as lost. Returns how many."""
@@ -170,44 +185,53 @@ class ThreadPool:
         announce(run, outcome)
         self._writer.settle(outcome)
 
+    def _find_threads(self, count: int) -> None:
+        while len(self._threads) < min(len(self.jobs), self.concurrency):
+            self._threads.append(self._start_thread())
+
+    def _replace_thread(self, job: Job) -> None:
+        self._threads[self._threads.index(job.thread)] = self._start_thread()
+
     def _start_thread(self) -> threading.Thread:
         return self._background.start("handler", self._serve, joined=False)
 
     def _serve(self) -> None:
         try:
-            self._work()
+            while (job := self._waiting.get()) and self._run(job):
+                del job  # or an idle thread would keep its values alive
         finally:
             for cleanup in self._writer.app.hooks.thread_ended:
                 cleanup()
 
-    def _work(self) -> None:
-        writer, lease, clock = self._writer, self._writer.lease, time.monotonic
-        thread, supervision = threading.current_thread(), self._supervision
-        while job := self._waiting.get():
-            runs, job.thread = job.runs, thread
-            is_ours = lease.is_proved and lease.token == job.lease_token and not runs[0].gone
-            if not is_ours or writer.stopping.is_set():
-                self._abandon(job, lambda run: run.released(HandBack()))
-                continue
-            job.started_at = started_at = clock()
-            if supervision and runs[0].task.timeout:
-                supervision.timed_job_starts(job)
-                outcomes = _outcomes(runs)
-                supervision.timed_job_ends(job)
-            else:
-                outcomes = _outcomes(runs)
-            is_quick = (ended_at := clock()) - started_at < QUICK
-            (self._quick_ends if is_quick else self._slow_ends).append(ended_at)
-            if supervision:
-                supervision.job_ended(job)
-            if not self._take(job):
-                self.stuck.discard(job)
-                if supervision:
-                    continue
-                return  # another thread has taken this one's place
-            for run, outcome in zip(runs, outcomes, strict=True):
-                self._settle(run, outcome)
-            del job, runs, outcomes, run, outcome  # or an idle thread would keep their values alive
+    def _run(self, job: Job) -> bool:
+        """False if another thread has taken this one's place."""
+        writer, supervision, runs = self._writer, self._supervision, job.runs
+        lease, job.thread = writer.lease, threading.current_thread()
+        is_ours = lease.is_proved and lease.token == job.lease_token and not runs[0].gone
+        if not is_ours or writer.stopping.is_set():
+            self._abandon(job, _handed_back)
+            return True
+        job.started_at = started_at = time.monotonic()
+        if supervision and runs[0].task.timeout:
+            supervision.timed_job_starts(job)
+            outcomes = _outcomes(runs)
+            supervision.timed_job_ends(job)
+        else:
+            outcomes = _outcomes(runs)
+        is_quick = (ended_at := time.monotonic()) - started_at < QUICK
+        (self._quick_ends if is_quick else self._slow_ends).append(ended_at)
+        if supervision:
+            supervision.job_ended(job)
+        if not self._take(job):
+            self.stuck.discard(job)
+            return supervision is not None
+        for run, outcome in zip(runs, outcomes, strict=True):
+            self._settle(run, outcome)
+        return True
+
+
+def _handed_back(run: Run) -> Outcome:
+    return run.released(HandBack())
 
 
 def _outcomes(runs: tuple[Run, ...]) -> Sequence[Outcome]:

@@ -1,9 +1,10 @@
 """The process-facing side of a worker: its options, starting, stopping and signals."""
 
-import logging
 import queue
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Self
@@ -11,16 +12,16 @@ from typing import Self
 import psycopg.waiting
 
 from durable.db.pool import Pool
+from durable.db.schemas import GivenSchemas, Schemas
 from durable.errors import ConfigurationError, UsageError
 from durable.runtime.application import Application
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.signals import stopping_on_signals
+from durable.runtime.worker.cells import Cells
 from durable.runtime.worker.lifecycle import Lifecycle, Options, worker_pool
 from durable.runtime.worker.thread_pool import Supervision
 from durable.values import names
 from durable.values.durations import Duration, duration, positive_duration
-
-log = logging.getLogger("durable")
 
 _SHORTEST_LEASE = timedelta(milliseconds=100)
 
@@ -31,11 +32,14 @@ class Worker:
     In production, prefer `durable worker`, whose supervisor can replace a stuck process.
 
     - `queues`: the queues to serve. By default, those of all the app's tasks.
-    - `concurrency`: how many handlers may run at once.
+    - `concurrency`: how many handlers may run at once, in all its cells together.
     - `lease`: how long it may be silent before other workers take over its executions.
     - `shutdown_timeout`: how long `stop` lets steps finish.
     - `poll_interval`: how often it looks for work when it is not notified of any.
+    - `schemas`: the cells to serve, or a function that gives them. By default, the app's.
     """
+
+    _supervision: Supervision | None = None
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Worker:
         *,
         shutdown_timeout: Duration = "25s",
         poll_interval: Duration = "500ms",
+        schemas: GivenSchemas = None,
     ) -> None:
         if not isinstance(app, Application):
             raise ConfigurationError(f"Worker takes a Durable app, not a {type(app).__name__}")
@@ -55,6 +60,7 @@ class Worker:
             if not (served := sorted({names.name(each, "a queue's name") for each in given})):
                 raise ConfigurationError("queues= is empty: to serve every queue, leave it out")
         self._app = app
+        self._schemas = None if schemas is None else Schemas(None, schemas)
         self._options = Options(
             served,
             names.whole_number(concurrency, "concurrency"),
@@ -64,7 +70,7 @@ class Worker:
         )
         if self._options.lease < _SHORTEST_LEASE:
             raise ConfigurationError(f'lease={lease!r} is too short to renew: try "30s"')
-        self._lifecycle: Lifecycle | None = None
+        self._lifecycle: Lifecycle | Cells | None = None
         self._pool: tuple[object, Pool] | None = None
 
     def __enter__(self) -> Self:
@@ -74,13 +80,12 @@ class Worker:
         self.stop()
 
     def start(self) -> Self:
-        """Start working in the background. It raises if the database cannot be used."""
+        """Start working in the background. It raises if none of its cells can be used."""
         if self._lifecycle and not self._lifecycle.ended.is_set():
             raise UsageError("this worker is running already: stop it first, or make another")
         lifecycle = self._new_lifecycle()
         lifecycle.start()
         self._lifecycle = lifecycle
-        log.info("worker %s serves %r", lifecycle.claimant.worker_id, lifecycle.claimant.queues)
         return self
 
     def stop(self) -> None:
@@ -95,7 +100,7 @@ class Worker:
 
     def run(self) -> None:
         """Work until `stop()`, SIGTERM or SIGINT. A second signal exits at once."""
-        with stopping_on_signals(self._request_stop) as signals:
+        with stopping_on_signals(self._request_stop) as signals, self._owning_the_process():
             lifecycle = self.start()._lifecycle
             assert lifecycle is not None
             if signals:
@@ -114,7 +119,7 @@ class Worker:
             if not was_running or lifecycle.failure:
                 self.stop()
 
-    def _await_end(self, lifecycle: Lifecycle) -> None:
+    def _await_end(self, lifecycle: Lifecycle | Cells) -> None:
         # In slices: a signal that another thread receives does not end this one's wait.
         while not lifecycle.ended.wait(0.2):
             pass
@@ -125,18 +130,37 @@ class Worker:
         if self._lifecycle:
             self._lifecycle.request_stop()
 
-    def _new_lifecycle(self, supervision: Supervision | None = None) -> Lifecycle:
+    @contextmanager
+    def _owning_the_process(self) -> Iterator[None]:
+        """A call that names no cell then comes from a thread that a handler has started."""
+        own, served = self._app.home.schemas, self._schemas or self._app.schemas
+        is_main = threading.current_thread() is threading.main_thread()
+        with own.unimplied() if is_main and served.only != own.default else nullcontext():
+            yield
+
+    def _new_lifecycle(self) -> Lifecycle | Cells:
         _refuse_a_late_patch()
         if not self._app.tasks:
             raise ConfigurationError(
                 "the app has no tasks: import the modules that declare them first"
             )
-        app = self._app.for_worker()
+        app, schemas = self._app.for_worker(), self._schemas or self._app.schemas
+        if (only := schemas.only) is None:
+            return Cells(app, schemas, self._options, self._supervision, self._prepare)
+        is_plain = schemas is app.home.schemas and schemas.default is not None
+        return self._lifecycle_alone(app if is_plain else app.using(only))
+
+    def _lifecycle_alone(self, app: Application) -> Lifecycle:
         database = app.database
         database.checked_pool(None)
         if self._pool is None or self._pool[0] is not database:
             self._pool = database, worker_pool(app, self._options.lease)
-        return Lifecycle(app, self._pool[1], self._options, supervision)
+        lifecycle = Lifecycle(app, self._pool[1], self._options, self._supervision)
+        self._prepare(lifecycle)
+        return lifecycle
+
+    def _prepare(self, lifecycle: Lifecycle) -> None:
+        """Called for each cell before it is served."""
 
 
 def _refuse_a_late_patch() -> None:

@@ -5,6 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import copy_context
 from datetime import datetime, timedelta
 from typing import TypeVar
 
@@ -53,8 +54,8 @@ class Chore(ABC):
             return 0
         if not self._is_slow:
             return self._attempt(state)
-        name = f"durable-{self.doing}"
-        self._apart = threading.Thread(target=self._attempt, args=[state], name=name, daemon=True)
+        name, args = f"durable-{self.doing}", (self._attempt, state)
+        self._apart = threading.Thread(target=copy_context().run, args=args, name=name, daemon=True)
         self._apart.start()
         return 0
 
