@@ -38,7 +38,7 @@ class SupervisedWorker(Worker):
     _supervisor: Parent
     _limits: Limits
     _orders: link.Orders
-    _current: Lifecycle | Cells  # unlike `_lifecycle`, it is set before the first run can end
+    _current: Lifecycle | Cells
     _runs = 0
 
     def work(self, supervisor: Parent, limits: Limits, *, drain: bool) -> None:

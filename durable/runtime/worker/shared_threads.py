@@ -48,7 +48,7 @@ class SharedThreads:
 
     def allowance(self, share: "ThreadShare", ahead: int, wants: bool) -> tuple[int, int]:
         with self._lock:
-            is_barred = share.is_away or self.isolated not in (None, share)
+            is_barred = self._is_barred(share)
             if wants and not is_barred:
                 self._wanting[share] = time.monotonic() + _OFFER
             else:
@@ -57,10 +57,12 @@ class SharedThreads:
             offers, free = self._offer()
             if is_barred:
                 return len(share.running), 0
-            if wants and not offers.get(share):
+            held = share.threads_held()
+            if wants and share not in offers:
                 self._wanting[share] = math.inf
                 self._refused.add(share)
-            held = share.threads_held()
+                if offers:  # what it claimed ahead would take the thread that another is offered
+                    ahead = min(ahead, max(len(share.jobs) - held, 0))
             if free < 0:
                 return max(held + free, min(held, len(share.running))), ahead
             return held + offers.get(share, 0), ahead
@@ -101,6 +103,7 @@ class SharedThreads:
         with self._lock:
             if self.isolated is share:
                 self.isolated = None
+                self._rouse(self.concurrency)
 
     def leave(self, share: "ThreadShare") -> None:
         """What it still runs has been given up, and no longer counts."""
@@ -120,6 +123,10 @@ class SharedThreads:
             self._is_closed = True
             self._has_work.notify_all()
             self._background.expect_end_of(self._threads)  # so that their cleanups have run
+
+    def _is_barred(self, share: "ThreadShare") -> bool:
+        isolated = self.isolated
+        return share.is_away or not (isolated is None or isolated is share or isolated.is_away)
 
     def _offer(self) -> tuple[dict["ThreadShare", int], int]:
         """How many free threads each cell may claim for. Those that were refused are woken."""
@@ -144,7 +151,7 @@ class SharedThreads:
         return offers, free
 
     def _rouse(self, count: int) -> None:
-        waiting = sum(share.backlog for share in self._queued if not share.is_away)
+        waiting = sum(share.backlog for share in self._queued if not self._is_barred(share))
         self._has_work.notify(count)
         while self._spare < min(waiting, self.concurrency - self._busy) and not self._is_closed:
             self._spare += 1
@@ -189,7 +196,7 @@ class SharedThreads:
 
     def _take(self) -> tuple["ThreadShare", Job] | None:
         while self._busy < self.concurrency:
-            ready = [share for share in self._queued if not share.is_away]
+            ready = [share for share in self._queued if not self._is_barred(share)]
             if not ready:
                 break
             share = min(ready, key=lambda each: len(each.running))

@@ -83,9 +83,12 @@ class Worker:
         """Start working in the background. It raises if none of its cells can be used."""
         if self._lifecycle and not self._lifecycle.ended.is_set():
             raise UsageError("this worker is running already: stop it first, or make another")
-        lifecycle = self._new_lifecycle()
-        lifecycle.start()
-        self._lifecycle = lifecycle
+        self._lifecycle = self._new_lifecycle()  # first, as a handler or a signal may soon stop it
+        try:
+            self._lifecycle.start()
+        except BaseException:
+            self._lifecycle = None
+            raise
         return self
 
     def stop(self) -> None:

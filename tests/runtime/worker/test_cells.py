@@ -1,4 +1,5 @@
 import threading
+import time
 from collections import Counter
 from contextlib import closing
 
@@ -9,6 +10,7 @@ from durable import DatabaseUnavailable, Durable, Retry, SchemaError, Worker, Wo
 from durable.db import shared_pool
 from durable.runtime.worker import cells, dispatcher, lifecycle, stalls
 from durable.runtime.worker.quarantine import SUSPECT_LOSSES
+from durable.runtime.worker.thread_pool import ThreadPool
 from tests.support.barriers import PATIENCE, Gate, eventually
 from tests.support.cells import SCHEMAS, locked, rename, url  # noqa: F401
 
@@ -48,7 +50,8 @@ class Turnstile:
 
 
 @pytest.fixture
-def turnstile(app, start_worker):
+def turnstile(app, start_worker, monkeypatch):
+    monkeypatch.setattr(ThreadPool, "starts_soon", lambda self: 0)  # however soon the test is done
     yield (turnstile := Turnstile(app))
     turnstile.open()
 
@@ -118,7 +121,7 @@ def test_each_cell_is_notified_on_one_connection(app, engine, echo, start_worker
     worker = start_worker(schemas=SCHEMAS, poll_interval="1h")
     for each in worker._lifecycle._lifecycles():
         eventually(lambda each=each: each._dispatcher._repoll > 0.1)
-        each._dispatcher._poll_at = float("inf")
+        each._dispatcher._poll_at = time.monotonic() + 3600
     assert [app.using(schema).invoke(echo).result(SOON) for schema in SCHEMAS] == SCHEMAS
     with engine.connect() as conn:
         listeners = "datname = current_database() AND query LIKE 'LISTEN%'"
