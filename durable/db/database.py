@@ -72,8 +72,8 @@ class _Server:
 class Database:
     """One schema of a database. It connects on first use, and is safe across threads and forks."""
 
-    def __init__(self, source: Source = None, schemas: Schemas | None = None) -> None:
-        self.schemas = schemas or Schemas()
+    def __init__(self, source: Source = None, schema: str | Schemas = SCHEMA) -> None:
+        self.schemas = schema if isinstance(schema, Schemas) else Schemas(schema)
         self.schema = self.schemas.default or SCHEMA
         self._server = _Server(source, self.schema)
         self._server.cells[self.schema] = self

@@ -16,7 +16,7 @@ from durable import DatabaseUnavailable, Durable, Retry
 from durable.db.urls import parse_url
 from durable.local import LocalPostgres
 from durable.models import Event, Execution, LeaseRecord
-from durable.runtime.worker import lifecycle
+from durable.runtime.worker import connections, lifecycle
 from tests.faults import shop as shops
 from tests.faults.processes import WorkerProcess
 from tests.faults.shop import await_serving, claimed, pids, reservations, scalars
@@ -180,7 +180,7 @@ def test_a_worker_cut_off_by_silence_starts_no_step_and_works_again_afterwards(
 def test_a_worker_replaces_connections_that_stay_silent_for_good(
     shop, remote, proxy, start_worker, monkeypatch
 ):
-    monkeypatch.setattr(lifecycle, "_SHORTEST_STATEMENT", 1)
+    monkeypatch.setattr(connections, "_SHORTEST_STATEMENT", 1)
     start_worker(remote, lease="2s")
     shop.invoke("exclusive").result(SOON)
     proxy.strand()

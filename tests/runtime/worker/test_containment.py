@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from durable import Invocation
 from durable.db.pool import Timeouts
-from durable.runtime.worker import containment, lifecycle
+from durable.runtime.worker import connections, containment, lifecycle
 from durable.runtime.worker.maintenance import events
 from tests.support.barriers import eventually
 
@@ -42,7 +42,7 @@ def trap(sql):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(lifecycle, "_SHORTEST_STATEMENT", 1)
+    monkeypatch.setattr(connections, "_SHORTEST_STATEMENT", 1)
     monkeypatch.setattr(containment, "BRIEF", Timeouts(statement=0.5))
 
 
