@@ -16,7 +16,7 @@ from durable import DatabaseUnavailable, Durable, Retry
 from durable.db.urls import parse_url
 from durable.local import LocalPostgres
 from durable.models import Event, Execution, LeaseRecord
-from durable.runtime.worker import connections, lifecycle
+from durable.runtime.worker import connections
 from tests.faults import shop as shops
 from tests.faults.processes import WorkerProcess
 from tests.faults.shop import await_serving, claimed, pids, reservations, scalars

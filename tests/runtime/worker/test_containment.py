@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from durable import Invocation
 from durable.db.pool import Timeouts
-from durable.runtime.worker import connections, containment, lifecycle
+from durable.runtime.worker import connections, containment
 from durable.runtime.worker.maintenance import events
 from tests.support.barriers import eventually
 
