@@ -208,7 +208,7 @@ def _alter_events(op: Operations, schema: str) -> None:
     op.execute(f"""
         UPDATE "{schema}".events SET
             size = coalesce(length(CAST(payload AS text)), 0),
-            offered_at = CASE WHEN triggered THEN now() END
+            offered_at = (SELECT now() WHERE triggered)
         WHERE NOT delivered OR id IN (SELECT event_id FROM "{schema}".firings)
     """)
     op.drop_column("events", "triggered", schema=schema)
@@ -227,10 +227,12 @@ def _list_events(op: Operations, schema: str) -> None:
         schema=schema,
     )
     text = "concat_ws(' ', coalesce(CAST(recipient_id AS text), ''), tag.key, tag.value)"
+    # Citus takes an INSERT that calls a stable function only if it reads through such a CTE.
     op.execute(f"""
-        INSERT INTO "{schema}".event_terms
-        SELECT DISTINCT substr(sha256(convert_to({text}, 'UTF8')), 1, 8), emitted_at, id
-        FROM "{schema}".events, jsonb_each_text(tags || jsonb_build_object('', name)) tag
+        WITH terms AS MATERIALIZED (
+            SELECT DISTINCT substr(sha256(convert_to({text}, 'UTF8')), 1, 8), emitted_at, id
+            FROM "{schema}".events, jsonb_each_text(tags || jsonb_build_object('', name)) tag)
+        INSERT INTO "{schema}".event_terms SELECT * FROM terms
     """)
     op.create_primary_key(None, "event_terms", ["term", "emitted_at", "event_id"], schema=schema)
 
@@ -279,8 +281,8 @@ def _create_retention_tables(op: Operations, schema: str) -> None:
     )
     # Until every app on the schema has been deployed, and has said how long it keeps events.
     op.execute(f"""
-        INSERT INTO "{schema}".event_retentions SELECT 'Infinity', now()
-        WHERE EXISTS (SELECT FROM "{schema}".events)
+        WITH any_event AS MATERIALIZED (SELECT id FROM "{schema}".events LIMIT 1)
+        INSERT INTO "{schema}".event_retentions SELECT 'Infinity', now() FROM any_event
     """)
     # Only dropping a queue gave an open execution a time to be removed.
     op.execute(

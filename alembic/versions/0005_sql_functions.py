@@ -68,13 +68,15 @@ INVOKE = """
             WHERE e.dedupe_key = dedupe_key AND e.task = task AND e.holds_key
                 AND coalesce(e.entity_id, '') = coalesce(entity_id, '');
             EXIT WHEN FOUND;
+            IF queue IS NULL THEN
+                SELECT t.queue INTO queue FROM {schema}.tasks t WHERE t.name = task;
+            END IF;
             -- As a timer, which a worker makes ready or puts in its entity's line.
             INSERT INTO {schema}.executions AS e (
                 id, task, queue, payload, meta, dedupe_key, holds_key, entity, entity_id, line_at,
                 run_at, created_at, events_since)
             VALUES (
-                {schema}.new_id(), task,
-                coalesce(queue, (SELECT t.queue FROM {schema}.tasks t WHERE t.name = task)),
+                {schema}.new_id(), task, queue,
                 CAST(payload AS json), meta, dedupe_key, nullif(dedupe_key IS NOT NULL, false),
                 CASE WHEN entity_id IS NOT NULL THEN split_part(task, '.', 1) END, entity_id,
                 CASE WHEN entity_id IS NOT NULL THEN greatest(run_at, now) END,
@@ -91,7 +93,9 @@ EMIT = """
     {owned} AS $$
     #variable_conflict use_variable
     DECLARE
+        now timestamptz := statement_timestamp() + (SELECT clock_offset FROM {schema}.settings);
         found_id uuid;
+        may_read boolean;
     BEGIN
         PERFORM {schema}.require(length(name) BETWEEN 1 AND 255,
             'name must have 1 to 255 characters');
@@ -101,17 +105,16 @@ EMIT = """
             WHERE v.name = name AND v.dedupe_key = dedupe_key
                 AND (v.recipient_id = recipient OR v.recipient_id IS NULL AND recipient IS NULL);
             EXIT WHEN FOUND;
-            PERFORM {schema}.require(recipient IS NULL OR EXISTS (
-                SELECT FROM {schema}.executions e
-                WHERE e.id = recipient AND e.status <> 'completed'),
+            SELECT e.status <> 'completed' INTO may_read FROM {schema}.executions e
+            WHERE e.id = recipient;
+            PERFORM {schema}.require(recipient IS NULL OR may_read,
                 'the recipient is no execution, or has completed, and would never read it');
             -- With no tags, and out of delivery's sight, until a worker has indexed it.
             INSERT INTO {schema}.events AS v (
                 id, name, payload, size, recipient_id, dedupe_key, meta, delivered, emitted_at)
             VALUES (
                 {schema}.new_id(), name, CAST(coalesce(payload, 'null') AS json),
-                coalesce(length(payload), 4), recipient, dedupe_key, meta, true,
-                statement_timestamp() + (SELECT clock_offset FROM {schema}.settings))
+                coalesce(length(payload), 4), recipient, dedupe_key, meta, true, now)
             ON CONFLICT DO NOTHING RETURNING v.id INTO found_id;
             EXIT WHEN FOUND;
         END LOOP;

@@ -20,7 +20,15 @@ _ARM = (
     f"DECLARE durable_step NO SCROLL CURSOR WITH HOLD FOR SELECT current_setting('{_NO_COMMIT}')"
 )
 _LIFT = "CLOSE durable_step"
-_HAS_WRITTEN = "SELECT pg_current_xact_id_if_assigned() IS NOT NULL"
+# A write that Citus sends on to another node leaves only a table's lock on this one.
+_HAS_WRITTEN = """
+    SELECT pg_current_xact_id_if_assigned() IS NOT NULL
+        OR to_regclass('pg_catalog.pg_dist_schema') IS NOT NULL AND EXISTS (
+            SELECT FROM pg_locks WHERE pid = pg_backend_pid()
+                AND mode IN ('RowShareLock', 'RowExclusiveLock')
+                AND relation >= 16384 AND relation NOT IN (
+                    SELECT oid FROM pg_class WHERE relnamespace = 'pg_catalog'::regnamespace))
+"""
 
 
 class TransactionLost(Exception):

@@ -4,7 +4,7 @@ from durable.models.base import SCHEMA, Base
 from durable.models.entity import Entity, OpenTurn
 from durable.models.event import Bookmark, Event, EventTerm, Firing, Receipt, Trigger
 from durable.models.execution import Execution, MapItem, Step, Subscription
-from durable.models.lease import LeaseRecord, LostWorker, WorkerRecord
+from durable.models.lease import LeaseCounter, LeaseRecord, LostWorker, WorkerRecord
 from durable.models.limit import LimitRecord, LimitStart, Permit
 from durable.models.output import StepProgress, StreamEntry
 from durable.models.registry import Queue, RegisteredTask, Start, Throttle
@@ -38,6 +38,7 @@ __all__ = [
     "EventTerm",
     "Execution",
     "Firing",
+    "LeaseCounter",
     "LeaseRecord",
     "LimitRecord",
     "LimitStart",

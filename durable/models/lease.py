@@ -9,7 +9,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from durable.models.base import Base, Name
 
-LEASE_TOKENS = sa.Sequence("lease_tokens", metadata=Base.metadata)
+LEASE_COUNTERS = 256
 
 
 class LeaseRecord(Base):
@@ -22,6 +22,16 @@ class LeaseRecord(Base):
     holder: Mapped[UUID]
     ttl: Mapped[timedelta]
     expires_at: Mapped[datetime]
+
+
+class LeaseCounter(Base):
+    """The last token given to any name that hashes to `id`. A sequence would stay behind on one
+    node of a Citus cluster, and a single row would have every name wait for the others."""
+
+    __tablename__ = "lease_counters"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    last_token: Mapped[int] = mapped_column(sa.BigInteger)
 
 
 class WorkerRecord(Base):

@@ -45,6 +45,7 @@ from durable.services.queues import pause_queue, resume_queue
 from durable.sql.contention import INDEX_PLANS, retry_while_busy, table_settings
 from durable.sql.expressions import (
     NOW,
+    Column,
     Query,
     Row,
     among,
@@ -166,13 +167,13 @@ def targets(
     found = materialized(sa.select(sa.union(*parts).subquery()), "found")
     f, parent = found.c, found.alias("parent")
     follows = (f.role == inline(Role.LINKED)) & ~f.is_blocked & parent.c.id.is_not(None)
-    is_kept = follows.is_not(True)
+    is_kept: Column = follows.is_not(True)
     if not action.finds_compensations:
         is_kept &= f.role.is_distinct_from(inline(Role.COMPENSATION))
     ids = sa.func.array_agg(aggregate_order_by(f.id, f.id)).filter(is_kept)
     with_parents = found.outerjoin(parent, parent.c.id == f.parent_id)
     kept, read = conn.execute(sa.select(ids, sa.func.count()).select_from(with_parents)).one()
-    return kept or [], read
+    return list(kept or ()), read
 
 
 def cancel_each(begin: Transactions, ids: Sequence[UUID], reason: str | None) -> Outcomes:

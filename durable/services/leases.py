@@ -7,9 +7,9 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from durable.models.lease import LEASE_TOKENS
+from durable.models.lease import LEASE_COUNTERS
 from durable.sql.expressions import LEASE_NOW, ONE, Column, cell_key, interval, parameter, subselect
-from durable.sql.tables import leases
+from durable.sql.tables import lease_counters, leases
 
 RESERVED_PREFIX = "durable:"
 
@@ -18,7 +18,7 @@ _named = _l.name == parameter("name")
 _ours = _named & (_l.token == parameter("token", sa.BigInteger))
 _ttl = interval(parameter("ttl", sa.Double))
 _term = {
-    "token": LEASE_TOKENS.next_value(),
+    "token": parameter("token", sa.BigInteger),
     "holder": parameter("holder", sa.Uuid),
     "ttl": _ttl,
     "expires_at": LEASE_NOW + _ttl,
@@ -27,6 +27,14 @@ _term = {
 _key = cell_key(parameter("key", sa.BigInteger))
 _LOCK = sa.select(sa.func.pg_advisory_xact_lock(_key))
 _TRY_LOCK = sa.select(sa.func.pg_try_advisory_xact_lock(_key))
+_NEXT_TOKEN = (
+    insert(lease_counters)
+    .values(id=parameter("id", sa.Integer), last_token=ONE)
+    .on_conflict_do_update(
+        lease_counters.primary_key, set_={"last_token": lease_counters.c.last_token + ONE}
+    )
+    .returning(lease_counters.c.last_token)
+)
 _new = insert(leases).values(name=parameter("name"), **_term)
 # Citus allows no clock in this clause.
 _has_expired = _new.excluded.expires_at - _l.expires_at >= _new.excluded.ttl
@@ -65,6 +73,7 @@ def acquire(conn: sa.Connection, name: str, holder: UUID, ttl: timedelta) -> int
     """The new fencing token, or None if another holds the lease."""
     lock(conn, name)
     term = {"p_name": name, "p_holder": holder, "p_ttl": ttl.total_seconds()}
+    term["p_token"] = conn.scalar(_NEXT_TOKEN, {"p_id": lock_key(name) % LEASE_COUNTERS})
     token: int | None = conn.scalar(_ACQUIRE, term)
     return token
 

@@ -68,6 +68,9 @@ class Cluster:
             ask(self.url_for(name), "SELECT citus_set_coordinator_host(%s, %s)", *self.coordinator)
             for node in self.workers:
                 ask(self.url_for(name), "SELECT citus_add_node(%s, %s)", *node)
+        # Some tests watch our tables with triggers.
+        allow = sql.SQL("ALTER DATABASE {} SET citus.enable_unsafe_triggers = on")
+        self._administer(self.coordinator, allow.format(sql.Identifier(self._prefix + name)))
         return self.url_for(name)
 
     def create_template(self, name, schemas=("durable",)):

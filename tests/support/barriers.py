@@ -5,7 +5,15 @@ import time
 
 import sqlalchemy as sa
 
+from durable.sql.citus import IS_INSTALLED
+
 PATIENCE = 30
+# On whichever node, a backend's global id ends with the process id of the one that it works for.
+_BLOCKED_ON_CITUS = sa.text("""
+    SELECT DISTINCT mod(waiting_global_pid, 10000000000)
+    FROM citus_internal_global_blocked_processes()
+    WHERE mod(blocking_global_pid, 10000000000) = :pid
+""")
 
 
 def eventually(look, what=None, timeout=PATIENCE):
@@ -44,4 +52,6 @@ def blocked_by(engine, pid):
     """The backends that are waiting for a lock which `pid` holds."""
     query = sa.text("SELECT pid FROM pg_stat_activity WHERE :pid = ANY(pg_blocking_pids(pid))")
     with engine.connect() as conn:
+        if conn.scalar(sa.select(IS_INSTALLED)):
+            query = _BLOCKED_ON_CITUS
         return conn.scalars(query, {"pid": pid}).all()

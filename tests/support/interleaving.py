@@ -12,6 +12,7 @@ from itertools import count
 import sqlalchemy as sa
 
 from durable.services.executions.fence import Verdict
+from tests.citus import cluster
 from tests.support.barriers import backend_pid, blocked_by, eventually
 
 # A batch arrives as text and is cast to json, so a cast of our own can hold its statement.
@@ -28,7 +29,8 @@ _STOP_IN_CASTS = """
 def every_interleaving(engine, set_up, *, both_orders=True, may_wait=False):
     """`set_up()` gives two actors, and a check of the state after both have finished."""
     with engine.begin() as conn:
-        conn.exec_driver_sql(_STOP_IN_CASTS)
+        if not cluster.URL:  # Citus refuses a volatile cast in a write
+            conn.exec_driver_sql(_STOP_IN_CASTS)
     for is_swapped in (False, True)[: 1 + both_orders]:
         for point in count():
             *actors, check = set_up()
@@ -93,7 +95,7 @@ class _Intrusion:
         if "set_config" in statement or "lock_shard_metadata" in statement:
             return
         self._point(conn)
-        if "json_to_recordset" in statement and self._is_now():
+        if "json_to_recordset" in statement and not cluster.URL and self._is_now():
             barrier = self._engine.connect()
             barrier.execute(sa.select(sa.func.pg_advisory_xact_lock(_pid(conn))))
             self._futures.append(self._pool.submit(self._intrude_at, barrier, _pid(conn)))
