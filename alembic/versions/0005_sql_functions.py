@@ -1,5 +1,8 @@
 """Add `invoke` and `emit` for triggers and for other languages."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import sqlalchemy as sa
 from alembic.operations import Operations
 from alembic.util import CommandError
@@ -156,16 +159,30 @@ def upgrade(op: Operations, schema: str) -> None:
     def create(template: str, **parts: str) -> None:
         op.execute(template.format(schema=f'"{schema}"', owned=OWNED, **parts))
 
-    for helper in (NEW_ID, REQUIRE, CHECK_MESSAGE):
-        create(helper)
-    for function, (body, first, parameters) in FUNCTIONS.items():
-        options = ", ".join(f"{name} {kind} DEFAULT NULL" for name, kind in parameters.items())
-        create(body, payload="text DEFAULT NULL", options=options)
-        op.execute(f'REVOKE ALL ON FUNCTION "{schema}".{function} FROM PUBLIC')
-        for payload in ("json", "jsonb"):
-            names = {"function": function, "first": first, "passed": ", ".join(parameters)}
-            create(OVERLOAD, payload=payload, options=options, **names)
+    with _within_what_citus_can_copy(op, schema):
+        for helper in (NEW_ID, REQUIRE, CHECK_MESSAGE):
+            create(helper)
+        for function, (body, first, parameters) in FUNCTIONS.items():
+            options = ", ".join(f"{name} {kind} DEFAULT NULL" for name, kind in parameters.items())
+            create(body, payload="text DEFAULT NULL", options=options)
+            op.execute(f'REVOKE ALL ON FUNCTION "{schema}".{function} FROM PUBLIC')
+            for payload in ("json", "jsonb"):
+                names = {"function": function, "first": first, "passed": ", ".join(parameters)}
+                create(OVERLOAD, payload=payload, options=options, **names)
     _support_from(op, schema, revision)
+
+
+@contextmanager
+def _within_what_citus_can_copy(op: Operations, schema: str) -> Iterator[None]:
+    """Citus leaves the quotes off a function's schema when it sends a grant to the other nodes.
+    So if the name needs them, the functions stay on the coordinator."""
+    copies = sa.func.current_setting("citus.enable_ddl_propagation", True) == "on"
+    would_fail = op.get_bind().scalar(sa.select(copies & (sa.func.quote_ident(schema) != schema)))
+    if would_fail:
+        op.execute("SET LOCAL citus.enable_ddl_propagation = off")
+    yield
+    if would_fail:
+        op.execute("SET LOCAL citus.enable_ddl_propagation = on")
 
 
 def downgrade(op: Operations, schema: str) -> None:

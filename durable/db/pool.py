@@ -25,6 +25,7 @@ from durable.sql.transaction import OWN, SERVER_FACTS, Server
 _GRACE = 2.0  # seconds for the server's own timeout to reach us
 _REPLAN_EVERY = 3.0
 _SERVER_FACTS = str(SERVER_FACTS).encode()
+_ONE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 _LONGEST_TIMEOUT = 2**31 - 1  # milliseconds, or nearly 25 days
 # How results are written as text, whatever the server, the role or the URL prefers.
 _FORMATS = {
@@ -133,6 +134,7 @@ class Pool:
         hot: bool = False,
     ) -> None:
         self._schema, self._timeouts, self._hot = schema, timeouts, hot
+        self.is_citus = False  # known once it has been used
         options: dict[str, Any] = {OWN: True, PATIENCE: 30.0, "compiled_cache": STATEMENT_CACHE}
         if schema != SCHEMA:
             options["schema_translate_map"] = {SCHEMA: schema}
@@ -186,16 +188,20 @@ class Pool:
         conn = self._connect_within(within) if within else self.engine.connect()
         return self._use(conn, timeouts, atomic=True)
 
+    def snapshot(self) -> AbstractContextManager[sa.Connection]:
+        """A transaction that only reads, and sees one moment throughout."""
+        return self._use(self.engine.connect(), None, atomic=True, first=_ONE_SNAPSHOT)
+
     def close(self) -> None:
         self.engine.dispose()
 
     @contextmanager
     def _use(
-        self, conn: sa.Connection, timeouts: Timeouts | None, *, atomic: bool
+        self, conn: sa.Connection, timeouts: Timeouts | None, *, atomic: bool, first: str = ""
     ) -> Iterator[sa.Connection]:
         with conn:
             try:
-                self._prepare(conn, timeouts, atomic)
+                self._prepare(conn, timeouts, atomic, first)
                 yield conn
                 conn.commit()
             except sa.exc.InternalError as error:
@@ -229,16 +235,20 @@ class Pool:
                 raise ConnectTimeout(f"no database connection within {seconds:.3g} s") from None
             raise
 
-    def _prepare(self, conn: sa.Connection, timeouts: Timeouts | None, atomic: bool) -> None:
+    def _prepare(
+        self, conn: sa.Connection, timeouts: Timeouts | None, atomic: bool, first: str
+    ) -> None:
         raw: Any = conn.connection.dbapi_connection
         info, server = conn.info, conn.info["server"]
-        limits = timeouts or self._timeouts
+        limits, self.is_citus = timeouts or self._timeouts, server.is_citus
         # Nothing here can wait for a lock, so a connection that went silent in the pool shows soon.
         ReplyTimeout.set(raw, (limits.connect or limits.statement) + _GRACE)
         if info.get("ready_until", 0) < time.monotonic():
             self._set_up(conn, raw)
         if raw.autocommit != (autocommit := not (atomic or any(server))):
             raw.autocommit = autocommit
+        if first:
+            conn.exec_driver_sql(first)
         # Behind a pooler a session's settings would leak to other clients.
         local = self._settings(server) if server.is_pooler else {}
         local |= timeouts.settings() if timeouts else {}

@@ -71,7 +71,7 @@ class Check:
 
     def run(self, on_progress: Callable[[int], object] = lambda count: None) -> list[Problem]:
         for ids in self._pages():
-            with self._pool.transaction() as conn:
+            with self._pool.snapshot() as conn:
                 recordings = histories.recordings(conn, ids)
             self.replay(recordings)
             on_progress(self.checked)

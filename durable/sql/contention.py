@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 from uuid import UUID
@@ -20,6 +20,7 @@ T = TypeVar("T")
 PATIENCE = "durable_patience"  # an execution option: seconds to try before ExecutionBusy
 _DEFAULT_PATIENCE = 5.0
 _MOMENT = "10ms"
+_PASS_ON = "citus.propagate_set_commands"
 
 # Our statements are all index lookups. A queue's statistics are always stale, so the planner
 # is left no other choice.
@@ -83,14 +84,17 @@ def _setting(name: str, value: Column, scope: Column = sa.true()) -> Column:  # 
     return sa.func.set_config(inline(name), value, scope)
 
 
+def _current(name: str) -> Column:
+    return sa.func.current_setting(inline(name)).label(name)
+
+
 class PromptInsert:
     """An insert `without_waiting` in one round trip: it sets its own timeout, and restores it."""
 
     def __init__(self, what: str, rows: Query, added: Callable[[Query], Query]) -> None:
         """`added` inserts the rows that it is given, and selects the ids that went in."""
-        current = sa.func.current_setting(inline("lock_timeout")).label("lock_timeout")
-        short = _setting("lock_timeout", inline(_MOMENT))
-        before = materialized(sa.select(current, short).select_from(settings), "before")
+        swap = sa.select(_current("lock_timeout"), _setting("lock_timeout", inline(_MOMENT)))
+        before = materialized(swap.select_from(settings), "before")
         is_short = sa.select(before.c.lock_timeout).scalar_subquery().is_not(None)
         ids = added(rows.where(is_short)).subquery("ids")
         # The aggregate has read every row by the time that its own row is put out.
@@ -107,24 +111,31 @@ class PromptInsert:
         return ids or []
 
 
-def local_settings(conn: sa.Connection, values: Mapping[str, str]) -> AbstractContextManager[None]:
-    """For the block, on the server that the connection leads to."""
-    return _swapped(conn, values, at_tables=False)
+@contextmanager
+def local_settings(conn: sa.Connection, values: Mapping[str, str]) -> Iterator[None]:
+    """For the block, on every server that it reaches. It needs no table, so it suits migrations."""
+    if conn.scalar(sa.select(sa.func.current_setting(inline(_PASS_ON), sa.true()))):
+        values = {_PASS_ON: "local", **values}
+    before = conn.execute(sa.select(*map(_current, values))).one()
+    _set_local(conn, values.items())
+    yield
+    _set_local(conn, reversed(list(zip(values, before, strict=True))))
 
 
-def table_settings(conn: sa.Connection, values: Mapping[str, str]) -> AbstractContextManager[None]:
-    """For the block, on the server that has our tables."""
-    return _swapped(conn, values, at_tables=True)
+def _set_local(conn: sa.Connection, values: Iterable[tuple[str, str]]) -> None:
+    """Citus passes on this command, and not `set_config`."""
+    for name, value in values:
+        quoted = sa.literal(value).compile(conn, compile_kwargs={"literal_binds": True})
+        conn.exec_driver_sql(f"SET LOCAL {name} = {quoted}")
 
 
 @contextmanager
-def _swapped(conn: sa.Connection, values: Mapping[str, str], *, at_tables: bool) -> Iterator[None]:
-    """On an error, the rollback that must follow restores them."""
-    names = tuple(values)
-    before = conn.execute(_swap_settings(names, at_tables), _numbered(values.values())).one()
+def table_settings(conn: sa.Connection, values: Mapping[str, str]) -> Iterator[None]:
+    """For the block, on the server that has our tables. A rollback also restores them."""
+    before = conn.execute(_swap_settings(tuple(values)), _numbered(values.values())).one()
     yield
     # A setting would outlive a released savepoint.
-    conn.execute(_write_settings(names, True, at_tables), _numbered(before[: len(names)]))
+    apply_table_settings(conn, dict(zip(values, before, strict=False)))
 
 
 def apply_settings(conn: sa.Connection, values: Mapping[str, str], *, local: bool = True) -> None:
@@ -142,9 +153,8 @@ def _numbered(values: Iterable[str]) -> dict[str, str]:
 
 
 @cache
-def _swap_settings(names: tuple[str, ...], at_tables: bool) -> Query:
-    current = sa.select(*(sa.func.current_setting(inline(name)).label(name) for name in names))
-    before = materialized(current.select_from(settings) if at_tables else current, "before")
+def _swap_settings(names: tuple[str, ...]) -> Query:
+    before = materialized(sa.select(*map(_current, names)).select_from(settings), "before")
     return sa.select(before, *_write_settings(names, True, False).selected_columns)
 
 

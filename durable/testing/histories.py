@@ -22,7 +22,7 @@ _RECORDING = TypeAdapter(Recording)
 def save_history(app: Durable, execution: ExecutionRef, path: str | os.PathLike[str]) -> None:
     """Write an execution's payload and steps to a JSON file, to keep with your tests."""
     execution_id = names.execution_id(execution)
-    with app.database.pool.transaction() as conn:
+    with app.database.pool.snapshot() as conn:
         found = histories.recordings(conn, [execution_id])
     if not found:
         raise ExecutionNotFound(execution_id)

@@ -105,10 +105,10 @@ def add_cell(url, schema):
     ask(url, "SELECT citus_schema_distribute(%s)", f'"{schema}"')
 
 
-def node_of(url, schema="durable"):
+def node_of(url, schema="durable", table="executions"):
     """The host and port of the node that holds a cell."""
     where = "SELECT nodename, nodeport FROM citus_shards WHERE table_name = %s::regclass"
-    return ask(url, where, f'"{schema}".executions')[0]
+    return ask(url, where, f'"{schema}".{table}')[0]
 
 
 def move_cell(url, schema="durable", mode="auto"):

@@ -103,8 +103,7 @@ def _recording(*row: Any) -> Recording:
 
 
 def recordings(conn: sa.Connection, ids: Sequence[UUID]) -> list[Recording]:
-    """Call it first in a transaction, which it gives one snapshot, as workers go on meanwhile."""
-    conn.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+    """Call it in a `Pool.snapshot()`, as workers go on meanwhile."""
     rows = conn.execute(_EXECUTIONS.where(among(_e.id)).order_by(_e.id), packed_ids(ids))
     found = {row.id: _recording(*row) for row in rows}
     stored = conn.execute(_STEPS.where(among(_s.execution_id)), packed_ids(ids)).all()

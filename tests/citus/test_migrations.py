@@ -1,0 +1,73 @@
+"""Getting a cell distributed, and migrating it afterwards."""
+
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from durable import Durable, SchemaError, Worker
+from durable.db import migrations
+from tests.citus.cluster import add_cell, ask, node_of
+from tests.upgrade import test_upgrade
+
+
+def test_cells_are_spread_over_the_nodes_and_served_by_one_worker(cluster, url):
+    add_cell(url, "Cell-2")
+    assert {node_of(url), node_of(url, "Cell-2")} <= set(cluster.workers)
+    with closing(Durable(url, schemas=["durable", "Cell-2"])) as app:
+
+        @app.task
+        def where(ctx):
+            return ctx.step("ask", lambda: ctx.schema)
+
+        handles = [app.using(schema).invoke(where) for schema in ("durable", "Cell-2")]
+        ask(url, """SELECT "Cell-2".invoke('where')""")
+        Worker(app).drain()
+        assert len(app.using("Cell-2").list_executions(status="completed")) == 2
+        assert [each.result(timeout=0) for each in handles] == ["durable", "Cell-2"]
+
+
+def test_a_cell_is_made_distributed_where_that_is_the_default(cluster, url):
+    sharding = f"{url}?options=-c%20citus.enable_schema_based_sharding%3Don"
+    with closing(Durable(sharding, schema="cell_2")) as app:
+        app.migrate()
+        assert node_of(url, "cell_2") in cluster.workers
+        assert app.get_execution(app.invoke("job")).status == "pending"
+
+
+def test_every_revision_is_undone_and_applied_again(url, engine, app):
+    node = node_of(url)
+    with engine.begin() as conn:
+        undone = migrations.downgrade(conn, "0001")
+    assert app.migrate() == undone[::-1] != []
+    tables = "SELECT count(*) FROM pg_tables WHERE schemaname = 'durable'"
+    there = "SELECT count(*) FROM citus_shards WHERE (nodename, nodeport) = (%s, %s)"
+    assert ask(url, tables) == ask(url, there, *node)
+
+
+def test_what_an_old_release_left_in_a_distributed_schema_finishes(cluster, new_engine):
+    with cluster.database() as url:
+        with psycopg.connect(url) as conn:
+            conn.execute(Path(test_upgrade.__file__).with_name("0002.sql").read_bytes())
+            conn.execute("""
+                UPDATE durable.settings
+                SET clock_offset = (SELECT max(emitted_at) FROM durable.events) - now()
+            """)
+        ask(url, "SELECT citus_schema_distribute('durable')")
+        with closing(Durable(url)) as app:
+            app.migrate()
+        test_upgrade.test_work_in_every_state_finishes(url, new_engine(url))
+
+
+@pytest.mark.parametrize("through", ["url", "own_url"])
+def test_a_migration_gives_up_behind_a_long_transaction_on_any_node(
+    request, engine, new_engine, monkeypatch, through
+):
+    monkeypatch.setattr(migrations, "LOCK_TIMEOUT", "200ms")
+    with new_engine(request.getfixturevalue(through)).begin() as rival:
+        rival.exec_driver_sql("SELECT FROM durable.executions, durable.schedules")
+        with engine.connect() as conn:
+            conn.exec_driver_sql("SET LOCAL statement_timeout = '10s'")
+            with pytest.raises(SchemaError, match="a long transaction"):
+                migrations.downgrade(conn, "0006")
