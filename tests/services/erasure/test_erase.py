@@ -29,6 +29,7 @@ from tests.support.interleaving import every_interleaving
 from tests.support.invariants import broken_invariants
 
 OF_THE_CODE = {"tasks", "workers", "leases", "triggers", "declarations", "event_retentions"}
+OF_THE_CODE |= {"lease_counters"}
 
 
 def data(engine):
