@@ -70,6 +70,7 @@ nav:
       - migrations.md
   - Run it:
       - deployment.md
+      - cells.md
       - changing-workflows.md
       - operating.md
       - personal-data.md

@@ -7,12 +7,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
 from durable.cli.errors import Exit, Failure, failure_of, given_arguments, show_traceback
+from durable.cli.parameters import listed
 from durable.cli.supervisor.link import Launch
 from durable.errors import DurableError
 
@@ -20,10 +22,12 @@ if TYPE_CHECKING:
     import sqlalchemy as sa
 
     from durable.app import Durable
+    from durable.db.schemas import Schemas
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_GIVEN = "durable.given"
+_GIVEN, _SCHEMAS, _APP, _CELL = (f"durable.{it}" for it in ("given", "schemas", "app", "cell"))
+_MOST_NAMED = 5
 
 
 def _launch_as_typed() -> Launch | None:
@@ -52,6 +56,19 @@ def _remember(ctx: click.Context, param: click.Parameter, value: str | None) -> 
         _given()["app" if isinstance(param, click.Argument) else str(param.name)] = value
 
 
+def _add_schemas(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> None:
+    ctx.meta.setdefault(_SCHEMAS, []).extend(listed(values))
+
+
+schema_option = click.option(
+    "--schema",
+    "--schemas",
+    multiple=True,
+    metavar="NAME",
+    expose_value=False,
+    callback=_add_schemas,
+    help="The cell to act on. For several, repeat it or use commas.  [default: the app's, or durable]",
+)
 _REMEMBERED: dict[str, Any] = {"expose_value": False, "callback": _remember}
 app_argument = click.argument("spec", metavar="MODULE:APP", required=False, **_REMEMBERED)
 
@@ -59,11 +76,10 @@ app_argument = click.argument("spec", metavar="MODULE:APP", required=False, **_R
 def database_options(command: F) -> F:
     for name, metavar, purpose in (
         ("--app", "MODULE:APP", "Use this app's database, schema and payload types."),
-        ("--schema", "NAME", "The schema of durable's tables.  [default: durable]"),
         ("--database-url", "URL", "[default: DURABLE_DATABASE_URL]"),
     ):
         command = click.option(name, metavar=metavar, help=purpose, **_REMEMBERED)(command)
-    return command
+    return schema_option(command)
 
 
 def current_host() -> Host | None:
@@ -85,6 +101,15 @@ def require_code() -> None:
         raise click.UsageError("name the app whose tasks to run, like shop:app")
 
 
+def needs_code(command: F) -> F:
+    @wraps(command)
+    def run(**options: Any) -> None:
+        require_code()
+        command(**options)
+
+    return cast(F, run)
+
+
 def require_tasks(app: "Durable") -> None:
     if not app.tasks:
         raise Failure("the app has no tasks: have its module import the modules that declare them")
@@ -95,7 +120,7 @@ def load_app() -> "Durable":
     if not has_code():
         from durable.app import Durable
 
-        return Durable(given.get("database_url"), schema=given.get("schema"))
+        return Durable(given.get("database_url"))
     spec = "" if host else given.pop("app")
     if given:
         option = f"--{min(given).replace('_', '-')}"
@@ -103,12 +128,50 @@ def load_app() -> "Durable":
     return host.load_app() if host else _import_app(spec)
 
 
-def current_app() -> "Durable":
-    """Its keys are in use until the command ends, when it is closed."""
+def whole_app() -> "Durable":
+    """In no particular cell. Its keys are in use until the command ends, when it is closed."""
     ctx = click.get_current_context()
-    app = ctx.with_resource(closing(load_app()))
-    ctx.with_resource(app.keys.in_use())
+    if _APP not in ctx.meta:
+        ctx.meta[_APP] = ctx.with_resource(closing(load_app()))
+        ctx.with_resource(ctx.meta[_APP].keys.in_use())
+    app: Durable = ctx.meta[_APP]
     return app
+
+
+def given_schemas() -> list[str] | None:
+    return click.get_current_context().meta.get(_SCHEMAS) or None
+
+
+def current_schemas() -> "Schemas":
+    app = whole_app()
+    return app.schemas_or(given_schemas())
+
+
+def current_cells() -> "list[Durable]":
+    return list(map(whole_app().using, current_schemas().names()))
+
+
+@contextmanager
+def choosing(cell: "Durable") -> Iterator[None]:
+    meta = click.get_current_context().meta
+    meta[_CELL] = cell
+    try:
+        yield
+    finally:
+        del meta[_CELL]
+
+
+def current_app() -> "Durable":
+    """In the one cell that the command acts on."""
+    ctx = click.get_current_context()
+    cells = [ctx.meta[_CELL]] if _CELL in ctx.meta else current_cells()
+    if len(cells) != 1:
+        names = ", ".join(cell.schema for cell in cells[:_MOST_NAMED])
+        among = f"among {names}{' and others' * (len(cells) > _MOST_NAMED)}" if cells else "first"
+        raise click.UsageError(
+            f"`{ctx.info_name}` acts on one cell: choose it {among}, with --schema"
+        )
+    return cells[0]
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -42,6 +43,7 @@ _SUMMARY = (
     *("entity", "entity_id", "generation", "progress", "deadline"),
     *("created_at", "run_at", "started_at", "ended_at"),
 )
+_gathered: ContextVar[list[Any] | None] = ContextVar("durable_json", default=None)
 
 
 def console(*, err: bool = False) -> Console:
@@ -62,7 +64,21 @@ def note(message: str) -> None:
 
 
 def print_json(data: Any) -> None:
-    click.echo(json.dumps(plain(data), indent=2))
+    if (gathered := _gathered.get()) is None:
+        click.echo(json.dumps(plain(data), indent=2))
+    else:
+        gathered.append(data)
+
+
+@contextmanager
+def gathering_json() -> Iterator[list[Any]]:
+    """Collects what would have been printed."""
+    gathered: list[Any] = []
+    token = _gathered.set(gathered)
+    try:
+        yield gathered
+    finally:
+        _gathered.reset(token)
 
 
 def text(value: object, style: str = "") -> Text:

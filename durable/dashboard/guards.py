@@ -2,7 +2,7 @@
 
 import hmac
 from collections.abc import Callable
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 from flask import Request, request
 from werkzeug import Response
@@ -15,6 +15,7 @@ from durable.errors import ConfigurationError, UsageError
 Authorize = Callable[[Request], bool | Response | None]
 """True lets the request in. A response, such as a redirect to a login page, is sent instead."""
 
+ROOT = "durable.root"  # in the environment: SCRIPT_NAME, before a cell was added to it
 _SHORTEST_TOKEN = 16
 
 # Users' text is escaped; were some to slip through, it could still run and fetch nothing.
@@ -68,12 +69,18 @@ class TokenGuard:
         response.set_cookie(
             self._cookie,
             self._pass,
-            path=request.script_root or "/",
+            path=unquote(root_path()) or "/",
             secure=request.is_secure,
             httponly=True,
             samesite="Lax",
         )
         return response
+
+
+def root_path() -> str:
+    """The dashboard's own prefix, quoted and with no slash at its end."""
+    root = request.environ.get(ROOT, request.environ.get("SCRIPT_NAME", ""))
+    return quote(root.rstrip("/"), encoding="latin-1")
 
 
 def _is_same(given: str | None, expected: str) -> bool:

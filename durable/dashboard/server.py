@@ -13,6 +13,7 @@ from waitress.server import create_server
 
 from durable.app import Durable
 from durable.dashboard.wsgi import LARGEST_FORM, create_dashboard
+from durable.db.schemas import GivenSchemas
 from durable.errors import ConfigurationError
 
 HOST, PORT = "127.0.0.1", 8321
@@ -25,9 +26,10 @@ def serve(
     token: str | None = None,
     on_listening: Callable[[str], object] | None = None,
     prefix: str = "",
+    schemas: GivenSchemas = None,
 ) -> None:
     """Serve until interrupted. `on_listening` is given the URL once the port is open."""
-    with listen(app, host, port, token, prefix) as url:
+    with listen(app, host, port, token, prefix, schemas) as url:
         if on_listening:
             on_listening(url)
         threading.Event().wait()
@@ -35,7 +37,12 @@ def serve(
 
 @contextmanager
 def listen(
-    app: Durable, host: str = HOST, port: int = PORT, token: str | None = None, prefix: str = ""
+    app: Durable,
+    host: str = HOST,
+    port: int = PORT,
+    token: str | None = None,
+    prefix: str = "",
+    schemas: GivenSchemas = None,
 ) -> Iterator[str]:
     """Serve the dashboard in the background for a `with` block, which is given the URL.
 
@@ -52,8 +59,12 @@ def listen(
     if token is None:  # even on loopback, where a proxy would make anyone look like a local user
         token = secrets.token_urlsafe(24)
         path += f"?token={token}"
-    site = create_dashboard(app, token=token)
-    app.database.checked_pool(None)  # a wrong URL fails now, and not on the first page
+    site = create_dashboard(app, token=token, schemas=schemas)
+    # A wrong URL fails now, and not on the first page. One cell among several may be away.
+    if only := app.schemas_or(schemas).only:
+        app.home.using(only).checked_pool(None)
+    else:
+        app.home.connect().close()
     channels: dict[int, Any] = {}
     server: Any = create_server(
         site,

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from flask import Flask, Request, render_template, request
 from jinja2 import StrictUndefined
 from markupsafe import Markup
-from psycopg.errors import InsufficientPrivilege, ReadOnlySqlTransaction
+from psycopg.errors import InsufficientPrivilege, ReadOnlySqlTransaction, UndefinedTable
 from werkzeug import Response
 from werkzeug.exceptions import (
     BadRequest,
@@ -25,10 +25,12 @@ from durable import errors
 from durable.app import Durable
 from durable.dashboard import choices, formatting, guards
 from durable.dashboard.bulk import Bulk
+from durable.dashboard.cells import Cells
 from durable.dashboard.guards import Authorize
 from durable.dashboard.pages import Pages
 from durable.dashboard.steering import Steering
-from durable.dashboard.visits import Visits
+from durable.dashboard.visits import Visits, cell_path
+from durable.db.schemas import GivenSchemas
 
 Guard = Callable[[], Response | None]
 
@@ -54,7 +56,10 @@ class _Request(Request):
 
 
 def create_dashboard(
-    app: Durable, authorize: Authorize | None = None, token: str | None = None
+    app: Durable,
+    authorize: Authorize | None = None,
+    token: str | None = None,
+    schemas: GivenSchemas = None,
 ) -> WSGIApplication:
     """The dashboard as a WSGI app, which may be mounted under a prefix.
 
@@ -64,6 +69,9 @@ def create_dashboard(
     - `authorize` is given each request, and returns a bool, or a response to send instead. To
       learn which buttons to show, a page also gives it the POST that each would send.
     - `token` is a secret of at least 16 characters, sent as a password or as a bearer token.
+
+    `schemas` are the cells to show, by default the app's. Among several, `authorize` finds the one
+    that a request is for in `request.environ.get("durable.schema")`.
     """
     checks: list[Guard] = []
     if token is not None:
@@ -75,10 +83,12 @@ def create_dashboard(
             "the dashboard shows payloads and cancels work, so it must know who may use it: "
             "pass authorize= (a function of the request) or token="
         )
-    return _site(app, checks, authorize)
+    return _site(app, checks, authorize, schemas)
 
 
-def _site(app: Durable, checks: Sequence[Guard], authorize: Authorize | None) -> Flask:
+def _site(
+    app: Durable, checks: Sequence[Guard], authorize: Authorize | None, given: GivenSchemas
+) -> Flask:
     if not isinstance(app, Durable):
         raise errors.ConfigurationError(
             f"the dashboard takes a Durable app, not a {type(app).__name__}"
@@ -102,12 +112,21 @@ def _site(app: Durable, checks: Sequence[Guard], authorize: Authorize | None) ->
     for kind, answer in _ANSWERS.items():
         site.register_error_handler(kind, _explaining_as(answer))
     # Taken now: a FlaskDurable would look for its database on this Flask app, not on its own.
-    visits = Visits(app.database, authorize)
+    schemas = app.schemas_or(given)
+    visits = Visits(app.home, schemas.only, authorize)
     site.jinja_env.globals.update(
-        may=visits.may, FLAGS=choices.FLAGS, LINKED=choices.LINKED, TIMES=choices.TIMES
+        may=visits.may,
+        cell_path=cell_path,
+        root_path=guards.root_path,
+        has_cells=not schemas.only,
+        FLAGS=choices.FLAGS,
+        LINKED=choices.LINKED,
+        TIMES=choices.TIMES,
     )
     for part in (Pages(visits), Steering(visits), Bulk(visits)):
         part.add_to(site)
+    if not schemas.only:
+        Cells(visits, schemas).add_to(site)
     return site
 
 
@@ -123,7 +142,9 @@ def _database_failed(error: sa.exc.DBAPIError) -> Response:
     said = str(error.orig).partition("\n")[0]
     if isinstance(error.orig, InsufficientPrivilege | ReadOnlySqlTransaction):
         return _error_page(Forbidden(f"The database does not let the dashboard do this: {said}."))
-    if not isinstance(error, sa.exc.OperationalError):
+    if not isinstance(error, sa.exc.OperationalError) and not isinstance(
+        error.orig, UndefinedTable
+    ):
         raise error
     return _error_page(ServiceUnavailable(f"The database did not answer. It said: {said}"))
 

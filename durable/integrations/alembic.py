@@ -9,7 +9,7 @@ from alembic.autogenerate.api import AutogenContext
 from alembic.util import CommandError
 
 from durable.db import migrations
-from durable.db.schemas import schema_name
+from durable.db.schemas import GivenSchemas, Schemas
 from durable.models import SCHEMA, Base
 from durable.models.settings import VERSION_TABLE
 
@@ -20,25 +20,32 @@ NameFilter = Callable[[str | None, str, Mapping[Any, str | None]], bool]
 _TABLES = {VERSION_TABLE, *(table.name for table in Base.metadata.tables.values())}
 
 
-def upgrade(revision: str, *, schema: str = SCHEMA) -> None:
-    """In a host's revision: bring our schema up to `revision`, in the host's transaction."""
-    migrations.upgrade(_hosts_connection(), revision, schema=schema)
+def upgrade(revision: str, *, schema: str | None = None, schemas: GivenSchemas = None) -> None:
+    """In a host's revision: bring our schema up to `revision`, in the host's transaction.
+
+    `schema` and `schemas` are as for `Durable`.
+    """
+    for each in Schemas(schema, schemas).names():
+        migrations.upgrade(_hosts_connection(), revision, schema=each)
 
 
-def downgrade(revision: str, *, schema: str = SCHEMA) -> None:
+def downgrade(revision: str, *, schema: str | None = None, schemas: GivenSchemas = None) -> None:
     """In a host's revision: take our schema back to `revision`, or to "base" for no tables."""
-    migrations.downgrade(_hosts_connection(), revision, schema=schema)
+    for each in Schemas(schema, schemas).names():
+        migrations.downgrade(_hosts_connection(), revision, schema=each)
 
 
-def name_filter(schema: str) -> NameFilter:
-    """An `include_name` for env.py that keeps autogenerate off our tables in `schema`."""
-    schema_name(schema)
+def name_filter(schema: str, *more: str) -> NameFilter:
+    """An `include_name` for env.py that keeps autogenerate off our tables in these schemas."""
+    ours = Schemas(schema, more).names()
 
     def include(name: str | None, kind: str, parents: Mapping[Any, str | None]) -> bool:
         if kind != "table" or name not in _TABLES:
             return True
         # Alembic leaves the default schema unnamed. It is ours for a role named like ours.
-        return (parents["schema_name"] or context.get_bind().dialect.default_schema_name) != schema
+        return (
+            parents["schema_name"] or context.get_bind().dialect.default_schema_name
+        ) not in ours
 
     return include
 

@@ -1,6 +1,7 @@
 """OpenTelemetry traces and metrics. Nothing here is imported or run until `instrument(app)`."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,15 +13,22 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode, TraceFlags
 
 from durable.app import Durable
+from durable.db.pool import Timeouts
 from durable.errors import StepFailed
 from durable.runtime.hooks import RunEnded, RunSuspended, StepTry
 from durable.runtime.replay.batch import BatchContext
 from durable.runtime.replay.context import Context
 from durable.runtime.replay.run import Interrupt
+from durable.runtime.worker.containment import is_outage, reason
+from durable.runtime.worker.logs import current_cell
+from durable.services import QueueStats, queue_stats
 from durable.values.encoding.secrets import MASK
 from durable.values.failures import describe
 
+log = logging.getLogger("durable")
+
 _SCOPE = "durable"
+_COUNTING = Timeouts(statement=5)  # so that a locked cell does not cost the others their figures
 _DELAY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 _run_span: ContextVar[Span] = ContextVar("durable_run_span")
 
@@ -65,7 +73,7 @@ class _Tracing:
         return carrier
 
     def around_run(self, ctx: Context, call_next: Callable[[], Any]) -> Any:
-        attributes: dict[str, str | int] = {"durable.task": ctx.task}
+        attributes: dict[str, str | int] = {"durable.task": ctx.task, **_cell()}
         if isinstance(ctx, BatchContext):
             # A span has one parent, so a batch is a trace of its own that links to its members'.
             attributes["durable.batch.size"] = len(members := ctx.members)
@@ -83,7 +91,9 @@ class _Tracing:
 
     @contextmanager
     def around_step(self, step: StepTry) -> Iterator[None]:
-        attributes = {"durable.task": step.task, "durable.step": step.key} | _identity(step)
+        attributes = (
+            {"durable.task": step.task, "durable.step": step.key} | _identity(step) | _cell()
+        )
         with self._span(f"step {step.key}", SpanKind.INTERNAL, attributes, []):
             yield
 
@@ -154,6 +164,10 @@ def _identity(of: Context | StepTry) -> dict[str, str | int]:
     return {"durable.execution_id": str(of.execution_id), "durable.attempt": of.attempt}
 
 
+def _cell() -> dict[str, str]:
+    return {"durable.schema": cell} if (cell := current_cell()) else {}
+
+
 class _RunMetrics:
     def __init__(self, meter: metrics.Meter) -> None:
         self._runs = meter.create_counter("durable.runs", "{run}", "Runs of handlers, by outcome")
@@ -165,23 +179,37 @@ class _RunMetrics:
         )
 
     def record(self, run: RunEnded) -> None:
-        task = {"durable.task": run.task}
+        task = {"durable.task": run.task} | _cell()
         self._runs.add(1, task | {"durable.outcome": run.outcome})
         if run.start_delay is not None:
             self._start_delay.record(run.start_delay.total_seconds(), task)
 
 
+def _queues(app: Durable) -> Iterator[tuple[dict[str, str], QueueStats]]:
+    """Those of the cells that this process serves or, with no worker, of all the app's."""
+    for schema in sorted(set(app.served.copy().values())) or app.schemas.names():
+        cell = {} if schema == app.home.schemas.only else {"durable.schema": schema}
+        try:
+            with app.home.using(schema).checked_pool(_COUNTING).transaction(_COUNTING) as conn:
+                queues = queue_stats(conn)
+        except Exception as error:
+            if not (cell and is_outage(error)):
+                raise
+            log.warning("%r", reason(f'counting the queues of cell "{schema}"', error))
+        else:
+            yield from ((cell | {"durable.queue": name or ""}, it) for name, it in queues.items())
+
+
 def _observe_backlog(meter: metrics.Meter, app: Durable) -> None:
     def sizes(_: CallbackOptions) -> Iterator[Observation]:
-        for name, queue in app.queue_stats().items():
+        for labels, queue in _queues(app):
             for state in ("ready", "delayed", "blocked", "running", "waiting"):
-                labels = {"durable.queue": name or "", "durable.state": state}
-                yield Observation(getattr(queue, state), labels)
+                yield Observation(getattr(queue, state), labels | {"durable.state": state})
 
     def oldest_waits(_: CallbackOptions) -> Iterator[Observation]:
-        for name, queue in app.queue_stats().items():
+        for labels, queue in _queues(app):
             waited = queue.oldest_wait.total_seconds() if queue.oldest_wait else 0
-            yield Observation(waited, {"durable.queue": name or ""})
+            yield Observation(waited, labels)
 
     meter.create_observable_gauge(
         "durable.queue.executions", [sizes], "{execution}", "Open executions, by queue and state"

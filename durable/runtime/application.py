@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 from durable.db.database import Database
-from durable.db.schemas import Schemas, schema_name
+from durable.db.schemas import GivenSchemas, Schemas, schema_name
 from durable.errors import ConfigurationError, UsageError
 from durable.limits import Limit
 from durable.runtime.hooks import Hooks
@@ -32,6 +32,7 @@ class Application:
         self.limits: dict[str, Limit] = {}
         self._dead_letter: str | None = None
         self.hooks = Hooks()
+        self.served: dict[object, str] = {}  # the schema of each lifecycle in this process
 
     def using(self, schema: str) -> Self:
         """The same app on another schema, with the same tasks, hooks and connections.
@@ -77,9 +78,12 @@ class Application:
         cell = self.cell or self._cell_of_the_run()
         return Schemas(cell) if cell else self.home.schemas
 
-    def cells(self) -> list[Self]:
-        """The app on each of its schemas."""
-        return [self.using(schema) for schema in self.schemas.names()]
+    def schemas_or(self, given: GivenSchemas) -> Schemas:
+        return self.schemas if given is None else Schemas(None, given)
+
+    def cells(self, schemas: GivenSchemas = None) -> list[Self]:
+        """The app on each of these schemas, or of its own."""
+        return [self.using(schema) for schema in self.schemas_or(schemas).names()]
 
     def _cell_of_the_run(self) -> str | None:
         return None

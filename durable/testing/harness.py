@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from durable.app import Durable
+from durable.db.schemas import GivenSchemas
 from durable.errors import UsageError
 from durable.runtime.hooks import StepTry
 from durable.runtime.replay.run import CURRENT_RUN
@@ -22,24 +23,27 @@ _CRASHED = "the test crashed its worker"
 
 
 class Clock:
-    """The clock of an app's database, which every process on it follows. It keeps ticking."""
+    """The clock of an app's database, which every process on it follows. It keeps ticking.
 
-    def __init__(self, app: Durable) -> None:
-        self._app = app
+    Each cell has its own. This moves those of `schemas` together, by default all the app's.
+    """
+
+    def __init__(self, app: Durable, schemas: GivenSchemas = None) -> None:
+        self._app, self._schemas = app, schemas
 
     def now(self) -> datetime:
         """The time that durable goes by, in UTC."""
-        with _transaction(self._app) as conn:
+        with _transaction(_cells(self._app, self._schemas)[0]) as conn:
             return clock.now(conn)
 
     def advance(self, by: Duration) -> None:
         """Move the clock on by this much. What falls due runs at the next `drain`."""
-        with _transaction(self._app) as conn:
+        for conn in _each(_cells(self._app, self._schemas)):
             clock.advance(conn, duration(by, "by"))
 
     def move_to(self, when: datetime) -> None:
         """Set the clock to this moment, which must have a time zone."""
-        with _transaction(self._app) as conn:
+        for conn in _each(_cells(self._app, self._schemas)):
             clock.advance(conn, moment(when, "when") - clock.now(conn))
 
 
@@ -51,8 +55,9 @@ def drain(
     replay: bool = False,
     queues: Iterable[str] | str | None = None,
     concurrency: int = 4,
+    schemas: GivenSchemas = None,
 ) -> None:
-    """Run a worker until nothing is due.
+    """Run a worker until nothing is due in any of `schemas`, by default the app's.
 
     `skip_ahead=True` moves the clock on until nothing sleeps, backs off or is delayed; a duration
     moves it by that much. Either way, timers on the way fire in their order. With `crash_after`,
@@ -62,20 +67,22 @@ def drain(
     AssertionError if one then takes another path. Otherwise it warns of what is left blocked.
     """
     app.require_commits()
-    end = None
+    cells, end = _cells(app, schemas), None
     if not isinstance(skip_ahead, bool):
-        end = Clock(app).now() + duration(skip_ahead, "skip_ahead")
+        end = Clock(cells[0]).now() + duration(skip_ahead, "skip_ahead")
     crash = _Crash(crash_after)
     served = app.twin()
     served.hooks.around_step.insert(0, crash.around)
     if replay:
         served.hooks.keyed_call_returned.append(_start_over)
-    with Worker(served, queues, concurrency) as worker:
+    is_plain = schemas is None and app.schemas.only
+    named = None if is_plain else [cell.schema for cell in cells]
+    with Worker(served, queues, concurrency, schemas=named) as worker:
         worker.drain()
-        for _ in _skips(app, end) if skip_ahead else ():
+        for _ in _skips(cells, end) if skip_ahead else ():
             worker.drain()
     crash.check()
-    for blocked in app.list_executions(blocked=True):
+    for blocked in (each for cell in cells for each in cell.list_executions(blocked=True)):
         if blocked.blocked_reason and not blocked.blocked_reason.startswith(_CRASHED):
             why = f'"{blocked.task}" {blocked.id} is blocked because {blocked.blocked_reason}'
             if replay:
@@ -88,27 +95,45 @@ def _start_over() -> None:
         run.release(Requeue())
 
 
-def reset(app: Durable) -> None:
-    """Delete everything that durable has stored, and put the clock back."""
-    with _transaction(app) as conn:
+def reset(app: Durable, schemas: GivenSchemas = None) -> None:
+    """Delete all that is stored in `schemas`, by default the app's, and put the clock back."""
+    for conn in _each(app.cells(schemas)):
         empty(conn)
 
 
-def _skips(app: Durable, end: datetime | None) -> Iterator[None]:
+def _skips(cells: list[Durable], end: datetime | None) -> Iterator[None]:
     """Moves the clock to one timer after another, and yields at each."""
     for _ in range(MAX_SKIPS):
-        with _transaction(app) as conn:
-            if end is None and not is_any_pausing(conn):
-                return
-            stop = min(filter(None, (next_timer(conn), end)))
-            clock.advance(conn, max(stop - clock.now(conn), timedelta(0)))
+        left = None if end is None else end - Clock(cells[0]).now()
+        waits, is_pausing = [] if left is None else [left], False
+        for conn in _each(cells):
+            is_pausing |= is_any_pausing(conn)
+            if timer := next_timer(conn):
+                waits.append(timer - clock.now(conn))
+        if end is None and not is_pausing:
+            return
+        for conn in _each(cells):
+            clock.advance(conn, max(min(waits), timedelta(0)))
         yield
-        if stop == end:
+        if min(waits) == left:
             return
     raise UsageError(
         f"there were still timers after skipping to {MAX_SKIPS} of them: for a workflow that "
         'never ends, give a length of time that holds fewer, like skip_ahead="2d"'
     )
+
+
+def _cells(app: Durable, schemas: GivenSchemas) -> list[Durable]:
+    if not (cells := app.cells(schemas)):
+        raise UsageError("the app lists no cells yet: make one first, or name it with schemas=")
+    return cells
+
+
+def _each(cells: list[Durable]) -> Iterator[sa.Connection]:
+    """Each commits when the next is asked for."""
+    for cell in cells:
+        with _transaction(cell) as conn:
+            yield conn
 
 
 def _transaction(app: Durable) -> AbstractContextManager[sa.Connection]:

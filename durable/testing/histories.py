@@ -10,9 +10,9 @@ from durable.app import Durable
 from durable.errors import ExecutionNotFound, InvalidValue
 from durable.runtime.check import undeclared
 from durable.runtime.dry_run import Replayer
+from durable.runtime.replay.handle import id_in
 from durable.services.queries import histories
 from durable.services.queries.histories import Recording
-from durable.values import names
 from durable.values.display import plain
 from durable.values.names import ExecutionRef
 
@@ -21,7 +21,7 @@ _RECORDING = TypeAdapter(Recording)
 
 def save_history(app: Durable, execution: ExecutionRef, path: str | os.PathLike[str]) -> None:
     """Write an execution's payload and steps to a JSON file, to keep with your tests."""
-    execution_id = names.execution_id(execution)
+    execution_id = id_in(app, execution)
     with app.database.pool.snapshot() as conn:
         found = histories.recordings(conn, [execution_id])
     if not found:

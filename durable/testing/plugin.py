@@ -22,6 +22,7 @@ SERVER_VARIABLE = "DURABLE_TEST_SERVER_URL"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("durable_app", "the Durable that the durable_* fixtures use, as module:name")
+    parser.addini("durable_schemas", "the cells that its tests have, if not the app's", "args")
 
 
 @pytest.fixture(scope="session")
@@ -37,12 +38,13 @@ def durable_server_url() -> Iterator[str]:
 
 
 @pytest.fixture(scope="session")
-def _durable_template_url(durable_server_url: str) -> Iterator[str]:
+def _durable_template_url(durable_server_url: str, pytestconfig: pytest.Config) -> Iterator[str]:
     from durable.app import Durable
+    from durable.models import SCHEMA
     from durable.testing.databases import scratch_database
 
     with scratch_database(durable_server_url) as url:
-        with closing(Durable(url)) as app:
+        with closing(Durable(url, schema=SCHEMA, schemas=_cells(pytestconfig))) as app:
             app.migrate()
         yield url
 
@@ -60,6 +62,7 @@ def durable_url(durable_server_url: str, _durable_template_url: str) -> Iterator
 def durable_app(request: pytest.FixtureRequest) -> Iterator[Durable]:
     """The app that the `durable_app` setting names, on this test's database."""
     from durable.db.database import Database
+    from durable.db.schemas import Schemas
     from durable.models import SCHEMA
     from durable.testing.harness import reset
 
@@ -71,10 +74,12 @@ def durable_app(request: pytest.FixtureRequest) -> Iterator[Durable]:
         reset(app)
         return
     real = app.home
-    app.database = Database(request.getfixturevalue("durable_url"), real.schemas)
+    listed = _cells(request.config)
+    schemas = Schemas(real.schemas.default, listed) if listed else real.schemas
+    app.database = Database(request.getfixturevalue("durable_url"), schemas)
     try:
-        if app.schemas.only != SCHEMA:
-            app.migrate()
+        for schema in set(schemas.names()) - {SCHEMA, *listed}:
+            app.using(schema).migrate()
         yield app
     finally:
         app.close()
@@ -99,14 +104,20 @@ def durable_drain(durable_app: Durable) -> Callable[..., None]:
 
 @pytest.fixture
 def durable_session(durable_app: Durable) -> Iterator[Session]:
-    """A Session on this test's database, to which the factories save."""
+    """A Session on this test's database, to which the factories save: in its first cell."""
     from sqlalchemy.orm import Session
 
     from durable.testing.factories import saving_to
 
-    engine = durable_app.database.engine.execution_options(**durable_app.execution_options)
+    engine = durable_app.home.engine
+    if cells := durable_app.cells():
+        engine = engine.execution_options(**cells[0].execution_options)
     with Session(engine, expire_on_commit=False) as session, saving_to(session):
         yield session
+
+
+def _cells(config: pytest.Config) -> list[str]:
+    return " ".join(config.getini("durable_schemas")).replace(",", " ").split()
 
 
 def _app_at(path: str) -> Durable:

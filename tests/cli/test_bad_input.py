@@ -115,7 +115,9 @@ def test_an_app_is_found_however_it_is_spelled_and_checks_the_payload(cli, app, 
     wrong = cli("invoke", "--app", "shop", "fulfil", '{"number": "x"}', code=2)
     assert "number: Input should be a valid integer" in wrong.stderr
     assert [each.queue for each in app.list_executions()] == ["orders"] * 4
-    assert "leave out --schema" in cli("migrate", "shop", "--schema", "x", code=2).stderr
+    assert (
+        "leave out --database-url" in cli("migrate", "shop", "--database-url", "x", code=2).stderr
+    )
     for option in ("--lease", "--poll-interval"):
         assert "='0s' " in cli("worker", "shop", option, "0", code=2).stderr
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command, Exit
 from durable.cli.parameters import count, json_option, listed
 from durable.values.display import counted, inert
@@ -19,6 +20,9 @@ from durable.values.display import counted, inert
 )
 @click.option("--sample", type=count, metavar="N", help="Replay only this many, picked at random.")
 @json_option
+@apps.schema_option
+@apps.needs_code
+@in_each_cell()
 def check(tasks: tuple[str, ...], sample: int | None, as_json: bool) -> None:
     """Replay the open executions against this code, before you deploy it.
 
@@ -28,7 +32,6 @@ def check(tasks: tuple[str, ...], sample: int | None, as_json: bool) -> None:
     from durable.cli import terminal
     from durable.runtime.check import Check
 
-    apps.require_code()
     apps.require_tasks(app := apps.current_app())
     checking = Check(app, listed(tasks), sample)
     bar = terminal.progress("Replaying", checking.total, shown=checking.total > 1000)

@@ -37,7 +37,7 @@ def dashboard(host: str, port: int, token: str | None, prefix: str) -> None:
         raise Failure(NO_DASHBOARD)
     from durable.dashboard import serve
 
-    app = apps.current_app()
+    app, schemas = apps.whole_app(), apps.given_schemas()
     start_logging(None)
     with unwinding_on_signals(code=0):
-        serve(app, host, port, token, lambda url: click.echo(f"Dashboard: {url}"), prefix)
+        serve(app, host, port, token, lambda url: click.echo(f"Dashboard: {url}"), prefix, schemas)

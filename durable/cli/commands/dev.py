@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 @port_option
 @token_option
 @log_level_option
+@apps.schema_option
 def dev(folder: Path | None, port: int, token: str | None, log_level: str | None) -> None:
     """Run a local server, a worker that follows your code, and the dashboard.
 
@@ -42,15 +43,17 @@ def dev(folder: Path | None, port: int, token: str | None, log_level: str | None
     from durable.cli.supervisor.loop import Plan, Supervisor
 
     with unwinding_on_signals(code=0), ExitStack() as stack:
-        app = apps.current_app() if apps.current_host() else _local_app(stack, folder)
+        app = apps.whole_app() if apps.current_host() else _local_app(stack, folder)
         stack.callback(app.close)
         start_logging(log_level)
         apps.require_tasks(app)
-        app.migrate()
+        for cell in apps.current_cells():
+            cell.migrate()
         if has_dashboard():
             from durable.dashboard import listen
 
-            click.echo(f"Dashboard: {stack.enter_context(listen(app, port=port, token=token))}")
+            listening = listen(app, port=port, token=token, schemas=apps.given_schemas())
+            click.echo(f"Dashboard: {stack.enter_context(listening)}")
         else:
             click.echo(f"Going without: {NO_DASHBOARD}", err=True)
         if launch := apps.worker_launch():
@@ -65,8 +68,8 @@ def _local_app(stack: ExitStack, folder: Path | None) -> "Durable":
 
     server = stack.enter_context(LocalPostgres(folder or ".durable"))
     os.environ[URL_VARIABLE] = server.url
-    app = apps.current_app()
-    if app.database.engine.url != parse_url(server.url):
+    app = apps.whole_app()
+    if app.home.engine.url != parse_url(server.url):
         raise Failure(
             f"the app names a database of its own, which `dev` leaves alone: have it read "
             f"{URL_VARIABLE}, as Durable() does, or run `durable worker`"

@@ -3,6 +3,7 @@
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command
 from durable.cli.filters import no_match
 from durable.cli.lookup import limit_option
@@ -13,6 +14,7 @@ from durable.cli.parameters import json_option
 @click.argument("execution")
 @json_option
 @apps.database_options
+@in_each_cell(search="execution")
 def explain(execution: str, limit: int, as_json: bool) -> None:
     """Say why an execution is where it is.
 

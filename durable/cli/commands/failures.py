@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command
 from durable.cli.filters import filter_options, filters_from
 from durable.cli.parameters import json_option
@@ -16,6 +17,7 @@ from durable.values.display import clipped, clock_time, counted
 @filter_options
 @json_option
 @apps.database_options
+@in_each_cell()
 def failures(as_json: bool, **options: Any) -> None:
     """Group failed executions by their task and error.
 

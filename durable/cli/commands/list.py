@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command
 from durable.cli.filters import filter_options, filters_from
 from durable.cli.lookup import limit_option
@@ -17,6 +18,7 @@ from durable.cli.parameters import json_option
 @click.option("--after", metavar="ID", help="Go on from the last execution of a page.")
 @json_option
 @apps.database_options
+@in_each_cell()
 def list_(search: str | None, limit: int, after: str | None, as_json: bool, **options: Any) -> None:
     """List executions, newest first. A search gives the tops of its trees first.
 

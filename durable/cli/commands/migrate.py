@@ -3,12 +3,14 @@
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command
 
 
 @click.command(cls=Command)
 @apps.app_argument
 @apps.database_options
+@in_each_cell(headed=False)
 def migrate() -> None:
     """Create durable's tables, or bring them up to date."""
     app = apps.current_app()

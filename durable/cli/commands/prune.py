@@ -6,6 +6,7 @@ from datetime import timedelta
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command
 from durable.cli.parameters import json_option, yes_option
 from durable.values.display import counted
@@ -30,6 +31,7 @@ from durable.values.typed import length
 @yes_option
 @json_option
 @apps.database_options
+@in_each_cell()
 def prune(
     older_than: timedelta | None, event_retention: timedelta | None, yes: bool, as_json: bool
 ) -> None:

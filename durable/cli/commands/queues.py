@@ -5,6 +5,7 @@ from dataclasses import asdict
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Exit, Failure, Group
 from durable.cli.parameters import json_option
 from durable.errors import QueueNotFound
@@ -16,6 +17,7 @@ _COUNTS = ("ready", "startable", "limited", "delayed", "blocked", "running", "wa
 @click.group(cls=Group, invoke_without_command=True, subcommand_metavar="[pause|resume NAME]")
 @json_option
 @apps.database_options
+@in_each_cell()
 def queues(as_json: bool) -> None:
     """List queues with their backlogs, or pause or resume one."""
     if click.get_current_context().invoked_subcommand:
@@ -48,6 +50,7 @@ def queues(as_json: bool) -> None:
 @queues.command()
 @click.argument("name")
 @apps.database_options
+@in_each_cell()
 def pause(name: str) -> None:
     """Stop workers claiming from a queue. What is running goes on."""
     _set_paused(name.strip(), True)
@@ -56,6 +59,7 @@ def pause(name: str) -> None:
 @queues.command()
 @click.argument("name")
 @apps.database_options
+@in_each_cell()
 def resume(name: str) -> None:
     """Let workers claim from a queue again."""
     _set_paused(name.strip(), False)

@@ -3,6 +3,7 @@
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command
 from durable.cli.parameters import json_option
 from durable.values.display import counted
@@ -11,6 +12,7 @@ from durable.values.display import counted
 @click.command("rotate-secrets", cls=Command)
 @json_option
 @apps.database_options
+@in_each_cell()
 def rotate_secrets(as_json: bool) -> None:
     """Encrypt the stored secrets under the first key.
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Group
 from durable.cli.parameters import json_option
 from durable.values.display import inert, relative, stamp
@@ -22,6 +23,7 @@ name_argument = click.argument("name", type=str.strip)
 @click.group(cls=Group, invoke_without_command=True, subcommand_metavar="[pause|resume|run NAME]")
 @json_option
 @apps.database_options
+@in_each_cell()
 def schedules(as_json: bool) -> None:
     """List schedules with their last runs and next ticks, or pause, resume or run one."""
     if click.get_current_context().invoked_subcommand:
@@ -57,6 +59,7 @@ def _as_data(standing: "Standing") -> dict[str, Any]:
 @schedules.command()
 @name_argument
 @apps.database_options
+@in_each_cell()
 def pause(name: str) -> None:
     """Skip a schedule's ticks until it is resumed."""
     apps.current_app().pause_schedule(name)
@@ -66,6 +69,7 @@ def pause(name: str) -> None:
 @schedules.command()
 @name_argument
 @apps.database_options
+@in_each_cell()
 def resume(name: str) -> None:
     """Fire a schedule again, from its next tick on."""
     apps.current_app().resume_schedule(name)

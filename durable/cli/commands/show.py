@@ -3,6 +3,7 @@
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command
 from durable.cli.lookup import limit_option, the_one
 from durable.cli.parameters import json_option
@@ -17,6 +18,7 @@ from durable.cli.parameters import json_option
 )
 @json_option
 @apps.database_options
+@in_each_cell(search="execution")
 def show(execution: str, limit: int, follow: bool, as_json: bool) -> None:
     """Show an execution with its steps and its children.
 

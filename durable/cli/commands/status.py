@@ -5,6 +5,7 @@ from dataclasses import asdict
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command, Exit
 from durable.cli.parameters import json_option
 from durable.values.display import inert
@@ -13,6 +14,7 @@ from durable.values.display import inert
 @click.command(cls=Command)
 @json_option
 @apps.database_options
+@in_each_cell()
 def status(as_json: bool) -> None:
     """Say what is wrong now. It exits with 1 if anything is."""
     from durable.cli import terminal

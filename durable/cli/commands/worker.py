@@ -79,6 +79,7 @@ def size(text: str) -> int:
     "--reload", is_flag=True, help="Restart when a Python file under this folder changes."
 )
 @log_level_option
+@apps.schema_option
 def worker(
     queues: tuple[str, ...],
     concurrency: int,
@@ -128,13 +129,13 @@ class Preparation:
         self._log_level, self._queues, self._options = log_level, queues, options
 
     def load(self) -> "Durable":
-        app = apps.current_app()
+        app = apps.whole_app()
         start_logging(self._log_level)
         apps.require_tasks(app)
         return app
 
     def worker(self, kind: type[W], app: "Durable") -> W:
-        made = kind(app, self._queues or None, **self._options)
+        made = kind(app, self._queues or None, schemas=apps.given_schemas(), **self._options)
         _warn_of_unknown_queues(app, self._queues)
         return made
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 import click
 
 from durable.cli import apps
+from durable.cli.cells import in_each_cell
 from durable.cli.errors import Command
 from durable.cli.parameters import json_option
 from durable.values.display import inert, relative
@@ -13,6 +14,7 @@ from durable.values.display import inert, relative
 @click.command(cls=Command)
 @json_option
 @apps.database_options
+@in_each_cell()
 def workers(as_json: bool) -> None:
     """List workers, and whether each is alive, late, stuck or lost."""
     from durable.cli import terminal

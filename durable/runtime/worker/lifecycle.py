@@ -148,6 +148,7 @@ class Lifecycle:
             raise
 
     def start_threads(self) -> None:
+        self._app.served[self] = self.schema
         log.info("worker %s serves %r", self.claimant.worker_id, self.claimant.queues)
         background, stopping = self._background, self._writer.stopping
         background.start("heartbeat", self._heartbeat.run)
@@ -293,6 +294,7 @@ class Lifecycle:
             for stop in (self._writer.close, self._maintenance.close, self._listener.stop):
                 stop()
             self._stalls.close()
+            self._app.served.pop(self, None)
             if isinstance(self._thread_pool, ThreadShare):
                 self._thread_pool.leave()
             self._heartbeat.stop()
