@@ -35,7 +35,7 @@ from durable.services.queries.executions import Filters, read_outcome
 from durable.services.queries.stats import QueueStats
 from durable.services.queues import drop_in_batches
 from durable.services.secrets import rotate_secrets
-from durable.sql.transaction import SessionLike
+from durable.sql.transaction import SessionLike, connection_of
 from durable.tasks import (
     OMITTED,
     Batching,
@@ -550,15 +550,18 @@ class Durable(Caller):
             raise ConfigurationError(f'lease names that start "{RESERVED_PREFIX}" are reserved')
         return Lease(self.database.pool, name, positive_duration(ttl, "ttl"))
 
-    def migrate(self) -> list[str]:
+    def migrate(self, *, session: SessionLike | None = None) -> list[str]:
         """Bring the schema up to date, and return the revisions that this call applied.
 
-        With several cells, each is migrated in a transaction of its own.
+        With several cells, each is migrated in a transaction of its own, or in that of `session`.
         """
         from durable.db import migrations  # Alembic is slow to import
 
         applied: set[str] = set()
         for cell in self.cells():
+            if session is not None:
+                applied.update(migrations.upgrade(connection_of(session), schema=cell.schema))
+                continue
             pool = cell.database.new_pool(size=1, timeouts=Timeouts.for_migrations())
             with closing(pool), pool.transaction() as conn:
                 applied.update(migrations.upgrade(conn, schema=cell.schema))

@@ -67,7 +67,7 @@ schema_option = click.option(
     metavar="NAME",
     expose_value=False,
     callback=_add_schemas,
-    help="The cell to act on. For several, repeat it or use commas.  [default: the app's, or durable]",
+    help="The cell. For several, repeat it or use commas.  [default: the app's, or durable]",
 )
 _REMEMBERED: dict[str, Any] = {"expose_value": False, "callback": _remember}
 app_argument = click.argument("spec", metavar="MODULE:APP", required=False, **_REMEMBERED)

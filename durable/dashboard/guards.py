@@ -79,7 +79,7 @@ class TokenGuard:
 
 def root_path() -> str:
     """The dashboard's own prefix, quoted and with no slash at its end."""
-    root = request.environ.get(ROOT, request.environ.get("SCRIPT_NAME", ""))
+    root = str(request.environ.get(ROOT, request.environ.get("SCRIPT_NAME", "")))
     return quote(root.rstrip("/"), encoding="latin-1")
 
 

@@ -53,7 +53,7 @@ class Visits:
         """Whether the visitor, who is on the first page, could see that cell's overview."""
         if self._authorize is None:
             return True
-        root = request.environ["SCRIPT_NAME"]
+        root = request.environ.get("SCRIPT_NAME", "")
         there = {ROOT: root, SCHEMA: schema, "SCRIPT_NAME": f"{root.rstrip('/')}/cells/{schema}"}
         with current_app.request_context(request.environ | there):
             return self._authorize(request) is True
@@ -73,7 +73,7 @@ class Visits:
 
 
 def cell_path(schema: str, page: str = "overview", **values: Any) -> str:
-    own = quote(request.environ["SCRIPT_NAME"].rstrip("/"), encoding="latin-1")
+    own = quote(request.environ.get("SCRIPT_NAME", "").rstrip("/"), encoding="latin-1")
     return f"{root_path()}/cells/{schema}{url_for(page, **values).removeprefix(own)}"
 
 

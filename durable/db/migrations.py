@@ -36,7 +36,8 @@ def prepare(conn: sa.Connection, schema: str) -> None:
         conn.execute(sa.select(sa.func.pg_advisory_xact_lock(turn)))
     # IF NOT EXISTS would need CREATE on the database even when the schema is there.
     if not sa.inspect(conn).has_schema(schema):
-        conn.execute(sa.schema.CreateSchema(schema))
+        with _waiting_at_most(conn, LOCK_TIMEOUT, "a transaction that is creating the schema"):
+            conn.execute(sa.schema.CreateSchema(schema))
 
 
 def upgrade(conn: sa.Connection, revision: str = "head", *, schema: str = SCHEMA) -> list[str]:

@@ -223,3 +223,15 @@ def test_a_thread_that_a_handler_starts_must_name_its_cell(app, threads):
     worker.run()
     assert "app.using(ctx.schema)" in handle.result(0)
     assert (tasks_in(app), tasks_in(app.using("north"))) == ([], ["note", "spread"])
+
+
+def test_a_tenants_cell_can_be_made_in_the_transaction_that_signs_it_up(app, engine, monkeypatch):
+    monkeypatch.setattr("durable.db.migrations.LOCK_TIMEOUT", "50ms")
+    tenant = app.using("acme")
+    with engine.begin() as conn:
+        conn.exec_driver_sql("CREATE SCHEMA acme")
+        with pytest.raises(SchemaError, match="a transaction that is creating the schema"):
+            tenant.migrate()
+        tenant.migrate(session=conn)
+        tenant.invoke("welcome", session=conn)
+    assert tasks_in(tenant) == ["welcome"]
