@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -12,6 +13,7 @@ import sqlalchemy as sa
 from psycopg.rows import tuple_row
 
 from durable.db import urls
+from durable.db.hosts import connect_to_primary
 from durable.db.liveness import Raw, ReplyTimeout, network_timeouts
 from durable.errors import ConfigurationError, DatabaseUnavailable, DurableError
 from durable.sql.cursors import Cursor
@@ -34,6 +36,16 @@ def add_hook(engine: sa.Engine) -> sa.Engine:
     if not sa.event.contains(engine, "do_connect", _connect_with_bounds):
         sa.event.listen(engine, "do_connect", _connect_with_bounds)
     return engine
+
+
+def follow_primary(engine: sa.Engine) -> None:
+    """For an engine that we have made: its own connections find the primary as ours do."""
+
+    @sa.event.listens_for(engine, "do_connect")
+    def connect(dialect: Any, record: object, args: list[Any], params: dict[str, Any]) -> Any:
+        if _connecting_for_us.get():
+            return None
+        return connect_to_primary(partial(dialect.connect, *args), params)
 
 
 def connect_like(engine: sa.Engine) -> Raw:
@@ -139,7 +151,8 @@ def _connect_with_bounds(
     for hook in hooks[hooks.index(_connect_with_bounds) + 1 :]:
         if (raw := hook(dialect, record, args, params)) is not None:
             return raw
-    raw = dialect.connect(*args, **params)
+    connect = partial(dialect.connect, *args)
+    raw = connect_to_primary(connect, params) or connect(**params)
     ReplyTimeout.set(raw, _HOOK_REPLY)
     return raw
 

@@ -11,7 +11,7 @@ from weakref import WeakSet
 import sqlalchemy as sa
 
 from durable.db import urls
-from durable.db.connect import add_hook, connect_like
+from durable.db.connect import add_hook, connect_like, follow_primary
 from durable.db.liveness import Raw, network_timeouts
 from durable.db.notifier import Notifier
 from durable.db.pool import Pool, Timeouts, look_after
@@ -153,6 +153,7 @@ def _create_engine(url: sa.URL) -> sa.Engine:
     except sa.exc.ArgumentError as error:
         why = urls.without_password(str(error), url)
         raise ConfigurationError(f"the database URL cannot be used: {why}") from None
+    follow_primary(engine)
     return look_after(engine)
 
 
