@@ -3,8 +3,10 @@
 import pytest
 import sqlalchemy as sa
 
-from durable import PermanentError
+from durable import PermanentError, Retry
 from durable.models import Execution, Step, Subscription
+from durable.sql.tables import stream_items
+from tests.support.barriers import eventually
 from tests.support.shop import Order
 
 
@@ -56,3 +58,94 @@ def test_a_run_does_not_suspend_on_a_wait_that_was_lost(app, engine, puppeteer):
     puppeteer.settle(waiter.suspension())
 
     assert app.get_execution(waiter.id).ready
+
+
+def lose(engine, *statements):
+    with engine.begin() as conn:
+        for statement in statements:
+            conn.execute(statement)
+
+
+def lose_connection(session):
+    session.execute(sa.text("SELECT pg_terminate_backend(pg_backend_pid())"))
+
+
+@pytest.mark.parametrize("trouble", ["a backoff", "a rerun"])
+def test_a_step_that_fails_beyond_a_lost_one_does_not_block_the_replay(app, engine, drain, trouble):
+    debits = []
+
+    def credit(session):
+        if len(debits) == 1:
+            lose(engine, sa.delete(Step))
+            if trouble == "a rerun":
+                lose_connection(session)
+            raise ConnectionError
+
+    @app.task(retry=Retry(attempts=2, delay="1ms"))
+    def transfer(ctx):
+        ctx.step("debit", debits.append, True)
+        ctx.transaction("credit", credit)
+
+    handle = app.invoke(transfer)
+    drain()
+
+    execution = app.get_execution(handle)
+    assert (execution.status, execution.blocked_reason, len(debits)) == ("completed", None, 2)
+
+
+def test_a_run_does_not_go_on_over_a_lost_answer_of_patched(app, engine, drain):
+    answers = []
+
+    @app.task
+    def bill(ctx):
+        answers.append(ctx.patched("fee"))
+        if len(answers) == 1:
+            lose(engine, sa.delete(Step))
+        ctx.step("fee" if answers[-1] else "no fee", int)
+        ctx.sleep("a month", "30d")
+
+    handle = app.invoke(bill)
+    drain()
+
+    assert [step.kind for step in app.get_execution(handle).steps] == ["patched", "step", "sleep"]
+
+
+@pytest.mark.parametrize("move", ["an item", "a step", "failing", "completing"])
+def test_a_run_does_not_go_on_over_lost_stream_items(app, engine, drain, move):
+    runs = []
+
+    @app.task
+    def tell(ctx):
+        runs.append(True)
+        ctx.publish("once")
+        if len(runs) == 1:
+            eventually(lambda: app.get_execution(ctx.execution_id).stream_length)
+            emptied = sa.update(Execution).values(stream_length=None, stream_mark=None)
+            lose(engine, sa.delete(stream_items), emptied)
+        ctx.publish("upon") if move == "an item" else NEXT_MOVES[move](ctx)
+
+    handle = app.invoke(tell)
+    drain()
+
+    told = [item.value for item in app.stream(handle)]
+    assert told == (["once", "upon"] if move == "an item" else ["once"])
+
+
+def test_a_worker_frees_a_claim_whose_end_was_lost(app, engine, start_worker):
+    claims = []
+    held = (Execution.status, Execution.worker_id, Execution.claim_token, Execution.ended_at)
+
+    @app.task
+    def pay(ctx):
+        ctx.step("charge", int)
+        with engine.connect() as conn:
+            claims.append(conn.execute(sa.select(*held)).one()._asdict())
+        return len(claims)
+
+    start_worker(lease="2s")
+    handle = app.invoke(pay)
+    assert handle.result(timeout="30s") == 1
+    lose(engine, sa.update(Execution).values(result=sa.null(), **claims[0]))
+
+    assert handle.result(timeout="30s") == 2
+    assert app.get_execution(handle).losses == 0

@@ -84,4 +84,4 @@ def continue_as_new(run: Run, payload: Any) -> NoReturn:
         )
     text = run.task.store_payload(payload)
     run.admit(_CONTINUE)
-    run.release(Continue(text, run.last_stored))
+    run.release(Continue(text))

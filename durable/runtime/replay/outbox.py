@@ -13,6 +13,7 @@ class Outbox:
 
     def __init__(self, claim: Claim) -> None:
         self.weight = 0  # characters that are not stored yet
+        self.streamed: int | None = None  # the number of the last entry that this run has stored
         self.step_progress: dict[str, str | None] = {}  # as far as this run knows it
         self.held_back: dict[str, Progress] = {}  # to commit with a transactional step
         self._fence, self._generation = Fence(claim.id, claim.token), claim.generation
@@ -73,12 +74,14 @@ class Outbox:
         with self._lock:
             self._is_scheduled = False
             entries, progress = list(self._entries), list(self._progress.values())
-            return Output(self._fence, self._generation, entries, self._marks["stream"], progress)
+            fence = self._fence._replace(streamed=self.streamed)
+            return Output(fence, self._generation, entries, self._marks["stream"], progress)
 
     def discard(self, output: Output) -> None:
         """It has been stored, or never will be."""
         with self._lock:
             last = output.entries[-1].number if output.entries else 0
+            self.streamed = last or self.streamed
             self._entries = [entry for entry in self._entries if entry.number > last]
             self.weight = sum(len(entry.value or "") for entry in self._entries)
             for each in output.progress:

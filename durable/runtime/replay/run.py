@@ -192,7 +192,11 @@ class Run:
 
     @property
     def fence(self) -> Fence:
-        return Fence(self.claim.id, self.claim.token, self.last_stored)
+        return Fence(self.claim.id, self.claim.token, self.last_stored, self.streamed)
+
+    @property
+    def streamed(self) -> int | None:
+        return self.outbox.streamed if self.outbox else None
 
     def begin(self, key: str, kind: StepKind) -> StoredStep | None:
         """Open a keyed call, and return what an earlier run stored for it."""
@@ -383,8 +387,10 @@ class Run:
 
     def note_step(self, key: str, step: StoredStep) -> None:
         self.steps[key] = step
-        if step.status != StepStatus.STARTED and step.kind not in NOTES:
-            self.attempts, self.reruns, self.last_stored = 0, 0, key
+        if step.status != StepStatus.STARTED:
+            self.last_stored = key
+            if step.kind not in NOTES:
+                self.attempts = self.reruns = 0
 
     def load(self, key: str, codec: Codec, step: StoredStep) -> Any:
         """A step's result. What a changed class has added to it is stored before it is used."""
@@ -475,7 +481,8 @@ class Run:
     def released(self, transition: Transition) -> Release:
         if self.claim.last_try and isinstance(transition, Suspend | Backoff | Rerun | Block):
             transition = as_stop(transition)  # it has had its one try
-        return Release(self.claim.id, self.claim.token, transition, self.task.end_policy)
+        claim, policy = self.claim, self.task.end_policy
+        return Release(claim.id, claim.token, transition, policy, self.last_stored, self.streamed)
 
     def completion(self, result: str, state: NewState | None) -> Ending:
         claim, policy = self.claim, self.task.end_policy
@@ -487,6 +494,7 @@ class Run:
             policy,
             after=self.last_stored,
             state=state,
+            streamed=self.streamed,
         )
 
     def failure(self, failure: Failure, attempts: int, step_key: str | None) -> Ending:
@@ -501,6 +509,7 @@ class Run:
             attempts,
             step_key,
             after=self.last_stored,
+            streamed=self.streamed,
         )
 
 

@@ -49,6 +49,7 @@ class Dispatcher:
         self.asked_at = 0.0  # when the last claim that was answered began
         self.empty_at = 0.0  # the same, of one that found nothing, and no limit about to lift
         self.unanswered: set[int] = set()  # tokens of claims that may have committed unseen
+        self.under_way: int | None = None  # the token of a claim that is not yet accounted for
         self.turns = Turns(pool)
         self._serves_entities = any(task.entity for task in tasks.values())
         self._pool, self._writer, self._thread_pool = pool, writer, thread_pool
@@ -157,6 +158,7 @@ class Dispatcher:
 
     def _claim(self, room: int, now: float) -> int:
         token, lease_token = self._tokens.getrandbits(63), self._writer.lease.token
+        self.under_way = token
         try:
             groups = self._claim_groups(token, room, now)
             free_threads = max(self._threads - len(self._thread_pool.jobs), 0)
@@ -170,6 +172,8 @@ class Dispatcher:
                 self.unanswered.add(token)
             return room
         self.claimed += sum(map(len, groups))
+        self._writer.unsettled.update([(each.id, token) for group in groups for each in group])
+        self.under_way = None
         for run in surplus:
             self._writer.settle(run.released(HandBack()))
         if self._intake.has_loaded:  # as it has for any that ran before

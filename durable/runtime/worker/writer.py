@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
+from uuid import UUID
 
 import sqlalchemy as sa
 
@@ -55,6 +56,7 @@ class Writer:
         self.app, self.lease = app, lease
         self.stopping = threading.Event()
         self.settled = 0
+        self.unsettled: set[tuple[UUID, int | None]] = set()  # claims, by id and token
         self.on_progress: Callable[[bool], None] = lambda may_have_made_work: None
         # A worker that freezes between its fence and its commit must not block the takeover.
         idle = max(lease.ttl.total_seconds(), 2)
@@ -221,12 +223,14 @@ class Writer:
     ) -> list[Verdict | None]:
         with self._pool.transaction(timeouts) as conn:
             verdicts, may_have_made_work = settle(conn, outcomes, POLL * patient)
-        self._count(len(verdicts) - verdicts.count(Verdict.BUSY), may_have_made_work)
+        done = [each for each, it in zip(outcomes, verdicts, strict=True) if it is not Verdict.BUSY]
+        self._count(done, may_have_made_work)
         return [None if verdict is Verdict.BUSY else verdict for verdict in verdicts]
 
-    def _count(self, settled: int, may_have_made_work: bool) -> None:
+    def _count(self, settled: list[Outcome], may_have_made_work: bool) -> None:
+        self.unsettled.difference_update([(each.id, each.token) for each in settled])
         with self._counting:
-            self.settled += settled
+            self.settled += len(settled)
         self.on_progress(may_have_made_work)
 
     # Blocking takes the claim away, so the handler unwinds as it does after a takeover.
@@ -263,7 +267,7 @@ class Writer:
         had_effect = isinstance(outcome, Ending) or bool(as_stop(outcome.transition).failure)
         if not block_claim(self._pool, claim, what, error, had_effect=had_effect):
             return None
-        self._count(1, True)
+        self._count([outcome], True)
         return Verdict.GONE
 
 

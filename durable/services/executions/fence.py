@@ -35,18 +35,25 @@ class Fence(NamedTuple):
     id: UUID
     token: int
     after: str | None = None  # the key of the last step that it has stored
+    streamed: int | None = None  # the number of the last entry that it has stored in its stream
 
 
 def claims(**columns: Any) -> sa.FromClause:
     """A batch whose members each carry their index `n`, and the fields of a `Fence`."""
-    return batch(n=sa.Integer, id=sa.Uuid, token=sa.BigInteger, after=sa.Text, **columns)
+    fence = {"id": sa.Uuid, "token": sa.BigInteger, "after": sa.Text, "streamed": sa.BigInteger}
+    return batch(n=sa.Integer, **fence, **columns)
 
 
 def has_its_steps(claim: sa.FromClause) -> sa.ColumnElement[bool]:
-    """A failover may keep a claim and lose the steps stored under it, though only the latest."""
-    s = steps.c
+    """A failover may keep a claim and lose the latest steps and stream items stored under it."""
+    s, e = steps.c, (streaming := executions.alias("streaming")).c
     last = (s.execution_id == claim.c.id) & (s.key == claim.c.after) & s.ended_at.is_not(None)
-    return claim.c.after.is_(None) | found(sa.select(ONE).where(last).correlate_except(steps))
+    is_as_long = (e.id == claim.c.id) & (e.stream_length >= claim.c.streamed)
+    return sa.and_(
+        claim.c.after.is_(None) | found(sa.select(ONE).where(last).correlate_except(steps)),
+        claim.c.streamed.is_(None)
+        | found(sa.select(ONE).where(is_as_long).correlate_except(streaming)),
+    )
 
 
 def must_stop(execution: sa.FromClause) -> sa.ColumnElement[bool]:

@@ -58,6 +58,7 @@ class Ending(NamedTuple):
     after: str | None = None  # the last step that the run has stored
     last_error: str | None = None  # what `failure` traces, when its `error` is a reason to stop
     state: NewState | None = None  # of its entity, if it completes
+    streamed: int | None = None  # as in a `Fence`
 
 
 class Stopped(NamedTuple):
@@ -292,6 +293,8 @@ def complete_standalone(conn: sa.Connection, endings: Mapping[int, Ending]) -> l
             rest.append(n)
         else:
             claim = {"n": n, "id": ending.id, "token": ending.token, "after": ending.after}
+            if ending.streamed:
+                claim["streamed"] = ending.streamed
             members.append(claim | {"result": ending.result, "keep": keep})
     return rest + list(conn.scalars(_COMPLETE_STANDALONE, packed(members))) if members else rest
 

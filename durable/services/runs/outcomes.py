@@ -64,7 +64,6 @@ class Continue:
     """It drops its steps, and starts afresh with this payload."""
 
     payload: str | None
-    after: str | None  # the last step that the run has stored
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +95,8 @@ class Release(NamedTuple):
     token: int
     transition: Transition
     end_policy: EndPolicy | None = None
+    after: str | None = None  # these two as in a `Fence`
+    streamed: int | None = None
 
 
 Outcome = Ending | Release

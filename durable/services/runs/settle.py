@@ -2,14 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
-from uuid import UUID
 
 import sqlalchemy as sa
 
 from durable.services.executions.fence import Verdict, claims, has_its_steps
 from durable.services.executions.finish import Ending, Stopped, complete_standalone, end
 from durable.services.runs.generations import start_over
-from durable.services.runs.outcomes import Continue, Outcome, Release, Requeue, Suspend, as_stop
+from durable.services.runs.outcomes import (
+    Backoff,
+    Continue,
+    Outcome,
+    Release,
+    Requeue,
+    Rerun,
+    Suspend,
+    as_stop,
+)
 from durable.services.runs.release import release
 from durable.services.steps.save import save_steps
 from durable.sql.expressions import packed
@@ -26,12 +34,13 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
     releases = {n: each for n, each in enumerate(outcomes) if isinstance(each, Release)}
 
     own = {n: own[n] for n in complete_standalone(conn, own)}
-    last_steps = {n: (each.id, each.after) for n, each in own.items()} | {
-        n: (each.id, each.transition.after)
+    # A backoff or a rerun stores the key of its step, which a replay must then be able to reach.
+    going_on = {
+        n: each
         for n, each in releases.items()
-        if isinstance(each.transition, Continue)
+        if isinstance(each.transition, Continue | Backoff | Rerun)
     }
-    for n in _ahead_of_the_database(conn, last_steps):
+    for n in _ahead_of_the_database(conn, own | going_on):
         releases[n] = _replay(own.pop(n) if n in own else releases[n])
     writes = {
         n: each.transition.write
@@ -69,11 +78,13 @@ _asked = claims()
 _LACKING_STEPS = sa.select(_asked.c.n).where(~has_its_steps(_asked))
 
 
-def _ahead_of_the_database(
-    conn: sa.Connection, last_steps: Mapping[int, tuple[UUID, str | None]]
-) -> Sequence[int]:
-    """The runs whose last step is not stored."""
-    asked = [{"n": n, "id": id_, "after": key} for n, (id_, key) in last_steps.items() if key]
+def _ahead_of_the_database(conn: sa.Connection, outcomes: Mapping[int, Outcome]) -> Sequence[int]:
+    """The runs whose last step or stream item is not stored."""
+    asked = [
+        {"n": n, "id": each.id, "after": each.after, "streamed": each.streamed}
+        for n, each in outcomes.items()
+        if each.after or each.streamed
+    ]
     return conn.scalars(_LACKING_STEPS, packed(asked)).all() if asked else []
 
 

@@ -169,8 +169,10 @@ _SAVE = _save()
 
 
 def _member(n: int, write: Write) -> dict[str, Any]:
-    id_, token, after = write.fence
+    id_, token, after, streamed = write.fence
     member = {"n": n, "id": id_, "token": token, "after": after}
+    if streamed:
+        member["streamed"] = streamed
     if isinstance(write, StepWrite):
         member.update(write.step)
         if write.attached:

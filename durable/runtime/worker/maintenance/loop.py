@@ -2,6 +2,7 @@
 
 import threading
 import time
+from uuid import UUID
 
 from durable.db.pool import Pool
 from durable.runtime.worker.background import Outage
@@ -20,6 +21,7 @@ from durable.services.runs.claim import Claimant, held_by
 from durable.services.runs.outcomes import (
     HandBack,
     Release,
+    Requeue,
 )
 from durable.services.workers.poll import PendingWork, poll_work
 from durable.tasks import Declared
@@ -65,6 +67,7 @@ class Maintenance:
         self._wake, self._closed = threading.Event(), threading.Event()
         self._one_round = threading.Lock()
         self._idle_for = self._tick
+        self._watched_at = time.monotonic()
 
     def hint(self) -> None:
         self._wake.set()
@@ -120,22 +123,33 @@ class Maintenance:
         return done
 
     def _watch_claims(self) -> None:
-        """Tell handlers of a cancel or a takeover, and free claims we never heard of."""
+        """Tell handlers of a cancel or a takeover, and free claims that we know nothing of."""
         settled_in = time.monotonic() - _BREATH
         jobs = [
             job
             for job in list(self._thread_pool.jobs)
             if (job.started_at or settled_in) < settled_in
         ]
-        unanswered = self._dispatcher.unanswered.copy()
-        if not jobs and not unanswered:
+        is_due = time.monotonic() > self._watched_at + self._heartbeat.lease.renew_every
+        if not (jobs or self._dispatcher.unanswered or is_due):
             return
         with self._pool.statement() as conn:
             held = held_by(conn, self._claimant.worker_id)
+        self._watched_at = time.monotonic()
         for run in (run for job in jobs for run in job.runs):
             is_flagged = held.get((run.claim.id, run.claim.token))
             if is_flagged is not False:
                 run.stop(gone=is_flagged is None)
-        if strays := [Release(*claim, HandBack()) for claim in held if claim[1] in unanswered]:
+        if strays := [release for claim in held if (release := self._if_stray(*claim))]:
             release_claims(self._pool, strays, "handing it back")
             self._writer.on_progress(True)
+
+    def _if_stray(self, id_: UUID, token: int) -> Release | None:
+        # In this order, as a claim is under way until it is unanswered or unsettled.
+        is_under_way = token == self._dispatcher.under_way
+        if token in self._dispatcher.unanswered:
+            return Release(id_, token, HandBack())
+        if is_under_way or (id_, token) in self._writer.unsettled:
+            return None
+        # A failover has lost its settlement. If that has only just committed, this is refused.
+        return Release(id_, token, Requeue())
