@@ -107,6 +107,7 @@ class LocalPostgres:
         self._account: pwd.struct_passwd | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._membership: IO[str] | None = None
+        self._primary: LocalPostgres | None = None  # to copy the data from
 
     def __enter__(self) -> Self:
         return self.start()
@@ -157,6 +158,18 @@ class LocalPostgres:
             if _is_alone(membership):
                 self._shut_down(mode)
             fcntl.flock(membership, fcntl.LOCK_UN)  # A forked child would keep it past the close.
+
+    def start_as_standby(self, primary: "LocalPostgres") -> Self:
+        """Start as a streaming copy of `primary`, in a folder that has no data yet."""
+        if self._data.exists():
+            raise ConfigurationError(
+                f"{self._data} holds data already: delete it, or give the standby another folder"
+            )
+        self._primary = primary
+        try:
+            return self.start()
+        finally:
+            self._primary = None
 
     def create_database(self, name: str, template: str | None = None) -> str:
         """Create a database, as a copy of `template` if given, and return its URL."""
@@ -274,10 +287,13 @@ class LocalPostgres:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(mode=0o700)
         self._hand_over(draft)
-        options = ("--no-sync", "--encoding=UTF8", "--locale=C", "--auth=trust")
-        answer = self._run(self._programs / "initdb", *options, "-U", SUPERUSER, "-D", draft)
-        if answer.returncode != 0:
-            raise ConfigurationError(f"initdb failed in {self.folder}:\n{answer.stderr.strip()}")
+        program, options = "initdb", ["--encoding=UTF8", "--locale=C", "--auth=trust"]
+        if self._primary:
+            program = "pg_basebackup"
+            options = ["-d", self._primary.url, "--write-recovery-conf", "--checkpoint=fast"]
+        options += ["--no-sync", "-U", SUPERUSER, "-D", str(draft)]
+        if (answer := self._run(self._programs / program, *options)).returncode != 0:
+            raise ConfigurationError(f"{program} failed in {self.folder}:\n{answer.stderr.strip()}")
         draft.rename(self._data)
 
     def _make_socket_folder(self) -> None:

@@ -156,3 +156,15 @@ def test_a_folder_out_of_the_servers_reach_is_refused_untouched(folder):
 def test_an_unknown_way_to_stop_is_refused(folder):
     with pytest.raises(ValueError, match="'fast' or 'immediate'"):
         LocalPostgres(folder).stop("smart")
+
+
+def test_a_standby_is_not_made_over_kept_data(folder):
+    (folder / "data").mkdir()
+    with pytest.raises(ConfigurationError, match="holds data already"):
+        LocalPostgres(folder).start_as_standby(LocalPostgres(folder / "primary"))
+
+
+def test_a_standby_of_a_stopped_server_says_what_failed_and_keeps_no_data(folder):
+    with pytest.raises(ConfigurationError, match=r"(?s)pg_basebackup failed.*connection"):
+        LocalPostgres(folder).start_as_standby(LocalPostgres(folder / "primary"))
+    assert not (folder / "data").exists()

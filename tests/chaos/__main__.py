@@ -9,7 +9,8 @@ from pathlib import Path
 
 import click
 
-from tests.chaos.run import run
+from tests.chaos.run import FAULTS, run
+from tests.chaos.servers import Pair
 
 _SHOWN = 5
 _POSITIVE = click.IntRange(1)
@@ -17,24 +18,34 @@ _POSITIVE = click.IntRange(1)
 
 @click.command(context_settings={"show_default": True})
 @click.option("--seed", type=int, help="Fixes the transfers and the faults.  [default: random]")
-@click.option("--transfers", type=_POSITIVE, default=1000, help="Each is about 10 executions.")
+@click.option("--transfers", type=_POSITIVE, default=1000)
+@click.option("--children", type=_POSITIVE, default=40, help="Of each transfer that gathers some.")
 @click.option("--faults", type=_POSITIVE, default=50)
-@click.option("--workers", type=_POSITIVE, default=4, help="Worker processes.")
+@click.option(
+    "--only",
+    type=click.Choice(list(FAULTS), case_sensitive=False),
+    multiple=True,
+    help="Inject only this kind of fault. Repeat it for more.",
+)
+@click.option("--workers", type=click.IntRange(2), default=4, help="One of them is supervised.")
+@click.option("--cells", type=_POSITIVE, default=1, help="Schemas to spread the transfers over.")
+@click.option("--sync/--async", default=True, help="How the standby is kept up to date.")
 @click.option("--fence/--no-fence", default=True, help="Without the fence, the checks must fail.")
-def main(seed, fence, **size):
-    """Move money while workers, connections and the server fail, then check the books."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped
+def main(seed, only, sync, fence, **size):
+    """Move money while workers, connections and servers fail, then check the books."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     seed = secrets.randbelow(1_000_000) if seed is None else seed
     logs = Path(tempfile.mkdtemp(prefix="durable-chaos-logs-"))
     click.echo(f"Seed {seed}. The logs in {logs} are kept if a check fails.")
-    report = run(logs, seed=seed, fenced=fence, progress=_with_bar, **size)
+    servers, kinds = Pair(synchronous=sync), {kind: FAULTS[kind] for kind in only or FAULTS}
+    report = run(logs, servers, seed=seed, kinds=kinds, fenced=fence, progress=_with_bar, **size)
 
-    click.echo(f"\n{report.executions:,} executions in {report.seconds:.0f} s")
+    click.echo(f"\n{report.seconds:,.0f} s")
     click.echo(f"{report.transfers.total():,} transfers: {_listed(report.transfers)}")
     click.echo(f"{report.faults.total():,} faults: {_listed(report.faults)}")
-    click.echo(f"{report.transactions:,} transactional steps committed")
-    click.echo(f"{report.takeovers:,} claims taken over")
-    click.echo(f"{report.repeats:,} repeated calls of a step's function\n")
+    for what, count in report.counts.items():
+        click.echo(f"{count:,} {what}")
+    click.echo()
     for name, violations in report.violations.items():
         click.echo(f"FAILED  {name}: {len(violations)}" if violations else f"ok      {name}")
         for line in violations[:_SHOWN]:

@@ -3,6 +3,11 @@
 The ledger has no unique key, so a step that took effect twice shows as two rows.
 """
 
+import ctypes
+import gc
+import os
+import signal
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,16 +18,18 @@ import sqlalchemy as sa
 from durable import Call, Durable, ExecutionFailed, PermanentError, Retry, WaitTimeout
 
 ACCOUNTS, OPENING_BALANCE, BRANCHES = 200, 1_000_000, 4
-SCREENINGS = 40
 AUDITS_AT_ONCE, STATEMENTS_AT_ONCE = 2, 1
 CLEARINGS_AT_ONCE, QUOTES, QUOTE_PERIOD = 1, 4, 0.25
-PARTS, PARTS_AT_ONCE, INSTALMENTS, TALLIES = 5, 2, 3, 3
+PARTS, PARTS_AT_ONCE, INSTALMENTS, TALLIES, MONTHS = 5, 2, 3, 3, 3
+OLD, NEW = 1, 2  # the releases of the code
+QUEUES = ["default", "letters"]  # of every worker. Only a supervised one can be made to hang
 SLUGGISH = "sluggish"  # the key of the step that outlasts its timeout
 STORY = ["begins", "one", "two", "three", "ends"]
 
 # How often each route is taken, and how it ends unless it is cancelled.
 ROUTES = {
     "overrun": (2, "completed"),  # its child outlasts the task's timeout, then tries to commit
+    "amended": (4, "completed"),  # it spans a deploy, and the new release has more steps
     "direct": (10, "completed"),
     "screened": (25, "completed"),  # gathers children, which are removed as it ends
     "approved": (10, "completed"),  # waits for an event
@@ -43,6 +50,8 @@ ROUTES = {
     "quoted": (6, "completed"),  # its steps share a rate, and a concurrency
     "tallied": (6, "completed"),  # it sends calls to its branch's entity
     "narrated": (4, "completed"),  # it publishes, also in a step that is tried twice
+    "mended": (3, "completed"),  # its child fails, until an operator retries it
+    "unhurried": (4, "completed"),  # one run has several slow steps, for a failover to split
 }
 
 metadata = sa.MetaData()
@@ -77,6 +86,8 @@ class Transfer:
     source: int
     target: int
     amount: int
+    cell: int
+    screenings: int  # how many children it gathers, if its route is that one
 
     @property
     def branch(self):
@@ -109,7 +120,20 @@ def post(session, number, leg, account=None, amount=0, takes=0):
     return {"number": number, "leg": leg, "account": account, "amount": amount}
 
 
-def build(url, journal):
+def has_entry(session, number, leg):
+    return session.scalar(
+        sa.select(sa.exists().where(ledger.c.number == number, ledger.c.leg == leg))
+    )
+
+
+def _hold_the_interpreter():
+    """As a C function does that never returns."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    threading.Timer(0.1, gc.collect).start()  # without a GIL, this is what stops the other threads
+    ctypes.PyDLL(None).sleep(600)
+
+
+def build(url, journal, release=NEW):
     app = Durable(url)
     soon = Retry(attempts=100, delay="20ms", factor=1)
 
@@ -122,13 +146,13 @@ def build(url, journal):
         asked_at, ran = time.time(), []
 
         def run(*given):
-            journal.note("ran", ctx.execution_id, key, asked_at)
+            journal.note("ran", ctx.execution_id, key, asked_at, time.time())
             ran.append(True)
             return fn(*given)
 
         result = call(key, run, *args, **options)
         if ran:
-            journal.note("returned", ctx.execution_id, key, time.time())
+            journal.note("returned", ctx.execution_id, key, asked_at, time.time())
         return result
 
     def side_by_side(ctx, key, calls):
@@ -136,14 +160,14 @@ def build(url, journal):
         asked_at, ran = time.time(), set()
 
         def run(fn, branch):
-            journal.note("ran", ctx.execution_id, branch, asked_at)
+            journal.note("ran", ctx.execution_id, branch, asked_at, time.time())
             ran.add(branch)
             return fn(ctx, branch, asked_at)
 
         each = [Call(run, fn, f"{key}/{n}", **it) for n, (fn, it) in enumerate(calls)]
         ctx.parallel(key, each, concurrency=3)
         for branch in ran:
-            journal.note("returned", ctx.execution_id, branch, time.time())
+            journal.note("returned", ctx.execution_id, branch, asked_at, time.time())
 
     def hold(ctx, key, *_):
         """An effect outside the database, which its idempotency key keeps from being repeated."""
@@ -160,13 +184,14 @@ def build(url, journal):
         raise Declined
 
     def quote(ctx, key, asked_at):
-        journal.note("quoted", asked_at, time.time())
+        journal.note("quoted", ctx.execution_id, asked_at, time.time())
         if key.endswith("0"):
             stumble(ctx)
 
     def narrate(ctx):
         for word in STORY[1:-1]:
             ctx.publish(word)
+            time.sleep(0.05)
             if word == "two":
                 stumble(ctx)
 
@@ -204,9 +229,10 @@ def build(url, journal):
     @app.task(retry=soon, timeout="500ms")
     def dawdle(ctx, number):
         def post_late(session):
-            posted = sa.select(ledger).where(ledger.c.number == number, ledger.c.leg == "late")
             give_up = time.monotonic() + 5
-            while is_first and time.monotonic() < give_up and not session.scalar(posted):
+            while (
+                is_first and time.monotonic() < give_up and not has_entry(session, number, "late")
+            ):
                 time.sleep(0.1)  # until the retry has overtaken this run
             post(session, number, "late")
 
@@ -214,8 +240,9 @@ def build(url, journal):
         noted(ctx, ctx.transaction, "late", post_late)
 
     @app.task(retry=soon)
-    def release(ctx, hold_key):
-        ctx.step("release", journal.note, "released", hold_key)
+    def let_go(ctx, hold_key):
+        asked_at = time.time()
+        ctx.step("let go", lambda: journal.note("released", hold_key, asked_at, time.time()))
 
     @app.task(retry=soon)
     def part(ctx, which):
@@ -243,6 +270,37 @@ def build(url, journal):
         book(ctx, which[0], f"tally {which[1]}", None, 0, 0.005)
         ctx.sleep("keep the turn", "5ms")
 
+    @app.task(retry=soon)
+    def payout(ctx, number):
+        def pay(session):
+            if not has_entry(session, number, "mended"):
+                raise Declined(number)
+            post(session, number, "paid")
+
+        book(ctx, number, "reserved")
+        noted(ctx, ctx.transaction, "paid", pay)
+
+    @app.task(queue="supervised", retry=soon)
+    def hang(ctx):
+        def lock_an_account(session):
+            session.execute(_ADJUST, {"account": 0, "amount": 0})
+            with suppress(FileExistsError):
+                journal.path.with_name(f"hung-{ctx.execution_id}").touch(exist_ok=False)
+                journal.note("hung", os.getpid())
+                _hold_the_interpreter()
+
+        noted(ctx, ctx.transaction, "hang", lock_an_account)
+
+    def bill(ctx, number):
+        for month in range(MONTHS):
+            if release == NEW and ctx.patched("levy"):
+                book(ctx, number, f"levy {month}")
+            book(ctx, number, f"bill {month}")
+            if month:
+                ctx.sleep(f"month {month}", "200ms")
+            else:
+                ctx.wait_for_event("approval", "approved", match={"number": number})
+
     def post_at_second_try(session, ctx, number):
         post(session, number, "second try")
         if ctx.attempt == 1:
@@ -261,7 +319,7 @@ def build(url, journal):
     def take_route(ctx, order):
         match order.route:
             case "screened":
-                questions = [order.number + index for index in range(SCREENINGS)]
+                questions = [order.number + index for index in range(order.screenings)]
                 children = ctx.invoke_many("screen", screen, questions, cancel_with_parent=True)
                 if ctx.wait_for_all("screened", children) != [each * 7 for each in questions]:
                     raise PermanentError("a child's result went astray")
@@ -287,11 +345,11 @@ def build(url, journal):
             case "overrun":
                 ctx.invoke_and_wait("dawdle", dawdle, order.number)
             case "split" | "split and declined":
-                holds = [(hold, {"compensate": release})] * 2
+                holds = [(hold, {"compensate": let_go})] * 2
                 odd_one = stumble if order.route == "split" else decline
                 side_by_side(ctx, "split", [*holds, (odd_one, {}), *holds])
             case "sluggish":
-                options = {"timeout": "300ms", "compensate": release}
+                options = {"timeout": "300ms", "compensate": let_go}
                 noted(ctx, ctx.step, SLUGGISH, hold, ctx, SLUGGISH, **options)
             case "mapped":
                 parts = [[order.number, n] for n in range(PARTS)]
@@ -317,6 +375,14 @@ def build(url, journal):
                 noted(ctx, ctx.step, "narrate", narrate, ctx)
                 ctx.publish(STORY[-1])
                 ctx.sleep("breathe", "20ms")
+            case "amended":
+                bill(ctx, order.number)
+            case "mended":
+                ctx.invoke("payout", payout, order.number)
+            case "unhurried":
+                for n in range(PARTS):
+                    book(ctx, order.number, f"errand {n}")
+                    time.sleep(0.1)
 
     @app.task(retry=soon, dead_letter=mourn)
     def transfer(ctx, order: Transfer):
@@ -328,13 +394,14 @@ def build(url, journal):
     return app
 
 
-def build_unfenced(url, journal):
-    """Any claim may save a step, as if there were no tokens. The checker must object."""
+def build_unfenced(url, journal, release=NEW):
+    """Any claim may save a step, even over a gap in its history. The checker must object."""
     from durable.services.executions import fence
     from durable.services.steps import save
     from durable.services.workers import rescue
 
     fence.owns = lambda row, claim: row.c.id == claim.c.id
+    fence.has_its_steps = lambda claim: sa.true()
     rescue.end_transactions = lambda conn, claims: None
     save._SAVE = save._save()
-    return build(url, journal)
+    return build(url, journal, release)

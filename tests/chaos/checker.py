@@ -1,13 +1,14 @@
-"""What must hold after a run. Each check yields a line for every violation that it finds."""
+"""What must hold after a run. Each check yields a line for every violation that it finds.
+
+After an asynchronous failover, a check excuses only what was committed while replication was cut.
+Whatever lies wholly in the database gets no excuse.
+"""
 
 import re
 from bisect import bisect
 from collections import Counter, defaultdict
-from functools import cached_property
 
-import sqlalchemy as sa
-
-from durable.models import OPEN, Entity, Execution, Step, Subscription
+from durable.models import OPEN
 from tests.chaos import bank
 
 _ROUTE_LEGS = {
@@ -19,62 +20,18 @@ _ROUTE_LEGS = {
     "in instalments": [f"instalment {n}" for n in range(bank.INSTALMENTS)],
     "quoted": ["clearing"],
     "tallied": [f"tally {n}" for n in range(bank.TALLIES)],
+    "amended": [f"bill {n}" for n in range(bank.MONTHS)],
+    "mended": ["reserved", "mended", "paid"],
+    "unhurried": [f"errand {n}" for n in range(bank.PARTS)],
 }
 _FEES = ["fee", "fee waived"]
-
-
-class Evidence:
-    """Everything that a run left behind."""
-
-    def __init__(self, conn, customer, journal, server_log, worker_log):
-        e = Execution
-        columns = sa.select(e.id, e.task, e.status, e.error, e.parent_id, e.origin)
-        self.executions = {row.id: row for row in conn.execute(columns)}
-        self.steps = {
-            (str(execution_id), key): ended_at.timestamp()
-            for execution_id, key, ended_at in conn.execute(
-                sa.select(Step.execution_id, Step.key, Step.ended_at).where(
-                    Step.kind == "step", Step.ended_at.is_not(None)
-                )
-            )
-        }
-        self.subscriptions = conn.scalars(sa.select(Subscription.execution_id)).all()
-        self.balances = dict(conn.execute(sa.select(bank.accounts)).all())
-        self.ledger = conn.execute(sa.select(bank.ledger).order_by("ended")).all()
-        self.customer = customer
-        self.ran, self.returned = journal.read("ran"), journal.read("returned")
-        self.held, self.quotes = journal.read("held"), journal.read("quoted")
-        self.released = {key for (key,) in journal.read("released")}
-        tallies = conn.execute(sa.select(Entity.id, Entity.state))
-        self.tallies = {branch: state["entries"] for branch, state in tallies}
-        self.streams = {"later": customer.read_streams_again(), "live": dict(customer.heard)}
-        self.worker_log = worker_log
-        # The log, because a crash resets pg_stat_database.
-        self.deadlocks = server_log.count("deadlock detected")
-
-    @cached_property
-    def legs(self):
-        """Each transfer's ledger entries, in order."""
-        legs = defaultdict(list)
-        for entry in self.ledger:
-            legs[entry.number].append(entry.leg)
-        return legs
-
-    @property
-    def transfers(self):
-        """Each acknowledged transfer that is stored, with its execution."""
-        pairs = self.customer.transfers.items()
-        return [(order, self.executions[id_]) for id_, order in pairs if id_ in self.executions]
-
-    @property
-    def execution_count(self):
-        """Those that are stored, and those that were removed after running a step."""
-        return len({*map(str, self.executions), *(entry[0] for entry in self.ran)})
+_LEVIES = [f"levy {n}" for n in range(bank.MONTHS)]
 
 
 def every_invocation_ended(evidence):
-    for execution_id in evidence.customer.transfers.keys() - evidence.executions.keys():
-        yield f"acknowledged execution {execution_id} does not exist"
+    for execution_id in evidence.lost_transfers:
+        if not evidence.may_have_lost("order", execution_id):
+            yield f"acknowledged execution {execution_id} does not exist"
     for row in evidence.executions.values():
         if row.status in OPEN:
             yield f"{row.task} {row.id} is still {row.status}"
@@ -100,9 +57,12 @@ def each_ended_as_it_should(evidence):
     for order, row in evidence.transfers:
         natural = bank.ROUTES[order.route][1]
         answer = evidence.customer.cancels.get(row.id, False)
-        allowed = {True: {"cancelled"}, False: {natural}, None: {"cancelled", natural}}[answer]
+        retried = evidence.customer.retries.get(row.id, False)
+        allowed = {"cancelled" if answer and not retried else natural}
+        if None in (answer, retried) or evidence.may_have_lost("cancel", row.id):
+            allowed = {"cancelled", natural}
         if row.status not in allowed:
-            yield f"{order} is {row.status} ({row.error}), and its cancel returned {answer}"
+            yield f"{order} is {row.status} ({row.error}). Cancelled: {answer}. Retried: {retried}"
 
 
 def money_is_conserved(evidence):
@@ -128,19 +88,36 @@ def transactions_took_effect_once(evidence):
         for leg in ("debit", "credit"):
             if (leg in legs) != ((str(row.id), leg) in evidence.steps):
                 yield f'"{leg}" of {order} is in the ledger or among its steps, but not both'
-        due = {"debit", "credit", "receipt", *_ROUTE_LEGS.get(order.route, ())}
-        if row.status == "completed" and set(legs).difference(_FEES) != due:
-            yield f"{order} completed with the entries {legs}"
+    for execution_id in evidence.lost_transfers:
+        if legs := evidence.legs[evidence.customer.transfers[execution_id].number]:
+            yield f"transfer {execution_id} is lost, and has left the entries {legs}"
     for number, is_acknowledged in evidence.customer.receipts.items():
-        if is_acknowledged and not evidence.legs[number]:
+        is_owed = is_acknowledged and not evidence.may_have_lost("order", number)
+        if is_owed and not evidence.legs[number]:
             yield f"receipt {number} was acknowledged, and never written"
+
+
+def none_completed_with_a_step_missing(evidence):
+    for order, row in evidence.transfers:
+        legs = evidence.legs[order.number]
+        due = {"debit", "credit", "receipt", *_ROUTE_LEGS.get(order.route, ())}
+        if row.status == "completed" and set(legs).difference(_FEES, _LEVIES) != due:
+            yield f"{order} completed with the entries {legs}"
+    completed = {str(row.id) for row in evidence.executions.values() if row.status == "completed"}
+    # An earlier generation's steps are removed, and a lost levy may be replayed by the old release.
+    completed -= {str(row.id) for row in evidence.executions.values() if row.task == "instalments"}
+    for execution_id, key, *_ in evidence.returned:
+        is_due = execution_id in completed and key not in _LEVIES
+        if is_due and (execution_id, key) not in evidence.steps:
+            yield f'{execution_id} completed without its step "{key}"'
 
 
 def no_recorded_step_ran_again(evidence):
     recorded_at = dict(evidence.steps)
-    for execution_id, key, at in evidence.returned:
-        recorded_at[execution_id, key] = min(at, recorded_at.get((execution_id, key), at))
-    for execution_id, key, asked_at in evidence.ran:
+    for execution_id, key, asked_at, at in evidence.returned:
+        if not evidence.losses.touch(asked_at, at):
+            recorded_at[execution_id, key] = min(at, recorded_at.get((execution_id, key), at))
+    for execution_id, key, asked_at, _ in evidence.ran:
         if asked_at > recorded_at.get((execution_id, key), asked_at):
             yield f'step "{key}" of {execution_id} ran after it had been recorded'
 
@@ -161,13 +138,20 @@ def holds_stand_once_or_were_released(evidence):
     rows = evidence.executions.values()
     status = {str(row.id): row.status for row in rows}
     shown = {(str(row.parent_id), bank.SLUGGISH) for row in rows if _is_left_in_doubt(row)}
+    released = {key for key, *_ in evidence.released}
+    # A failover may have lost the mark of a hold, or the cancel that had one released.
+    unmarked = evidence.tried_before_a_loss()
+    surely_released = {key for key, *span in evidence.released if not evidence.losses.touch(*span)}
     for (execution_id, step), its in keys.items():
-        what = f'step "{step}" of {execution_id}, which is {status[execution_id]},'
+        ending = status.get(execution_id, "lost")
+        what = f'step "{step}" of {execution_id}, which is {ending},'
         if len(its) > 1:
             yield f"{what} had {len(its)} idempotency keys"
-        is_owed = status[execution_id] != "completed" and (execution_id, step) not in shown
-        if (is_released := its <= evidence.released) != is_owed:
-            yield f"{what} was {'' if is_released else 'never '}released"
+        if ending == "completed" or (execution_id, step) in shown:
+            if its & surely_released:
+                yield f"{what} was released"
+        elif not its <= released and (execution_id, step) not in unmarked:
+            yield f"{what} was never released"
 
 
 def deadlines_failed_and_undid(evidence):
@@ -181,7 +165,7 @@ def deadlines_failed_and_undid(evidence):
 
 def entities_took_each_call_once_and_in_order(evidence):
     # The ledger's order is that in which the calls ran, and none of them is cancelled.
-    branches = {order.number: order.branch for order, _ in evidence.transfers}
+    branches = {order.number: (order.cell, order.branch) for order, _ in evidence.transfers}
     ran = defaultdict(list)
     for entry in evidence.ledger:
         if entry.leg.startswith("tally"):
@@ -201,9 +185,23 @@ def streams_gave_each_item_once(evidence):
     for order, row in evidence.transfers:
         for reader, streams in evidence.streams.items() if order.route == "narrated" else ():
             told = streams.get(row.id)
-            due = bank.STORY if row.status == "completed" else bank.STORY[: len(told or ())]
-            if told != due:
+            if reader == "live" and evidence.may_have_lost("follow", row.id):
+                continue
+            has_left_early = reader == "live" and row.id in evidence.customer.retries
+            is_whole = row.status == "completed" and not has_left_early
+            if told != (bank.STORY if is_whole else bank.STORY[: len(told or ())]):
                 yield f"a {reader} reader of {order}, which is {row.status}, was shown {told}"
+
+
+def new_steps_ran_only_where_their_guard_said(evidence):
+    for order, row in evidence.transfers:
+        legs = evidence.legs[order.number]
+        for month, levy in enumerate(_LEVIES if order.route == "amended" else ()):
+            answer, bill = evidence.patches.get((row.id, month)), f"bill {month}"
+            if levy in legs and (not answer or bill in legs[: legs.index(levy)]):
+                yield f"{order} has the entries {legs}, and guard {month} said {answer}"
+            if answer and bill in legs and levy not in legs:
+                yield f"{order} passed guard {month} without its step: {legs}"
 
 
 def only_failures_sent_dead_letters(evidence):
@@ -216,36 +214,42 @@ def only_failures_sent_dead_letters(evidence):
 
 def limits_held(evidence):
     # An entry commits only if its run held the claim throughout, so these ran side by side.
-    branches = {order.number: order.branch for order, _ in evidence.transfers}
-    changes = defaultdict(list)
+    orders = {order.number: order for order in evidence.customer.transfers.values()}
+    ids = {order.number: str(id_) for id_, order in evidence.customer.transfers.items()}
+    unpermitted, changes = evidence.tried_before_a_loss(), defaultdict(list)
     for entry in evidence.ledger:
+        if not (order := orders.get(entry.number)):
+            continue
         if entry.leg == "audit":
             limit = "audits", bank.AUDITS_AT_ONCE
         elif entry.leg == "statement":
-            limit = f"statements of {branches.get(entry.number)}", bank.STATEMENTS_AT_ONCE
-        elif entry.leg == "clearing":
+            limit = f"statements of {order.branch}", bank.STATEMENTS_AT_ONCE
+        elif entry.leg == "clearing" and (ids[entry.number], "clearing") not in unpermitted:
             limit = "clearings", bank.CLEARINGS_AT_ONCE
         elif entry.leg.startswith("part"):
             limit = f"parts of transfer {entry.number}", bank.PARTS_AT_ONCE
         elif entry.leg.startswith("tally"):
-            limit = f"calls to {branches.get(entry.number)}", 1
+            limit = f"calls to {order.branch}", 1
         else:
             continue
-        changes[limit] += [(entry.began, 1), (entry.ended, -1)]
-    for (what, most), steps in changes.items():
+        changes[order.cell, *limit] += [(entry.began, 1), (entry.ended, -1)]
+    for (cell, what, most), steps in changes.items():
         running = 0
         for at, change in sorted(steps):
             if (running := running + change) > most and change > 0:
-                yield f"{running} {what} ran at once, at {at}"
+                yield f"{running} {what} ran at once in cell {cell}, at {at}"
 
 
 def the_rate_held_in_every_window(evidence):
     # Each permit was granted after its step was asked for, and before its function began.
-    quotes = sorted(evidence.quotes)
-    for index, (opens, _) in enumerate(quotes):
+    cells = {str(id_): order.cell for id_, order in evidence.customer.transfers.items()}
+    quotes = sorted(
+        (cells[id_], *span) for id_, *span in evidence.quotes if not evidence.losses.touch(*span)
+    )
+    for index, (cell, opens, _) in enumerate(quotes):
         closes = opens + bank.QUOTE_PERIOD
-        asked = quotes[index : bisect(quotes, (closes,))]
-        if (count := sum(began < closes for _, began in asked)) > bank.QUOTES:
+        asked = quotes[index : bisect(quotes, (cell, closes))]
+        if (count := sum(began < closes for *_, began in asked)) > bank.QUOTES:
             yield f"{count} quotes began within {bank.QUOTE_PERIOD} s of {opens}"
 
 
@@ -264,8 +268,27 @@ def no_deadlock(evidence):
         yield f"the server logged {evidence.deadlocks} deadlocks"
 
 
-def none_was_blocked(evidence):
-    yield from re.findall(r".* is blocked: .*", evidence.worker_log)
+def only_the_old_release_blocked_any(evidence):
+    for line in evidence.worker_log.splitlines():
+        if " is blocked: " in line and not re.search(r'new step "bill \d" .* stored "levy', line):
+            yield line
+
+
+def hung_workers_were_killed(evidence):
+    killed = set(map(int, re.findall(r"worker (\d+) .*, and was killed", evidence.worker_log)))
+    for (pid,) in evidence.hung:
+        if pid not in killed:
+            yield f"worker {pid} hung, and its supervisor did not kill it"
+
+
+def no_worker_gave_up(evidence):
+    yield from evidence.surprises
+
+
+def asynchronous_failovers_lost_commits(evidence):
+    """Or the run has proved nothing about them."""
+    if evidence.losses and not (evidence.lost_transfers or evidence.lost_steps):
+        yield f"{len(evidence.losses)} failovers lost no transfer and no step"
 
 
 CHECKS = [
@@ -273,18 +296,23 @@ CHECKS = [
     each_ended_as_it_should,
     money_is_conserved,
     transactions_took_effect_once,
+    none_completed_with_a_step_missing,
     no_recorded_step_ran_again,
     failures_were_undone_last_first,
     holds_stand_once_or_were_released,
     deadlines_failed_and_undid,
     entities_took_each_call_once_and_in_order,
     streams_gave_each_item_once,
+    new_steps_ran_only_where_their_guard_said,
     only_failures_sent_dead_letters,
     limits_held,
     the_rate_held_in_every_window,
     completed_work_was_removed,
     no_deadlock,
-    none_was_blocked,
+    only_the_old_release_blocked_any,
+    hung_workers_were_killed,
+    no_worker_gave_up,
+    asynchronous_failovers_lost_commits,
 ]
 
 

@@ -1,41 +1,32 @@
-"""The server and the workers, and the faults that are done to them."""
+"""The workers, and the faults that are done to them and to their network."""
 
 import signal
 import threading
 import time
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 
-import psycopg
-
-from tests.chaos.customer import insist
+from tests.chaos import bank
+from tests.chaos.servers import listing
+from tests.chaos.supervised import SupervisedProcess
 from tests.faults.processes import WorkerProcess
 from tests.faults.proxy import Proxy
 
 LEASE = 2  # seconds
-FAULTS = {
-    "sigkill": 20,
-    "sigstop": 15,
-    "sigterm": 5,
-    "terminated backends": 15,
-    "server crash": 5,
-    "cut connections": 10,
-    "lost replies": 15,
-    "silent network": 15,
-}
-_TERMINATE = """
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = 'bank' AND backend_type = 'client backend' AND random() < 0.5
-"""
+_SIGNALS = ("sigkill", "sigterm", "sigstop")
 
 
 @dataclass
 class _Post:
-    """A place for one worker, with its own way to the server."""
+    """A place for one worker, with its own way to each server."""
 
-    proxy: Proxy
-    worker: WorkerProcess | None = None
+    proxies: list[Proxy]
+    log: Path
+    is_supervised: bool
+    worker: WorkerProcess | SupervisedProcess | None = None
+    release: int | None = None
+    log_start: int = 0
     spell: threading.Timer | None = None  # ends a freeze or a silence
     expected_exits: set[int] = field(default_factory=set)
 
@@ -43,14 +34,36 @@ class _Post:
     def is_well(self):
         return not self.expected_exits and not (self.spell and self.spell.is_alive())
 
+    @property
+    def has_begun(self):
+        """A worker that cannot reach the database as it starts exits, for its supervisor."""
+        return b" serves " in self.log.read_bytes()[self.log_start :]
+
+    def stop(self):
+        self.expected_exits = {0, -signal.SIGTERM}  # it may have no handler yet
+        self.worker.signal(signal.SIGTERM)
+
+    def on_network(self, action, *args):
+        for proxy in self.proxies:
+            action(proxy, *args)
+
 
 class Fleet(ExitStack):
-    def __init__(self, server, url, build, size, log):
+    """The last worker runs under `durable worker`, and the others in `Worker.run`."""
+
+    def __init__(self, urls, build, size, logs, **options):
         super().__init__()
-        self.injected = Counter()
+        self.release = bank.OLD
         self.surprises = []
-        self._server, self._build, self._log = server, build, log
-        self._posts = [_Post(self.enter_context(Proxy(url))) for _ in range(size)]
+        self._build, self._options = build, options | {"lease": f"{LEASE}s", "concurrency": 8}
+        self._posts = [
+            _Post(
+                [self.enter_context(Proxy(url)) for url in urls],
+                logs / f"worker-{n}.log",
+                n == size,
+            )
+            for n in range(1, size + 1)
+        ]
         self.callback(self._kill_all)
         self.supervise()
 
@@ -59,60 +72,68 @@ class Fleet(ExitStack):
         for post in self._posts:
             if post.worker and (code := post.worker.exit_code) is None:
                 continue
-            if post.worker and code not in post.expected_exits and not self._never_began(post):
+            if post.worker and code not in post.expected_exits and post.has_begun:
                 self.surprises.append(f"worker {post.worker.pid} exited with status {code}")
-            post.expected_exits = set()
-            post.worker = WorkerProcess(
-                self._build(post.proxy.url), self._log, lease=f"{LEASE}s", concurrency=8
-            )
+            self._start(post)
 
     def inject(self, fault, random):
         # The same draws whatever state the fleet is in, so that a seed gives one schedule.
         pick, length, then_cut = random.random(), random.uniform(0.3, 2) * LEASE, random.random()
-        while not (well := [post for post in self._posts if post.is_well]):
+        exposed = [post for post in self._posts if not (post.is_supervised and fault in _SIGNALS)]
+        while not (well := [post for post in exposed if post.is_well]):
             time.sleep(0.02)
             self.supervise()
         post = well[int(pick * len(well))]
-        worker, proxy = post.worker, post.proxy
+        worker = post.worker
         match fault:
             case "sigkill":
                 post.expected_exits = {-signal.SIGKILL}
                 worker.kill()
             case "sigterm":
-                post.expected_exits = {0, -signal.SIGTERM}  # it may have no handler yet
-                worker.signal(signal.SIGTERM)
+                post.stop()
             case "sigstop":
                 worker.signal(signal.SIGSTOP)
                 post.spell = _after(length, lambda: worker.signal(signal.SIGCONT))
             case "silent network":
-                proxy.silence()
-                post.spell = _after(length, *[proxy.cut] * (then_cut < 0.5), proxy.resume)
+                post.on_network(Proxy.silence)
+                ending = [Proxy.cut] * (then_cut < 0.5) + [Proxy.resume]
+                post.spell = _after(length, lambda: [post.on_network(each) for each in ending])
             case "cut connections":
-                proxy.cut()
+                post.on_network(Proxy.cut)
             case "lost replies":
                 for marker in (b"COMMIT", b"COMMIT", b'"key":', b"screen"):
-                    proxy.lose_reply(marker)
-            case "terminated backends":
-                insist(self._terminate_backends)
-            case "server crash":
-                self._server.stop("immediate")
-                time.sleep(length * 0.75)
-                self._server.start()
-        self.injected[fault] += 1
+                    post.on_network(Proxy.lose_reply, marker)
         self.supervise()
 
+    def roll(self):
+        """Stop one worker that is not of the current release. False once there is none."""
+        self.supervise()
+        stale = [post for post in self._posts if post.release != self.release]
+        if stale and all(post.is_well for post in stale):
+            stale[0].stop()
+        return bool(stale)
+
     def await_calm(self):
+        """Let every fault end, and finish on the new release, which can run any execution."""
         for post in self._posts:
             if post.spell:
                 post.spell.join()
+        self.release = bank.NEW
+        while self.roll():
+            time.sleep(0.02)
 
-    def _terminate_backends(self):
-        with psycopg.connect(self._server.url, autocommit=True) as admin:
-            admin.execute(_TERMINATE)
+    def read_log(self):
+        return "".join(post.log.read_text() for post in self._posts)
 
-    def _never_began(self, post):
-        """A worker that cannot reach the database as it starts exits, for its supervisor."""
-        return f" {post.worker.pid} INFO worker " not in self._log.read_text()
+    def _start(self, post):
+        post.log.touch()
+        post.expected_exits, post.release = set(), self.release
+        post.log_start = post.log.stat().st_size
+        build = self._build(listing(proxy.url for proxy in post.proxies), self.release)
+        if post.is_supervised:
+            post.worker = SupervisedProcess(build, post.log, **self._options)
+        else:
+            post.worker = WorkerProcess(build, post.log, queues=bank.QUEUES, **self._options)
 
     def _kill_all(self):
         for post in self._posts:
@@ -122,7 +143,7 @@ class Fleet(ExitStack):
                 post.worker.kill()
 
 
-def _after(seconds, *actions):
-    timer = threading.Timer(seconds, lambda: [action() for action in actions])
+def _after(seconds, action):
+    timer = threading.Timer(seconds, action)
     timer.start()
     return timer

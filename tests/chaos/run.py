@@ -1,10 +1,9 @@
 """One run: rounds of transfers, a fault in the middle of each, and then the checks."""
 
 import re
-import tempfile
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -12,96 +11,166 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from durable.local import LocalPostgres
 from durable.models import Execution
 from tests.chaos import bank, checker
 from tests.chaos.customer import Customer, insist
-from tests.chaos.fleet import FAULTS, Fleet
+from tests.chaos.evidence import Evidence
+from tests.chaos.fleet import LEASE, Fleet
+from tests.chaos.servers import listing
 from tests.faults.processes import Journal
 
+# How often each is injected.
+WORKER_FAULTS = {
+    "sigkill": 15,
+    "sigstop": 14,
+    "sigterm": 3,
+    "hang": 2,
+    "deploy": 2,
+    "cut connections": 13,
+    "lost replies": 17,
+    "silent network": 14,
+}
+FAULTS = WORKER_FAULTS | {"terminated backends": 12, "server crash": 3, "failover": 5}
 _STALLED = 45  # seconds without progress, after which the checks say what is left
-_SETTINGS = {"fsync": "off", "deadlock_timeout": "100ms", "max_connections": "300"}
 
 
 class Report(NamedTuple):
     seconds: float
-    executions: int
     transfers: Counter
-    transactions: int
-    repeats: int  # calls of a step's function beyond the first
-    takeovers: int
     faults: Counter
+    counts: dict[str, int]
     violations: dict[str, list[str]]
-    evidence: checker.Evidence
+    evidence: Evidence
 
     @property
     def failed_checks(self):
         return {name: found for name, found in self.violations.items() if found}
 
 
-def run(logs: Path, *, seed, transfers, faults, workers=4, fenced=True, progress=iter) -> Report:
-    """`logs` is an empty folder for the workers' and the server's output."""
+def run(
+    logs: Path,
+    servers,
+    *,
+    seed,
+    transfers,
+    faults,
+    kinds=FAULTS,
+    workers=4,
+    cells=1,
+    children=40,
+    fenced=True,
+    progress=iter,
+) -> Report:
+    """`logs` is an empty folder for the workers' and the servers' output."""
     began, random = time.monotonic(), Random(seed)
-    journal, worker_log = Journal(logs / "steps.jsonl"), logs / "workers.log"
+    journal, schedule = Journal(logs / "steps.jsonl"), _schedule(faults, kinds, random)
     build = bank.build if fenced else bank.build_unfenced
-    with (
-        tempfile.TemporaryDirectory(prefix="durable-chaos-") as folder,
-        LocalPostgres(folder, settings=_SETTINGS) as server,
-        closing(bank.build(url := server.create_database("bank"), journal)) as app,
-    ):
-        app.migrate()
-        bank.open_accounts(engine := app.database.engine)
-        customer = Customer(app, Random(f"orders {seed}"))
+    with ExitStack() as stack:
+        stack.enter_context(servers)
+        stack.callback(lambda: (logs / "postgres.log").write_text(servers.read_log()))
+        app = stack.enter_context(closing(bank.build(listing(servers.urls), journal)))
+        apps = [stack.enter_context(closing(each)) for each in servers.prepare(app, cells)]
+        bank.open_accounts(app.database.engine)
+        customer = Customer(apps, children, Random(f"orders {seed}"))
+        options = {} if apps == [app] else {"schemas": [each.database.schema for each in apps]}
         with Fleet(
-            server, url, lambda via: partial(build, via, journal), workers, worker_log
+            servers.urls,
+            lambda url, release: partial(build, url, journal, release),
+            workers,
+            logs,
+            **options,
         ) as fleet:
-            for number, fault in enumerate(progress(_schedule(faults, random)), 1):
+            for number, fault in enumerate(progress(schedule), 1):
                 share = transfers * number // faults - len(customer.transfers)
-                customer.order(share)
-                _await_at_most(share // 2, _unstarted, engine, fleet)
+                customer.order(share - share // 5)
+                _await_at_most(share // 2, _unstarted, apps, fleet.supervise)
                 time.sleep(random.uniform(0, 0.05))
-                fleet.inject(fault, random)
+                _inject(fault, number, servers, fleet, customer, random)
+                customer.order(share // 5)  # in the thick of it
+                fleet.roll()
                 customer.follow_up()
+            servers.await_calm()
             fleet.await_calm()
-            _await_at_most(0, _unfinished, engine, fleet)
-        (logs / "postgres.log").write_text(server_log := server.log_file.read_text())
-        with engine.connect() as conn:
-            evidence = checker.Evidence(conn, customer, journal, server_log, worker_log.read_text())
+            customer.resume_amended()
+            customer.repeat_what_may_be_lost(servers.losses)
+            _await_at_most(0, _unfinished, apps, lambda: (fleet.supervise(), customer.mend()))
+        evidence = Evidence(apps, customer, journal, servers, fleet)
     return Report(
         seconds=time.monotonic() - began,
-        executions=evidence.execution_count,
         transfers=Counter(str(row.status) for _, row in evidence.transfers),
-        transactions=len(evidence.ledger),
-        repeats=len(evidence.ran) - len({entry[:2] for entry in evidence.ran}),
-        takeovers=sum(map(int, re.findall(r"took over (\d+)", worker_log.read_text()))),
-        faults=fleet.injected,
-        violations=checker.check(evidence) | {"no worker gave up": fleet.surprises},
+        faults=Counter(schedule),
+        counts=_counts(evidence),
+        violations=checker.check(evidence),
         evidence=evidence,
     )
 
 
-def _schedule(count, random):
+def _schedule(count, weights, random):
     """Every kind of fault once, if there is room, and the rest by their weights."""
-    kinds = list(FAULTS)
-    schedule = kinds[:count] + random.choices(kinds, FAULTS.values(), k=max(count - len(kinds), 0))
+    kinds = list(weights)
+    schedule = kinds[:count] + random.choices(kinds, weights.values(), k=max(count - len(kinds), 0))
     random.shuffle(schedule)
     return schedule
 
 
+def _inject(fault, number, servers, fleet, customer, random):
+    match fault:
+        case "terminated backends":
+            servers.terminate_backends()
+        case "server crash":
+            servers.crash(random.uniform(0.2, 1.5) * LEASE)
+        case "failover":
+            # Mostly short, so that many runs have their claim before the cut and a step after it.
+            servers.fail_over(0.03 * 30 ** random.random())
+        case "hang":
+            customer.order_a_hang(number)
+        case "deploy":
+            fleet.release = bank.NEW if fleet.release == bank.OLD else bank.OLD
+            customer.resume_amended()
+        case _:
+            fleet.inject(fault, random)
+
+
+def _counts(evidence):
+    """What the run has exercised."""
+    retries, log = Counter(evidence.customer.retries.values()), evidence.worker_log
+    answers = Counter(evidence.patches.values())
+    counts = {
+        "executions": evidence.execution_count,
+        "transactional steps committed": len(evidence.ledger),
+        "claims taken over": sum(map(int, re.findall(r"took over (\d+)", log))),
+        "repeated calls of a step": len(evidence.ran) - len({entry[:2] for entry in evidence.ran}),
+        "hung workers": len(evidence.hung),
+        "failed executions retried": sum(entry.leg == "mended" for entry in evidence.ledger),
+        "cancelled transfers retried": retries[True],
+        "retries refused": retries[False],
+        "guards that took the new path": answers[True],
+        "guards that kept the old path": answers[False],
+    }
+    if evidence.losses:
+        counts["acknowledged transfers lost"] = len(evidence.lost_transfers)
+        counts["recorded steps lost, and run again"] = len(evidence.lost_steps)
+    return counts
+
+
 _unstarted = Execution.ready & (Execution.task == "transfer") & (Execution.runs == 0)
-_unfinished = Execution.ended_at.is_(None) | Execution.remove_at.is_not(None)
+_unfinished = sa.or_(
+    Execution.ended_at.is_(None),
+    Execution.remove_at.is_not(None),
+    (Execution.task == "payout") & (Execution.status == "failed"),
+)
 
 
-def _await_at_most(most, condition, engine, fleet):
-    def count():
-        with engine.connect() as conn:
+def _await_at_most(most, condition, cells, meanwhile):
+    def count(cell):
+        with cell.database.pool.transaction() as conn:
             return conn.scalar(sa.select(sa.func.count()).where(condition))
 
     fewest, give_up = float("inf"), None
-    while (left := insist(count)) > most:
+    while (left := sum(insist(count, cell) for cell in cells)) > most:
         if left < fewest:
             fewest, give_up = left, time.monotonic() + _STALLED
         elif time.monotonic() > give_up:
             return
-        fleet.supervise()
-        time.sleep(0.02 if most else 0.2)
+        meanwhile()
+        time.sleep(0.03 * len(cells) if most else 0.2)

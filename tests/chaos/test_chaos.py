@@ -4,34 +4,60 @@ from types import SimpleNamespace
 import pytest
 
 from tests.chaos import bank, checker
-from tests.chaos.fleet import FAULTS
-from tests.chaos.run import run
+from tests.chaos.evidence import Evidence
+from tests.chaos.run import FAULTS, run
+from tests.chaos.servers import Losses, Pair
 
 
 @pytest.mark.timeout(400)
 def test_a_short_run_with_every_kind_of_fault_is_clean_and_tampering_shows(tmp_path):
-    report = run(tmp_path, seed=1, transfers=80, faults=len(FAULTS), workers=3)
+    report = run(tmp_path, Pair(), seed=1, transfers=80, faults=len(FAULTS), workers=3)
     assert report.failed_checks == {}
     assert set(report.faults) == set(FAULTS)
     assert set(report.transfers) == {"completed", "failed", "cancelled"}
 
+    assert report.counts["hung workers"] == 1
+
     assert list(TAMPERING) == checker.CHECKS
-    for check, ways in TAMPERING.items():
-        for tamper in ways:
-            evidence = _editable(report.evidence)
-            tamper(evidence)
-            assert list(check(evidence)), f"{check.__name__} misses way {ways.index(tamper)}"
+    for check in TAMPERING:
+        _assert_notices(check, report.evidence)
 
 
 @pytest.mark.slow
 def test_without_the_fence_the_checker_finds_a_step_done_twice(tmp_path):
     # The first transfer has a run that outlasts its timeout, and commits after its retry has.
-    report = run(tmp_path, seed=2, transfers=10, faults=1, workers=2, fenced=False)
+    report = run(tmp_path, Pair(), seed=2, transfers=10, faults=1, workers=2, fenced=False)
     assert any("2 times" in line for line in report.violations["transactions took effect once"])
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_asynchronous_failovers_lose_the_last_commits_and_nothing_else(tmp_path):
+    pair = Pair(synchronous=False)
+    report = run(tmp_path, pair, seed=1, transfers=150, faults=5, kinds={"failover": 1}, workers=3)
+    assert report.failed_checks == {}
+
+    # Held to what synchronous replication promises, the same run fails.
+    evidence = _editable(report.evidence)
+    evidence.losses = Losses()
+    assert list(checker.every_invocation_ended(evidence))
+    assert list(checker.no_recorded_step_ran_again(evidence))
+
+    # What lies wholly in the database has no excuse, even if every commit might have been lost.
+    everything = Losses([(0, float("inf"))])
+    for check in _NEVER_EXCUSED:
+        _assert_notices(check, report.evidence, losses=everything)
+
+
+def _assert_notices(check, sound, **changes):
+    for way, tamper in enumerate(TAMPERING[check]):
+        vars(evidence := _editable(sound)).update(changes)
+        tamper(evidence)
+        assert list(check(evidence)), f"{check.__name__} misses way {way}"
+
+
 def _editable(evidence):
-    copy = checker.Evidence.__new__(checker.Evidence)
+    copy = Evidence.__new__(Evidence)
     vars(copy).update(deepcopy(vars(evidence), {id(evidence.customer): evidence.customer}))
     copy.executions = {id_: _loose(row) for id_, row in copy.executions.items()}
     return copy
@@ -50,13 +76,33 @@ def _legs(evidence, status):
 
 
 def _crowd(leg):
-    return lambda e: e.ledger.extend([_loose(e.ledger[0], leg=leg)] * 3)
+    return lambda e: e.ledger.extend([_loose(e.ledger[0], leg=leg, number=1)] * 3)
+
+
+def _lose_a_transfer(evidence):
+    evidence.executions.pop(_transfer(evidence, "failed")[1].id)
+
+
+def _forget_a_step(evidence):
+    del evidence.steps[str(_transfer(evidence, "completed")[1].id), "debit"]
+
+
+def _amend(answer, legs):
+    def tamper(evidence):
+        order, row = next(pair for pair in evidence.transfers if pair[0].route == "amended")
+        evidence.patches[row.id, 0], evidence.legs[order.number] = answer, legs
+
+    return tamper
+
+
+def _lose_nothing(evidence):
+    evidence.losses, evidence.returned = Losses([(1, 2)]), []
 
 
 def _run_again(kind):
     def tamper(evidence):
-        execution_id, key, at = next(each for each in evidence.returned if kind in each[1])
-        evidence.ran.append((execution_id, key, at + 1))
+        execution_id, key, _, at = next(each for each in evidence.returned if kind in each[1])
+        evidence.ran.append((execution_id, key, at + 1, at + 1))
 
     return tamper
 
@@ -85,7 +131,7 @@ def _outlive_a_deadline(evidence):
 
 
 TAMPERING = {
-    checker.every_invocation_ended: [lambda e: e.executions.pop(_transfer(e, "failed")[1].id)],
+    checker.every_invocation_ended: [_lose_a_transfer],
     checker.each_ended_as_it_should: [
         lambda e: setattr(_transfer(e, "completed")[1], "status", "failed")
     ],
@@ -93,12 +139,17 @@ TAMPERING = {
     checker.transactions_took_effect_once: [
         lambda e: _legs(e, "completed").remove("credit"),
         lambda e: _legs(e, "completed").extend(["instalment 0"] * 2),
+        _lose_a_transfer,
+    ],
+    checker.none_completed_with_a_step_missing: [
+        lambda e: _legs(e, "completed").remove("receipt"),
+        _forget_a_step,
     ],
     checker.no_recorded_step_ran_again: [_run_again("debit"), _run_again("split/")],
     checker.failures_were_undone_last_first: [lambda e: _legs(e, "failed").remove("undo debit")],
     checker.holds_stand_once_or_were_released: [
-        lambda e: e.released.pop(),
-        lambda e: e.released.update(key for *_, key in e.held),
+        lambda e: e.released.clear(),
+        lambda e: e.released.extend((key, 1, 2) for *_, key in e.held),
         lambda e: e.held.append((*e.held[0][:2], "another key")),
     ],
     checker.deadlines_failed_and_undid: [
@@ -107,16 +158,34 @@ TAMPERING = {
     ],
     checker.entities_took_each_call_once_and_in_order: [lambda e: _tally(e).pop(), _swap_two_calls],
     checker.streams_gave_each_item_once: [_repeat_an_item("live"), _repeat_an_item("later")],
+    checker.new_steps_ran_only_where_their_guard_said: [
+        _amend(False, ["levy 0", "bill 0"]),
+        _amend(True, ["bill 0", "levy 0"]),
+        _amend(True, ["bill 0"]),
+    ],
     checker.only_failures_sent_dead_letters: [
         lambda e: _legs(e, "cancelled").append("dead letter")
     ],
     checker.limits_held: [*map(_crowd, ("audit", "clearing", "part 0", "tally 0"))],
     checker.the_rate_held_in_every_window: [
-        lambda e: e.quotes.extend([(1.0, 1.1)] * (bank.QUOTES + 1))
+        lambda e: e.quotes.extend([(e.quotes[0][0], 1.0, 1.1)] * (bank.QUOTES + 1))
     ],
     checker.completed_work_was_removed: [
         lambda e: setattr(_transfer(e, "completed")[1], "task", "receipt")
     ],
     checker.no_deadlock: [lambda e: setattr(e, "deadlocks", 1)],
-    checker.none_was_blocked: [lambda e: setattr(e, "worker_log", "'transfer' 1 is blocked: 'x'")],
+    checker.only_the_old_release_blocked_any: [
+        lambda e: setattr(e, "worker_log", "'transfer' 1 is blocked: 'x'")
+    ],
+    checker.hung_workers_were_killed: [lambda e: setattr(e, "worker_log", "")],
+    checker.no_worker_gave_up: [lambda e: e.surprises.append("worker 1 exited with status 1")],
+    checker.asynchronous_failovers_lost_commits: [_lose_nothing],
 }
+_NEVER_EXCUSED = [
+    checker.money_is_conserved,
+    checker.transactions_took_effect_once,
+    checker.none_completed_with_a_step_missing,
+    checker.failures_were_undone_last_first,
+    checker.entities_took_each_call_once_and_in_order,
+    checker.new_steps_ran_only_where_their_guard_said,
+]

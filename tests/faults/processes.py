@@ -37,8 +37,8 @@ class Journal:
 
     def read(self, kind):
         """The rest of each entry that starts with `kind`."""
-        entries = map(json.loads, self.path.read_text().split("\n")[:-1])
-        return [tuple(rest) for first, *rest in entries if first == kind]
+        lines, start = self.path.read_text().split("\n")[:-1], json.dumps([kind])[:-1]
+        return [tuple(json.loads(line)[1:]) for line in lines if line.startswith(start)]
 
 
 class WorkerProcess:

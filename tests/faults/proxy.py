@@ -12,20 +12,23 @@ READY_AND_IDLE = b"Z\x00\x00\x00\x05I"
 
 
 class Proxy:
-    """Listens on 127.0.0.1, and forwards to the unix socket in `url`.
+    """Listens on 127.0.0.1, and forwards to the server in `url`.
 
     While it is silent the kernel still acknowledges packets, so no keepalive can notice.
     """
 
     def __init__(self, url):
         direct = sa.make_url(url)
-        self._server = f"{direct.query['host']}/.s.PGSQL.{direct.query['port']}"
+        host, port = direct.host or direct.query["host"], direct.port or direct.query["port"]
+        self._family, self._server = socket.AF_INET, (host, int(port))
+        if host.startswith("/"):
+            self._family, self._server = socket.AF_UNIX, f"{host}/.s.PGSQL.{port}"
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = direct.set(
             host="127.0.0.1",
             port=self._listener.getsockname()[1],
             query={"sslmode": "disable", "gssencmode": "disable"},
-        ).render_as_string()
+        ).render_as_string(hide_password=False)
         self.replies_lost = 0
         self._links = set()
         self._markers = []
@@ -71,8 +74,10 @@ class Proxy:
                 threading.Thread(target=self._serve, args=[client], daemon=True).start()
 
     def _serve(self, client):
-        with client, socket.socket(socket.AF_UNIX) as server, suppress(OSError):
-            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with client, socket.socket(self._family) as server, suppress(OSError):
+            for each in (client, server):
+                if each.family == socket.AF_INET:
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             server.connect(self._server)
             self._links.add(link := _Link(client, server))
             try:
