@@ -21,6 +21,7 @@ from durable.services import clock as database_clock
 from durable.values.durations import duration
 from durable.values.names import storable_text
 from tests.citus import cluster as citus
+from tests.citus.skipped import reason_to_skip
 from tests.support.barriers import Gate
 from tests.support.claims import Puppeteer
 from tests.support.server import deadlocks_counted
@@ -97,6 +98,8 @@ def cluster():
 def url(request):
     """A migrated database. The test fails if a server counts a deadlock in it."""
     if citus.URL:
+        if reason := reason_to_skip(request.node.nodeid):
+            pytest.skip(f"not on Citus: {reason}")
         database = request.getfixturevalue("cluster").database("migrated")
     else:
         database = _database(*map(request.getfixturevalue, ("postgres", "template")))

@@ -21,10 +21,13 @@ from durable.values.encoding import tagged
 from durable.values.matching import pattern
 from tests.support.claims import Puppet
 
-_ROWS_READ = sa.text("""
-    SELECT sum(pg_stat_get_xact_tuples_returned(oid))::int FROM pg_class
-    WHERE relnamespace = 'durable'::regnamespace
-""")
+_COUNT_ROWS_READ = """
+    CREATE OR REPLACE FUNCTION rows_read() RETURNS int LANGUAGE plpgsql AS $$ BEGIN
+        RETURN (SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
+                WHERE relnamespace = 'durable'::regnamespace);
+    END $$
+"""
+_ROWS_READ = sa.text("SELECT rows_read() FROM durable.settings")  # on Citus, at the cell's node
 _tokens = count(1)
 
 
@@ -43,6 +46,8 @@ class Scene:
 
     def cost(self, work):
         """How many rows and index entries the server reads for it."""
+        with self._puppeteer.engine.begin() as conn:
+            conn.exec_driver_sql(_COUNT_ROWS_READ)
         self.rows_read = 0
         work()
         read, self.rows_read = self.rows_read, None

@@ -1,0 +1,14 @@
+"""The tests that cannot run on Citus because of how they watch the server, by part of their id."""
+
+_PLANS = "it reads plans or statistics, and those of a cell are on another node"
+_CASTS = "it stops a statement in a volatile cast, which Citus refuses in a write"
+
+SKIPPED = {
+    "test_plans.py": _PLANS,
+    "test_claim.py::test_a_claim_takes_its_limit_when_rows_gain": _CASTS,
+    "test_one_wait_takes_fourteen_statements": "each transaction takes two more on Citus",
+}
+
+
+def reason_to_skip(test_id):
+    return next((reason for part, reason in SKIPPED.items() if part in test_id), None)
