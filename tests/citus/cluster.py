@@ -120,3 +120,7 @@ def move_cell(url, schema="durable", mode="auto"):
     target = ask(url, others, *node_of(url, schema))[0]
     ask(url, "SELECT citus_schema_move(%s, %s, %s, %s)", f'"{schema}"', *target, mode)
     return target
+
+
+def with_database(url, name):
+    return parse_url(url).set(drivername="postgresql", database=name).render_as_string(False)
