@@ -72,6 +72,8 @@ def is_transient(error: BaseException) -> bool:
         state = getattr(error.orig, "sqlstate", None) or ""
         if error.connection_invalidated or state == psycopg.errors.ReadOnlySqlTransaction.sqlstate:
             return True
+        if citus.has_lost_a_node(error.orig):
+            return True
         return isinstance(error, sa.exc.OperationalError) and not state.startswith("54")
     return isinstance(error, DatabaseUnavailable | sa.exc.TimeoutError | psycopg.OperationalError)
 

@@ -1,12 +1,14 @@
-"""What a transaction does first on Citus, where a cell's tables may be on another server.
+"""What differs on Citus, where a cell's tables may be on another server.
 
 Citus moves a cell once its writers have finished. It does not wait for a transaction that has only
 locked rows so far, which would go on at the new server without its locks. So ours say at once that
 they may write. Nor does it pass settings on, so they are set again where the tables are.
 """
 
+import re
 from collections.abc import Mapping
 
+import psycopg
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import array
 
@@ -15,6 +17,18 @@ from durable.sql.expressions import BEGAN_SETTING, ONE, Query, as_text, inline, 
 
 IS_INSTALLED = sa.func.to_regclass(inline("pg_catalog.pg_dist_schema")).is_not(None)
 _SHARE_LOCK = inline(5)
+# Where Citus reports on another node, and how that reads when the node is gone. Some of these
+# reports have no SQLSTATE of their own.
+_RELAYS = re.compile(
+    r"(remote_commands|remote_transaction|placement_connection|connection_management"
+    r"|adaptive_executor|multi_copy|worker_log_messages)\.c"
+)
+_LOST_STATES = ("08", "57P", "25P03", "58030")
+_LOST_MESSAGE = re.compile(
+    r"terminating connection|closed the connection|connection has been closed|SSL SYSCALL"
+    r"|could not (receive|send) data|could not commit transaction|failed to prepare transaction"
+    r"|failure on connection|multiple connection failures|postmaster was shut down"
+)
 
 
 def _catalogue(name: str, *columns: str) -> sa.TableClause:
@@ -61,3 +75,12 @@ def enter_cell(conn: sa.Connection, schema: str, settings: Mapping[str, str]) ->
         never = sa.select(sa.false()).scalar_subquery()
         conn.execute(sa.delete(sa.table(still_to_hold, schema=schema)).where(never))
     apply_table_settings(conn, {**settings, BEGAN_SETTING: began.isoformat()})
+
+
+def has_lost_a_node(error: BaseException | None) -> bool:
+    """Our own connection is sound, but the one that Citus had to another node is not."""
+    if not isinstance(error, psycopg.Error) or not _RELAYS.fullmatch(error.diag.source_file or ""):
+        return False
+    if isinstance(error, psycopg.errors.InternalError_):
+        return bool(_LOST_MESSAGE.search(error.diag.message_primary or ""))
+    return (error.sqlstate or "").startswith(_LOST_STATES)

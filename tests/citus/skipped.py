@@ -6,6 +6,7 @@ _CASTS = "it stops a statement in a volatile cast, which Citus refuses in a writ
 SKIPPED = {
     "test_plans.py": _PLANS,
     "test_claim.py::test_a_claim_takes_its_limit_when_rows_gain": _CASTS,
+    "test_a_cron_whose_tick_is_refused": "it names the error's class, which Citus loses in a COPY",
     "test_one_wait_takes_fourteen_statements": "each transaction takes two more on Citus",
 }
 
