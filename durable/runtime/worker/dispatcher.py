@@ -96,6 +96,7 @@ class Dispatcher:
                 pause = self._turn()
                 outage.over()
             except Exception as error:
+                self._thread_pool.allowance(0, wants=False)  # other cells can use the threads
                 self._writer.stopping.wait(outage.pause_after(error))
                 continue
             if self._thread_pool.backlog:
@@ -113,13 +114,14 @@ class Dispatcher:
         self._intake.forget_started()
         due_in, is_held_up = 0 if self._hinted else self._poll_at - now, self._is_held_up()
         ahead = min(thread_pool.starts_soon(), self._intake.most_ahead)
-        self._threads, ahead = thread_pool.allowance(ahead, due_in <= 0 and not is_held_up)
+        wants = due_in <= 0 and not is_held_up
+        self._threads, ahead, may_claim = thread_pool.allowance(ahead, wants)
         excess = len(thread_pool.jobs) - self._threads
         if excess > 0 and not ahead and now - self._filled_at > _STALE:
             thread_pool.hand_back()
             self._writer.on_progress(True)
         thread_pool.low_water = self._threads + ahead - max(ahead // 2, 1)
-        is_full = len(thread_pool.jobs) > thread_pool.low_water
+        is_full = not may_claim or len(thread_pool.jobs) > thread_pool.low_water
         if is_held_up or (is_full and excess > 0):
             return _STALE
         if due_in > 0:

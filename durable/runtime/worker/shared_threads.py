@@ -14,10 +14,11 @@ from queue import Empty
 
 from durable.runtime.worker.background import BackgroundThreads
 from durable.runtime.worker.logs import CELL
-from durable.runtime.worker.thread_pool import QUICK, Job, Supervision, ThreadPool
+from durable.runtime.worker.thread_pool import QUICK, Allowance, Job, Supervision, ThreadPool
 from durable.runtime.worker.writer import Writer
 
-_OFFER = 0.25  # seconds for which threads are kept for a cell, whose claim may hang
+_OFFER = 0.5  # seconds for which threads are kept for a cell, whose claim may hang
+_FARTHEST = 1.0
 
 
 class SharedThreads:
@@ -33,7 +34,7 @@ class SharedThreads:
         self._background, self._cleanups = background, cleanups
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
-        self._holding: set[ThreadShare] = set()  # those that may have jobs
+        self._holding: dict[ThreadShare, float] = {}  # busy ones, and when each last got jobs
         self._queued: dict[ThreadShare, None] = {}  # whose jobs wait, least recently served first
         self._wanting: dict[ThreadShare, float] = {}  # until when, in the same order
         self._refused: set[ThreadShare] = set()
@@ -46,7 +47,7 @@ class SharedThreads:
         with self._lock:
             return [each for each in self._holding if each is not share and not each.is_away]
 
-    def allowance(self, share: "ThreadShare", ahead: int, wants: bool) -> tuple[int, int]:
+    def allowance(self, share: "ThreadShare", ahead: int, wants: bool) -> Allowance:
         with self._lock:
             is_barred = self._is_barred(share)
             if wants and not is_barred:
@@ -56,25 +57,36 @@ class SharedThreads:
             self._refused.discard(share)
             offers, free = self._offer()
             if is_barred:
-                return len(share.running), 0
+                return Allowance(len(share.running), 0, may_claim=False)
             held = share.threads_held()
             if wants and share not in offers:
                 self._wanting[share] = math.inf
                 self._refused.add(share)
-                if offers:  # what it claimed ahead would take the thread that another is offered
-                    ahead = min(ahead, max(len(share.jobs) - held, 0))
             if free < 0:
-                return max(held + free, min(held, len(share.running))), ahead
-            return held + offers.get(share, 0), ahead
+                held = max(held + free, min(held, len(share.running)))
+            # What it claimed ahead might take the thread that another is offered.
+            may_claim = share in offers or (ahead > 0 and not offers)
+            return Allowance(held + offers.get(share, 0), ahead, may_claim)
 
     def offer_again(self) -> None:
         """Call it now and then, as an offer may have lapsed."""
+        long_ago = time.monotonic() - _FARTHEST
         with self._lock:
+            self._holding = {
+                share: at
+                for share, at in self._holding.items()
+                if at > long_ago or share.unsettled()
+            }
             self._offer()
+
+    @property
+    def horizon(self) -> float:
+        """How far ahead a cell claims. Among many, its turn comes round that much less often."""
+        return min(QUICK * max(len(self._holding), 1), _FARTHEST)
 
     def add(self, share: "ThreadShare", count: int) -> None:
         with self._lock:
-            self._holding.add(share)
+            self._holding[share] = time.monotonic()
             self._queued.setdefault(share)
             self._rouse(count)
 
@@ -111,7 +123,7 @@ class SharedThreads:
         with self._lock:
             for job in list(share.running):
                 self._free(share, job)
-            self._holding.discard(share)
+            self._holding.pop(share, None)
             self._refused.discard(share)
             self._queued.pop(share, None)
             self._wanting.pop(share, None)
@@ -175,8 +187,6 @@ class SharedThreads:
         thread = threading.current_thread()
         with self._lock:
             while (taken := self._take()) is None:
-                if self._refused:
-                    self._offer()
                 if self._is_closed or self._spare + self._busy > self.concurrency:
                     self._spare -= 1
                     self._threads.remove(thread)
@@ -235,7 +245,7 @@ class ThreadShare(ThreadPool):
         slow = sum((job.started_at or long_ago) < long_ago for job in self.running)
         return max(len(self.jobs) - self.starts_soon(), slow)
 
-    def allowance(self, ahead: int, wants: bool) -> tuple[int, int]:
+    def allowance(self, ahead: int, wants: bool) -> Allowance:
         return self._shared.allowance(self, ahead, wants)
 
     def neighbours(self) -> list["ThreadShare"]:
@@ -265,6 +275,9 @@ class ThreadShare(ThreadPool):
 
     def leave(self) -> None:
         self._shared.leave(self)
+
+    def _horizon(self) -> float:
+        return self._shared.horizon
 
     def _find_threads(self, count: int) -> None:
         if count:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from traceback import format_tb, walk_stack
 from types import TracebackType
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from durable.runtime.forks import call_unforked
 from durable.runtime.replay.batch import execute_batch
@@ -63,6 +63,12 @@ class Supervision(Protocol):
     def job_ended(self, job: Job) -> None: ...
 
 
+class Allowance(NamedTuple):
+    threads: int  # that it may hold jobs for
+    ahead: int  # jobs beyond those
+    may_claim: bool = True
+
+
 class ThreadPool:
     def __init__(
         self,
@@ -98,11 +104,13 @@ class ThreadPool:
             return len(ends) - bisect(ends, now - seconds)
 
         # Slow runs that happen to end together promise nothing, so these must keep it up.
-        return within(QUICK, quick) + min(within(QUICK, slow), within(10 * QUICK, slow) // 10)
+        return within(self._horizon(), quick) + min(
+            within(QUICK, slow), within(10 * QUICK, slow) // 10
+        )
 
-    def allowance(self, ahead: int, wants: bool) -> tuple[int, int]:
-        """For how many threads it may hold jobs, and how many more. `wants` says it would claim."""
-        return self.concurrency, ahead
+    def allowance(self, ahead: int, wants: bool) -> Allowance:
+        """`wants` says that it would claim, if it had room."""
+        return Allowance(self.concurrency, ahead)
 
     def neighbours(self) -> Sequence["ThreadPool"]:
         """Those of the other cells that run on the same threads."""
@@ -184,6 +192,9 @@ class ThreadPool:
     def _settle(self, run: Run, outcome: Outcome) -> None:
         announce(run, outcome)
         self._writer.settle(outcome)
+
+    def _horizon(self) -> float:
+        return QUICK
 
     def _find_threads(self, count: int) -> None:
         while len(self._threads) < min(len(self.jobs), self.concurrency):

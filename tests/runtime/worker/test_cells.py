@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from durable import DatabaseUnavailable, Durable, Retry, SchemaError, Worker, WorkerFailed
 from durable.db import shared_pool
-from durable.runtime.worker import cells, dispatcher, lifecycle, stalls
+from durable.runtime.worker import cells, dispatcher, lifecycle, shared_threads, stalls
 from durable.runtime.worker.quarantine import SUSPECT_LOSSES
 from durable.runtime.worker.thread_pool import ThreadPool
 from tests.support.barriers import PATIENCE, Gate, eventually
@@ -52,6 +52,7 @@ class Turnstile:
 @pytest.fixture
 def turnstile(app, start_worker, monkeypatch):
     monkeypatch.setattr(ThreadPool, "starts_soon", lambda self: 0)  # however soon the test is done
+    monkeypatch.setattr(shared_threads, "_OFFER", PATIENCE)  # however slow a claim is
     yield (turnstile := Turnstile(app))
     turnstile.open()
 
@@ -100,6 +101,22 @@ def test_more_cells_than_threads_take_turns(app, turnstile, start_worker):
         order.append(turnstile.inside[0][0])
         turnstile.let_out(order[-1])
     assert set(order[:4]) == set(order[2:]) == set(schemas)
+
+
+def test_a_cell_whose_claims_fail_keeps_no_thread_back(app, turnstile, start_worker, monkeypatch):
+    claim, failures = dispatcher.claim, []
+
+    def on_a_dead_server(pool, *args):
+        if pool._schema == "north":
+            failures.append(1)
+            raise DatabaseUnavailable
+        return claim(pool, *args)
+
+    monkeypatch.setattr(dispatcher, "claim", on_a_dead_server)
+    start_worker(schemas=SCHEMAS, concurrency=4)
+    eventually(lambda: failures)
+    app.using("south").invoke_many(turnstile.task, [None] * 5)
+    turnstile.holds(south=4)
 
 
 def test_a_flood_of_quick_work_does_not_hold_up_another_cell(app, start_worker):
