@@ -27,14 +27,8 @@ _REPLAN_EVERY = 3.0
 _SERVER_FACTS = str(SERVER_FACTS).encode()
 _ONE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 _LONGEST_TIMEOUT = 2**31 - 1  # milliseconds, or nearly 25 days
-# How results are written as text, whatever the server, the role or the URL prefers.
-_FORMATS = {
-    "client_encoding": "UTF8",
-    "TimeZone": "UTC",
-    "DateStyle": "ISO",
-    "IntervalStyle": "postgres",
-    "extra_float_digits": "1",
-}
+# How values are written as text, whatever the server, the role or the URL prefers.
+_FORMATS = {"client_encoding": "UTF8", "TimeZone": "UTC", **citus.LITERALS}
 _only_idle = ContextVar("durable_only_idle_connections", default=False)
 _engines: WeakSet[sa.Engine] = WeakSet()
 
@@ -260,8 +254,10 @@ class Pool:
             ReplyTimeout.set(raw, limits.statement + _GRACE)
         # A migration waits its turn first, and must hold no table meanwhile.
         if server.is_citus and limits != Timeouts.for_migrations():
+            # The cell's node steps in only if the one that we are connected to has gone silent.
+            backstop = Timeouts(limits.statement + _GRACE, limits.idle + _GRACE).settings()
             plans = INDEX_PLANS if self._hot else {}
-            citus.enter_cell(conn, self._schema, limits.settings() | plans)
+            citus.enter_cell(conn, self._schema, citus.LITERALS | backstop | plans)
 
     def _settings(self, server: Server) -> dict[str, str]:
         settings = _FORMATS | self._timeouts.settings()

@@ -16,6 +16,13 @@ from durable.sql.contention import apply_table_settings
 from durable.sql.expressions import BEGAN_SETTING, ONE, Query, as_text, inline, parameter
 
 IS_INSTALLED = sa.func.to_regclass(inline("pg_catalog.pg_dist_schema")).is_not(None)
+# Citus writes our values into the SQL that it sends on, and garbles them under other settings.
+LITERALS = {
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "1",
+    "standard_conforming_strings": "on",
+}
 _SHARE_LOCK = inline(5)
 # Where Citus reports on another node, and how that reads when the node is gone. Some of these
 # reports have no SQLSTATE of their own.
@@ -33,6 +40,11 @@ _LOST_MESSAGE = re.compile(
 
 def _catalogue(name: str, *columns: str) -> sa.TableClause:
     return sa.table(name, *map(sa.column, columns), schema="pg_catalog")
+
+
+def _is_set(name: str, value: str) -> sa.ColumnElement[bool]:
+    first_word = sa.func.split_part(sa.func.current_setting(inline(name)), inline(","), ONE)
+    return first_word == inline(value)
 
 
 def _hold() -> Query:
@@ -53,12 +65,13 @@ def _hold() -> Query:
     )
     is_owner = sa.func.pg_has_role(classes.c.relowner, inline("USAGE"), type_=sa.Boolean)
     held = sa.func.lock_shard_metadata(_SHARE_LOCK, array([first.c.shardid]))
-    may_write = sa.func.has_table_privilege(classes.c.oid, inline("DELETE"), type_=sa.Boolean) & (
-        sa.func.current_setting(inline("transaction_read_only")) == inline("off")
-    )
+    may_write = sa.func.has_table_privilege(
+        classes.c.oid, inline("DELETE"), type_=sa.Boolean
+    ) & _is_set("transaction_read_only", "off")
     return sa.select(
         sa.func.transaction_timestamp(type_=sa.DateTime(timezone=True)),
         sa.case((~is_owner & may_write, as_text(classes.c.relname))),
+        sa.and_(*(_is_set(name, value) for name, value in LITERALS.items())),
         sa.case((is_owner, as_text(held))),
     ).join_from(first, classes, classes.c.oid == first.c.logicalrelid)
 
@@ -66,15 +79,19 @@ def _hold() -> Query:
 _HOLD = _hold()
 
 
-def enter_cell(conn: sa.Connection, schema: str, settings: Mapping[str, str]) -> None:
-    """Keep a distributed schema on its server until the transaction ends, with these settings."""
+def enter_cell(conn: sa.Connection, schema: str, settings: Mapping[str, str]) -> bool:
+    """Keep a distributed schema on its server until the transaction ends, with these settings.
+
+    Returns False if the connection has yet to be given `LITERALS`.
+    """
     if not (distributed := conn.execute(_HOLD, {"p_schema": schema}).first()):
-        return
-    began, still_to_hold, _ = distributed
+        return True
+    began, still_to_hold, has_literals, _ = distributed
     if still_to_hold:  # only an owner may ask for the lock, but any write takes it
         never = sa.select(sa.false()).scalar_subquery()
         conn.execute(sa.delete(sa.table(still_to_hold, schema=schema)).where(never))
     apply_table_settings(conn, {**settings, BEGAN_SETTING: began.isoformat()})
+    return bool(has_literals)
 
 
 def has_lost_a_node(error: BaseException | None) -> bool:

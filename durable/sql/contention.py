@@ -114,19 +114,24 @@ class PromptInsert:
 @contextmanager
 def local_settings(conn: sa.Connection, values: Mapping[str, str]) -> Iterator[None]:
     """For the block, on every server that it reaches. It needs no table, so it suits migrations."""
+    restore = set_everywhere(conn, values)
+    yield
+    restore()
+
+
+def set_everywhere(conn: sa.Connection, values: Mapping[str, str]) -> Callable[[], None]:
+    """Until the transaction ends, or the function that it returns is called."""
+
+    def set_local(each: Iterable[tuple[str, str]]) -> None:
+        for name, value in each:  # Citus passes on this command, and not `set_config`
+            quoted = sa.literal(value).compile(conn, compile_kwargs={"literal_binds": True})
+            conn.exec_driver_sql(f"SET LOCAL {name} = {quoted}")
+
     if conn.scalar(sa.select(sa.func.current_setting(inline(_PASS_ON), sa.true()))):
         values = {_PASS_ON: "local", **values}
-    before = conn.execute(sa.select(*map(_current, values))).one()
-    _set_local(conn, values.items())
-    yield
-    _set_local(conn, reversed(list(zip(values, before, strict=True))))
-
-
-def _set_local(conn: sa.Connection, values: Iterable[tuple[str, str]]) -> None:
-    """Citus passes on this command, and not `set_config`."""
-    for name, value in values:
-        quoted = sa.literal(value).compile(conn, compile_kwargs={"literal_binds": True})
-        conn.exec_driver_sql(f"SET LOCAL {name} = {quoted}")
+    before = list(zip(values, conn.execute(sa.select(*map(_current, values))).one(), strict=True))
+    set_local(values.items())
+    return lambda: set_local(reversed(before))
 
 
 @contextmanager

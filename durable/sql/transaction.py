@@ -1,6 +1,6 @@
 """Running our statements inside a caller's Session or Connection."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from durable.errors import ConfigurationError, SchemaError
 from durable.models import SCHEMA, Execution
 from durable.models.settings import REVISION, VERSION_TABLE
 from durable.sql import citus
-from durable.sql.contention import apply_settings
+from durable.sql.contention import apply_settings, set_everywhere
 from durable.sql.cursors import binary_cursor
 from durable.sql.expressions import inline
 from durable.sql.tables import settings
@@ -122,18 +122,19 @@ def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Conne
             undo.enter_context(raw.transaction())  # or our locks would last one statement
         if (encoding := raw.pgconn.parameter_status(b"client_encoding")) != b"UTF8":
             apply_settings(conn, {"client_encoding": "UTF8"})
-            undo.callback(_restore_encoding, conn, raw, encoding.decode())
+            as_it_was = partial(apply_settings, conn, {"client_encoding": encoding.decode()})
+            undo.callback(_unless_aborted, raw, as_it_was)
         if schema not in known:
             check_schema(conn, schema)
             known[schema] = Server.of(raw, conn.execute(SERVER_FACTS).one())
-        if known[schema].is_citus:
-            citus.enter_cell(conn, schema, {})
+        if known[schema].is_citus and not citus.enter_cell(conn, schema, {}):
+            undo.callback(_unless_aborted, raw, set_everywhere(conn, citus.LITERALS))
         yield conn
 
 
-def _restore_encoding(conn: sa.Connection, raw: psycopg.Connection[Any], encoding: str) -> None:
+def _unless_aborted(raw: psycopg.Connection[Any], restore: Callable[[], None]) -> None:
     if raw.info.transaction_status == TransactionStatus.INTRANS:  # or else the rollback does it
-        apply_settings(conn, {"client_encoding": encoding})
+        restore()
 
 
 def check_schema(conn: sa.Connection, schema: str) -> None:

@@ -2,12 +2,17 @@
 
 _PLANS = "it reads plans or statistics, and those of a cell are on another node"
 _CASTS = "it stops a statement in a volatile cast, which Citus refuses in a write"
+_STATEMENTS = "it counts statements, and each transaction takes two more"
+_SOCKET = "it puts a proxy in front of the private server's unix socket"
 
 SKIPPED = {
     "test_plans.py": _PLANS,
     "test_claim.py::test_a_claim_takes_its_limit_when_rows_gain": _CASTS,
     "test_a_cron_whose_tick_is_refused": "it names the error's class, which Citus loses in a COPY",
-    "test_one_wait_takes_fourteen_statements": "each transaction takes two more on Citus",
+    "test_one_wait_takes_fourteen_statements": _STATEMENTS,
+    "test_an_invoke_is_one_statement": _STATEMENTS,
+    "test_round_trips.py": _STATEMENTS,
+    "test_behind_a_pooler_too": _SOCKET,
 }
 
 

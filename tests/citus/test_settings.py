@@ -75,7 +75,7 @@ def test_the_cell_frees_an_idle_transactions_locks_without_the_coordinator(app, 
             return lock_ids(conn, ids)
 
     def freeze():
-        with app.database.pool.transaction(Timeouts(idle=1)) as conn:
+        with app.database.pool.transaction(Timeouts(idle=0.5)) as conn:
             # As if the coordinator's machine had gone silent.
             conn.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
             assert lock_ids(conn, ids)

@@ -106,7 +106,7 @@ def await_serving(engine, worker):
 def run_out(conn, name):
     """As if a lease's time had passed, and the grace after the server's start too."""
     leases.lock(conn, name)
-    over = {"expires_at": sa.func.clock_timestamp(), "ttl": sa.text("interval '0'")}
+    over = {"expires_at": sa.func.statement_timestamp(), "ttl": sa.text("interval '0'")}
     conn.execute(sa.update(LeaseRecord).where(LeaseRecord.name == name).values(over))
 
 

@@ -65,7 +65,8 @@ def test_only_that_claims_transaction_is_ended_even_under_an_assumed_role(engine
         rescue.end_transactions(sweeper, [claim])
 
         assert sweeper.scalar(sa.select(sa.func.current_user())) == "pg_monitor"
-        held = sa.text("SELECT pid FROM pg_locks WHERE locktype = 'advisory'")
+        held = sa.text("""SELECT pid FROM pg_locks JOIN pg_database d ON d.oid = database
+                          WHERE locktype = 'advisory' AND datname = current_database()""")
         survivor = newer.scalar(sa.select(sa.func.pg_backend_pid()))
         eventually(lambda: sweeper.scalars(held).all() == [survivor])
         stale.invalidate()
