@@ -19,6 +19,7 @@ from durable.runtime.worker.writer import Writer
 
 _OFFER = 0.5  # seconds for which threads are kept for a cell, whose claim may hang
 _FARTHEST = 1.0
+_LOTS = 4  # few cells claim at once, as only the runs of one cell can share a statement
 
 
 class SharedThreads:
@@ -152,10 +153,11 @@ class SharedThreads:
         ]
         heapq.heapify(line)
         offers: dict[ThreadShare, int] = {}
-        for _ in range(free if line else 0):
+        lot = max(self.concurrency // _LOTS, 1)
+        for left in range(free if line else 0, 0, -lot):
             count, place, share = line[0]
-            offers[share] = offers.get(share, 0) + 1
-            heapq.heapreplace(line, (count + 1, place, share))
+            offers[share] = offers.get(share, 0) + min(lot, left)
+            heapq.heapreplace(line, (count + lot, place, share))
         for share in self._refused.intersection(offers):
             self._refused.remove(share)
             self._wanting[share] = now + _OFFER
