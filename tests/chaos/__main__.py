@@ -9,8 +9,10 @@ from pathlib import Path
 
 import click
 
-from tests.chaos.run import FAULTS, run
+from tests.chaos.citus import Citus
+from tests.chaos.run import CITUS_FAULTS, FAULTS, run
 from tests.chaos.servers import Pair
+from tests.citus import cluster
 
 _SHOWN = 5
 _POSITIVE = click.IntRange(1)
@@ -30,14 +32,23 @@ _POSITIVE = click.IntRange(1)
 @click.option("--workers", type=click.IntRange(2), default=4, help="One of them is supervised.")
 @click.option("--cells", type=_POSITIVE, default=1, help="Schemas to spread the transfers over.")
 @click.option("--sync/--async", default=True, help="How the standby is kept up to date.")
+@click.option("--citus", is_flag=True, help=f"Run on {cluster.VARIABLE}, and move a cell half-way.")
 @click.option("--fence/--no-fence", default=True, help="Without the fence, the checks must fail.")
-def main(seed, only, sync, fence, **size):
+def main(seed, only, sync, citus, fence, **size):
     """Move money while workers, connections and servers fail, then check the books."""
+    servers, kinds = Pair(synchronous=sync), {kind: FAULTS[kind] for kind in only or FAULTS}
+    if citus:
+        if not cluster.URL:
+            raise click.UsageError(f"--citus needs a cluster: set {cluster.VARIABLE}")
+        if only or not sync:
+            raise click.UsageError("--citus chooses its own faults: leave out --only and --async")
+        servers, kinds = Citus(), CITUS_FAULTS
+    elif not sync and "failover" not in kinds:
+        raise click.UsageError("--async changes only what a failover does: add --only failover")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     seed = secrets.randbelow(1_000_000) if seed is None else seed
     logs = Path(tempfile.mkdtemp(prefix="durable-chaos-logs-"))
     click.echo(f"Seed {seed}. The logs in {logs} are kept if a check fails.")
-    servers, kinds = Pair(synchronous=sync), {kind: FAULTS[kind] for kind in only or FAULTS}
     report = run(logs, servers, seed=seed, kinds=kinds, fenced=fence, progress=_with_bar, **size)
 
     click.echo(f"\n{report.seconds:,.0f} s")

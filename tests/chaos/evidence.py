@@ -25,8 +25,7 @@ class Evidence:
         self.quotes, self.hung = journal.read("quoted"), journal.read("hung")
         self.streams = {"later": customer.read_streams_again(), "live": dict(customer.heard)}
         self.worker_log, self.surprises = fleet.read_log(), fleet.surprises
-        # The log, because a crash resets pg_stat_database.
-        self.deadlocks = servers.read_log().count("deadlock detected")
+        self.deadlocks = servers.count_deadlocks()
 
     def _read_cell(self, conn, cell):
         e, s = Execution, Step

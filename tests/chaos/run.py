@@ -31,6 +31,7 @@ WORKER_FAULTS = {
     "silent network": 14,
 }
 FAULTS = WORKER_FAULTS | {"terminated backends": 12, "server crash": 3, "failover": 5}
+CITUS_FAULTS = WORKER_FAULTS | {"moved cell": 0}
 _STALLED = 45  # seconds without progress, after which the checks say what is left
 
 
@@ -106,11 +107,18 @@ def run(
 
 
 def _schedule(count, weights, random):
-    """Every kind of fault once, if there is room, and the rest by their weights."""
-    kinds = list(weights)
-    schedule = kinds[:count] + random.choices(kinds, weights.values(), k=max(count - len(kinds), 0))
+    """Every kind of fault once, if there is room, and the rest by their weights.
+
+    One that has no weight comes just once, half-way.
+    """
+    kinds, once = (
+        [kind for kind in weights if weights[kind]],
+        [k for k in weights if not weights[k]],
+    )
+    drawn = random.choices(list(weights), weights.values(), k=max(count - len(weights), 0))
+    schedule = kinds[: count - len(once)] + drawn
     random.shuffle(schedule)
-    return schedule
+    return schedule[: count // 2] + once + schedule[count // 2 :]
 
 
 def _inject(fault, number, servers, fleet, customer, random):
@@ -122,6 +130,8 @@ def _inject(fault, number, servers, fleet, customer, random):
         case "failover":
             # Mostly short, so that many runs have their claim before the cut and a step after it.
             servers.fail_over(0.03 * 30 ** random.random())
+        case "moved cell":
+            servers.move_a_cell()
         case "hang":
             customer.order_a_hang(number)
         case "deploy":

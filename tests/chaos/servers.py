@@ -5,7 +5,6 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import psycopg
 import sqlalchemy as sa
@@ -87,8 +86,12 @@ class Pair(ExitStack):
             each.migrate()
         return apps
 
+    def count_deadlocks(self):
+        """From the log, because a crash resets pg_stat_database."""
+        return self.read_log().count("deadlock detected")
+
     def read_log(self):
-        return "".join(Path(server.log_file).read_text() for server in self._both)
+        return "".join(server.log_file.read_text() for server in self._both)
 
     def await_calm(self):
         if self._failover:

@@ -4,9 +4,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.chaos import bank, checker
+from tests.chaos.citus import Citus
 from tests.chaos.evidence import Evidence
-from tests.chaos.run import FAULTS, run
+from tests.chaos.run import CITUS_FAULTS, FAULTS, run
 from tests.chaos.servers import Losses, Pair
+from tests.citus import cluster
 
 
 @pytest.mark.timeout(400)
@@ -47,6 +49,22 @@ def test_asynchronous_failovers_lose_the_last_commits_and_nothing_else(tmp_path)
     everything = Losses([(0, float("inf"))])
     for check in _NEVER_EXCUSED:
         _assert_notices(check, report.evidence, losses=everything)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_short_run_over_three_cells_is_clean(tmp_path):
+    report = run(tmp_path, Pair(), seed=3, transfers=90, faults=len(FAULTS), workers=3, cells=3)
+    assert report.failed_checks == {}
+    assert {order.cell for order, _ in report.evidence.transfers} == {0, 1, 2}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(not cluster.URL, reason=f"{cluster.VARIABLE} is not set")
+def test_a_short_run_on_citus_with_a_moved_cell_is_clean(tmp_path):
+    report = run(tmp_path, Citus(), seed=4, transfers=90, faults=12, kinds=CITUS_FAULTS, cells=2)
+    assert (report.failed_checks, report.faults["moved cell"]) == ({}, 1)
 
 
 def _assert_notices(check, sound, **changes):

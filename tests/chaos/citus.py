@@ -1,0 +1,51 @@
+"""Cells on the Citus cluster that DURABLE_TEST_CITUS_URL names. No fault is done to its nodes."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from tests.chaos.servers import Losses
+from tests.citus import cluster
+
+_DATABASE = "bank"
+
+
+class Citus(ExitStack):
+    """The accounts stay on the coordinator, so each transactional step commits on two nodes."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses = Losses()
+        self._move = None
+
+    def __enter__(self):
+        self._cluster = cluster.Cluster()
+        with ExitStack() as stack:
+            stack.callback(self._cluster.drop_database, _DATABASE)
+            self.urls = [self._cluster.create_database(_DATABASE)]
+            self._background = stack.enter_context(ThreadPoolExecutor(1))
+            self.push(stack.pop_all())
+        return self
+
+    def prepare(self, app, cells):
+        schemas = [f"cell_{n}" for n in range(cells)]
+        for schema in schemas:
+            cluster.add_cell(self.urls[0], schema)
+        return [app.using(schema) for schema in schemas]
+
+    def move_a_cell(self):
+        """The caller goes on meanwhile."""
+
+        def move(url, schema):
+            assert cluster.move_cell(url, schema) == cluster.node_of(url, schema)
+
+        self._move = self._background.submit(move, self.urls[0], "cell_0")
+
+    def await_calm(self):
+        if self._move:
+            self._move.result()
+
+    def count_deadlocks(self):
+        return self._cluster.deadlocks_counted(_DATABASE)
+
+    def read_log(self):
+        return "The cluster keeps its own logs.\n"
