@@ -5,6 +5,8 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
+from itertools import takewhile
 from pathlib import Path
 
 import click
@@ -30,12 +32,16 @@ _POSITIVE = click.IntRange(1)
     help="Inject only this kind of fault. Repeat it for more.",
 )
 @click.option("--workers", type=click.IntRange(2), default=4, help="One of them is supervised.")
+@click.option("--lease", type=_POSITIVE, default=2, help="Seconds. Raise it on a busy machine.")
 @click.option("--cells", type=_POSITIVE, default=1, help="Schemas to spread the transfers over.")
 @click.option("--sync/--async", default=True, help="How the standby is kept up to date.")
 @click.option("--citus", is_flag=True, help=f"Run on {cluster.VARIABLE}, and move a cell half-way.")
 @click.option("--fence/--no-fence", default=True, help="Without the fence, the checks must fail.")
 def main(seed, only, sync, citus, fence, **size):
-    """Move money while workers, connections and servers fail, then check the books."""
+    """Move money while workers, connections and servers fail, then check the books.
+
+    SIGUSR1 ends the faults early, and goes on to the checks.
+    """
     servers, kinds = Pair(synchronous=sync), {kind: FAULTS[kind] for kind in only or FAULTS}
     if citus:
         if not cluster.URL:
@@ -67,8 +73,10 @@ def main(seed, only, sync, citus, fence, **size):
 
 
 def _with_bar(schedule):
+    enough = threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: enough.set())
     with click.progressbar(schedule, label="Injecting faults", show_pos=True) as faults:
-        yield from faults
+        yield from takewhile(lambda _: not enough.is_set(), faults)
 
 
 def _listed(counts):

@@ -13,7 +13,6 @@ from tests.chaos.supervised import SupervisedProcess
 from tests.faults.processes import WorkerProcess
 from tests.faults.proxy import Proxy
 
-LEASE = 2  # seconds
 _SIGNALS = ("sigkill", "sigterm", "sigstop")
 
 
@@ -51,11 +50,11 @@ class _Post:
 class Fleet(ExitStack):
     """The last worker runs under `durable worker`, and the others in `Worker.run`."""
 
-    def __init__(self, urls, build, size, logs, **options):
+    def __init__(self, urls, build, size, logs, lease, **options):
         super().__init__()
-        self.release = bank.OLD
+        self.release, self.lease = bank.OLD, lease
         self.surprises = []
-        self._build, self._options = build, options | {"lease": f"{LEASE}s", "concurrency": 8}
+        self._build, self._options = build, options | {"lease": f"{lease}s", "concurrency": 8}
         self._posts = [
             _Post(
                 [self.enter_context(Proxy(url)) for url in urls],
@@ -78,7 +77,8 @@ class Fleet(ExitStack):
 
     def inject(self, fault, random):
         # The same draws whatever state the fleet is in, so that a seed gives one schedule.
-        pick, length, then_cut = random.random(), random.uniform(0.3, 2) * LEASE, random.random()
+        pick, then_cut = random.random(), random.random()
+        length = random.uniform(0.3, 2) * self.lease
         exposed = [post for post in self._posts if not (post.is_supervised and fault in _SIGNALS)]
         while not (well := [post for post in exposed if post.is_well]):
             time.sleep(0.02)

@@ -15,7 +15,7 @@ from durable.models import Execution
 from tests.chaos import bank, checker
 from tests.chaos.customer import Customer, insist
 from tests.chaos.evidence import Evidence
-from tests.chaos.fleet import LEASE, Fleet
+from tests.chaos.fleet import Fleet
 from tests.chaos.servers import listing
 from tests.faults.processes import Journal
 
@@ -57,14 +57,19 @@ def run(
     faults,
     kinds=FAULTS,
     workers=4,
+    lease=2,
     cells=1,
     children=40,
     fenced=True,
     progress=iter,
 ) -> Report:
-    """`logs` is an empty folder for the workers' and the servers' output."""
+    """`logs` is an empty folder for the workers' and the servers' output. `lease` is in seconds.
+
+    `progress` passes on the faults, and may end the run early by leaving out the rest.
+    """
     began, random = time.monotonic(), Random(seed)
     journal, schedule = Journal(logs / "steps.jsonl"), _schedule(faults, kinds, random)
+    injected = Counter()
     build = bank.build if fenced else bank.build_unfenced
     with ExitStack() as stack:
         stack.enter_context(servers)
@@ -79,6 +84,7 @@ def run(
             lambda url, release: partial(build, url, journal, release),
             workers,
             logs,
+            lease,
             **options,
         ) as fleet:
             for number, fault in enumerate(progress(schedule), 1):
@@ -87,6 +93,7 @@ def run(
                 _await_at_most(share // 2, _unstarted, apps, fleet.supervise)
                 time.sleep(random.uniform(0, 0.05))
                 _inject(fault, number, servers, fleet, customer, random)
+                injected[fault] += 1
                 customer.order(share // 5)  # in the thick of it
                 fleet.roll()
                 customer.follow_up()
@@ -99,7 +106,7 @@ def run(
     return Report(
         seconds=time.monotonic() - began,
         transfers=Counter(str(row.status) for _, row in evidence.transfers),
-        faults=Counter(schedule),
+        faults=injected,
         counts=_counts(evidence),
         violations=checker.check(evidence),
         evidence=evidence,
@@ -126,7 +133,7 @@ def _inject(fault, number, servers, fleet, customer, random):
         case "terminated backends":
             servers.terminate_backends()
         case "server crash":
-            servers.crash(random.uniform(0.2, 1.5) * LEASE)
+            servers.crash(random.uniform(0.2, 1.5) * fleet.lease)
         case "failover":
             # Mostly short, so that many runs have their claim before the cut and a step after it.
             servers.fail_over(0.03 * 30 ** random.random())
