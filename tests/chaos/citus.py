@@ -1,5 +1,6 @@
 """Cells on the Citus cluster that DURABLE_TEST_CITUS_URL names. No fault is done to its nodes."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -14,7 +15,7 @@ class Citus(ExitStack):
 
     def __init__(self):
         super().__init__()
-        self.losses = Losses()
+        self.losses, self.moves = Losses(), []
         self._move = None
 
     def __enter__(self):
@@ -36,7 +37,9 @@ class Citus(ExitStack):
         """The caller goes on meanwhile."""
 
         def move(url, schema):
+            began = time.time()
             assert cluster.move_cell(url, schema) == cluster.node_of(url, schema)
+            self.moves.append((began, time.time()))
 
         self._move = self._background.submit(move, self.urls[0], "cell_0")
 

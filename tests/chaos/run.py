@@ -107,7 +107,7 @@ def run(
         seconds=time.monotonic() - began,
         transfers=Counter(str(row.status) for _, row in evidence.transfers),
         faults=injected,
-        counts=_counts(evidence),
+        counts=_counts(evidence, servers.moves),
         violations=checker.check(evidence),
         evidence=evidence,
     )
@@ -148,7 +148,7 @@ def _inject(fault, number, servers, fleet, customer, random):
             fleet.inject(fault, random)
 
 
-def _counts(evidence):
+def _counts(evidence, moves):
     """What the run has exercised."""
     retries, log = Counter(evidence.customer.retries.values()), evidence.worker_log
     answers = Counter(evidence.patches.values())
@@ -167,6 +167,9 @@ def _counts(evidence):
     if evidence.losses:
         counts["acknowledged transfers lost"] = len(evidence.lost_transfers)
         counts["recorded steps lost, and run again"] = len(evidence.lost_steps)
+    for began, ended in moves:
+        meanwhile = sum(began < entry.ended < ended for entry in evidence.ledger)
+        counts[f"transactional steps in the {ended - began:.0f} s of the move"] = meanwhile
     return counts
 
 

@@ -56,7 +56,7 @@ class Pair(ExitStack):
 
     def __init__(self, *, synchronous=True):
         super().__init__()
-        self.losses = Losses()
+        self.losses, self.moves = Losses(), []
         self._is_synchronous = synchronous
         self._failover = None
 
