@@ -30,7 +30,7 @@ WORKER_FAULTS = {
     "lost replies": 17,
     "silent network": 14,
 }
-FAULTS = WORKER_FAULTS | {"terminated backends": 12, "server crash": 3, "failover": 5}
+FAULTS = WORKER_FAULTS | {"terminated backends": 14, "server crash": 2, "failover": 4}
 CITUS_FAULTS = WORKER_FAULTS | {"moved cell": 0}
 _STALLED = 45  # seconds without progress, after which the checks say what is left
 
