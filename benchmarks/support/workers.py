@@ -25,7 +25,8 @@ class StartTimes:
         self._any = _spawn.RawValue(ctypes.c_bool, False)
 
     def record(self, number: int) -> None:
-        self._times[number] = time.monotonic()  # One clock for every process on a machine.
+        if not self._times[number]:  # A replay begins again, but is no start.
+            self._times[number] = time.monotonic()  # One clock for every process on a machine.
         self._any.value = True
 
     def __getitem__(self, number: int) -> float:
