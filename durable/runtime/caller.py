@@ -32,6 +32,12 @@ def is_dry_run() -> bool:
     return (run := CURRENT_RUN.get(None)) is not None and run.is_dry
 
 
+def _catch_up() -> None:
+    """A handler's call on an app comes after its calls on `ctx`, and sees what they wrote."""
+    if run := CURRENT_RUN.get(None):
+        run.catch_up()
+
+
 def replayed_run() -> Run | None:
     """The current run, if a replay of it would come to this line again."""
     run = CURRENT_RUN.get(None)
@@ -136,6 +142,7 @@ class Caller(Application):
             return publish(conn, event)
 
     def _stands_alone(self, session: SessionLike | None) -> bool:
+        _catch_up()
         is_joined = session is not None or OPEN_TRANSACTION.get()
         return not (is_joined or (self.ambient and self.ambient.join()))
 
@@ -184,6 +191,7 @@ class Caller(Application):
         self, session: SessionLike | None, topics: Collection[str] = (ANYTHING,)
     ) -> Iterator[sa.Connection]:
         """The transaction that a call belongs in. Workers hear of `topics` after its commit."""
+        _catch_up()
         database = self.database
         if topics and is_dry_run():
             raise UsageError("the app changes nothing while `check` runs: move this call to a step")

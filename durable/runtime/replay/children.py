@@ -87,6 +87,26 @@ class _Children:
         return commit_with_step(run, key, StepKind.MAP, store)
 
 
+class _StartingHandle(Handle[Any]):
+    """Its id is not given out until there is an execution to be found by it."""
+
+    __slots__ = ("_commit", "_id")
+
+    def __init__(self, id_: UUID, run: Run, task: TaskRef) -> None:
+        super().__init__(id_, True, run.app, task)
+        self._commit = run.behind
+
+    @property
+    def id(self) -> UUID:
+        if self._commit:
+            self._commit.result()
+        return self._id
+
+    @id.setter
+    def id(self, value: UUID) -> None:
+        self._id = value
+
+
 def invoke(
     run: Run,
     key: str,
@@ -100,9 +120,10 @@ def invoke(
         started = stored.result
     elif (children := _Children(run, task, payloads, linked, options)).can_attach:
         started = _listed(children.as_attached)
-        run.save(
+        run.save_behind(
             run.new_step(key, kind, children.attachment(), result=started, adds_dependents=True)
         )
+        return [_StartingHandle(row["id"], run, task) for row in children.rows]
     else:
         started = commit_with_step(
             run, key, kind, lambda conn: {"result": _listed(children.submit(conn))}

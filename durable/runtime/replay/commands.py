@@ -39,7 +39,7 @@ def emit(
     run.check_window()
     if dedupe_key is None:
         attached = Attachment(insert_events, [event])
-        run.save(run.new_step(key, StepKind.EMIT, attached, **_result(str(event["id"]))))
+        run.save_behind(run.new_step(key, StepKind.EMIT, attached, **_result(str(event["id"]))))
         return cast(UUID, event["id"])
     step = commit_with_step(
         run, key, StepKind.EMIT, lambda conn: _result(str(try_publish(conn, event)))

@@ -29,6 +29,7 @@ from durable.services.runs.outcomes import (
     Block,
     Continue,
     Outcome,
+    Park,
     Release,
     Requeue,
     Rerun,
@@ -251,6 +252,7 @@ def announce(run: Run, outcome: Outcome) -> None:
 
 _NAMES: dict[type[Transition], RunOutcome] = {
     Suspend: "suspended",
+    Park: "suspended",
     Backoff: "retrying",
     Rerun: "rerun",
     Block: "blocked",

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, Unpack
 from uuid import UUID, uuid5
@@ -30,6 +31,7 @@ from durable.services.runs.outcomes import (
     Backoff,
     Block,
     Outcome,
+    Park,
     Release,
     Requeue,
     Rerun,
@@ -39,6 +41,7 @@ from durable.services.runs.outcomes import (
     as_stop,
 )
 from durable.services.steps.amend import forget_steps, revise_payload, revise_result
+from durable.services.steps.parking import Offer
 from durable.services.steps.save import (
     Attachment,
     NewStep,
@@ -59,6 +62,7 @@ T = TypeVar("T")
 
 UNDECIDED = (StepStatus.STARTED, StepStatus.WAITING)
 UNDER_A_TURN = "under_a_turn"  # a key of `origin`
+_MAY_ONLY_SUSPEND = (StepKind.WAIT_FOR_EVENT,)  # until they write, these need not wait for a commit
 MAX_STEPS = 100_000
 BLOCKED_DELAY = 60.0  # a worker that starts meanwhile tries at once
 _LAST_TRY_POLL = 1.0  # seconds, well within the time that an offer of a permit lasts
@@ -81,6 +85,9 @@ class RunWriter(Protocol):
     commit_timeouts: Mapping[str, str]
 
     def save(self, write: Write) -> Saved: ...
+
+    def save_behind(self, write: StepWrite) -> Future[Saved]:
+        """It returns at once. The run's outcome is settled after it."""
 
     def evaluate(self, wait: Wait) -> Answer: ...
 
@@ -166,6 +173,8 @@ class Run:
     verified_under: int | None = None  # the lease's token when the claim was last checked
     last_failure: StoredFailure | None = None  # the latest step's, if it failed or timed out
     history: History | None = None
+    offer: Offer | None = None  # the event that its open wait would be given
+    behind: Future[Saved] | None = None  # the last step, if that may still be committing
     position_reached = -1  # of the step that was begun last
     thread: int | None = None  # the handler's, the only one that may make keyed calls
     is_dry = False  # it only checks that the code can replay, and writes nothing
@@ -192,6 +201,13 @@ class Run:
 
     @property
     def fence(self) -> Fence:
+        """For a write that is sent now."""
+        self.catch_up()
+        return self.later_fence
+
+    @property
+    def later_fence(self) -> Fence:
+        """For one that is sent with the run's outcome."""
         return Fence(self.claim.id, self.claim.token, self.last_stored, self.streamed)
 
     @property
@@ -210,6 +226,8 @@ class Run:
         return stored
 
     def enter(self, key: str, kind: str) -> StoredStep | None:
+        if kind not in _MAY_ONLY_SUSPEND:
+            self.catch_up()
         self.check()
         if step := self.current_step:
             raise UsageError(
@@ -367,10 +385,28 @@ class Run:
         """Returns once the step is durable."""
         self.note_saved(write.step, self.writer.save(write))
 
+    def save_behind(self, write: StepWrite) -> None:
+        """For a step that has no effect outside its own commit, so a replay may as well make it.
+
+        The handler's body goes on meanwhile. Whatever it does next through us waits for this.
+        """
+        self.behind, self.verified_at = self.writer.save_behind(write), 0.0
+        self._note_written(write.step)
+
+    def catch_up(self) -> None:
+        """Returns once the last step is stored, or the run is known to be over."""
+        if behind := self.behind:
+            is_fresh = not behind.done()
+            self.apply_reply(behind.result())
+            self.behind, self.verified_at = None, self.verified_at if is_fresh else 0.0
+
     def note_saved(self, step: NewStep, saved: Saved) -> None:
         self.apply_reply(saved)
         if not saved.is_stored:
             self.check()
+        self._note_written(step)
+
+    def _note_written(self, step: NewStep) -> None:
         status = step.get("status", StepStatus.COMPLETED)
         stored = StoredStep(
             step["position"], step["kind"], status, "null", None, step.get("detail")
@@ -460,7 +496,7 @@ class Run:
     def block(self, cause: BlockedBy, reason: str) -> NoReturn:
         self.release(Block(BLOCKED_DELAY, names.storable_text(reason), cause))
 
-    def suspend(self, transition: Suspend) -> NoReturn:
+    def suspend(self, transition: Suspend | Park) -> NoReturn:
         for listener in self.app.hooks.run_suspended:
             listener(RunSuspended(self.claim.id, transition.step_key))
         self.release(transition)
@@ -479,7 +515,7 @@ class Run:
         raise Interrupt from cause
 
     def released(self, transition: Transition) -> Release:
-        if self.claim.last_try and isinstance(transition, Suspend | Backoff | Rerun | Block):
+        if self.claim.last_try and isinstance(transition, Suspend | Park | Backoff | Rerun | Block):
             transition = as_stop(transition)  # it has had its one try
         claim, policy = self.claim, self.task.end_policy
         return Release(claim.id, claim.token, transition, policy, self.last_stored, self.streamed)

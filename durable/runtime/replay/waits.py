@@ -12,9 +12,8 @@ from durable.models import StepKind, StepStatus
 from durable.runtime.replay.handle import id_in, task_of, unsuccessful
 from durable.runtime.replay.run import Run
 from durable.services.events.consume import Interest
-from durable.services.runs.outcomes import (
-    Suspend,
-)
+from durable.services.runs.outcomes import Park, Suspend
+from durable.services.steps import parking
 from durable.services.steps.save import Attachment, StoredStep
 from durable.services.steps.subscribe import insert_subscriptions
 from durable.services.steps.wait import Answer, Undecided, Wait
@@ -26,6 +25,7 @@ from durable.values.names import ExecutionRef
 
 T = TypeVar("T", covariant=True)
 TIMEOUT = "timeout"
+_SHORT_HISTORY = 20  # steps
 
 
 @dataclass(eq=False)
@@ -97,8 +97,26 @@ def wait_for_event(
     kind, limit = StepKind.WAIT_FOR_EVENT, time_limit(run, key, timeout)
     stored = run.begin(key, kind)
     wanted = _interest(key, event, match, since, returns)
-    step = _decided(run, key, kind, stored, limit, {event: wanted._interest})
+    interest, offer = wanted._interest, run.offer
+    if stored is None and limit != timedelta(0) and _is_worth_parking(run, interest):
+        wait = Wait(run.later_fence, key, run.position_reached, kind, seconds(limit), {event: interest})
+        run.suspend(Park(key, parking.opening(wait, interest), run.claim.due_at))
+    if stored and offer and (offer.key, offer.source_id) == (key, interest.pattern.fingerprint):
+        run.save_behind(parking.acceptance(run.fence, stored := offer.decide(stored, event), offer))
+    step = _decided(run, key, kind, stored, limit, {event: interest})
     return unwrapped(outcome_of(run, key, step, limit, wanted))
+
+
+def _is_worth_parking(run: Run, interest: Interest) -> bool:
+    """Looking first would hold the thread for two commits, and mostly find nothing.
+
+    If the event is there after all, parking costs a replay. That is dear for a long history, and
+    likely for a loop that is working through its events.
+    """
+    if run.claim.generation > 1 or len(run.steps) > _SHORT_HISTORY:
+        return False
+    name = interest.pattern.event
+    return not any(name in (step.detail or {}).get("events", ()) for step in run.steps.values())
 
 
 def wait_for_result(run: Run, key: str, execution: ExecutionRef, timeout: Duration | None) -> Any:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from random import uniform
@@ -29,7 +30,9 @@ _SIFTERS = 2
 class _Entry(Generic[Item, Reply]):
     __slots__ = ("item", "mailbox", "tries", "weight")
 
-    def __init__(self, item: Item, weight: int, mailbox: SimpleQueue[Reply] | None) -> None:
+    def __init__(
+        self, item: Item, weight: int, mailbox: SimpleQueue[Reply] | Future[Reply] | None
+    ) -> None:
         self.item, self.weight, self.mailbox, self.tries = item, weight, mailbox, 0
 
 
@@ -59,6 +62,7 @@ class GroupCommit(Generic[Item, Reply]):
         self._stubborn: SimpleQueue[_Entry[Item, Reply] | None] = SimpleQueue()
         self._deferred: list[tuple[float, int, _Entry[Item, Reply]]] = []
         self._askers: set[SimpleQueue[Reply]] = set()
+        self._promises: set[Future[Reply]] = set()
         self._replies: deque[tuple[SimpleQueue[Reply], Reply]] = deque()
         self._order = itertools.count()
         self._closed = threading.Event()
@@ -92,6 +96,15 @@ class GroupCommit(Generic[Item, Reply]):
         self._wake_next()
         return reply
 
+    def promise(self, item: Item, weight: int = 0) -> Future[Reply]:
+        """As `ask`, without waiting. Callbacks run on the writer's thread, so they must not wait."""
+        future: Future[Reply] = Future()
+        self._promises.add(future)
+        self._hand_in(_Entry(item, weight, future))
+        if self._closed.is_set():
+            self._keep(future, self._if_closed)
+        return future
+
     def close(self) -> None:
         self._closed.set()
         self._inbox.put(None)
@@ -99,6 +112,13 @@ class GroupCommit(Generic[Item, Reply]):
         self._make_room([])
         for mailbox in self._askers.copy():
             mailbox.put(self._if_closed)
+        for future in self._promises.copy():
+            self._keep(future, self._if_closed)
+
+    def _keep(self, promise: Future[Reply], reply: Reply) -> None:
+        self._promises.discard(promise)
+        with suppress(InvalidStateError):  # closing came first
+            promise.set_result(reply)
 
     def _hand_in(self, entry: _Entry[Item, Reply]) -> None:
         self._inbox.put(entry)
@@ -203,6 +223,8 @@ class GroupCommit(Generic[Item, Reply]):
         for entry, reply in zip(batch, replies, strict=True):
             if reply is None:
                 busy.append(entry)
+            elif isinstance(entry.mailbox, Future):
+                self._keep(entry.mailbox, reply)
             elif entry.mailbox is not None:
                 self._replies.append((entry.mailbox, reply))
         self._wake_next()

@@ -6,6 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from durable.db.pool import Pool
+from durable.models import StepKind, StepStatus
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.quarantine import is_suspect
 from durable.runtime.worker.thread_pool import Job, ThreadPool
@@ -16,6 +17,7 @@ from durable.services.runs.load import Loaded
 from durable.services.runs.outcomes import (
     Requeue,
 )
+from durable.services.steps.parking import Offer, find_offers
 from durable.services.steps.save import StoredStep
 from durable.tasks import Declared
 
@@ -98,13 +100,15 @@ class Intake:
             if claim.runs > 1 or claim.payload == DEFERRED
         ]
         loaded: dict[UUID, Loaded] = {}
+        offers: dict[UUID, Offer] = {}
         spare = load.BUDGET - sum(self._sizes.values())
         while wanted and (budget := load.BUDGET if wanted[0][0] < free_threads else spare) > 0:
             with self._pool.statement() as conn:
                 some = load.load_claims(conn, [claim for _, claim in wanted], budget)
+                offers |= find_offers(conn, [wait for it in some if it for wait in _waits(it)])
             for (place, claim), whole in zip(wanted, some, strict=False):
                 if whole:
-                    loaded[claim.id] = whole
+                    loaded[claim.id] = whole._replace(offer=offers.get(claim.id))
                     spare -= whole.size if place >= free_threads else 0
             reached = wanted[len(some) - 1][0]
             wanted = [(place, claim) for place, claim in wanted if place > reached]
@@ -112,9 +116,18 @@ class Intake:
 
     def _run_of(self, loaded: Loaded) -> Run:
         run = Run(self._writer, self._tasks[loaded.claim.task], loaded.claim, loaded.steps)
+        run.offer = loaded.offer
         if any(step.result == DEFERRED for step in loaded.steps.values()):
             run.steps = _DeferredSteps(run)
         return run
+
+
+def _waits(loaded: Loaded) -> list[tuple[UUID, str]]:
+    return [
+        (loaded.claim.id, key)
+        for key, step in loaded.steps.items()
+        if step.status == StepStatus.WAITING and step.kind == StepKind.WAIT_FOR_EVENT
+    ]
 
 
 def _alike(members: list[Run], lease_token: int) -> list[Job]:

@@ -3,6 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 from uuid import UUID
 
@@ -31,6 +33,8 @@ from durable.services.runs.outcomes import (
     Block,
     Continue,
     Outcome,
+    Park,
+    Release,
     Requeue,
     Stop,
     Suspend,
@@ -64,6 +68,7 @@ class Writer:
             "idle_in_transaction_session_timeout": timeout_setting(idle)
         }
         self._pool = pool
+        self._behind: dict[tuple[UUID, int | None], Future[Saved]] = {}  # by claim
         self._counting = threading.Lock()
         self._lone_writers = threading.Semaphore(LONE_WRITERS)
         self._steps = GroupCommit(
@@ -102,6 +107,21 @@ class Writer:
     def save(self, write: Write) -> Saved:
         return self._steps.ask(write, _weight(write))
 
+    def save_behind(self, write: StepWrite) -> Future[Saved]:
+        claim, weight = write.fence[:2], _weight(write)
+        future = self._steps.promise(write, weight)
+        with self._counting:
+            self._behind[claim] = future
+        future.add_done_callback(partial(self._forget, claim))
+        if weight > _BULKY:
+            future.result()  # or thousands of them might pile up
+        return future
+
+    def _forget(self, claim: tuple[UUID, int], future: Future[Saved]) -> None:
+        with self._counting:
+            if self._behind.get(claim) is future:  # its run may have gone on to the next
+                del self._behind[claim]
+
     def evaluate(self, wait: Wait) -> Answer:
         return self._waits.ask(wait)
 
@@ -119,18 +139,27 @@ class Writer:
 
     def settle(self, outcome: Outcome) -> None:
         """`settled` counts it when it has committed. Only a large value may have to wait here."""
-        if isinstance(outcome, Ending):
-            weight = len(outcome.result) if outcome.result else 0
-        elif isinstance(outcome.transition, Suspend) and outcome.transition.write:
-            weight = _weight(outcome.transition.write)
-        elif isinstance(outcome.transition, Continue):
-            weight = len(outcome.transition.payload or "")
-        else:
-            weight = 0
+        weight = _weight_of_outcome(outcome)
+        behind = self._behind.get((outcome.id, outcome.token)) if self._behind else None
         if weight > _BULKY:
+            if behind:
+                behind.result()
             self._outcomes.send_bulky(outcome, weight)
+        elif behind:
+            behind.add_done_callback(lambda _: self._send(outcome, weight))
+        else:
+            self._send(outcome, weight)
+
+    def _send(self, outcome: Outcome, weight: int) -> None:
+        if isinstance(outcome, Release) and isinstance(parking := outcome.transition, Park):
+            opened = self._steps.promise(parking.opening, weight)
+            opened.add_done_callback(partial(self._park, outcome))
         else:
             self._outcomes.send(outcome, weight or _BULKY)  # it may hold a traceback
+
+    def _park(self, release: Release, opened: Future[Saved]) -> None:
+        is_open = opened.result().is_stored
+        self._outcomes.send(release if is_open else release._replace(transition=Requeue()), 0)
 
     def settle_in_larger_batches(self, while_: Callable[[], object]) -> None:
         self._outcomes.can_wait = while_
@@ -278,6 +307,16 @@ def _weight(write: Write) -> int:
     for attachment in write.attached:
         weight += sum(len(row.get("payload") or "") for row in attachment.rows)
     return weight
+
+
+def _weight_of_outcome(outcome: Outcome) -> int:
+    if isinstance(outcome, Ending):
+        return len(outcome.result) if outcome.result else 0
+    if isinstance(outcome.transition, Suspend) and outcome.transition.write:
+        return _weight(outcome.transition.write)
+    if isinstance(outcome.transition, Continue):
+        return len(outcome.transition.payload or "")
+    return 0
 
 
 def _is_linked(wait: Wait) -> bool:

@@ -66,6 +66,7 @@ class Sought(NamedTuple):
 
 LONGEST_SEARCH = 2000  # events that one search may pass over
 _WORTH_A_BOOKMARK = 8
+_LARGEST_AT_HAND = 4096  # characters of a payload, as thousands may be loaded at once
 _v, _b, _r = events.c, bookmarks.c, receipts.c
 
 
@@ -109,7 +110,7 @@ def _wanted() -> sa.CTE:
     )
 
 
-def _is_unread_match(wanted: sa.CTE) -> sa.ColumnElement[bool]:
+def _is_unread_match(wanted: sa.FromClause) -> sa.ColumnElement[bool]:
     w = wanted.c
     return sa.and_(
         w.tags.is_(None) | _v.tags.contains(w.tags),
@@ -118,7 +119,7 @@ def _is_unread_match(wanted: sa.CTE) -> sa.ColumnElement[bool]:
     )
 
 
-def _next_candidate(wanted: sa.CTE, at: Column, event_id: Column) -> sa.FromClause:
+def _next_candidate(wanted: sa.FromClause, at: Column, event_id: Column) -> sa.FromClause:
     """The first event after a place that may match: none before it is listed under every term."""
     t = event_terms.c
 
@@ -138,6 +139,28 @@ def _next_candidate(wanted: sa.CTE, at: Column, event_id: Column) -> sa.FromClau
 
     both = sa.union_all(among_those_for(sa.null()), among_those_for(wanted.c.id))
     return both.order_by("emitted_at", "event_id").limit(ONE).lateral("candidate")
+
+
+def first_candidate(wanted: sa.FromClause) -> sa.FromClause:
+    """The first event that may match: its `event_id`, and its `payload` if a search would give it.
+
+    It serves the usual wait, whose execution has taken no such event before.
+    """
+    w = wanted.c
+    candidate = _next_candidate(wanted, w.since, BEFORE_ANY_ID)
+    c, rival = candidate.c, events.alias("rival").c
+    is_unindexed = rival.tags.is_(None) & (rival.name == w.event)
+    may_be_beaten = sa.select(ONE).where(is_unindexed, rival.emitted_at <= c.emitted_at)
+    payload = sa.select(as_text(_v.payload)).where(
+        _v.id == c.event_id,
+        _v.name == w.event,
+        _v.size <= inline(_LARGEST_AT_HAND),
+        _is_unread_match(wanted),
+        came_in_time(c.emitted_at, w.deadline),
+        ~found(may_be_beaten.correlate_except(rival.name.table)),
+    )
+    its = payload.correlate_except(events).scalar_subquery().label("payload")
+    return lateral(sa.select(c.event_id, its).select_from(candidate).correlate(wanted), "first")
 
 
 def _walk(wanted: sa.CTE) -> sa.FromClause:

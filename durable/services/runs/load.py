@@ -10,6 +10,7 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from durable.services.executions.turns import is_stale, state_of
 from durable.services.runs.claim import DEFERRED, Claim, Shown, Turn
 from durable.services.runs.lanes import element
+from durable.services.steps.parking import Offer
 from durable.services.steps.save import StoredStep
 from durable.sql.expressions import (
     ONE,
@@ -52,6 +53,7 @@ class Loaded(NamedTuple):
     claim: Claim  # now whole
     steps: dict[str, StoredStep]
     size: int
+    offer: Offer | None = None
 
 
 def _size(value: Column) -> Column:

@@ -1,6 +1,7 @@
 """How a run can come out: it ends its execution, or releases it with one of these transitions."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 from uuid import UUID
 
@@ -19,6 +20,18 @@ class Suspend:
     write: StepWrite | None = None  # the step itself, if it commits with the suspension
     awaiting: int | None = None
     delay: float | None = None  # seconds after which it resumes anyway
+
+
+@dataclass(frozen=True, slots=True)
+class Park:
+    """Until an event comes, which nobody has looked for yet.
+
+    Its `opening` commits first. If the event is there after that, it is due again as it was.
+    """
+
+    step_key: str
+    opening: StepWrite
+    due_at: datetime
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +98,7 @@ class Lost:
     """Its worker has died, which counts towards quarantine."""
 
 
-Transition = Suspend | Backoff | Rerun | Block | Stop | Continue | Requeue | HandBack | Lost
+Transition = Suspend | Park | Backoff | Rerun | Block | Stop | Continue | Requeue | HandBack | Lost
 
 
 class Release(NamedTuple):

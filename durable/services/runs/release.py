@@ -13,6 +13,7 @@ from durable.services.runs.outcomes import (
     Continue,
     HandBack,
     Lost,
+    Park,
     Release,
     Requeue,
     Rerun,
@@ -59,6 +60,8 @@ def _change(transition: Transition) -> _Change:
     match transition:
         case Suspend(key, _, awaiting, delay):
             return _Change(waits=True, step_key=key, awaiting=awaiting, delay=delay, resuming=True)
+        case Park(key):
+            return _Change(waits=True, step_key=key, awaiting=1, resuming=True)
         case Backoff(delay, attempts, failure, key):
             return _failed(failure, key) | _Change(delay=delay, attempts=attempts, resuming=False)
         case Rerun(delay, failure, key, is_counted):

@@ -12,6 +12,7 @@ from durable.services.runs.outcomes import (
     Backoff,
     Continue,
     Outcome,
+    Park,
     Release,
     Requeue,
     Rerun,
@@ -19,6 +20,7 @@ from durable.services.runs.outcomes import (
     as_stop,
 )
 from durable.services.runs.release import release
+from durable.services.steps.parking import wake_if_come
 from durable.services.steps.save import save_steps
 from durable.sql.expressions import packed
 
@@ -57,6 +59,14 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
     unrefused = {n: each for n, each in releases.items() if verdicts[n] == Verdict.OK}
     for n, verdict in release(conn, unrefused).items():
         verdicts[n] = verdict
+    wake_if_come(
+        conn,
+        [
+            (each.id, each.transition.step_key, each.transition.due_at)
+            for n, each in releases.items()
+            if isinstance(each.transition, Park) and verdicts[n] == Verdict.OK
+        ],
+    )
     start_over(
         conn,
         {

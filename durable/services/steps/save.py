@@ -140,12 +140,14 @@ def _save() -> Query:
             index_elements=["execution_id", "key"],
             set_={name: new.excluded[name] for name in outcome},
             # Any other step was sent before, and the reply was lost.
-            where=steps.c.status == inline(StepStatus.STARTED),
+            where=steps.c.ended_at.is_(None) & (steps.c.status != new.excluded.status)
+            | (steps.c.status == inline(StepStatus.STARTED)),
         )
         .returning(steps.c.execution_id)
         .cte("saved")
     )
-    is_new = m.id.in_(sa.select(saved.c.execution_id)) & m.locked
+    # Wrapped, so that it is one hash table and not a join that compares every pair.
+    is_new = (m.id.in_(sa.select(saved.c.execution_id)) & m.locked).self_group().is_(True)
     had_trouble = m.row_attempts + m.row_losses + m.row_reruns > ZERO
     progressed = (
         sa.update(executions)
