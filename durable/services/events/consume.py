@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB, insert
+from sqlalchemy.dialects.postgresql import JSONB
 
 from durable.services.events.terms import name_tag, terms_of
 from durable.services.executions.wake import came_in_time
-from durable.sql.contention import INDEX_PLANS, local_settings
+from durable.sql.contention import INDEX_PLANS, table_settings
 from durable.sql.expressions import (
     BEFORE_ANY_ID,
     FIRST_ID,
@@ -30,6 +30,7 @@ from durable.sql.expressions import (
     batch,
     found,
     inline,
+    insert_from,
     is_taken,
     lateral,
     materialized,
@@ -238,7 +239,7 @@ def _move_bookmarks() -> sa.Insert:
         **places,
     )
     rows = sa.select(moved, sa.func.transaction_timestamp())
-    new = insert(bookmarks).from_select([*moved.c.keys(), "moved_at"], rows)
+    new = insert_from(bookmarks, [*moved.c.keys(), "moved_at"], rows)
     return new.on_conflict_do_update(
         bookmarks.primary_key, set_={name: new.excluded[name] for name in (*places, "moved_at")}
     )
@@ -257,7 +258,7 @@ def _found(conn: sa.Connection, sought: Sequence[Sought]) -> Sequence[Row]:
 
 def oldest_unread(conn: sa.Connection, sought: Sequence[Sought]) -> list[Row | None]:
     """For each interest, an event's `id`, `emitted_at` and `payload`. It writes nothing."""
-    with local_settings(conn, INDEX_PLANS):
+    with table_settings(conn, INDEX_PLANS):
         return [row if row.id else None for row in _found(conn, sought)]
 
 
@@ -295,5 +296,5 @@ def _bookmark(execution_id: UUID, on: Interest, row: Row) -> dict[str, Any]:
 
 def take(taken: Query) -> sa.Insert:
     """Writes a receipt for each execution's id, event's id and step's key."""
-    new = insert(receipts).from_select(["execution_id", "event_id", "key"], taken)
+    new = insert_from(receipts, ["execution_id", "event_id", "key"], taken)
     return new.on_conflict_do_update(receipts.primary_key, set_={"key": new.excluded.key})

@@ -38,6 +38,7 @@ from durable.sql.expressions import (
     packed_ids,
     parameter,
     skip_locked,
+    subselect,
     unindexed,
 )
 from durable.sql.tables import bookmarks, events, executions, subscriptions
@@ -184,7 +185,7 @@ def _finish() -> sa.Update:
     return (
         sa.update(events)
         .where(among(_v.id))
-        .values(offered_at=sa.func.coalesce(_v.offered_at, now), tried_at=now)
+        .values(offered_at=subselect(sa.func.coalesce(_v.offered_at, now)), tried_at=now)
         .values(delivered=~among(_v.id, "held_up"))
         .add_cte(count_down(disarmed).cte("woken"), rewound.cte("rewound"))
         .add_cte(STORE_FIRINGS.cte("fired"))

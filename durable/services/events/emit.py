@@ -6,7 +6,7 @@ from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB, insert
+from sqlalchemy.dialects.postgresql import JSONB
 
 from durable.errors import ExecutionEnded, ExecutionNotFound
 from durable.models import Cause, Status
@@ -14,7 +14,16 @@ from durable.services.events import terms
 from durable.services.executions.insert import chunks
 from durable.services.executions.options import new_id
 from durable.sql.contention import Busy, PromptInsert, retry_while_busy
-from durable.sql.expressions import NOW, Executor, Query, as_json, batch, packed, parameter
+from durable.sql.expressions import (
+    NOW,
+    Executor,
+    Query,
+    as_json,
+    batch,
+    insert_from,
+    packed,
+    parameter,
+)
 from durable.sql.tables import events, executions
 from durable.sql.transaction import SessionLike, joined
 from durable.values import matching, names
@@ -40,7 +49,7 @@ _ROWS = sa.select(*_VALUES.values())
 
 
 def _added(rows: Query, *, if_key_is_free: bool = True) -> Query:
-    new = insert(events).from_select(list(_VALUES), rows)
+    new = insert_from(events, _VALUES, rows)
     if if_key_is_free:
         new = new.on_conflict_do_nothing()
     added = new.returning(_v.id, _v.name, _v.tags, _v.recipient_id, _v.emitted_at).cte("added")

@@ -6,7 +6,16 @@ A term is a short hash that includes the recipient, so what it finds must still 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 
-from durable.sql.expressions import ONE, Column, Query, as_text, inline, lateral, looked_up
+from durable.sql.expressions import (
+    ONE,
+    Column,
+    Query,
+    as_text,
+    inline,
+    insert_from,
+    lateral,
+    looked_up,
+)
 from durable.sql.tables import event_terms
 
 _t = event_terms.c
@@ -35,7 +44,7 @@ def _entries(stored: sa.FromClause) -> Query:
 
 def listing(added: sa.FromClause) -> sa.Insert:
     """Lists these new rows of `events`."""
-    return sa.insert(event_terms).from_select(list(_t), _entries(added).distinct())
+    return insert_from(event_terms, _t, _entries(added).distinct())
 
 
 def unlisting(removed: sa.FromClause) -> sa.Delete:

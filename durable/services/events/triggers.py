@@ -15,6 +15,7 @@ from durable.sql.expressions import (
     among_names,
     as_text,
     inline,
+    insert_from,
     lateral,
     materialized,
     parameter,
@@ -27,7 +28,8 @@ BATCH_CHARACTERS = 8 * 1024 * 1024  # a batch ends with the payload that reaches
 _v, _f, _t = events.c, firings.c, triggers.c
 
 FIRINGS_FOR_TASKS = sa.select(ONE).where(among_names(_f.task, "tasks"))
-STORE_FIRINGS = sa.insert(firings).from_select(
+STORE_FIRINGS = insert_from(
+    firings,
     ["task", "event_id", "fingerprints"],
     sa.select(_t.task, _v.id, sa.func.array_agg(_t.fingerprint))
     .join_from(events, triggers, (_t.event == _v.name) & _v.tags.contains(_t.tags))

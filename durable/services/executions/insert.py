@@ -5,7 +5,7 @@ from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB, Insert, insert
+from sqlalchemy.dialects.postgresql import JSONB, Insert
 
 from durable.models.execution import key_scope
 from durable.sql.contention import PromptInsert
@@ -19,7 +19,8 @@ from durable.sql.expressions import (
     Timestamp,
     as_json,
     batch,
-    interval,
+    from_now,
+    insert_from,
     packed,
 )
 from durable.sql.tables import executions, tasks
@@ -59,7 +60,7 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
     registered_queue = sa.select(tasks.c.queue).where(tasks.c.name == new.task).scalar_subquery()
     parent = executions.alias("parent").c
     its_parents_turn = sa.select(parent.turn_key).where(parent.id == new.parent_id)
-    run_at = sa.func.coalesce(new.run_at, NOW + interval(new.delay), NOW)
+    run_at = sa.func.coalesce(new.run_at, from_now(new.delay), NOW)
     return {
         "queue": sa.func.coalesce(new.queue, registered_queue),
         "payload": as_json(new.payload),
@@ -68,7 +69,7 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
         "run_at": run_at,
         "ready": (run_at <= NOW) & after_id.is_(None) & new.in_line.is_(None),
         "line_at": sa.case((new.in_line, sa.func.greatest(run_at, NOW))),
-        "deadline": sa.func.coalesce(new.deadline, NOW + interval(new.lasts)),
+        "deadline": sa.func.coalesce(new.deadline, from_now(new.lasts)),
         "group": new.group,
         "turn_key": sa.case(
             (new.group.is_not(None), sa.func.hashtextextended(new.group, ZERO)),
@@ -90,7 +91,7 @@ _ROWS = sa.select(*_VALUES.values())
 
 
 def _insert(rows: Query) -> Insert:
-    return insert(executions).from_select(list(_VALUES), rows)
+    return insert_from(executions, _VALUES, rows)
 
 
 def _added_if_key_is_free(rows: Query) -> Query:

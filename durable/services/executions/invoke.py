@@ -26,14 +26,13 @@ from durable.sql.expressions import (
     NOW,
     Executor,
     Query,
+    Timestamp,
     batch,
     inline,
-    interval,
     lateral,
     looked_up,
     packed,
     parameter,
-    seconds,
     unindexed,
 )
 from durable.sql.tables import executions, throttles
@@ -203,20 +202,20 @@ def _hold_what_is_still_stopping(conn: sa.Connection, holder: UUID) -> UUID | No
 
 
 _throttle_key = {"task": parameter("task"), "key": parameter("key")}
-_CURRENT_PERIOD = (
+_CURRENT_PERIOD = sa.select(
     sa.select(throttles.c.execution_id)
     .filter_by(**_throttle_key)
     .where(unindexed(throttles.c.until > NOW))
+    .scalar_subquery(),
+    NOW,
 )
-_length = interval(parameter("seconds", sa.Double))
 _period = insert(throttles).values(
-    **_throttle_key, execution_id=parameter("id", sa.Uuid), until=NOW + _length
+    **_throttle_key, execution_id=parameter("id", sa.Uuid), until=parameter("until", Timestamp)
 )
 _OPEN_PERIOD = _period.on_conflict_do_update(
     index_elements=["task", "key"],
     set_={name: _period.excluded[name] for name in ("execution_id", "until")},
-    # Not NOW: in this clause SQLAlchemy leaves the schema off a subquery's table.
-    where=throttles.c.until <= _period.excluded.until - _length,
+    where=throttles.c.until <= parameter("now", Timestamp),
 ).returning(throttles.c.execution_id)
 
 
@@ -228,9 +227,10 @@ def _throttle_one(conn: sa.Connection, request: Request) -> Invoked:
     task, dedupe_key, entity_id = _key(request)
     scoped = f"{len(entity_id)} {entity_id} {dedupe_key}" if entity_id else dedupe_key
     key = {"p_task": task, "p_key": scoped}
-    if first := conn.scalar(_CURRENT_PERIOD, key):
+    first, now = conn.execute(_CURRENT_PERIOD, key).one()
+    if first:
         return Invoked(first, False)
-    period = {"p_id": request.row["id"], "p_seconds": seconds(request.throttle)}
+    period = {"p_id": request.row["id"], "p_now": now, "p_until": now + request.throttle}
     with without_waiting(conn, "the throttle"):
         if not conn.scalar(_OPEN_PERIOD, key | period):
             raise Busy("the throttle")

@@ -30,6 +30,7 @@ from durable.sql.expressions import (
     packed_ids,
     parameter,
     skip_locked,
+    subselect,
     unindexed,
 )
 from durable.sql.tables import executions
@@ -181,17 +182,9 @@ def _claim(*, takes_turns: bool) -> Query:
     both = sa.union_all(sa.select(locked), sa.select(_substitutes(lanes, locked)))
     # Staged, because an UPDATE that rechecks a changed row reruns a bare UNION, and its CTEs too.
     picked = materialized(sa.select(both.subquery()), "picked")
-    is_whole = (
-        _is_light(_e.payload) & _is_light(_e.meta) & _e.entity.is_(None) & _e.deadline.is_(None)
-    )
     counters = ("runs", "attempts", "losses", "reruns")
     last_run = ("last_try", "backoff_key", "blocked_reason")
-    carried = {
-        "payload": sa.case((is_whole, as_text(_e.payload)), else_=inline(DEFERRED)),
-        "payload_checked": _e.payload_checked,
-        "meta": sa.case((is_whole, _e.meta)),
-        **{name: _e[name] for name in ("origin", *counters, *last_run)},
-    }
+    carried = ("origin", *counters, *last_run)
     claimed = (
         sa.update(executions)
         .where(looked_up(_e.id, picked.c.id), is_live(parameter("lease")))
@@ -201,15 +194,20 @@ def _claim(*, takes_turns: bool) -> Query:
             worker_id=parameter("worker", sa.Uuid),
             claim_token=_TOKEN,
             runs=_e.runs + ONE,
-            started_at=sa.func.coalesce(_e.started_at, NOW),
+            started_at=subselect(sa.func.coalesce(_e.started_at, NOW)),
             awaiting=sa.null(),
         )
-        .returning(*PLACE_COLUMNS, _e.task)
-        .returning(*(value.label(name) for name, value in carried.items()))
+        .returning(*PLACE_COLUMNS, _e.task, _e.payload, _e.payload_checked, _e.meta)
+        .returning(_e.entity, _e.deadline, *(_e[name] for name in carried))
         .cte("claimed")
     )
     c = claimed.c
-    fields = (c.id, _TOKEN, c.task, *(c[name] for name in carried), c.run_at, NOW)
+    is_whole = _is_light(c.payload) & _is_light(c.meta) & c.entity.is_(None) & c.deadline.is_(None)
+    fields = (
+        *(c.id, _TOKEN, c.task, sa.case((is_whole, as_text(c.payload)), else_=inline(DEFERRED))),
+        *(c.payload_checked, sa.case((is_whole, c.meta)), *(c[name] for name in carried)),
+        *(c.run_at, NOW),
+    )
     has_groups = sa.select(ONE).where(lanes.c.kind >= inline(GROUPED)).exists()
     if not takes_turns:
         return sa.select(*fields, has_groups).order_by(c.rank, c.run_at, c.id)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY, insert
+from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.steps.save import LockClaim, save_steps
@@ -14,6 +14,7 @@ from durable.sql.expressions import (
     as_json,
     as_text,
     batch,
+    insert_from,
     looked_up,
     materialized,
     packed,
@@ -51,7 +52,8 @@ def _store_entries() -> sa.Update:
     columns = {"id": sa.Uuid, "number": sa.BigInteger, "generation": sa.Integer}
     new = batch(**columns, step_key=sa.Text, value=sa.Text).c
     values = sa.select(new.id, new.number, new.generation, new.step_key, as_json(new.value))
-    added = insert(stream_items).from_select(
+    added = insert_from(
+        stream_items,
         ["execution_id", "number", "generation", "step_key", "value"],
         values.where(new.value.is_not(None)),
     )
@@ -79,7 +81,7 @@ def _restart() -> sa.Insert:
     each_try = (r.id, r.number, r.generation, r.step_key)
     marks = sa.select(*each_try, sa.func.min(r.removed)).group_by(*each_try)
     names = ["execution_id", "number", "generation", "step_key", "replaces"]
-    return insert(stream_items).from_select(names, marks).on_conflict_do_nothing()
+    return insert_from(stream_items, names, marks).on_conflict_do_nothing()
 
 
 def _store_progress() -> sa.Update:
@@ -87,7 +89,8 @@ def _store_progress() -> sa.Update:
         id=sa.Uuid, value=sa.Text, step_key=sa.Text, mark=ARRAY(sa.Integer), is_latest=sa.Boolean
     )
     new = materialized(sa.select(columns), "new").c
-    of_steps = insert(step_progress).from_select(
+    of_steps = insert_from(
+        step_progress,
         ["execution_id", "step_key", "value"],
         sa.select(new.id, new.step_key, as_json(new.value)).where(new.step_key.is_not(None)),
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB, insert
+from sqlalchemy.dialects.postgresql import JSONB
 
 from durable.models import NOTES, StepKind, StepStatus
 from durable.services.executions.fence import VERDICTS, Fence, Verdict, claims, fenced, may_go_on
@@ -22,6 +22,7 @@ from durable.sql.expressions import (
     as_json,
     as_text,
     inline,
+    insert_from,
     interval,
     looked_up,
     packed,
@@ -133,7 +134,7 @@ def _save() -> Query:
         "ended_at": sa.case((~is_mark & (status != inline(StepStatus.WAITING)), NOW)),
         "deadline": sa.func.coalesce(m.deadline, NOW + interval(m.timeout)),
     }
-    new = insert(steps).from_select(list(values), sa.select(*values.values()).where(accepted))
+    new = insert_from(steps, values, sa.select(*values.values()).where(accepted))
     outcome = ("status", "result", "compensate", "detail", "ended_at", "deadline")
     saved = (
         new.on_conflict_do_update(

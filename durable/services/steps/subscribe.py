@@ -5,7 +5,7 @@ from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB, Insert, insert
+from sqlalchemy.dialects.postgresql import JSONB, Insert
 
 from durable.services.executions.finish import outcome_of
 from durable.sql.expressions import (
@@ -16,6 +16,7 @@ from durable.sql.expressions import (
     as_json,
     batch,
     found,
+    insert_from,
     lateral,
     looked_up,
     materialized,
@@ -57,7 +58,7 @@ def _insert() -> Insert:
             (new.event.is_not(None) & new.wait_key.is_not(None), sa.func.transaction_timestamp())
         ),
     }
-    return insert(subscriptions).from_select(list(values), sa.select(*values.values()))
+    return insert_from(subscriptions, values, sa.select(*values.values()))
 
 
 def _await_results() -> Query:
@@ -81,9 +82,7 @@ def _await_results() -> Query:
         "status": sa.case((has_ended, t.status)),
         "outcome": sa.case((has_ended, t.outcome)),
     }
-    subscribed = insert(subscriptions).from_select(
-        list(values), sa.select(*values.values()).where(is_locked)
-    )
+    subscribed = insert_from(subscriptions, values, sa.select(*values.values()).where(is_locked))
     return (
         sa.select(t.n, t.source_id, found(sa.select(ONE).where(target.c.id == t.source_id)))
         .where(~is_locked)
