@@ -135,9 +135,9 @@ class Caller(Application):
         own_id: UUID = event["id"]
         if is_dry_run():
             return own_id
-        if self._stands_alone(session) and publish_at_once(self.database.pool, event):
+        if self._stands_alone(session) and (stored := publish_at_once(self.database.pool, event)):
             self.database.notifier.notify()
-            return own_id
+            return stored
         with self._writing(session) as conn:
             return publish(conn, event)
 

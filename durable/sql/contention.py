@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from uuid import UUID
 
 import sqlalchemy as sa
-from psycopg.errors import LockNotAvailable
+from psycopg.errors import LockNotAvailable, SerializationFailure
 
 from durable.errors import ExecutionBusy
 from durable.sql.expressions import Column, Executor, Query, inline, materialized, parameter
@@ -61,6 +61,19 @@ def retry_while_busy(conn: sa.Connection, attempt: Callable[[], T]) -> T:
                     "end this transaction, then try again"
                 ) from None
         time.sleep(next(pause))
+
+
+def try_once(conn: sa.Connection, attempt: Callable[[], T]) -> T | None:
+    """Run `attempt` in a savepoint. None if it met another transaction, and was undone."""
+    try:
+        with conn.begin_nested():
+            return attempt()
+    except sa.exc.OperationalError as error:
+        if not isinstance(error.orig, SerializationFailure):
+            raise
+    except Busy:
+        pass
+    return None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from durable.values.encoding import secrets, tagged
 from durable.values.encoding.tagged import TAG
 
 Tags = dict[str, str]
+_sorting = json.JSONEncoder(sort_keys=True)
 MAX_FIELDS = 64  # a shape must fit in an index entry
 
 
@@ -61,13 +62,13 @@ def tags_of(event: str, payload: str) -> Tags:
     pairs: Iterable[Any] = fields.items()
     if TAG in fields:
         pairs = fields["value"] if fields[TAG] == "dict" else []
-    return {_hash([event, field], 8): _hash(_canonical(value), 16) for field, value in pairs}
+    return {_field_tag(event, field): _hash(_canonical(value), 16) for field, value in pairs}
 
 
 def fingerprint(event: str, shape: str, tags: Tags) -> UUID:
     """Equal for an event and a pattern of this shape exactly when they match."""
-    values = [[field, tags.get(field)] for field in shape.split(",") if field]
-    return UUID(_hash([event, values], 16))
+    values = [f'["{field}", {_spelled(tags.get(field))}]' for field in shape.split(",") if field]
+    return UUID(_digest(f"[{_spelled(event)}, [{', '.join(values)}]]", 16))
 
 
 def _canonical(value: Any) -> Any:
@@ -89,8 +90,16 @@ def _canonical(value: Any) -> Any:
 
 
 def _spelled(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
+    return str(value) if type(value) is int else _sorting.encode(value)
+
+
+def _field_tag(event: str, field: Any) -> str:
+    return _digest(f"[{_spelled(event)}, {_spelled(field)}]", 8)
 
 
 def _hash(value: Any, size: int) -> str:
-    return blake2b(_spelled(value).encode(), digest_size=size).hexdigest()
+    return _digest(_spelled(value), size)
+
+
+def _digest(text: str, size: int) -> str:
+    return blake2b(text.encode(), digest_size=size).hexdigest()

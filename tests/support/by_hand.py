@@ -21,9 +21,11 @@ from durable.services.runs.claim import Claimant, claim
 from durable.services.runs.load import load_claims
 from durable.services.runs.outcomes import (
     Lost,
+    Park,
     Release,
 )
 from durable.services.runs.settle import settle
+from durable.services.steps.parking import find_offers
 from tests.support.barriers import PATIENCE, eventually
 
 _LEASE = timedelta(hours=6)
@@ -48,11 +50,15 @@ class HandWorker:
             [claimed] = claim(conn, self._claimant, next(self._tokens), [], 1, [execution_id])
             claimed, steps, _ = load_claims(conn, [claimed])[0]
         run = Run(self._writer, self._app.tasks[claimed.task], claimed, steps)
+        run.offer = find_offers(self.pool, {claimed.id: steps}).get(claimed.id)
         earlier = set(threading.enumerate())
         outcome = contextvars.Context().run(execute, run)
         for thread in set(threading.enumerate()) - earlier:
             if thread.name == "durable-step":  # a timeout has left it behind
                 thread.join(PATIENCE)
+        run.catch_up()
+        if isinstance(outcome, Release) and isinstance(outcome.transition, Park):
+            self._writer.save(outcome.transition.opening)
         self._settle(outcome)
 
     def do_chores(self):

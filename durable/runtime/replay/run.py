@@ -4,7 +4,6 @@ import json
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, Unpack
 from uuid import UUID, uuid5
@@ -16,6 +15,7 @@ from durable.errors import InvalidValue, UsageError
 from durable.models import NOTES, BlockedBy, Status, StepKind, StepStatus
 from durable.runtime.application import Application
 from durable.runtime.hooks import RunSuspended, StepTry
+from durable.runtime.promise import Promise
 from durable.runtime.replay.app_calls import AppCalls
 from durable.runtime.replay.history import History
 from durable.runtime.replay.outbox import Outbox
@@ -86,7 +86,7 @@ class RunWriter(Protocol):
 
     def save(self, write: Write) -> Saved: ...
 
-    def save_behind(self, write: StepWrite) -> Future[Saved]:
+    def save_behind(self, write: StepWrite) -> Promise[Saved]:
         """It returns at once. The run's outcome is settled after it."""
 
     def evaluate(self, wait: Wait) -> Answer: ...
@@ -174,7 +174,7 @@ class Run:
     last_failure: StoredFailure | None = None  # the latest step's, if it failed or timed out
     history: History | None = None
     offer: Offer | None = None  # the event that its open wait would be given
-    behind: Future[Saved] | None = None  # the last step, if that may still be committing
+    behind: Promise[Saved] | None = None  # the last step, if that may still be committing
     position_reached = -1  # of the step that was begun last
     thread: int | None = None  # the handler's, the only one that may make keyed calls
     is_dry = False  # it only checks that the code can replay, and writes nothing
@@ -396,7 +396,7 @@ class Run:
     def catch_up(self) -> None:
         """Returns once the last step is stored, or the run is known to be over."""
         if behind := self.behind:
-            is_fresh = not behind.done()
+            is_fresh = not behind.is_kept
             self.apply_reply(behind.result())
             self.behind, self.verified_at = None, self.verified_at if is_fresh else 0.0
 

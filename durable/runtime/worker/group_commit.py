@@ -6,13 +6,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from random import uniform
 from typing import Generic, TypeVar
 
 from durable.db.pool import Pool, Timeouts
+from durable.runtime.promise import Promise
 from durable.runtime.worker.background import BackgroundThreads, Outage
 from durable.runtime.worker.containment import is_refusal, sift
 from durable.sql.contention import pauses
@@ -31,7 +31,7 @@ class _Entry(Generic[Item, Reply]):
     __slots__ = ("item", "mailbox", "tries", "weight")
 
     def __init__(
-        self, item: Item, weight: int, mailbox: SimpleQueue[Reply] | Future[Reply] | None
+        self, item: Item, weight: int, mailbox: SimpleQueue[Reply] | Promise[Reply] | None
     ) -> None:
         self.item, self.weight, self.mailbox, self.tries = item, weight, mailbox, 0
 
@@ -62,7 +62,7 @@ class GroupCommit(Generic[Item, Reply]):
         self._stubborn: SimpleQueue[_Entry[Item, Reply] | None] = SimpleQueue()
         self._deferred: list[tuple[float, int, _Entry[Item, Reply]]] = []
         self._askers: set[SimpleQueue[Reply]] = set()
-        self._promises: set[Future[Reply]] = set()
+        self._promises: set[Promise[Reply]] = set()
         self._replies: deque[tuple[SimpleQueue[Reply], Reply]] = deque()
         self._order = itertools.count()
         self._closed = threading.Event()
@@ -96,14 +96,14 @@ class GroupCommit(Generic[Item, Reply]):
         self._wake_next()
         return reply
 
-    def promise(self, item: Item, weight: int = 0) -> Future[Reply]:
-        """As `ask`, without waiting. Callbacks run on the writer's thread, so they must not wait."""
-        future: Future[Reply] = Future()
-        self._promises.add(future)
-        self._hand_in(_Entry(item, weight, future))
+    def promise(self, item: Item, weight: int = 0) -> Promise[Reply]:
+        """As `ask`, without waiting."""
+        promise: Promise[Reply] = Promise()
+        self._promises.add(promise)
+        self._hand_in(_Entry(item, weight, promise))
         if self._closed.is_set():
-            self._keep(future, self._if_closed)
-        return future
+            self._keep(promise, self._if_closed)
+        return promise
 
     def close(self) -> None:
         self._closed.set()
@@ -112,13 +112,15 @@ class GroupCommit(Generic[Item, Reply]):
         self._make_room([])
         for mailbox in self._askers.copy():
             mailbox.put(self._if_closed)
-        for future in self._promises.copy():
-            self._keep(future, self._if_closed)
+        for promise in self._promises.copy():
+            self._keep(promise, self._if_closed)
 
-    def _keep(self, promise: Future[Reply], reply: Reply) -> None:
-        self._promises.discard(promise)
-        with suppress(InvalidStateError):  # closing came first
-            promise.set_result(reply)
+    def _keep(self, promise: Promise[Reply], reply: Reply) -> None:
+        try:
+            self._promises.remove(promise)
+        except KeyError:  # closing came first
+            return
+        promise.keep(reply)
 
     def _hand_in(self, entry: _Entry[Item, Reply]) -> None:
         self._inbox.put(entry)
@@ -223,7 +225,7 @@ class GroupCommit(Generic[Item, Reply]):
         for entry, reply in zip(batch, replies, strict=True):
             if reply is None:
                 busy.append(entry)
-            elif isinstance(entry.mailbox, Future):
+            elif isinstance(entry.mailbox, Promise):
                 self._keep(entry.mailbox, reply)
             elif entry.mailbox is not None:
                 self._replies.append((entry.mailbox, reply))

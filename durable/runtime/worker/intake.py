@@ -6,7 +6,6 @@ from typing import Any
 from uuid import UUID
 
 from durable.db.pool import Pool
-from durable.models import StepKind, StepStatus
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.quarantine import is_suspect
 from durable.runtime.worker.thread_pool import Job, ThreadPool
@@ -58,6 +57,7 @@ class Intake:
     ) -> tuple[list[Job], list[Run]]:
         """The jobs to run, in order, and the runs that did not fit and must be handed back."""
         loaded = self._load(groups, free_threads)
+        offers = find_offers(self._pool, {id_: it.steps for id_, it in loaded.items()})
         self.has_loaded = bool(loaded)
         jobs: list[Job] = []
         surplus: list[Run] = []
@@ -72,7 +72,7 @@ class Intake:
                 if claim.runs == 1 and claim.payload != DEFERRED:
                     runs.append(Run(writer, tasks[claim.task], claim, {}))
                 elif whole := loaded.get(claim.id):
-                    runs.append(self._run_of(whole))
+                    runs.append(self._run_of(whole, offers.get(claim.id)))
                 else:
                     surplus.append(Run(writer, tasks[claim.task], claim, {}))
             jobs += [Job((runs[0],), lease_token)] if len(runs) == 1 else _alike(runs, lease_token)
@@ -100,34 +100,23 @@ class Intake:
             if claim.runs > 1 or claim.payload == DEFERRED
         ]
         loaded: dict[UUID, Loaded] = {}
-        offers: dict[UUID, Offer] = {}
         spare = load.BUDGET - sum(self._sizes.values())
         while wanted and (budget := load.BUDGET if wanted[0][0] < free_threads else spare) > 0:
-            with self._pool.statement() as conn:
-                some = load.load_claims(conn, [claim for _, claim in wanted], budget)
-                offers |= find_offers(conn, [wait for it in some if it for wait in _waits(it)])
+            some = load.load_claims(self._pool, [claim for _, claim in wanted], budget)
             for (place, claim), whole in zip(wanted, some, strict=False):
                 if whole:
-                    loaded[claim.id] = whole._replace(offer=offers.get(claim.id))
+                    loaded[claim.id] = whole
                     spare -= whole.size if place >= free_threads else 0
             reached = wanted[len(some) - 1][0]
             wanted = [(place, claim) for place, claim in wanted if place > reached]
         return loaded
 
-    def _run_of(self, loaded: Loaded) -> Run:
+    def _run_of(self, loaded: Loaded, offer: Offer | None) -> Run:
         run = Run(self._writer, self._tasks[loaded.claim.task], loaded.claim, loaded.steps)
-        run.offer = loaded.offer
+        run.offer = offer
         if any(step.result == DEFERRED for step in loaded.steps.values()):
             run.steps = _DeferredSteps(run)
         return run
-
-
-def _waits(loaded: Loaded) -> list[tuple[UUID, str]]:
-    return [
-        (loaded.claim.id, key)
-        for key, step in loaded.steps.items()
-        if step.status == StepStatus.WAITING and step.kind == StepKind.WAIT_FOR_EVENT
-    ]
 
 
 def _alike(members: list[Run], lease_token: int) -> list[Job]:

@@ -191,7 +191,7 @@ class ThreadPool:
 
     def _settle(self, run: Run, outcome: Outcome) -> None:
         announce(run, outcome)
-        self._writer.settle(outcome)
+        self._writer.settle(outcome, run.behind)
 
     def _horizon(self) -> float:
         return QUICK

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 from uuid import UUID
@@ -14,6 +13,7 @@ from durable.db.lease import Lease
 from durable.db.pool import Pool, Timeouts, is_transient, timeout_setting
 from durable.models import Status, StepKind
 from durable.runtime.application import Application
+from durable.runtime.promise import Promise
 from durable.runtime.replay.outbox import Outbox
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.background import BackgroundThreads, Outage
@@ -68,7 +68,6 @@ class Writer:
             "idle_in_transaction_session_timeout": timeout_setting(idle)
         }
         self._pool = pool
-        self._behind: dict[tuple[UUID, int | None], Future[Saved]] = {}  # by claim
         self._counting = threading.Lock()
         self._lone_writers = threading.Semaphore(LONE_WRITERS)
         self._steps = GroupCommit(
@@ -107,20 +106,11 @@ class Writer:
     def save(self, write: Write) -> Saved:
         return self._steps.ask(write, _weight(write))
 
-    def save_behind(self, write: StepWrite) -> Future[Saved]:
-        claim, weight = write.fence[:2], _weight(write)
-        future = self._steps.promise(write, weight)
-        with self._counting:
-            self._behind[claim] = future
-        future.add_done_callback(partial(self._forget, claim))
+    def save_behind(self, write: StepWrite) -> Promise[Saved]:
+        saved = self._steps.promise(write, weight := _weight(write))
         if weight > _BULKY:
-            future.result()  # or thousands of them might pile up
-        return future
-
-    def _forget(self, claim: tuple[UUID, int], future: Future[Saved]) -> None:
-        with self._counting:
-            if self._behind.get(claim) is future:  # its run may have gone on to the next
-                del self._behind[claim]
+            saved.result()  # or thousands of them might pile up
+        return saved
 
     def evaluate(self, wait: Wait) -> Answer:
         return self._waits.ask(wait)
@@ -137,29 +127,23 @@ class Writer:
     def save_output(self, outbox: Outbox) -> Verdict:
         return self._outputs.ask(outbox, outbox.weight)
 
-    def settle(self, outcome: Outcome) -> None:
+    def settle(self, outcome: Outcome, after: Promise[Saved] | None = None) -> None:
         """`settled` counts it when it has committed. Only a large value may have to wait here."""
-        weight = _weight_of_outcome(outcome)
-        behind = self._behind.get((outcome.id, outcome.token)) if self._behind else None
-        if weight > _BULKY:
-            if behind:
-                behind.result()
+        if (weight := _weight_of_outcome(outcome)) > _BULKY:
+            if after:
+                after.result()
             self._outcomes.send_bulky(outcome, weight)
-        elif behind:
-            behind.add_done_callback(lambda _: self._send(outcome, weight))
-        else:
-            self._send(outcome, weight)
-
-    def _send(self, outcome: Outcome, weight: int) -> None:
-        if isinstance(outcome, Release) and isinstance(parking := outcome.transition, Park):
-            opened = self._steps.promise(parking.opening, weight)
-            opened.add_done_callback(partial(self._park, outcome))
+        elif after and not after.is_kept:
+            after.then(lambda _: self.settle(outcome))
+        elif isinstance(outcome, Release) and isinstance(park := outcome.transition, Park):
+            self._steps.promise(park.opening, _BULKY).then(partial(self._park, outcome))
         else:
             self._outcomes.send(outcome, weight or _BULKY)  # it may hold a traceback
 
-    def _park(self, release: Release, opened: Future[Saved]) -> None:
-        is_open = opened.result().is_stored
-        self._outcomes.send(release if is_open else release._replace(transition=Requeue()), 0)
+    def _park(self, release: Release, opened: Saved) -> None:
+        self._outcomes.send(
+            release if opened.is_stored else release._replace(transition=Requeue()), _BULKY
+        )
 
     def settle_in_larger_batches(self, while_: Callable[[], object]) -> None:
         self._outcomes.can_wait = while_

@@ -157,7 +157,7 @@ def first_candidate(wanted: sa.FromClause) -> sa.FromClause:
         _v.name == w.event,
         _v.size <= inline(_LARGEST_AT_HAND),
         _is_unread_match(wanted),
-        came_in_time(c.emitted_at, w.deadline),
+        came_in_time(_v.emitted_at, w.deadline),
         ~found(may_be_beaten.correlate_except(rival.name.table)),
     )
     its = payload.correlate_except(events).scalar_subquery().label("payload")

@@ -44,7 +44,7 @@ from durable.sql.expressions import (
 from durable.sql.tables import bookmarks, events, executions, subscriptions
 from durable.values.matching import fingerprint
 
-BATCH = 200  # events
+BATCH = 500  # events
 WAKES = 1000  # waiters, shared among the batch's groups
 _NAMES, _OF_EACH_NAME = 50, 10  # what a full batch takes besides, from behind a backlog
 _v, _s, _b = events.c, subscriptions.c, bookmarks.c

@@ -13,7 +13,7 @@ from durable.models import Cause, Status
 from durable.services.events import terms
 from durable.services.executions.insert import chunks
 from durable.services.executions.options import new_id
-from durable.sql.contention import Busy, PromptInsert, retry_while_busy
+from durable.sql.contention import Busy, PromptInsert, retry_while_busy, try_once
 from durable.sql.expressions import (
     NOW,
     Executor,
@@ -108,19 +108,23 @@ def publish(conn: sa.Connection, event: dict[str, Any]) -> UUID:
         raise refusal
     if event["dedupe_key"] is None:
         return try_publish(conn, event)
+    if inserted := try_once(conn, lambda: _INSERT_IF_KEY_IS_FREE.run(conn, packed([event]))):
+        return inserted[0]
     return retry_while_busy(conn, lambda: try_publish(conn, event))
 
 
-def publish_at_once(pool: Executor, event: dict[str, Any]) -> bool:
-    """The usual case, which needs no transaction. False means that nothing has been done."""
+def publish_at_once(pool: Executor, event: dict[str, Any]) -> UUID | None:
+    """The usual cases, which need no transaction. None means that nothing has been done."""
+    own_id: UUID = event["id"]
     if event["recipient_id"] and _refusal(pool, event["recipient_id"]):
-        return False
+        return None
     if event["dedupe_key"] is None:
         insert_events(pool, [event])
-        return True
+        return own_id
     with suppress(Busy):
-        return bool(_INSERT_IF_KEY_IS_FREE.run(pool, packed([event])))
-    return False
+        if _INSERT_IF_KEY_IS_FREE.run(pool, packed([event])):
+            return own_id
+    return _holder(pool, event)
 
 
 def _refusal(conn: Executor, recipient_id: UUID) -> Exception | None:
@@ -151,8 +155,7 @@ def insert_events(conn: Executor, unkeyed: Sequence[Mapping[str, Any]]) -> None:
         conn.execute(_INSERT, packed(chunk))
 
 
-def _holder(conn: sa.Connection, event: dict[str, Any]) -> UUID | None:
-    key = {"p_name": event["name"], "p_key": event["dedupe_key"]}
-    if event["recipient_id"] is None:
-        return conn.execute(_BROADCAST_HOLDER, key).scalar()
-    return conn.execute(_ADDRESSED_HOLDER, key | {"p_id": event["recipient_id"]}).scalar()
+def _holder(conn: Executor, event: dict[str, Any]) -> UUID | None:
+    key = {"p_name": event["name"], "p_key": event["dedupe_key"], "p_id": event["recipient_id"]}
+    query = _ADDRESSED_HOLDER if event["recipient_id"] else _BROADCAST_HOLDER
+    return next((holder for (holder,) in conn.execute(query, key).all()), None)

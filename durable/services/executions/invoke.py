@@ -21,7 +21,7 @@ from durable.services.executions.insert import (
 )
 from durable.services.executions.lock import lock_one
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
-from durable.sql.contention import Busy, retry_while_busy, without_waiting
+from durable.sql.contention import Busy, retry_while_busy, try_once, without_waiting
 from durable.sql.expressions import (
     NOW,
     Executor,
@@ -62,18 +62,28 @@ def invoke_many(
 def submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
     if all(request.is_plain for request in wanted):
         return create(conn, wanted)
+    row = wanted[0].row
+    if _has_one_key(wanted) and try_once(conn, lambda: insert_if_key_is_free(conn, [row])):
+        return [Invoked(row["id"], True)]
     return retry_while_busy(conn, lambda: try_submit(conn, wanted))
 
 
 def submit_at_once(pool: Executor, wanted: Sequence[Request]) -> list[Invoked] | None:
-    """The usual cases, which one statement settles. None means that nothing has been done."""
+    """The usual cases, which need no transaction. None means that nothing has been done."""
     rows = [request.row for request in wanted]
     if all(request.is_plain for request in wanted):
         return create(pool, wanted) if len(chunks(rows)) <= 1 else None
-    if len(wanted) == 1 and _way(wanted[0]) is _deduplicate:
-        with suppress(Busy):
-            return [Invoked(id_, True) for id_ in insert_if_key_is_free(pool, rows)] or None
-    return None
+    if not _has_one_key(wanted):
+        return None
+    with suppress(Busy):
+        if insert_if_key_is_free(pool, rows):
+            return [Invoked(rows[0]["id"], True)]
+    holders = _find_holders(pool, [_key(wanted[0])])
+    return [Invoked(holder, False) for holder in holders.values()] or None
+
+
+def _has_one_key(wanted: Sequence[Request]) -> bool:
+    return len(wanted) == 1 and _way(wanted[0]) is _deduplicate
 
 
 def try_submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
@@ -118,11 +128,10 @@ def _key(request: Request) -> Key:
     return request.row["task"], request.row.get("dedupe_key", ""), request.row.get("entity_id", "")
 
 
-def _find_holders(conn: sa.Connection, keys: Iterable[Key]) -> dict[Key, UUID]:
+def _find_holders(conn: Executor, keys: Iterable[Key]) -> dict[Key, UUID]:
     asked = packed([{"task": task, "dedupe_key": key, "scope": scope} for task, key, scope in keys])
-    return {
-        (task, key, scope): holder for task, key, scope, holder in conn.execute(_HOLDERS, asked)
-    }
+    rows = conn.execute(_HOLDERS, asked).all()
+    return {(task, key, scope): holder for task, key, scope, holder in rows}
 
 
 def _deduplicate(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:

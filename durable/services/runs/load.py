@@ -10,7 +10,6 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from durable.services.executions.turns import is_stale, state_of
 from durable.services.runs.claim import DEFERRED, Claim, Shown, Turn
 from durable.services.runs.lanes import element
-from durable.services.steps.parking import Offer
 from durable.services.steps.save import StoredStep
 from durable.sql.expressions import (
     ONE,
@@ -53,7 +52,6 @@ class Loaded(NamedTuple):
     claim: Claim  # now whole
     steps: dict[str, StoredStep]
     size: int
-    offer: Offer | None = None
 
 
 def _size(value: Column) -> Column:

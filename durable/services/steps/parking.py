@@ -11,7 +11,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Status, StepStatus
+from durable.models import Status, StepKind, StepStatus
 from durable.services.events import consume
 from durable.services.events.consume import Interest
 from durable.services.events.terms import name_tag
@@ -135,9 +135,14 @@ def wake_if_come(conn: Executor, parked: Sequence[tuple[UUID, str, datetime]]) -
         conn.execute(_WAKE, packed(rows))
 
 
-def find_offers(conn: Executor, waits: Sequence[tuple[UUID, str]]) -> dict[UUID, Offer]:
-    """For claimed executions, which alone can take an event for themselves."""
-    asked = [{"id": id_, "key": key} for id_, key in waits]
+def find_offers(conn: Executor, claimed: Mapping[UUID, Mapping[str, StoredStep]]) -> dict[UUID, Offer]:
+    """An offer holds while the claim does, as only an execution's own run can take its events."""
+    asked = [
+        {"id": id_, "key": key}
+        for id_, stored in claimed.items()
+        for key, step in stored.items()
+        if step.status == StepStatus.WAITING and step.kind == StepKind.WAIT_FOR_EVENT
+    ]
     rows = conn.execute(_OFFERS, packed(asked)).all() if asked else ()
     return {id_: Offer(*offer) for id_, *offer in rows}
 
