@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import sqlalchemy as sa
+from psycopg.rows import tuple_row
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.util import LRUCache
 
@@ -46,9 +47,9 @@ class Compiled:
         self._text = compiled.string.replace(_ANY_SCHEMA, f'"{schema}"').encode()
         self._defaults = [(name, compiled.binds[name].value) for name in compiled.positiontup]
 
-    def run(self, raw: Raw, parameters: Mapping[str, Any]) -> Rows:
+    def run(self, raw: Raw, parameters: Mapping[str, Any], *, binary: bool = False) -> Rows:
         values = [parameters.get(name, default) for name, default in self._defaults]
-        cursor = RawCursor(raw).execute(self._text, values)
+        cursor = RawCursor(raw, row_factory=tuple_row).execute(self._text, values, binary=binary)
         return Rows(() if cursor.rownumber is None else cursor.fetchall())
 
 
@@ -60,3 +61,13 @@ def _for_any_schema(statement: sa.ClauseElement) -> Any:
 
 
 compiled = lru_cache(2000)(Compiled)  # a process may use thousands of schemas
+
+
+class OnDriver:
+    """Runs statements in the open transaction of a connection whose settings are not ours."""
+
+    def __init__(self, raw: Raw, schema: str) -> None:
+        self._raw, self._schema = raw, schema
+
+    def execute(self, statement: Any, parameters: Mapping[str, Any], /) -> Rows:
+        return compiled(statement, self._schema).run(self._raw, parameters, binary=True)

@@ -16,7 +16,9 @@ from weakref import WeakKeyDictionary
 import sqlalchemy as sa
 from psycopg.errors import DeadlockDetected, SerializationFailure
 
+from durable.db.compiled import OnDriver
 from durable.db.database import Database
+from durable.db.liveness import Raw
 from durable.db.sessions import on_engine
 from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, driver_errors
 from durable.errors import UsageError
@@ -99,7 +101,7 @@ class _Try:
             with _ended_with_the_claim(run), self._begin() as transaction:
                 value, write = self._call(OpenTransaction(app.database, transaction, on_commit))
                 self._guard.lift(run.writer.commit_timeouts)
-                saved = _save_inside(run, transaction.connection(), write)
+                saved = _save_inside(run, transaction.connection(), self._guard.raw, write)
         except _NotSaved:
             raise
         except BaseException as error:
@@ -236,11 +238,12 @@ def _ended_with_the_claim(run: Run) -> Iterator[None]:
         run.on_stop = None
 
 
-def _save_inside(run: Run, theirs: sa.Connection, write: StepWrite) -> Saved:
+def _save_inside(run: Run, theirs: sa.Connection, raw: Raw, write: StepWrite) -> Saved:
     """Fence last, so that the execution's row is held only from here to the commit."""
     give_up, pause = time.monotonic() + _FENCE_PATIENCE, pauses()
-    with joined(theirs, run.app.database.schema) as conn:
-        while (saved := save_steps(conn, [write])[0]).verdict == Verdict.BUSY:
+    schema = run.app.database.schema
+    with joined(theirs, schema):
+        while (saved := save_steps(OnDriver(raw, schema), [write])[0]).verdict == Verdict.BUSY:
             if time.monotonic() > give_up:
                 break
             time.sleep(next(pause))

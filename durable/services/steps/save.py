@@ -141,8 +141,8 @@ def _save() -> Query:
             index_elements=["execution_id", "key"],
             set_={name: new.excluded[name] for name in outcome},
             # Any other step was sent before, and the reply was lost.
-            where=steps.c.ended_at.is_(None) & (steps.c.status != new.excluded.status)
-            | (steps.c.status == inline(StepStatus.STARTED)),
+            where=(steps.c.status == inline(StepStatus.STARTED))
+            | (steps.c.ended_at.is_(None) & new.excluded.ended_at.is_not(None)),
         )
         .returning(steps.c.execution_id)
         .cte("saved")
