@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from functools import partial
 from itertools import count
 
 import psycopg
@@ -52,10 +53,13 @@ def key():
     return lambda: f"key-{next(numbers)}"
 
 
-def test_calls_on_the_app(app, trips, key):
+def test_calls_on_the_app(app, drain, trips, key):
+    done = app.invoke(app.task(lambda ctx: None, name="done"))
+    drain()
     target = app.invoke("ship", dedupe_key="held")
     app.emit("paid", dedupe_key="held")
     doomed = app.invoke_many("ship", [None] * TRIES)
+    cancelled = doomed.copy()
     calls = {
         "invoke": lambda: app.invoke("ship"),
         "invoke_many": lambda: app.invoke_many("ship", range(100)),
@@ -65,21 +69,31 @@ def test_calls_on_the_app(app, trips, key):
         "emit to": lambda: app.emit("paid", to=target),
         "emit, new key": lambda: app.emit("paid", dedupe_key=key()),
         "emit, held key": lambda: app.emit("paid", dedupe_key="held"),
+        "invoke, throttled": lambda: app.invoke("ship", dedupe_key=key(), throttle="1m"),
+        "invoke, debounced": lambda: app.invoke("ship", dedupe_key="late", debounce="1m"),
         "get_execution": lambda: app.get_execution(target),
+        "list_executions": lambda: app.list_executions(),
+        "result": lambda: done.result(),
         "cancel": lambda: app.cancel(doomed.pop()),
+        "retry": lambda: app.retry(cancelled.pop()),
     }
 
     assert {name: trips(call) for name, call in calls.items()} == {
         "invoke": 1,
         "invoke_many": 1,
         "invoke, new key": 1,
-        "invoke, held key": 9,
+        "invoke, held key": 2,
         "emit": 1,
         "emit to": 2,
         "emit, new key": 1,
-        "emit, held key": 9,
+        "emit, held key": 2,
+        "invoke, throttled": 0,
+        "invoke, debounced": 0,
         "get_execution": 5,
+        "list_executions": 0,
+        "result": 0,
         "cancel": 9,
+        "retry": 0,
     }
 
 
@@ -94,9 +108,9 @@ def test_calls_in_a_callers_transaction(app, engine, trips, key):
 
         assert {name: trips(call) for name, call in calls.items()} == {
             "invoke": 1,
-            "invoke, new key": 6,
+            "invoke, new key": 3,
             "emit": 1,
-            "emit, new key": 6,
+            "emit, new key": 3,
         }
 
 
@@ -125,10 +139,23 @@ def test_calls_on_the_context(app, drain, trips, key, monkeypatch):
             "invoke, new key": lambda: ctx.invoke(key(), "ship", dedupe_key=key()),
             "emit": lambda: ctx.emit(key(), "shipped"),
             "emit, new key": lambda: ctx.emit(key(), "shipped", dedupe_key=key()),
-            "wait_for_event, emitted before": lambda: ctx.wait_for_event(key(), "paid"),
+            "wait_for_event, in a loop": lambda: ctx.wait_for_event(key(), "paid"),
+            "wait_for_result, ended": lambda: ctx.wait_for_result(key(), ended),
+            "subscribe": lambda: ctx.subscribe(key(), "paid"),
+            "cancel": lambda: ctx.cancel(key(), doomed.pop()),
+            "now": lambda: ctx.now(key()),
+            "patched": lambda: ctx.patched(key()),
+            "set_progress": lambda: ctx.set_progress(1),
         }
-        return {name: trips(call) for name, call in calls.items()}
+        return {name: trips(partial(to_its_commit, ctx, call)) for name, call in calls.items()}
 
+    def to_its_commit(ctx, call):
+        call()
+        ctx._run.catch_up()
+
+    ended = app.invoke(app.task(lambda ctx: None, name="ended"))
+    doomed = app.invoke_many("ship", [None] * TRIES)
+    drain()
     handle = app.invoke(measure)
     drain()
 
@@ -139,5 +166,11 @@ def test_calls_on_the_context(app, drain, trips, key, monkeypatch):
         "invoke, new key": 9,
         "emit": 4,
         "emit, new key": 9,
-        "wait_for_event, emitted before": 6,
+        "wait_for_event, in a loop": 6,
+        "wait_for_result, ended": 0,
+        "subscribe": 0,
+        "cancel": 0,
+        "now": 0,
+        "patched": 0,
+        "set_progress": 0,
     }

@@ -99,7 +99,9 @@ def wait_for_event(
     wanted = _interest(key, event, match, since, returns)
     interest, offer = wanted._interest, run.offer
     if stored is None and limit != timedelta(0) and _is_worth_parking(run, interest):
-        wait = Wait(run.later_fence, key, run.position_reached, kind, seconds(limit), {event: interest})
+        wait = Wait(
+            run.later_fence, key, run.position_reached, kind, seconds(limit), {event: interest}
+        )
         run.suspend(Park(key, parking.opening(wait, interest), run.claim.due_at))
     if stored and offer and (offer.key, offer.source_id) == (key, interest.pattern.fingerprint):
         run.save_behind(parking.acceptance(run.fence, stored := offer.decide(stored, event), offer))

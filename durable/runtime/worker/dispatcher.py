@@ -30,6 +30,7 @@ log = logging.getLogger("durable")
 _FIRST_REPOLL = 0.01
 _HELD_REPOLL = 0.05
 _STALE = 2 * QUICK  # claimed work that waits this long for a thread is handed back
+_FURTHEST = 4 * QUICK  # seconds that we claim ahead, when claims are slow
 _MAX_UNSETTLED = 3000
 _AFTER_A_RIDDLE = 1.0  # seconds to hold back after a failed claim that had no culprit
 
@@ -134,6 +135,9 @@ class Dispatcher:
         if self._serves_entities:
             was_hinted |= self._give_turns()
         found = self._claim(room, now)
+        # The next claim begins when half of this one is left, and should end before the rest does.
+        took = time.monotonic() - now
+        thread_pool.horizon = min(max(2 * took, QUICK), _FURTHEST) if found >= room else QUICK
         if found >= room:
             self._hinted = True
         elif not found and not self._may_have_more:

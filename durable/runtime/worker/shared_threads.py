@@ -279,7 +279,7 @@ class ThreadShare(ThreadPool):
         self._shared.leave(self)
 
     def _horizon(self) -> float:
-        return self._shared.horizon
+        return max(self._shared.horizon, self.horizon)
 
     def _find_threads(self, count: int) -> None:
         if count:

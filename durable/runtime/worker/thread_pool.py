@@ -26,7 +26,7 @@ from durable.services.runs.outcomes import (
 )
 from durable.values.durations import spell
 
-QUICK = 0.025  # seconds: how far ahead we claim
+QUICK = 0.025  # seconds: how far ahead we claim, at the least
 
 
 class Job:
@@ -82,6 +82,7 @@ class ThreadPool:
         self.jobs: set[Job] = set()
         self.stuck: set[Job] = set()
         self.low_water = 0
+        self.horizon = QUICK  # seconds
         self.on_low_water: Callable[[], None] = lambda: None
         self.unsettled: Callable[[], int] = lambda: 0
         self._writer, self._background = writer, background
@@ -97,16 +98,15 @@ class ThreadPool:
         return self._waiting.qsize()
 
     def starts_soon(self) -> int:
-        """How many more runs the threads will start within QUICK, going by the last moments."""
+        """How many more runs the threads will start within the horizon, going by the last one."""
         now, quick, slow = time.monotonic(), self._quick_ends.copy(), self._slow_ends.copy()
 
         def within(seconds: float, ends: deque[float]) -> int:
             return len(ends) - bisect(ends, now - seconds)
 
         # Slow runs that happen to end together promise nothing, so these must keep it up.
-        return within(self._horizon(), quick) + min(
-            within(QUICK, slow), within(10 * QUICK, slow) // 10
-        )
+        steadily = min(within(self.horizon, slow), within(10 * self.horizon, slow) // 10)
+        return within(self._horizon(), quick) + steadily
 
     def allowance(self, ahead: int, wants: bool) -> Allowance:
         """`wants` says that it would claim, if it had room."""
@@ -194,7 +194,7 @@ class ThreadPool:
         self._writer.settle(outcome, run.behind)
 
     def _horizon(self) -> float:
-        return QUICK
+        return self.horizon
 
     def _find_threads(self, count: int) -> None:
         while len(self._threads) < min(len(self.jobs), self.concurrency):

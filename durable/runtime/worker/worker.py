@@ -1,10 +1,11 @@
 """The process-facing side of a worker: its options, starting, stopping and signals."""
 
+import gc
 import queue
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Self
@@ -138,7 +139,13 @@ class Worker:
         """A call that names no cell then comes from a thread that a handler has started."""
         own, served = self._app.home.schemas, self._schemas or self._app.schemas
         is_main = threading.current_thread() is threading.main_thread()
-        with own.unimplied() if is_main and served.only != own.default else nullcontext():
+        with ExitStack() as stack:
+            if is_main and served.only != own.default:
+                stack.enter_context(own.unimplied())
+            if is_main and not gc.get_freeze_count():
+                # Or a third of a busy worker's time would go on searching what it has imported.
+                gc.freeze()
+                stack.callback(gc.unfreeze)
             yield
 
     def _new_lifecycle(self) -> Lifecycle | Cells:

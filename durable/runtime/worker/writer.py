@@ -73,6 +73,9 @@ class Writer:
         self._steps = GroupCommit(
             "saving steps", background, pool, self._save, self._block_step, _GONE
         )
+        self._openings = GroupCommit(
+            "opening waits", background, pool, self._save, self._block_step, _GONE
+        )
         self._waits: GroupCommit[Wait, Answer] = GroupCommit(
             "deciding waits",
             background,
@@ -136,7 +139,7 @@ class Writer:
         elif after and not after.is_kept:
             after.then(lambda _: self.settle(outcome))
         elif isinstance(outcome, Release) and isinstance(park := outcome.transition, Park):
-            self._steps.promise(park.opening, _BULKY).then(partial(self._park, outcome))
+            self._openings.promise(park.opening, _BULKY).then(partial(self._park, outcome))
         else:
             self._outcomes.send(outcome, weight or _BULKY)  # it may hold a traceback
 
@@ -183,7 +186,8 @@ class Writer:
                 run.release(Requeue())
 
     def close(self) -> None:
-        for batcher in (self._steps, self._waits, self._outcomes, self._outputs, self._permits):
+        waits = (self._openings, self._waits)
+        for batcher in (self._steps, *waits, self._outcomes, self._outputs, self._permits):
             batcher.close()
 
     def _is_answering(self) -> bool:

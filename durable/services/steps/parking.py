@@ -135,7 +135,9 @@ def wake_if_come(conn: Executor, parked: Sequence[tuple[UUID, str, datetime]]) -
         conn.execute(_WAKE, packed(rows))
 
 
-def find_offers(conn: Executor, claimed: Mapping[UUID, Mapping[str, StoredStep]]) -> dict[UUID, Offer]:
+def find_offers(
+    conn: Executor, claimed: Mapping[UUID, Mapping[str, StoredStep]]
+) -> dict[UUID, Offer]:
     """An offer holds while the claim does, as only an execution's own run can take its events."""
     asked = [
         {"id": id_, "key": key}

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from durable import PermanentError, Worker
 from durable.models import Event, Execution
-from tests.support.barriers import PATIENCE, Gate, eventually
+from tests.support.barriers import Gate, eventually
 
 
 def count(engine, model, *conditions):
@@ -50,7 +50,7 @@ def test_whatever_the_handler_does_next_sees_the_event(app, engine):
     with held_up(app, engine, emit, then) as (handle, _):
         assert count(engine, Event) == 0
 
-    assert handle.result(PATIENCE) == 1
+    assert handle.result(0) == 1
 
 
 def test_an_event_sent_through_the_app_comes_after_it(app, engine):
@@ -68,7 +68,7 @@ def test_a_child_exists_once_its_id_is_known(app, engine):
     with held_up(app, engine, lambda ctx: ctx.invoke("start", "ship"), then) as (handle, _):
         assert count(engine, Execution) == 1
 
-    assert handle.result(PATIENCE) == 1
+    assert handle.result(0) == 1
 
 
 def fail(ctx, _):

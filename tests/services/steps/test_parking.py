@@ -74,7 +74,9 @@ def test_an_event_that_was_there_already_costs_no_place_in_the_queue(app, drain,
 
 def test_a_deploy_that_narrows_the_match_is_not_offered_the_wrong_event(app, drain):
     match = {"order": 7}
-    handle = app.invoke(app.task(lambda ctx: ctx.wait_for_event("w", "paid", match=match), name="w"))
+    handle = app.invoke(
+        app.task(lambda ctx: ctx.wait_for_event("w", "paid", match=match), name="w")
+    )
     drain()
     match["tenant"] = "ours"
     app.emit("paid", {"order": 7, "tenant": "theirs"})
