@@ -142,7 +142,7 @@ class Worker:
         with ExitStack() as stack:
             if is_main and served.only != own.default:
                 stack.enter_context(own.unimplied())
-            if is_main and not gc.get_freeze_count():
+            if is_main:
                 # Or a third of a busy worker's time would go on searching what it has imported.
                 gc.freeze()
                 stack.callback(gc.unfreeze)

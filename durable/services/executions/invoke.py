@@ -62,9 +62,10 @@ def invoke_many(
 def submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
     if all(request.is_plain for request in wanted):
         return create(conn, wanted)
-    row = wanted[0].row
-    if _has_one_key(wanted) and try_once(conn, lambda: insert_if_key_is_free(conn, [row])):
-        return [Invoked(row["id"], True)]
+    if _has_one_key(wanted):
+        inserted = try_once(conn, lambda: insert_if_key_is_free(conn, [wanted[0].row]))
+        if inserted:
+            return [Invoked(inserted.pop(), True)]
     return retry_while_busy(conn, lambda: try_submit(conn, wanted))
 
 
@@ -239,6 +240,7 @@ def _throttle_one(conn: sa.Connection, request: Request) -> Invoked:
     first, now = conn.execute(_CURRENT_PERIOD, key).one()
     if first:
         return Invoked(first, False)
+    assert request.throttle is not None
     period = {"p_id": request.row["id"], "p_now": now, "p_until": now + request.throttle}
     with without_waiting(conn, "the throttle"):
         if not conn.scalar(_OPEN_PERIOD, key | period):

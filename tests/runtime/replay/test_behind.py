@@ -17,7 +17,7 @@ def count(engine, model, *conditions):
 
 @contextmanager
 def held_up(app, engine, call, then):
-    """The handler makes `call` while its row is locked, and has got past it when this is entered."""
+    """Entered once the handler has got past `call`, which its locked row keeps from committing."""
     before, after = Gate(), Gate()
     after.open()
 

@@ -1,4 +1,4 @@
-"""A first wait for an event suspends before it looks, and finds its event loaded when it resumes."""
+"""A first wait for an event suspends before it looks, and resumes with its event loaded."""
 
 import pytest
 import sqlalchemy as sa
