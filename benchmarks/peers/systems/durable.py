@@ -63,12 +63,12 @@ class Adapter(System):
         "noop": 40_000,
         "steps": 4000,
         "child": 8000,
-        "reply": 3000,
-        "transactions": 500,
+        "reply": 8000,
+        "transactions": 800,
         "invoke": 1000,
         "invoke-many": 25_000,
     }
-    tuning: ClassVar = {"steps": {"concurrency": 100}, "reply": {"concurrency": 100}}
+    tuning: ClassVar = {"steps": {"concurrency": 100}, "reply": {"concurrency": 2}}
 
     def __init__(self, url: str) -> None:
         self.app = build_app(url, on_start=lambda number: None)
