@@ -232,6 +232,7 @@ def _decided(
 def evaluate(run: Run, wait: Wait) -> StoredStep:
     targets = [on for on in wait.branches.values() if isinstance(on, UUID)]
     is_race = wait.kind == StepKind.WAIT_FOR_ANY and len(wait.branches) > 1
+    run.offer = None  # this wait may take that very event
     return apply_answer(run, wait.key, run.writer.evaluate(wait), [] if is_race else targets)
 
 

@@ -138,7 +138,7 @@ def wake_if_come(conn: Executor, parked: Sequence[tuple[UUID, str, datetime]]) -
 def find_offers(
     conn: Executor, claimed: Mapping[UUID, Mapping[str, StoredStep]]
 ) -> dict[UUID, Offer]:
-    """An offer holds while the claim does, as only an execution's own run can take its events."""
+    """An offer holds until the run decides another wait, as nobody else can take its events."""
     asked = [
         {"id": id_, "key": key}
         for id_, stored in claimed.items()

@@ -106,3 +106,20 @@ def test_a_loop_is_not_replayed_for_each_event(app, drain):
     drain()
 
     assert (handle.result(0), app.get_execution(handle).runs) == (list(range(10)), 2)
+
+
+def test_an_event_that_a_new_wait_has_taken_is_not_given_to_the_old_one_too(app, drain):
+    keys = ["old"]
+
+    @app.task(strict_replay=False)
+    def listen(ctx):
+        return [ctx.wait_for_event(key, "paid") for key in keys]
+
+    handle = app.invoke(listen)
+    drain()
+    keys.insert(0, "new")
+    app.emit("paid", 1)
+    app.emit("paid", 2)
+    drain()
+
+    assert handle.result(0) == [1, 2]
