@@ -56,7 +56,8 @@ class HandWorker:
         for thread in set(threading.enumerate()) - earlier:
             if thread.name == "durable-step":  # a timeout has left it behind
                 thread.join(PATIENCE)
-        run.catch_up()
+        if run.behind:
+            run.behind.result()
         if isinstance(outcome, Release) and isinstance(outcome.transition, Park):
             self._writer.save(outcome.transition.opening)
         self._settle(outcome)

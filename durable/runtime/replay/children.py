@@ -12,7 +12,7 @@ from durable.errors import UsageError
 from durable.models import Role, StepKind, StepStatus
 from durable.runtime.replay.commands import commit_with_step
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.run import Run, origin
+from durable.runtime.replay.run import CURRENT_RUN, Run, origin
 from durable.runtime.replay.waits import (
     apply_answer,
     evaluate,
@@ -98,8 +98,8 @@ class _StartingHandle(Handle[Any]):
 
     @property
     def id(self) -> UUID:
-        if self._commit:
-            self._commit.result()
+        if self._commit and not self._commit.result().is_stored and (run := CURRENT_RUN.get(None)):
+            run.catch_up()  # which interrupts the handler
         return self._id
 
     @id.setter

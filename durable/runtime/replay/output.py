@@ -57,6 +57,7 @@ def progress(run: Run) -> Any:
 def _encoded(run: Run, value: Any, what: str, most: int) -> str:
     if (step := run.current_step) and step.is_abandoned:
         raise Interrupt
+    run.catch_up()  # the value may tell of that step, and no replay would take it back
     if run.gone or (run.outcome and not step):  # it has lost its claim, or caught its interrupt
         run.check()
     with run.app.keys.in_use():  # a thread that a step has started has no context

@@ -394,11 +394,16 @@ class Run:
         self._note_written(write.step)
 
     def catch_up(self) -> None:
-        """Returns once the last step is stored, or the run is known to be over."""
-        if behind := self.behind:
-            is_fresh = not behind.is_kept
-            self.apply_reply(behind.result())
-            self.behind, self.verified_at = None, self.verified_at if is_fresh else 0.0
+        """Wait for the last step's commit, and interrupt the handler if that was refused."""
+        if not (behind := self.behind):
+            return
+        is_fresh, saved = not behind.is_kept, behind.result()
+        if self.thread not in (None, threading.get_ident()):
+            return  # the handler may have sent another by now
+        self.apply_reply(saved)
+        self.behind, self.verified_at = None, self.verified_at if is_fresh else 0.0
+        if not saved.is_stored and self.outcome is None:  # or else it is unwinding already
+            self.check()
 
     def note_saved(self, step: NewStep, saved: Saved) -> None:
         self.apply_reply(saved)
@@ -466,7 +471,8 @@ class Run:
                 self.stop(gone=verdict == Verdict.GONE)
 
     def amend(self, change: Callable[[sa.Connection, Fence], Verdict]) -> None:
-        if self.writer.alone(self, lambda conn: change(conn, self.fence)) == Verdict.GONE:
+        fence = self.fence  # it may wait, so not while holding a connection
+        if self.writer.alone(self, lambda conn: change(conn, fence)) == Verdict.GONE:
             self.stop(gone=True)
             self.check()
 
