@@ -7,6 +7,7 @@ from uuid import UUID
 
 from durable.db.pool import Pool
 from durable.runtime.replay.run import Run
+from durable.runtime.worker.containment import is_refusal
 from durable.runtime.worker.quarantine import is_suspect
 from durable.runtime.worker.thread_pool import Job, ThreadPool
 from durable.runtime.worker.writer import Writer
@@ -57,7 +58,7 @@ class Intake:
     ) -> tuple[list[Job], list[Run]]:
         """The jobs to run, in order, and the runs that did not fit and must be handed back."""
         loaded = self._load(groups, free_threads)
-        offers = find_offers(self._pool, {id_: it.steps for id_, it in loaded.items()})
+        offers = self._offers(loaded)
         self.has_loaded = bool(loaded)
         jobs: list[Job] = []
         surplus: list[Run] = []
@@ -110,6 +111,14 @@ class Intake:
             reached = wanted[len(some) - 1][0]
             wanted = [(place, claim) for place, claim in wanted if place > reached]
         return loaded
+
+    def _offers(self, loaded: dict[UUID, Loaded]) -> dict[UUID, Offer]:
+        try:
+            return find_offers(self._pool, {id_: it.steps for id_, it in loaded.items()})
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+        return {}  # each wait then looks for itself, which shows whose fault it is
 
     def _run_of(self, loaded: Loaded, offer: Offer | None) -> Run:
         run = Run(self._writer, self._tasks[loaded.claim.task], loaded.claim, loaded.steps)
