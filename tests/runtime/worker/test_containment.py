@@ -31,7 +31,9 @@ def trap(sql):
     def set_trap(table, condition, action=REFUSE):
         sql(f"""
             CREATE FUNCTION trap() RETURNS trigger LANGUAGE plpgsql
-            AS $$ BEGIN {action}; RETURN NEW; END $$;
+            AS $$ BEGIN {action}; RETURN NEW; END $$
+        """)
+        sql(f"""
             CREATE TRIGGER trap BEFORE INSERT OR UPDATE ON durable.{table}
             FOR EACH ROW WHEN ({condition}) EXECUTE FUNCTION trap()
         """)

@@ -117,7 +117,9 @@ def test_the_deadline_is_inclusive_when_a_childs_ending_decides_the_wait(
             CREATE FUNCTION restamp() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
                 NEW.ended_at = '{step.deadline + late_by * step.deadline.resolution}';
                 RETURN NEW;
-            END $$;
+            END $$
+        """)
+        conn.exec_driver_sql("""
             CREATE TRIGGER restamp BEFORE UPDATE ON durable.executions FOR EACH ROW
             WHEN (NEW.task = 'target' AND NEW.ended_at IS NOT NULL) EXECUTE FUNCTION restamp()
         """)
