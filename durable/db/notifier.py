@@ -3,9 +3,11 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing, contextmanager
 from copy import copy
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import psycopg
@@ -14,8 +16,10 @@ from psycopg import sql
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from durable.db.liveness import Raw, hang_up, is_readable
-from durable.db.pool import Pool, is_transient
+from durable.db.pool import Pool, Timeouts, is_transient
+from durable.models import SCHEMA
 from durable.sql.expressions import parameter
+from durable.sql.tables import settings
 from durable.sql.transaction import SessionLike
 
 log = logging.getLogger("durable")
@@ -24,6 +28,7 @@ ANYTHING = ""  # any other topic is the name of a queue that has new work
 _PAUSE = 0.02
 _IDLE_EXIT = 5.0
 _LAST_NOTIFY = 2.0  # a hint is not worth holding up an exit for longer
+_BRIEF = Timeouts(statement=1)
 _SILENCE = 30.0
 _LISTEN = sql.SQL("LISTEN {}")
 _OWED = "durable_notifications"
@@ -38,6 +43,19 @@ _NOTIFY = sa.select(
 
 def _channel(schema: str) -> str:
     return f"durable:{schema}"
+
+
+def _packed(hints: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    channels, topics = map(list, zip(*hints, strict=True))
+    return {"p_channels": channels, "p_topics": topics}
+
+
+@contextmanager
+def _or_they_poll() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.debug("workers were not notified, and will poll: %r", error)
 
 
 class Notifier:
@@ -101,12 +119,18 @@ class _Sender:
 
     def _send(self) -> None:
         while hints := self._next_hints():
-            channels, topics = map(list, zip(*hints, strict=True))
-            try:
-                self._pool.execute(_NOTIFY, {"p_channels": channels, "p_topics": topics})
-            except Exception as error:
-                log.debug("workers were not notified, and will poll: %r", error)
+            with _or_they_poll():
+                self._pool.execute(_NOTIFY, _packed(hints))
+            if self._pool.is_citus:
+                self._send_to_cells(hints)
             self._closing.wait(_PAUSE)
+
+    def _send_to_cells(self, hints: list[tuple[str, str]]) -> None:
+        """A notification stays on its node, and a cell's workers may be connected to its own."""
+        for channel, its in groupby(hints, itemgetter(0)):
+            there = {"schema_translate_map": {SCHEMA: channel.removeprefix(_channel(""))}}
+            with _or_they_poll(), self._pool.transaction(_BRIEF) as conn:
+                conn.execute(_NOTIFY.select_from(settings), _packed(its), execution_options=there)
 
     def _next_hints(self) -> list[tuple[str, str]]:
         with self._changed:
