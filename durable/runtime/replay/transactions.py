@@ -38,6 +38,7 @@ from durable.services.steps.save import (
     save_steps,
 )
 from durable.services.workers import rescue
+from durable.sql.citus import has_lost_a_node
 from durable.sql.contention import pauses
 from durable.sql.transaction import joined
 from durable.values.failures import describe
@@ -174,6 +175,7 @@ class _Try:
 
     def _fail(self, error: BaseException) -> NoReturn:
         run, causes = self._run, list(driver_errors(error))
+        is_lost = self._guard.is_lost or any(map(has_lost_a_node, causes))
         if run.outcome or run.misuse:
             pass
         elif self._attempt.step.is_abandoned:
@@ -182,8 +184,8 @@ class _Try:
         elif self._guard.has_stopped(error):
             with suppress(UsageError):  # the run has heard of it
                 self._guard.refuse()
-        elif self._guard.is_lost or isinstance(error, TransactionLost):
-            why = " ".join(str(causes[0] if causes and self._guard.is_lost else error).split())
+        elif is_lost or isinstance(error, TransactionLost):
+            why = " ".join(str(causes[0] if causes and is_lost else error).split())
             if not self._has_called:
                 self._await_database(TransactionLost(f"it could not begin: {why}"))
             lost = TransactionLost(f"it lost its connection: {why}")
