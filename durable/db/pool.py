@@ -62,11 +62,11 @@ class ConnectTimeout(DatabaseUnavailable):
 
 def is_transient(error: BaseException) -> bool:
     """The database is away, slow or changing over, so the same work may succeed later."""
+    if citus.has_lost_a_node(getattr(error, "orig", error)):
+        return True
     if isinstance(error, sa.exc.DBAPIError):
         state = getattr(error.orig, "sqlstate", None) or ""
         if error.connection_invalidated or state == psycopg.errors.ReadOnlySqlTransaction.sqlstate:
-            return True
-        if citus.has_lost_a_node(error.orig):
             return True
         return isinstance(error, sa.exc.OperationalError) and not state.startswith("54")
     return isinstance(error, DatabaseUnavailable | sa.exc.TimeoutError | psycopg.OperationalError)

@@ -7,6 +7,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.sql.expressions import (
+    NOW,
     ONE,
     Column,
     batch,
@@ -65,7 +66,7 @@ def owns(row: sa.FromClause, claim: sa.FromClause) -> sa.ColumnElement[bool]:
 
 
 def fenced(members: sa.FromClause, *columns: str, only_looks: Column | None = None) -> sa.CTE:
-    """Each member with its `verdict`, whether its row is now `locked`, and the row's `columns`.
+    """Each member with its `verdict`, whether its row is `locked`, the row's `columns`, and `now`.
 
     The flag and the token are read by the locking query itself, which sees the newest version.
     Members for which `only_looks` holds take no lock.
@@ -92,6 +93,7 @@ def fenced(members: sa.FromClause, *columns: str, only_looks: Column | None = No
             members,
             verdict.label("verdict"),
             locked.label("locked"),
+            NOW.label("now"),  # once, as Citus plans each mention afresh, or makes a trip for it
             *(held.c[name].label(f"row_{name}") for name in columns),
         ).outerjoin_from(members, held, sa.true()),
         "fenced",

@@ -238,10 +238,10 @@ def _registered_policies(conn: sa.Connection, names: set[str]) -> dict[str, EndP
     return dict.fromkeys(names, EndPolicy()) | {name: EndPolicy(*policy) for name, *policy in rows}
 
 
-def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
+def _stamp(rows: sa.FromClause, status: Column, now: Column, **values: Column) -> sa.Update:
     held = ("worker_id", "claim_token", "stop_status", "awaiting", "step_key")
     cleared = (*held, "blocked_reason", "blocked_by", *Failure._fields)
-    remove_at = sa.func.coalesce(executions.c.remove_at, NOW + interval(rows.c.keep))
+    remove_at = sa.func.coalesce(executions.c.remove_at, now + interval(rows.c.keep))
     return (
         sa.update(executions)
         .where(looked_up(executions.c.id, rows.c.id))
@@ -252,7 +252,7 @@ def _stamp(rows: sa.FromClause, status: Column, **values: Column) -> sa.Update:
                 "result": as_json(rows.c.result),
                 "ready": sa.false(),
                 "last_try": sa.false(),
-                "ended_at": NOW,
+                "ended_at": now,
                 "remove_at": subselect(remove_at),
                 **values,
             }
@@ -272,7 +272,9 @@ def _complete_standalone_statement() -> Query:
         & m.row_remove_at.is_(None)
         & m.row_entity.is_(None)
     )
-    completed = _stamp(members, inline(Status.COMPLETED)).where(is_standalone).cte("completed")
+    completed = (
+        _stamp(members, inline(Status.COMPLETED), m.now).where(is_standalone).cte("completed")
+    )
     return sa.select(members.c.n).where(is_standalone.is_not(True)).add_cte(completed)
 
 
@@ -358,7 +360,7 @@ def outcome_of(execution: sa.FromClause) -> Column:
 
 def _ended() -> sa.CTE:
     e = executions.c
-    stamp = _stamp(_fates, _fates.c.status, **_why_it_stops())
+    stamp = _stamp(_fates, _fates.c.status, NOW, **_why_it_stops())
     return stamp.returning(
         e.id, e.status, e.ended_at, e.has_dependents, outcome_of(executions).label("outcome")
     ).cte("ended")

@@ -22,7 +22,6 @@ from durable.services.runs.outcomes import (
     Transition,
 )
 from durable.sql.expressions import (
-    NOW,
     ONE,
     ZERO,
     Query,
@@ -121,13 +120,13 @@ def _release() -> Query:
     )
     its_sleep = deadline.where(steps.c.kind == inline(StepKind.SLEEP)).correlate_except(steps)
     run_at = sa.case(
-        (waits & awaiting.is_(None) & ~found(its_sleep), NOW),  # a failover has lost the wait
-        (waits & (awaiting == ZERO), NOW),  # the outcome came while the handler was unwinding
-        (waits, sa.func.least(deadline.scalar_subquery(), NOW + interval(m.delay))),
-        (m.delay.is_not(None), NOW + interval(m.delay)),
-        else_=sa.func.least(m.row_run_at, NOW),  # it keeps its place in the queue
+        (waits & awaiting.is_(None) & ~found(its_sleep), m.now),  # a failover has lost the wait
+        (waits & (awaiting == ZERO), m.now),  # the outcome came while the handler was unwinding
+        (waits, sa.func.least(deadline.scalar_subquery(), m.now + interval(m.delay))),
+        (m.delay.is_not(None), m.now + interval(m.delay)),
+        else_=sa.func.least(m.row_run_at, m.now),  # it keeps its place in the queue
     )
-    timed = sa.select(members, run_at.label("due_at"), NOW.label("now")).where(is_released)
+    timed = sa.select(members, run_at.label("due_at")).where(is_released)
     t = timed.offset(ZERO).subquery("timed").c
     is_due = (t.due_at <= t.now).is_(True)
     waits, never_began = t.waits.is_(True), t.unstarted.is_(True)

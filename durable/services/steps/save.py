@@ -13,7 +13,6 @@ from durable.models import NOTES, StepKind, StepStatus
 from durable.services.executions.fence import VERDICTS, Fence, Verdict, claims, fenced, may_go_on
 from durable.sql.contention import Busy
 from durable.sql.expressions import (
-    NOW,
     ZERO,
     Executor,
     Query,
@@ -130,9 +129,9 @@ def _save() -> Query:
         "execution_id": m.id,
         "status": status,
         "result": as_json(m.result),
-        "started_at": NOW - interval(sa.func.coalesce(m.took, ZERO)),
-        "ended_at": sa.case((~is_mark & (status != inline(StepStatus.WAITING)), NOW)),
-        "deadline": sa.func.coalesce(m.deadline, NOW + interval(m.timeout)),
+        "started_at": m.now - interval(sa.func.coalesce(m.took, ZERO)),
+        "ended_at": sa.case((~is_mark & (status != inline(StepStatus.WAITING)), m.now)),
+        "deadline": sa.func.coalesce(m.deadline, m.now + interval(m.timeout)),
     }
     new = insert_from(steps, values, sa.select(*values.values()).where(accepted))
     outcome = ("status", "result", "compensate", "detail", "ended_at", "deadline")
@@ -165,7 +164,7 @@ def _save() -> Query:
         .cte("progressed")
     )
     attaches = m.has_attached.is_(True) & is_new
-    return sa.select(m.n, m.verdict, NOW, accepted, attaches).add_cte(progressed)
+    return sa.select(m.n, m.verdict, m.now, accepted, attaches).add_cte(progressed)
 
 
 _SAVE = _save()
