@@ -7,13 +7,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
-from durable.cli.errors import Exit, Failure, failure_of, given_arguments, show_traceback
+from durable.cli.errors import SCHEMA_HINT, Exit, Failure, failure_of, given_arguments, show_traceback
 from durable.cli.parameters import listed
 from durable.cli.supervisor.link import Launch
 from durable.errors import DurableError
@@ -166,12 +166,28 @@ def current_app() -> "Durable":
     ctx = click.get_current_context()
     cells = [ctx.meta[_CELL]] if _CELL in ctx.meta else current_cells()
     if len(cells) != 1:
-        names = ", ".join(cell.schema for cell in cells[:_MOST_NAMED])
-        among = f"among {names}{' and others' * (len(cells) > _MOST_NAMED)}" if cells else "first"
+        among = f"among {_some([cell.schema for cell in cells])}" if cells else "first"
         raise click.UsageError(
             f"`{ctx.info_name}` acts on one cell: choose it {among}, with --schema"
         )
+    if _CELL not in ctx.meta:
+        ctx.meta[SCHEMA_HINT] = partial(_other_schemas, cells[0])
     return cells[0]
+
+
+def _some(schemas: list[str]) -> str:
+    return ", ".join(schemas[:_MOST_NAMED]) + " and others" * (len(schemas) > _MOST_NAMED)
+
+
+def _other_schemas(app: "Durable") -> str:
+    """Migrating a misspelt or forgotten schema would only hide the mistake."""
+    from durable.db.migrations import migrated_schemas
+
+    with closing(app.database.new_pool(size=1)) as pool, pool.transaction() as conn:
+        found = migrated_schemas(conn)
+    if not found or app.schema in found:
+        return ""
+    return f". Or did you mean another --schema? There are tables in {_some(found)}"
 
 
 @contextmanager

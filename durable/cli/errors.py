@@ -17,6 +17,7 @@ from durable.values.display import inert_lines
 
 _PASSWORD = re.compile(r"(://[^:/\s]*:)\S+(?=@)|(\bpassword ?= ?)('.*'|[^\s&]+)", re.IGNORECASE)
 _ARGUMENTS = "durable.arguments"
+SCHEMA_HINT = "durable.schema_hint"  # in a context's `meta`: gives what to add to a SchemaError
 
 
 class Exit(IntEnum):
@@ -77,7 +78,10 @@ def _foreseen_errors() -> Iterator[None]:
     except (click.ClickException, click.Abort, click.exceptions.Exit):
         raise
     except errors.DurableError as error:
-        raise failure_of(error) from None
+        failure, ctx = failure_of(error), click.get_current_context(silent=True)
+        if isinstance(error, errors.SchemaError) and ctx and SCHEMA_HINT in ctx.meta:
+            failure.message += ctx.meta[SCHEMA_HINT]()  # type: ignore[misc, unused-ignore]
+        raise failure from None
     except Exception as error:
         from psycopg import errors as postgres
 

@@ -69,6 +69,12 @@ def downgrade(conn: sa.Connection, revision: str, *, schema: str = SCHEMA) -> li
     return _migrate(conn, schema, plan, MigrationStep.downgrade_from_script)
 
 
+def migrated_schemas(conn: sa.Connection) -> list[str]:
+    """Those that have our version table."""
+    tables = sa.table("pg_tables", sa.column("schemaname"), sa.column("tablename")).c
+    return sorted(conn.scalars(sa.select(tables.schemaname).where(tables.tablename == VERSION_TABLE)))
+
+
 def _revisions() -> list[str]:
     return sorted(script.revision for script in scripts().walk_revisions())
 

@@ -15,6 +15,8 @@ def schema_name(schema: str) -> str:
         raise ConfigurationError(
             f"schema={schema!r} must be up to 55 letters, digits, underscores and hyphens"
         )
+    if schema.startswith("pg_"):
+        raise ConfigurationError(f'schema={schema!r} begins with "pg_", which PostgreSQL reserves')
     return schema
 
 

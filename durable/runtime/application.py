@@ -3,7 +3,9 @@
 from copy import copy
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar, cast
+
+import sqlalchemy as sa
 
 from durable.db.database import Database
 from durable.db.schemas import GivenSchemas, Schemas, schema_name
@@ -15,6 +17,23 @@ from durable.values.codec import PLAIN, Codec
 from durable.values.encoding.keys import FROM_ENVIRONMENT, GivenKeys, Keys
 
 T = TypeVar("T", bound=Task[Any, Any])
+
+
+class _NoCell:
+    """In place of a `Database`, where a call has named none. Only the engine is the same in all."""
+
+    def __init__(self, home: Database) -> None:
+        self._home = home
+
+    @property
+    def engine(self) -> sa.Engine:
+        return self._home.engine
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise UsageError(
+            "the app has several cells, and this call names none: make it on app.using(schema). "
+            "On a thread that a handler has started, that is app.using(ctx.schema)"
+        )
 
 
 class Application:
@@ -54,10 +73,7 @@ class Application:
         """The cell that a call made here and now acts on."""
         home = self.home
         if (schema := self.cell or self._cell_of_the_run() or home.schemas.implied) is None:
-            raise UsageError(
-                "the app has several cells, and this call names none: make it on app.using(schema)."
-                " On a thread that a handler has started, that is app.using(ctx.schema)"
-            )
+            return cast(Database, _NoCell(home))
         return home if schema == home.schema else home.using(schema)
 
     @database.setter

@@ -85,6 +85,11 @@ def test_commands_cover_the_cells_that_the_app_lists(app, cli, monkeypatch):
         assert list(cli.json(command, "--app", "shop")) == SCHEMAS
 
 
+def test_a_misspelt_schema_is_told_of_the_real_ones(cli):
+    said = cli("list", "--schema", "North", code=4).stderr
+    assert "another --schema? There are tables in durable, north, south" in said
+
+
 def test_a_database_that_is_away_is_reported_once(cli, tmp_path):
     away = f"postgresql:///none?host={tmp_path}"
     said = cli("migrate", *BOTH, "--database-url", away, code=4).stderr

@@ -173,6 +173,7 @@ def test_an_app_that_lists_its_cells_covers_them_all_and_guesses_none(url):  # n
         app.task(lambda ctx: None, name="known")
         with pytest.raises(UsageError, match=r"names none: make it on app.using"):
             app.invoke("known")
+        assert app.database.engine is app.using("north").database.engine
         with pytest.raises(SchemaError, match="durable migrate --schema east"):
             app.using("east").invoke("known")
         assert app.migrate()[0] == "0001"
@@ -184,7 +185,7 @@ def test_an_app_that_lists_its_cells_covers_them_all_and_guesses_none(url):  # n
         assert handle.result(0) is None
 
 
-@pytest.mark.parametrize("schemas", [[], "", ["a b"], [7], 7, ["north", None]])
+@pytest.mark.parametrize("schemas", [[], "", ["a b"], ["pg_a"], [7], 7, ["north", None]])
 def test_bad_schemas_are_refused_at_once(schemas):
     with pytest.raises(ConfigurationError, match="schema"):
         Durable(schemas=schemas)
