@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
-from durable.cli.errors import SCHEMA_HINT, Exit, Failure, failure_of, given_arguments, show_traceback
+from durable.cli.errors import (
+    SCHEMA_HINT,
+    Exit,
+    Failure,
+    failure_of,
+    given_arguments,
+    show_traceback,
+)
 from durable.cli.parameters import listed
 from durable.cli.supervisor.link import Launch
 from durable.errors import DurableError

@@ -72,7 +72,9 @@ def downgrade(conn: sa.Connection, revision: str, *, schema: str = SCHEMA) -> li
 def migrated_schemas(conn: sa.Connection) -> list[str]:
     """Those that have our version table."""
     tables = sa.table("pg_tables", sa.column("schemaname"), sa.column("tablename")).c
-    return sorted(conn.scalars(sa.select(tables.schemaname).where(tables.tablename == VERSION_TABLE)))
+    return sorted(
+        conn.scalars(sa.select(tables.schemaname).where(tables.tablename == VERSION_TABLE))
+    )
 
 
 def _revisions() -> list[str]:

@@ -70,6 +70,7 @@ def test_a_search_finds_the_cell_and_a_change_must_name_it(app, cli):
     assert "Cancelled 1" in cli("cancel", handle.id, "--app", "shop", "--schema", "south").stdout
 
 
+@pytest.mark.slow
 def test_commands_cover_the_cells_that_the_app_lists(app, cli, monkeypatch):
     monkeypatch.setenv("CELLS", "north,south")
     assert cli("migrate", "shop").stdout.splitlines() == [
@@ -90,6 +91,7 @@ def test_a_misspelt_schema_is_told_of_the_real_ones(cli):
     assert "another --schema? There are tables in durable, north, south" in said
 
 
+@pytest.mark.slow
 def test_a_database_that_is_away_is_reported_once(cli, tmp_path):
     away = f"postgresql:///none?host={tmp_path}"
     said = cli("migrate", *BOTH, "--database-url", away, code=4).stderr

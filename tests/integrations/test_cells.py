@@ -63,6 +63,7 @@ def test_spans_and_metrics_name_the_cell(app, start_worker):
     }
 
 
+@pytest.mark.slow
 def test_a_cell_that_cannot_be_counted_leaves_the_others_their_gauges(url):  # noqa: F811
     with closing(Durable(url, schemas=["east", "north"])) as app:
         app.using("north").invoke("order", queue="q")

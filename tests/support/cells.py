@@ -6,6 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from durable import Durable
+from tests.conftest import _database
 
 SCHEMAS = ["north", "south"]
 _templates = set()
@@ -18,8 +19,8 @@ def url(postgres, template):
         with closing(Durable(postgres.create_database("cells", template), schemas=SCHEMAS)) as app:
             app.migrate()
         _templates.add(postgres.url)
-    yield postgres.create_database("with_cells", "cells")
-    postgres.drop_database("with_cells")
+    with _database(postgres, "cells") as url:
+        yield url
 
 
 def tasks_in(cell):

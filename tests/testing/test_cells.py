@@ -34,6 +34,7 @@ def test_the_clocks_of_all_cells_move_together(url):  # noqa: F811
         assert Clock(south).now() - began < timedelta(hours=1)
 
 
+@pytest.mark.slow
 def test_what_is_blocked_in_any_cell_is_warned_of(app):
     @app.task
     def twice(ctx):
