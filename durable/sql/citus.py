@@ -52,28 +52,30 @@ def _hold() -> Query:
     tables = _catalogue("pg_dist_partition", "logicalrelid", "colocationid")
     shards = _catalogue("pg_dist_shard", "logicalrelid", "shardid")
     classes = _catalogue("pg_class", "oid", "relname", "relowner")
-    its_schema = sa.func.to_regnamespace(sa.func.quote_ident(parameter("schema")))
-    # A move locks the shards in this order, so holding the first cannot deadlock with it.
+    schema = sa.func.quote_ident(parameter("schema"), type_=sa.Text)
+    is_owner = sa.func.pg_has_role(classes.c.relowner, inline("USAGE"), type_=sa.Boolean)
+    may_delete = sa.func.has_table_privilege(classes.c.oid, inline("DELETE"), type_=sa.Boolean)
+    # A move locks the shards in order, so holding the first cannot deadlock with it.
     first = (
-        sa.select(shards.c.shardid, shards.c.logicalrelid)
+        sa.select(shards.c.shardid, classes.c.relname)
+        .add_columns(is_owner.label("is_owner"), may_delete.label("may_delete"))
         .join_from(schemas, tables, tables.c.colocationid == schemas.c.colocationid)
         .join(shards, shards.c.logicalrelid == tables.c.logicalrelid)
-        .where(schemas.c.schemaid == its_schema)
-        .order_by(shards.c.shardid)
+        .join(classes, classes.c.oid == tables.c.logicalrelid)
+        .where(schemas.c.schemaid == sa.func.to_regnamespace(schema))
+        .where(sa.func.to_regclass(schema + inline(".settings")).is_not(None))
+        .order_by(may_delete.desc(), shards.c.shardid)
         .limit(ONE)
         .subquery("first")
-    )
-    is_owner = sa.func.pg_has_role(classes.c.relowner, inline("USAGE"), type_=sa.Boolean)
-    held = sa.func.lock_shard_metadata(_SHARE_LOCK, array([first.c.shardid]))
-    may_write = sa.func.has_table_privilege(
-        classes.c.oid, inline("DELETE"), type_=sa.Boolean
-    ) & _is_set("transaction_read_only", "off")
+    ).c
+    held = sa.func.lock_shard_metadata(_SHARE_LOCK, array([first.shardid]))
+    may_write = first.may_delete & _is_set("transaction_read_only", "off")
     return sa.select(
         sa.func.transaction_timestamp(type_=sa.DateTime(timezone=True)),
-        sa.case((~is_owner & may_write, as_text(classes.c.relname))),
+        sa.case((~first.is_owner & may_write, as_text(first.relname))),
         sa.and_(*(_is_set(name, value) for name, value in LITERALS.items())),
-        sa.case((is_owner, as_text(held))),
-    ).join_from(first, classes, classes.c.oid == first.c.logicalrelid)
+        sa.case((first.is_owner, as_text(held))),
+    )
 
 
 _HOLD = _hold()

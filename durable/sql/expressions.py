@@ -46,19 +46,20 @@ FIRST_ID = UUID(int=0)
 BEFORE_ANY_ID = sa.cast(inline(str(FIRST_ID)), sa.Uuid)
 
 
-def _from_settings(value: Column) -> Column:
+def at_the_cell(value: Column) -> Column:
+    """A subquery of `settings`. Citus runs a SELECT that holds one on the cell's own server."""
     return sa.select(value).where(settings.c.id == ONE).correlate(None).scalar_subquery()
 
 
 LEASE_NOW = sa.func.statement_timestamp(type_=Timestamp)
-NOW: sa.ColumnElement[datetime] = _from_settings(LEASE_NOW + settings.c.clock_offset)
+NOW: sa.ColumnElement[datetime] = at_the_cell(LEASE_NOW + settings.c.clock_offset)
 """The one clock: the database's, plus an offset that only tests set."""
 
 # On Citus, a cell's server joins a transaction late, and is told when it really began.
 BEGAN_SETTING = "durable.transaction_began"
 _told = sa.func.nullif(sa.func.current_setting(inline(BEGAN_SETTING), sa.true()), inline(""))
 _began = sa.func.least(sa.func.transaction_timestamp(), sa.cast(_told, Timestamp), type_=Timestamp)
-TRANSACTION_START = _from_settings(_began + settings.c.clock_offset)
+TRANSACTION_START = at_the_cell(_began + settings.c.clock_offset)
 
 _READ_CLOCK = sa.select(NOW)
 _VOLATILE = sa.func.clock_timestamp().is_not(None)
@@ -158,10 +159,10 @@ def insert_from(table: sa.Table, columns: Iterable[Any], rows: Query) -> Insert:
 
 
 def cell_key(key: Column) -> Column:
-    """An advisory lock's key, apart from other schemas'. On Citus, reading a table also has the
-    lock taken on the cell's own server, whichever node the connection leads to."""
+    """An advisory lock's key, apart from other schemas'. On Citus the lock is taken on the cell's
+    own server, whichever node the connection leads to."""
     table = sa.cast(sa.literal_column("tableoid"), sa.BigInteger)
-    return key.bitwise_xor(_from_settings(table))
+    return key.bitwise_xor(at_the_cell(table))
 
 
 def unindexed(condition: Column) -> sa.ColumnElement[bool]:

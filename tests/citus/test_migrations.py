@@ -71,3 +71,12 @@ def test_a_migration_gives_up_behind_a_long_transaction_on_any_node(
             conn.exec_driver_sql("SET LOCAL statement_timeout = '10s'")
             with pytest.raises(SchemaError, match="a long transaction"):
                 migrations.downgrade(conn, "0006")
+
+
+def test_a_tenants_distributed_schema_becomes_a_cell(url, shop, app):
+    cell = app.using("shop")
+    with pytest.raises(SchemaError, match="durable migrate --schema shop"):
+        cell.invoke("job")
+    cell.migrate()
+    assert node_of(url, "shop") == node_of(url, "shop", "orders")
+    assert cell.get_execution(cell.invoke("job")).status == "pending"

@@ -13,7 +13,9 @@ from durable.db.notifier import Listener
 from durable.db.pool import Timeouts
 from durable.runtime.worker.lifecycle import worker_pool
 from durable.services import leases
+from durable.services.events.deliver import deliver_events
 from durable.services.executions.lock import lock_ids
+from durable.services.steps.wait import evaluate_waits
 from durable.sql.contention import INDEX_PLANS, PATIENCE
 from durable.sql.tables import queues
 from tests.citus.cluster import ask, node_of
@@ -145,3 +147,21 @@ def test_an_invoke_is_heard_on_the_coordinator_and_on_the_cells_node(
         assert heard.get(timeout=10) == "mail"
     finally:
         listener.stop()
+
+
+def test_a_look_and_a_delivery_are_stamped_by_the_same_nodes_clock(app, engine, puppeteer):
+    """Were the look's clock ahead, delivery would think that it had seen the event."""
+
+    def sent_on(work):
+        sent = []
+        with engine.begin() as conn:
+            raw = conn.connection.dbapi_connection
+            raw.add_notice_handler(lambda notice: sent.append(notice.message_primary))
+            conn.exec_driver_sql("SET LOCAL citus.log_remote_commands = on")
+            work(conn)
+        return " ".join(sent)
+
+    wait = puppeteer.running().wait("paid")
+    assert "transaction_timestamp()" in sent_on(lambda conn: evaluate_waits(conn, [wait]))
+    app.emit("paid")
+    assert "statement_timestamp()" in sent_on(deliver_events)

@@ -27,6 +27,7 @@ from durable.sql.expressions import (
     Row,
     Timestamp,
     as_text,
+    at_the_cell,
     batch,
     found,
     inline,
@@ -238,7 +239,7 @@ def _move_bookmarks() -> sa.Insert:
         shape=sa.Text,
         **places,
     )
-    rows = sa.select(moved, sa.func.transaction_timestamp())
+    rows = sa.select(moved, at_the_cell(sa.func.transaction_timestamp()))
     new = insert_from(bookmarks, [*moved.c.keys(), "moved_at"], rows)
     return new.on_conflict_do_update(
         bookmarks.primary_key, set_={name: new.excluded[name] for name in (*places, "moved_at")}

@@ -27,6 +27,7 @@ from durable.sql.expressions import (
     Row,
     Timestamp,
     among,
+    at_the_cell,
     batch,
     found,
     inline,
@@ -38,7 +39,6 @@ from durable.sql.expressions import (
     packed_ids,
     parameter,
     skip_locked,
-    subselect,
     unindexed,
 )
 from durable.sql.tables import bookmarks, events, executions, subscriptions
@@ -181,11 +181,15 @@ def _finish() -> sa.Update:
             ahead_id=BEFORE_ANY_ID,
         )
     )
-    now = sa.func.statement_timestamp()
+    # By the clock that stamps `armed_at`. In the UPDATE itself, Citus would read the coordinator's.
+    clock = materialized(
+        sa.select(at_the_cell(sa.func.statement_timestamp()).label("now")), "clock"
+    )
+    now = sa.select(clock.c.now).scalar_subquery()
     return (
         sa.update(events)
         .where(among(_v.id))
-        .values(offered_at=subselect(sa.func.coalesce(_v.offered_at, now)), tried_at=now)
+        .values(offered_at=sa.func.coalesce(_v.offered_at, now), tried_at=now)
         .values(delivered=~among(_v.id, "held_up"))
         .add_cte(count_down(disarmed).cte("woken"), rewound.cte("rewound"))
         .add_cte(STORE_FIRINGS.cte("fired"))
