@@ -20,9 +20,20 @@ def trips(monkeypatch):
     """Gives the round trips of a function, as the fewest in a few calls: the first may connect."""
     by_thread, wait = Counter(), psycopg.Connection.wait
 
-    def counted(raw, *args, **kwargs):
+    def resumed(exchange, wanted):
+        try:
+            while True:
+                wanted = exchange.send((yield wanted))
+        except StopIteration as done:
+            return done.value
+
+    def counted(raw, exchange, *args, **kwargs):
         was_idle = raw.info.transaction_status == TransactionStatus.IDLE
-        result = wait(raw, *args, **kwargs)
+        try:
+            wanted = next(exchange)
+        except StopIteration as done:  # it sent nothing, as when autocommit is set
+            return done.value
+        result = wait(raw, resumed(exchange, wanted), *args, **kwargs)
         began = was_idle and raw.info.transaction_status == TransactionStatus.INTRANS
         by_thread[threading.current_thread()] += 1 + began
         return result
@@ -161,7 +172,7 @@ def test_calls_on_the_context(app, drain, trips, key, monkeypatch):
 
     assert handle.result(0) == {
         "step": 1,
-        "transaction": 6,
+        "transaction": 5,
         "invoke": 4,
         "invoke, new key": 9,
         "emit": 4,
