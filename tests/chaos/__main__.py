@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import threading
+from collections import Counter
 from itertools import takewhile
 from pathlib import Path
 
@@ -29,7 +30,7 @@ _POSITIVE = click.IntRange(1)
     "--only",
     type=click.Choice(list(FAULTS), case_sensitive=False),
     multiple=True,
-    help="Inject only this kind of fault. Repeat it for more.",
+    help="Inject only this kind of fault. Repeat it for more kinds, or to make one likelier.",
 )
 @click.option("--workers", type=click.IntRange(2), default=4, help="One of them is supervised.")
 @click.option("--lease", type=_POSITIVE, default=2, help="Seconds. Raise it on a busy machine.")
@@ -42,7 +43,7 @@ def main(seed, only, sync, citus, fence, **size):
 
     SIGUSR1 ends the faults early, and goes on to the checks.
     """
-    servers, kinds = Pair(synchronous=sync), {kind: FAULTS[kind] for kind in only or FAULTS}
+    servers, kinds = Pair(synchronous=sync), Counter(only) or FAULTS
     if citus:
         if not cluster.URL:
             raise click.UsageError(f"--citus needs a cluster: set {cluster.VARIABLE}")
