@@ -23,6 +23,8 @@ class Citus(ExitStack):
         with ExitStack() as stack:
             stack.callback(self._cluster.drop_database, _DATABASE)
             self.urls = [self._cluster.create_database(_DATABASE)]
+            # A commit that was cut short between its phases would keep the database from going.
+            stack.callback(cluster.ask, self.urls[0], "SELECT recover_prepared_transactions()")
             self._background = stack.enter_context(ThreadPoolExecutor(1))
             self.push(stack.pop_all())
         return self
