@@ -71,6 +71,7 @@ nav:
   - Run it:
       - deployment.md
       - cells.md
+      - scaling.md
       - changing-workflows.md
       - operating.md
       - personal-data.md
