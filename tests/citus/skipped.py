@@ -13,6 +13,8 @@ SKIPPED = {
     "test_an_invoke_is_one_statement": _STATEMENTS,
     "test_round_trips.py": _STATEMENTS,
     "test_behind_a_pooler_too": _SOCKET,
+    "test_pgbouncer.py": _SOCKET,
+    "test_every_bind_is_undone": "it compares transaction ids, and each node has its own",
 }
 
 

@@ -174,7 +174,7 @@ def test_the_fifth_loss_fails_only_an_execution_that_had_its_worker_to_itself(
 
 def test_after_an_outage_the_others_get_one_of_their_leases_to_return(engine, claims):
     owner, _ = claims()
-    uptime = sa.func.clock_timestamp() - sa.func.pg_postmaster_start_time()
+    uptime = sa.func.statement_timestamp() - sa.func.pg_postmaster_start_time()
 
     def is_dead(ttl, connected_for):
         with engine.begin() as conn:
