@@ -11,8 +11,6 @@ from benchmarks.support.network import delayed
 from benchmarks.support.sections import command, summary
 from durable.local import LocalPostgres
 
-_ROUNDS = 3
-
 
 def _draining(task: str, count: int, threads: int) -> Callable[[str, Adapter], Measurement]:
     return partial(drain, task=task, count=count, options={"concurrency": threads})
@@ -37,7 +35,7 @@ def _rates(postgres: LocalPostgres, delay: float) -> Iterator[str]:
             return measure(url, client)
 
     for name, measure in _RATES.items():
-        yield f"{name}: {summary([measured(measure).value for _ in range(_ROUNDS)], 'a second')}"
+        yield f"{name}: {measured(measure).value:,.0f} a second"
     starts = measured(partial(start_delay, count=15, in_session=False))
     yield f"start delay: {summary(starts.delays_ms, 'ms')}"
 
