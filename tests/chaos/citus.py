@@ -1,8 +1,11 @@
 """Cells on the Citus cluster that DURABLE_TEST_CITUS_URL names. No fault is done to its nodes."""
 
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+
+import psycopg
 
 from tests.chaos.servers import Losses
 from tests.citus import cluster
@@ -21,7 +24,7 @@ class Citus(ExitStack):
     def __enter__(self):
         self._cluster = cluster.Cluster()
         with ExitStack() as stack:
-            stack.callback(self._cluster.drop_database, _DATABASE)
+            stack.callback(self._drop_database)
             self.urls = [self._cluster.create_database(_DATABASE)]
             # A commit that was cut short between its phases would keep the database from going.
             stack.callback(cluster.ask, self.urls[0], "SELECT recover_prepared_transactions()")
@@ -54,3 +57,10 @@ class Citus(ExitStack):
 
     def read_log(self):
         return "The cluster keeps its own logs.\n"
+
+    def _drop_database(self):
+        """Citus may start a session of its own there meanwhile. That must not cost the report."""
+        for _ in range(3):
+            with suppress(psycopg.errors.ObjectInUse):
+                return self._cluster.drop_database(_DATABASE)
+        warnings.warn("the run's database is still in use on the cluster: drop it", stacklevel=1)
