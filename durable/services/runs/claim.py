@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.dialects.postgresql import JSONB, aggregate_order_by
 
 from durable.models import Status
 from durable.models.execution import GROUPED
@@ -132,14 +132,18 @@ def _next_in_turn(lanes: sa.CTE) -> sa.CTE:
     count = sa.func.count().over(partition_by=(lanes.c.queue, lanes.c.rank))
     share = ((_LIMIT - ONE).self_group().op("/")(count) + ONE).label("share")
     shared = sa.select(lanes, share).subquery("shared")
-    walked = in_turn(shared, shared.c.share, *columns).lateral("walked")
+    walk = in_turn(shared, shared.c.share, *columns).lateral("walk")
+    walked = materialized(sa.select(walk).join_from(shared, walk, sa.true()), "walked")
+    # The oldest rows only fill in for groups that run short, or for lower priorities.
+    first_rank = sa.select(sa.func.min(lanes.c.rank)).correlate(None).scalar_subquery()
+    in_front = sa.select(sa.func.count()).where(walked.c.rank == first_rank).correlate(None)
     ungrouped = (
         front_of(shared, shared.c.share, *unwalked).where(shared.c.kind < inline(GROUPED)).lateral()
     )
     a = sa.union_all(
-        sa.select(walked).join_from(shared, walked, sa.true()),
+        sa.select(walked),
         sa.select(ungrouped).join_from(shared, ungrouped, sa.true()),
-        _oldest(lanes, *unwalked),
+        _oldest(lanes, *unwalked).where(in_front.scalar_subquery() < _LIMIT),
         _admitted(*unwalked),
     ).subquery("all_candidates").c  # fmt: skip
     copy = sa.func.row_number().over(partition_by=a.id, order_by=a.hop)
@@ -211,12 +215,12 @@ def _claim(*, takes_turns: bool) -> Query:
     has_groups = sa.select(ONE).where(lanes.c.kind >= inline(GROUPED)).exists()
     if not takes_turns:
         return sa.select(*fields, has_groups).order_by(c.rank, c.run_at, c.id)
-    # As a map, since to join the two our connections would compare every pair of rows.
     w = wanted.c
-    turns = (w.lane, w.hop, w.turn_key)
-    places = sa.select(sa.func.jsonb_object_agg(w.id, sa.func.jsonb_build_array(*turns)))
-    its_turn = places.scalar_subquery().op("->", return_type=JSONB)(as_text(c.id))
-    return sa.select(*fields, its_turn, has_groups).order_by(c.rank, c.run_at, c.id)
+    furthest = sa.func.json_object_agg(w.lane, aggregate_order_by(w.turn_key, w.hop))
+    # Of a key that is repeated, jsonb keeps the last value.
+    reached = sa.select(as_text(sa.cast(furthest, JSONB))).where(w.hop.is_not(None))
+    turns = (reached.scalar_subquery(), has_groups)
+    return sa.select(*fields, *turns).order_by(c.rank, c.run_at, c.id)
 
 
 _CLAIM, _CLAIM_IN_TURN = _claim(takes_turns=False), _claim(takes_turns=True)
@@ -248,7 +252,7 @@ def claim(
         claims = [Claim(*row[:-1]) for row in rows]
     else:
         rows = conn.execute(_CLAIM_IN_TURN, given | cursors.packed()).all()
-        cursors.advance(row[-2][:3] for row in rows if row[-2])
+        cursors.advance(rows[0][-2] if rows else None)
         claims = [Claim(*row[:-2]) for row in rows]
     if cursors and rows:
         cursors.has_groups = rows[0][-1]

@@ -1,7 +1,6 @@
 """Taking turns between groups. A worker goes round each lane's groups from where it left off."""
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
@@ -27,9 +26,9 @@ class Cursors:
     def packed(self) -> dict[str, str]:
         return {"p_cursors": json.dumps(self._last)}
 
-    def advance(self, served: Iterable[tuple[str | None, int | None, int]]) -> None:
-        """By the `lane`, `hop` and `turn_key` of rows from `in_turn`."""
-        for _, lane, key in sorted((hop, lane, key) for lane, hop, key in served if lane and hop):
+    def advance(self, reached: str | None) -> None:
+        """By a JSON object, which has the last `turn_key` that a claim reached in each lane."""
+        for lane, key in json.loads(reached or "{}").items():
             self._last.pop(lane, None)
             self._last[lane] = key
         for lane in list(self._last)[:-_MOST_CURSORS]:
