@@ -1,5 +1,6 @@
 """Claiming ready executions, by priority, taking turns between queues and groups, oldest first."""
 
+import json
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -252,7 +253,7 @@ def claim(
         claims = [Claim(*row[:-1]) for row in rows]
     else:
         rows = conn.execute(_CLAIM_IN_TURN, given | cursors.packed()).all()
-        cursors.advance(rows[0][-2] if rows else None)
+        cursors.move_to(json.loads(rows[0][-2] or "{}") if rows else {})
         claims = [Claim(*row[:-2]) for row in rows]
     if cursors and rows:
         cursors.has_groups = rows[0][-1]

@@ -1,6 +1,7 @@
 """Taking turns between groups. A worker goes round each lane's groups from where it left off."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
@@ -26,9 +27,14 @@ class Cursors:
     def packed(self) -> dict[str, str]:
         return {"p_cursors": json.dumps(self._last)}
 
-    def advance(self, reached: str | None) -> None:
-        """By a JSON object, which has the last `turn_key` that a claim reached in each lane."""
-        for lane, key in json.loads(reached or "{}").items():
+    def advance(self, served: Iterable[tuple[str | None, int | None, int]]) -> None:
+        """By the `lane`, `hop` and `turn_key` of rows from `in_turn`."""
+        in_order = sorted((hop, lane, key) for lane, hop, key in served if lane and hop)
+        self.move_to({lane: key for _, lane, key in in_order})
+
+    def move_to(self, reached: dict[str, int]) -> None:
+        """The last `turn_key` that was reached in each lane."""
+        for lane, key in reached.items():
             self._last.pop(lane, None)
             self._last[lane] = key
         for lane in list(self._last)[:-_MOST_CURSORS]:
