@@ -11,6 +11,8 @@ import sqlalchemy as sa
 from psycopg.pq import TransactionStatus
 from sqlalchemy.orm import Session
 
+from durable.services.runs.settle import settle_standalone
+
 TRIES = 5
 ON_A_HANDLERS_BEHALF = ("saving steps", "deciding waits", "saving output", "granting permits")
 
@@ -133,6 +135,17 @@ def test_a_keyed_call_leaves_the_callers_lock_timeout(app, engine):
         app.emit("paid", dedupe_key="once", session=conn)
 
         assert conn.scalar(sa.text("SHOW lock_timeout")) == "7s"
+
+
+def test_completions_that_concern_nobody_else_settle_in_one_statement(app, engine, puppeteer):
+    alone, parent, awaited, subscriber, waiter = (puppeteer.running() for _ in range(5))
+    parent.spawn()
+    waiter.suspend_on(awaited)
+    subscriber.prepare_to_suspend("paid")
+    endings = [each.completion() for each in (alone, parent, awaited, subscriber)]
+
+    with engine.begin() as conn:
+        assert sorted(settle_standalone(conn, endings)) == [2, 3]
 
 
 def test_calls_on_the_context(app, drain, trips, key, monkeypatch):

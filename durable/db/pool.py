@@ -24,6 +24,7 @@ from durable.sql.transaction import OWN, SERVER_FACTS, Server
 
 _GRACE = 2.0  # seconds for the server's own timeout to reach us
 _REPLAN_EVERY = 3.0
+_TRUSTED_FOR = 0.005  # seconds after a reply in which a connection is taken to be open
 _SERVER_FACTS = str(SERVER_FACTS).encode()
 _ONE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 _LONGEST_TIMEOUT = 2**31 - 1  # milliseconds, or nearly 25 days
@@ -86,8 +87,9 @@ def look_after(engine: sa.Engine) -> sa.Engine:
             raw.prepare_threshold = None
 
     @sa.event.listens_for(engine, "checkout")
-    def replace_if_closed(raw: Raw, *_: Any) -> None:
-        if raw.closed or is_readable(raw):
+    def replace_if_closed(raw: Raw, record: Any, _: Any) -> None:
+        is_trusted = record.info.get("trusted_until", 0) > time.monotonic()
+        if raw.closed or (not is_trusted and is_readable(raw)):
             raise sa.exc.DisconnectionError
 
     return engine
@@ -161,7 +163,10 @@ class Pool:
                 ReplyTimeout.set(raw, self._timeouts.statement + _GRACE)
                 if not raw.autocommit:
                     raw.autocommit = True
-                return compiled(statement, self._schema).run(raw, parameters)
+                rows = compiled(statement, self._schema).run(raw, parameters)
+                if self._hot:  # a look would give up the GIL, and a worker tries again anyway
+                    lent.info["trusted_until"] = time.monotonic() + _TRUSTED_FOR
+                return rows
         except BaseException as error:
             was_lost = raw.closed
             lent.invalidate()

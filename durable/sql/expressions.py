@@ -42,6 +42,7 @@ def inline(constant: str | int) -> Column:
 
 
 ZERO, ONE = inline(0), inline(1)
+ADDRESS: Column = sa.column("ctid")  # of a row's version, in a query that reads one table
 FIRST_ID = UUID(int=0)
 BEFORE_ANY_ID = sa.cast(inline(str(FIRST_ID)), sa.Uuid)
 

@@ -15,7 +15,7 @@ from durable import Status, Worker, WorkerFailed
 from durable.db.lease import Lease
 from durable.db.notifier import Listener
 from durable.models import Execution, LeaseRecord, WorkerRecord
-from durable.runtime.worker import dispatcher, lifecycle, thread_pool, writer
+from durable.runtime.worker import dispatcher, lifecycle, lookahead, thread_pool, writer
 from durable.runtime.worker.lifecycle import Lifecycle
 from durable.runtime.worker.maintenance import loop, pruner
 from tests.faults import shop as shops
@@ -170,7 +170,7 @@ def broken(*args, **kwargs):
         ("heartbeat", Lease, "renew"),
         ("maintenance", loop, "poll_work"),
         ("claiming", dispatcher, "claim"),
-        ("saving steps", writer, "save_steps"),
+        ("saving steps", lookahead, "save_steps"),
         ("settling", writer, "settle"),
         ("listening", Listener, "_relay"),
         ("pruning", pruner, "keep_pruning"),
@@ -190,7 +190,7 @@ def test_the_death_of_any_of_its_threads_stops_the_worker_with_the_reason(
 
 
 def unable_to_save(url, journal, pauses):
-    writer.save_steps = broken
+    lookahead.save_steps = broken
     return in_a_hurry(url, journal, pauses)
 
 

@@ -11,7 +11,7 @@ from durable import ExecutionFailed, Retry, Worker, WorkerFailed
 from durable.cli import main
 from durable.cli.supervisor.freezes import TimedRun, Usage, suspects
 from durable.dashboard import create_dashboard
-from durable.runtime.worker import lifecycle, stalls, thread_pool, writer
+from durable.runtime.worker import lifecycle, lookahead, stalls, thread_pool
 from durable.runtime.worker.takeover import DeadWorker
 from durable.services import list_workers
 from durable.services.workers.rescue import MAX_LOSSES
@@ -125,7 +125,7 @@ def test_an_error_that_escapes_a_run_is_its_own_failure(app, drain, monkeypatch)
 def test_an_execution_that_kills_a_workers_thread_is_counted_until_it_fails(app, monkeypatch):
     handle = app.invoke(app.task(lambda ctx: ctx.step("save", int), name="poison"))
     monkeypatch.setattr(lifecycle, "_FLUSH", 0.5)
-    monkeypatch.setattr(writer, "save_steps", broken)
+    monkeypatch.setattr(lookahead, "save_steps", broken)
     for _ in range(MAX_LOSSES):
         with pytest.raises(WorkerFailed):
             Worker(app, shutdown_timeout=0).drain()

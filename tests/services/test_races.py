@@ -92,6 +92,20 @@ def test_a_wait_that_registers_while_its_target_settles_wakes(
     race(set_up)
 
 
+def test_a_wait_that_registers_while_a_parent_completes_wakes(race, puppeteer, state, settles):
+    def set_up():
+        waiter, parent = puppeteer.running(), puppeteer.running()
+        parent.spawn()  # so its flag cannot show that it has gained a waiter
+        waits = Waits(puppeteer, waiter, parent)
+
+        def check():
+            assert waits.is_decided or state(waiter) == "pending"
+
+        return waits, settles(parent.completion()), check
+
+    race(set_up)
+
+
 def test_a_wait_that_registers_while_its_event_is_delivered_wakes(race, puppeteer, scene, state):
     def deliver():
         scene.deliver()

@@ -55,7 +55,10 @@ class SupervisedWorker(Worker):
         )
         beating.start()
         try:
-            with stopping_on_signals(self._request_stop) as signals, self._owning_the_process():
+            with (
+                stopping_on_signals(self._request_stop) as signals,
+                self._owning_the_process() as tell,
+            ):
                 if lifecycle := self._start_once_able(
                     lambda: bool(signals) or supervisor.has_let_go()
                 ):
@@ -68,7 +71,7 @@ class SupervisedWorker(Worker):
                     finally:
                         if drain and not lifecycle.is_retiring:
                             lifecycle.request_stop()
-                        self._await_end(lifecycle)
+                        self._await_end(lifecycle, tell)
         finally:
             done.set()
             beating.join()

@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Awaitable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from datetime import timedelta
 from types import CoroutineType
 from typing import Any, NoReturn, Unpack
 
@@ -15,7 +16,7 @@ from durable.models import StepKind, StepStatus
 from durable.runtime import signals
 from durable.runtime.forks import call_unforked
 from durable.runtime.hooks import StepTry
-from durable.runtime.replay.calls import Call
+from durable.runtime.replay.calls import Call, StepOptions
 from durable.runtime.replay.run import CURRENT_STEP, Interrupt, OpenStep, Run
 from durable.services.executions.fence import Verdict
 from durable.services.executions.followups import UNSTORABLE
@@ -52,6 +53,14 @@ class _Unstorable(Exception):
 class Attempt:
     """`branch_of` is the key of the `ctx.parallel` that it belongs to."""
 
+    # Class-level defaults keep a first try with no options cheap.
+    timeout: timedelta | None = None
+    compensate: str | None = None
+    limit: Limit | None = None
+    _in_doubt = False  # an earlier try may have taken effect
+    _has_marked = False
+    _permit: Ask | None = None
+
     def __init__(
         self,
         run: Run,
@@ -61,26 +70,32 @@ class Attempt:
         position: int,
         branch_of: str | None = None,
     ) -> None:
-        stored, options = run.steps.get(key), call.options
-        earlier = (stored and stored.detail) or {}
-        # A branch keeps its own count. A lone step's is the execution's, as nothing runs beside it.
-        spent = earlier.get("attempts", 0) if branch_of else run.attempts
-        self.run, self.key = run, key
-        self.info = StepTry(run.claim.id, run.task.name, key, spent + 1)
+        self.run, self.key, self._policy = run, key, run.task.retry
         self._call, self._codec, self._position, self._branch_of = call, codec, position, branch_of
-        self._in_doubt = is_in_doubt(stored)  # an earlier try may have taken effect
-        self._redos = earlier.get("redos", 0) if self._in_doubt else run.claim.redos
-        self.step = OpenStep(self.info, f"{run.claim.generation} {self._redos} {key}")
-        retry, timeout = options.get("retry"), options.get("timeout")
-        self._policy = run.task.retry if retry is None else retry_policy(retry)
-        self.timeout = None if timeout is None else positive_duration(timeout, "timeout")
-        self._compensate = _compensation(run, options.get("compensate"))
-        self._limit = options.get("limit")
-        if not isinstance(self._limit, Limit | None):
-            raise UsageError(f'the limit= of step "{key}" must come from app.limit()')
-        self._has_marked = False
-        self._permit: Ask | None = None
+        # A branch keeps its own count. A lone step's is the execution's, as nothing runs beside it.
+        spent, redos = 0 if branch_of else run.attempts, run.claim.redos
+        if stored := run.steps.get(key):
+            earlier, self._in_doubt = stored.detail or {}, is_in_doubt(stored)
+            spent = earlier.get("attempts", 0) if branch_of else spent
+            redos = earlier.get("redos", 0) if self._in_doubt else redos
+        self.step = OpenStep(run.claim, key, spent + 1, redos)
+        if call.options:
+            self._read(**call.options)
         self._began = time.monotonic()
+
+    def _read(self, **options: Unpack[StepOptions]) -> None:
+        if (retry := options.get("retry")) is not None:
+            self._policy = retry_policy(retry)
+        if (timeout := options.get("timeout")) is not None:
+            self.timeout = positive_duration(timeout, "timeout")
+        self.compensate = _compensation(self.run, options.get("compensate"))
+        self.limit = options.get("limit")
+        if not isinstance(self.limit, Limit | None):
+            raise UsageError(f'the limit= of step "{self.key}" must come from app.limit()')
+
+    @property
+    def info(self) -> StepTry:
+        return StepTry(self.run.claim.id, self.run.task.name, self.key, self.step.attempt)
 
     @property
     def is_async(self) -> bool:
@@ -96,12 +111,10 @@ class Attempt:
             self.run.open_steps.remove(self.step)
             CURRENT_STEP.set(None)
 
-    def take_permit(self) -> None:
-        """Raises Later if its limit has no room."""
-        if self._limit is None:
-            return
+    def take_permit(self, limit: Limit) -> None:
+        """Raises Later if it has no room."""
         run, wait_key = self.run, self._branch_of or self.key
-        ask = Ask(run.fence, self._limit, self.key, wait_key, new_id())
+        ask = Ask(run.fence, limit, self.key, wait_key, new_id())
         if (answer := run.writer.ask_permit(ask)) is Decision.WAIT:
             raise Later(Suspend(wait_key))
         if isinstance(answer, Verdict):
@@ -117,10 +130,10 @@ class Attempt:
     def mark(self) -> None:
         """Record that a compensable effect may be about to take place."""
         run = self.run
-        if self._compensate and not self._in_doubt:
+        if not self._in_doubt:
             run.writer.await_lease(run)
             run.verified_under, self._has_marked = run.writer.lease.token, True
-            run.save(self._write(status=StepStatus.STARTED, compensate=self._compensate))
+            run.save(self._write(status=StepStatus.STARTED, compensate=self.compensate))
 
     def unmark(self) -> None:
         if not self._has_marked:
@@ -177,7 +190,7 @@ class Attempt:
             text, value = self._codec.store(result, "its result", classes=True)
         except Exception as error:
             raise _Unstorable(result, error) from None
-        return value, self._write(result=text, compensate=self._compensate)
+        return value, self._write(result=text, compensate=self.compensate)
 
     def fail(self, error: BaseException, *, rolled_back: bool = False) -> NoReturn:
         """Raise Later, or store the failure and raise it. `rolled_back` says it had no effect."""
@@ -192,7 +205,7 @@ class Attempt:
             raise Interrupt from error
         if not is_permanent(error, unless) and signals.may_have_caused(error):
             run.release(Requeue())  # its mark stays, as it was cut short
-        attempts, owed = self.info.attempt, self._compensate if self._in_doubt else None
+        attempts, owed = self.step.attempt, self.compensate if self._in_doubt else None
         delay = self._policy.delay_after(error, attempts)
         if delay is not None and not run.claim.last_try:
             backoff = Backoff(delay.total_seconds(), attempts, describe(error), self.key)
@@ -230,7 +243,7 @@ class Attempt:
                 status=StepStatus.FAILED,
                 result=json.dumps(failure._asdict()),
                 detail={UNSTORABLE: None if rolled_back else unstorable.shown},
-                compensate=None if rolled_back else self._compensate,
+                compensate=None if rolled_back else self.compensate,
             )
         )
         _fail_execution(self.run, self.key, failure)
@@ -243,14 +256,15 @@ class Attempt:
             **details,
         }
         step["took"] = time.monotonic() - self._began
-        if self._branch_of or self._redos:
+        if self._branch_of or self.step.redos:
             own = (
-                {"branch_of": self._branch_of, "attempts": self.info.attempt - 1}
+                {"branch_of": self._branch_of, "attempts": self.step.attempt - 1}
                 if self._branch_of
                 else {}
             )
-            step["detail"] = own | {"redos": self._redos} | (step.get("detail") or {})
-        return StepWrite(self.run.fence, step)
+            step["detail"] = own | {"redos": self.step.redos} | (step.get("detail") or {})
+        claim = self.run.claim
+        return StepWrite(self.run.fence, step, (), claim.attempts + claim.losses + claim.reruns > 0)
 
 
 def is_in_doubt(stored: StoredStep | None) -> bool:

@@ -1,7 +1,9 @@
 """What a step is to call, and how."""
 
 from collections.abc import Callable, Coroutine
+from types import FunctionType
 from typing import Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
+from weakref import WeakKeyDictionary
 
 from durable.errors import UsageError
 from durable.limits import Limit
@@ -12,6 +14,8 @@ from durable.values.durations import Duration
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+_result_codecs: WeakKeyDictionary[FunctionType, Codec] = WeakKeyDictionary()
 
 
 class StepOptions(TypedDict, total=False):
@@ -52,4 +56,13 @@ def codec_of_call(key: str, call: Call[Any]) -> Codec:
             "position, or wrap it in a lambda"
         )
     returns = call.options.get("returns")
-    return codec_of(call.fn) if returns is None else codec_for(returns)
+    return _result_codec(call.fn) if returns is None else codec_for(returns)
+
+
+def _result_codec(fn: Callable[..., Any]) -> Codec:
+    """Resolving an annotation can cost more than all the rest of a step."""
+    if type(fn) is not FunctionType:
+        return codec_of(fn)
+    if (codec := _result_codecs.get(fn)) is None:
+        codec = _result_codecs[fn] = codec_of(fn)
+    return codec

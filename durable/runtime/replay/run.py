@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
+from datetime import datetime
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, Unpack
 from uuid import UUID, uuid5
 
@@ -14,7 +15,7 @@ from durable.db.lease import Lease
 from durable.errors import InvalidValue, UsageError
 from durable.models import NOTES, BlockedBy, Status, StepKind, StepStatus
 from durable.runtime.application import Application
-from durable.runtime.hooks import RunSuspended, StepTry
+from durable.runtime.hooks import RunSuspended
 from durable.runtime.promise import Promise
 from durable.runtime.replay.app_calls import AppCalls
 from durable.runtime.replay.history import History
@@ -126,17 +127,12 @@ class OpenStep:
     is_abandoned = False  # it has timed out, and its thread was left behind
     _event: threading.Event | None = None
 
-    def __init__(self, info: StepTry, identity: str) -> None:
-        self.key, self.attempt, self._id, self._identity = (
-            info.key,
-            info.attempt,
-            info.execution_id,
-            identity,
-        )
+    def __init__(self, claim: Claim, key: str, attempt: int, redos: int) -> None:
+        self._claim, self.key, self.attempt, self.redos = claim, key, attempt, redos
 
     @property
     def idempotency_key(self) -> str:
-        return str(uuid5(self._id, self._identity))
+        return str(uuid5(self._claim.id, f"{self._claim.generation} {self.redos} {self.key}"))
 
     def stop_event(self, run: "Run") -> threading.Event:
         with _creation:
@@ -171,6 +167,7 @@ class Run:
     revised_payload: str | None = None  # what validation made of it, until that is stored
     verified_at = 0.0
     verified_under: int | None = None  # the lease's token when the claim was last checked
+    checked: tuple[datetime, int | None] | None = None  # the time and that token, while it waited
     last_failure: StoredFailure | None = None  # the latest step's, if it failed or timed out
     history: History | None = None
     offer: Offer | None = None  # the event that its open wait would be given
@@ -197,12 +194,13 @@ class Run:
     @property
     def current_step(self) -> OpenStep | None:
         """This context's step. A thread with none is taken for one that a step has started."""
-        return CURRENT_STEP.get() or next(reversed(self.open_steps.copy()), None)
+        return CURRENT_STEP.get() or (steps[0] if (steps := self.open_steps[-1:]) else None)
 
     @property
     def fence(self) -> Fence:
         """For a write that is sent now."""
-        self.catch_up()
+        if self.behind:
+            self.catch_up()
         return self.later_fence
 
     @property
@@ -219,14 +217,15 @@ class Run:
         stored = self.enter(names.name(key, "a step's key"), kind)
         self.last_failure = None
         if stored is None or stored.status in UNDECIDED:
-            self.admit(key, stored)
+            if self.history or self.claim.last_try:
+                self.admit(key, stored)
             if stored is None or stored.status == StepStatus.STARTED:
                 self.yield_to_shutdown()
         self.position_reached = self.next_position() if stored is None else stored.position
         return stored
 
     def enter(self, key: str, kind: str) -> StoredStep | None:
-        if kind not in _MAY_ONLY_SUSPEND:
+        if self.behind and kind not in _MAY_ONLY_SUSPEND:
             self.catch_up()
         self.check()
         if step := self.current_step:
@@ -250,8 +249,9 @@ class Run:
         self._store_app_calls(key)  # even so, or each try of a blocked execution would repeat them
         if refusal:
             raise refusal
-        self.store_input()
-        self.flush_output()
+        if self.state or self.outbox or self.revised_payload is not None:
+            self.store_input()
+            self.flush_output()
         if (stored := self.steps.get(key)) is None:
             if len(self.steps) >= MAX_STEPS:
                 raise UsageError(
@@ -321,7 +321,8 @@ class Run:
             self.verified_under, is_fresh = lease.token, True
             self.apply_reply(self.writer.save(VerifyClaim(self.fence)))
         self.check()
-        self.check_deadline()
+        if self.claim.deadline:
+            self.check_deadline()
         window = self.task.limits.window
         if window and not self.open_steps and not window.is_open(self.now):
             self.release(Requeue())

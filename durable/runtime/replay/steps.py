@@ -32,7 +32,8 @@ def step(run: Run, key: str, call: Call[Any], perform: Perform) -> Any:
 
 
 def try_once(attempt: Attempt, perform: Perform) -> Any:
-    attempt.take_permit()
+    if attempt.limit:
+        attempt.take_permit(attempt.limit)
     try:
         if not (wrappers := attempt.run.app.hooks.around_step):
             return perform(attempt)
@@ -41,14 +42,15 @@ def try_once(attempt: Attempt, perform: Perform) -> Any:
                 stack.enter_context(wrapper(attempt.info))
             return perform(attempt)
     finally:
-        if not attempt.step.is_abandoned:
+        if attempt.limit and not attempt.step.is_abandoned:
             attempt.give_back_permit()
 
 
 def plain(attempt: Attempt) -> Any:
     run = attempt.run
     try:
-        attempt.mark()
+        if attempt.compensate:
+            attempt.mark()
         run.verify_claim()
     except Interrupt:
         attempt.unmark()
@@ -57,9 +59,12 @@ def plain(attempt: Attempt) -> Any:
     attempt.open()
     try:
         try:
-            is_timed_apart = attempt.timeout and not attempt.is_async
-            call = _call_on_a_thread if is_timed_apart else _call_in_the_host
-            result = call(attempt, attempt.guarding_state())
+            if attempt.timeout and not attempt.is_async:
+                result = _call_on_a_thread(attempt)
+            elif run.state or run.app.hooks.orm:
+                result = _call_in_the_host(attempt, attempt.guarding_state())
+            else:
+                result = attempt.call()
         finally:
             attempt.close()
             attempt.end_output()
@@ -78,11 +83,12 @@ def _call_in_the_host(attempt: Attempt, guard: AbstractContextManager[None]) -> 
         return attempt.call()
 
 
-def _call_on_a_thread(attempt: Attempt, guard: AbstractContextManager[None]) -> Any:
+def _call_on_a_thread(attempt: Attempt) -> Any:
     """A thread cannot be killed, so one that is too slow is told, and left behind."""
     assert attempt.timeout is not None
     threads = StepThreads(attempt.run.app.hooks)
-    with guard:  # not on that thread, as the handler may change the state once this is over
+    # Not on that thread, as the handler may change the state once this is over.
+    with attempt.guarding_state():
         future = threads.start(lambda: _call_in_the_host(attempt, nullcontext()))
         if wait([future], attempt.timeout.total_seconds()).done:
             return future.result()

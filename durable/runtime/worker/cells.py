@@ -52,6 +52,10 @@ class Cells:
         self._listening = threading.Lock()  # taken for good by the first cell that can
 
     @property
+    def held(self) -> int:
+        return sum(each.held for each in self._lifecycles())
+
+    @property
     def can_claim(self) -> bool:
         """As far as it is up to this process: any cell may be away."""
         is_stuck = any(each.is_stuck for each in self._lifecycles())

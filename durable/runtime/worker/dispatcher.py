@@ -135,9 +135,9 @@ class Dispatcher:
         if self._serves_entities:
             was_hinted |= self._give_turns()
         found = self._claim(room, now)
-        # The next claim begins when half of this one is left, and should end before the rest does.
+        # The next claim begins when half of this one is used, so claims take a tenth of the time.
         took = time.monotonic() - now
-        thread_pool.horizon = min(max(2 * took, QUICK), _FURTHEST) if found >= room else QUICK
+        thread_pool.horizon = min(max(20 * took, QUICK), _FURTHEST) if found >= room else QUICK
         if found >= room:
             self._hinted = True
         elif not found and not self._may_have_more:

@@ -23,8 +23,10 @@ Reply = TypeVar("Reply")
 MAX_ITEMS = 1000
 MAX_WEIGHT = 32 * 1024 * 1024  # characters of values in one statement
 _PATIENT_EVERY = 4
-_LINGER = 0.01
+_LINGER = 0.025
 _SIFTERS = 2
+_SLOW_COMMIT = 0.003  # seconds, past which a fuller batch is worth more than an earlier one
+_FEW_ASKERS = 32  # more are better off in two halves, one running while the other commits
 
 
 class _Entry(Generic[Item, Reply]):
@@ -64,6 +66,7 @@ class GroupCommit(Generic[Item, Reply]):
         self._askers: set[SimpleQueue[Reply]] = set()
         self._promises: set[Promise[Reply]] = set()
         self._replies: deque[tuple[SimpleQueue[Reply], Reply]] = deque()
+        self._awaited: tuple[SimpleQueue[Reply], SimpleQueue[None]] | None = None
         self._order = itertools.count()
         self._closed = threading.Event()
         self._has_patient_thread = False
@@ -94,6 +97,8 @@ class GroupCommit(Generic[Item, Reply]):
         reply = self._if_closed if self._closed.is_set() else mailbox.get()
         self._askers.remove(mailbox)
         self._wake_next()
+        if (awaited := self._awaited) and awaited[0] is mailbox:
+            awaited[1].put(None)
         return reply
 
     def promise(self, item: Item, weight: int = 0) -> Promise[Reply]:
@@ -145,13 +150,30 @@ class GroupCommit(Generic[Item, Reply]):
         outage = Outage(self._name)
         while not self._closed.is_set():
             if batch := self._gather():
+                began = time.monotonic()
                 for entry in self._commit(batch, outage, patient=False):
                     self._postpone(entry)
+                if (took := time.monotonic() - began) > _SLOW_COMMIT:
+                    self._await_askers(min(took, _LINGER))
                 if self._bulky:
                     self._make_room(batch)
                 del batch  # or an idle writer would keep its values alive
                 if self._inbox.qsize() < MAX_ITEMS // 10 and self.can_wait():
                     time.sleep(_LINGER)
+
+    def _await_askers(self, timeout: float) -> None:
+        """Many come straight back. Without them, two half batches would take turns for ever."""
+        if len(self._askers) > _FEW_ASKERS:
+            return
+        try:
+            mailbox, _ = self._replies[-1]
+        except IndexError:
+            return
+        woken: SimpleQueue[None] = SimpleQueue()
+        self._awaited = (mailbox, woken)
+        if mailbox in self._askers:
+            with suppress(Empty):
+                woken.get(timeout=timeout)
 
     def _run_patiently(self) -> None:
         outage = Outage(self._name)

@@ -129,6 +129,11 @@ class Lifecycle:
     def claimed(self) -> int:
         return self._dispatcher.claimed
 
+    @property
+    def held(self) -> int:
+        """Runs that are claimed, and not yet settled."""
+        return len(self._writer.unsettled)
+
     def take_over(self, dead: DeadWorker) -> None:
         """Before starting, or our own chores might count its claims as lost."""
         take_over(self._pool, self._writer, dead)

@@ -85,7 +85,7 @@ class ThreadPool:
         self.horizon = QUICK  # seconds
         self.on_low_water: Callable[[], None] = lambda: None
         self.unsettled: Callable[[], int] = lambda: 0
-        self._writer, self._background = writer, background
+        self._writer, self._background, self._lookahead = writer, background, writer.lookahead
         self._waiting: SimpleQueue[Job | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []  # without those that were replaced
         self._quick_ends: deque[float] = deque(maxlen=1000)
@@ -99,7 +99,7 @@ class ThreadPool:
 
     def starts_soon(self) -> int:
         """How many more runs the threads will start within the horizon, going by the last one."""
-        now, quick, slow = time.monotonic(), self._quick_ends.copy(), self._slow_ends.copy()
+        now, quick, slow = time.monotonic(), self._quick_ends, self._slow_ends
 
         def within(seconds: float, ends: deque[float]) -> int:
             return len(ends) - bisect(ends, now - seconds)
@@ -125,6 +125,7 @@ class ThreadPool:
 
     def add(self, jobs: list[Job]) -> None:
         self.jobs.update(jobs)
+        self._lookahead.waiting.extend([job.runs[0] for job in jobs])
         for job in jobs:
             self._waiting.put(job)
         self._find_threads(len(jobs))
@@ -133,6 +134,7 @@ class ThreadPool:
         """Release what no thread has started."""
         with suppress(Empty):
             while job := self._waiting.get_nowait():
+                self._lookahead.waiting.popleft()
                 self._abandon(job, _handed_back)
 
     def fail_overdue(self) -> None:
@@ -218,10 +220,12 @@ class ThreadPool:
         """False if another thread has taken this one's place."""
         writer, supervision, runs = self._writer, self._supervision, job.runs
         lease, job.thread = writer.lease, threading.current_thread()
+        self._lookahead.waiting.popleft()
         is_ours = lease.is_proved and lease.token == job.lease_token and not runs[0].gone
         if not is_ours or writer.stopping.is_set():
             self._abandon(job, _handed_back)
             return True
+        self._lookahead.run_starts(runs[0])
         job.started_at = started_at = time.monotonic()
         if supervision and runs[0].task.timeout:
             supervision.timed_job_starts(job)
@@ -229,6 +233,7 @@ class ThreadPool:
             supervision.timed_job_ends(job)
         else:
             outcomes = _outcomes(runs)
+        self._lookahead.run_ended(runs[0])
         is_quick = (ended_at := time.monotonic()) - started_at < QUICK
         (self._quick_ends if is_quick else self._slow_ends).append(ended_at)
         if supervision:

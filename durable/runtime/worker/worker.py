@@ -1,10 +1,9 @@
 """The process-facing side of a worker: its options, starting, stopping and signals."""
 
-import gc
 import queue
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from queue import SimpleQueue
@@ -19,11 +18,13 @@ from durable.runtime.application import Application
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.signals import stopping_on_signals
 from durable.runtime.worker.cells import Cells
+from durable.runtime.worker.collector import tuned_collector
 from durable.runtime.worker.lifecycle import Lifecycle, Options, worker_pool
 from durable.runtime.worker.thread_pool import Supervision
 from durable.values import names
 from durable.values.durations import Duration, duration, positive_duration
 
+_Tell = Callable[[int], None]
 _SHORTEST_LEASE = timedelta(milliseconds=100)
 
 
@@ -104,12 +105,12 @@ class Worker:
 
     def run(self) -> None:
         """Work until `stop()`, SIGTERM or SIGINT. A second signal exits at once."""
-        with stopping_on_signals(self._request_stop) as signals, self._owning_the_process():
+        with stopping_on_signals(self._request_stop) as signals, self._owning_the_process() as tell:
             lifecycle = self.start()._lifecycle
             assert lifecycle is not None
             if signals:
                 lifecycle.request_stop()
-            self._await_end(lifecycle)
+            self._await_end(lifecycle, tell)
 
     def drain(self) -> None:
         """Work until nothing that this worker serves is due or running."""
@@ -123,10 +124,11 @@ class Worker:
             if not was_running or lifecycle.failure:
                 self.stop()
 
-    def _await_end(self, lifecycle: Lifecycle | Cells) -> None:
+    def _await_end(self, lifecycle: Lifecycle | Cells, tell_held: _Tell | None = None) -> None:
         # In slices: a signal that another thread receives does not end this one's wait.
         while not lifecycle.ended.wait(0.2):
-            pass
+            if tell_held:
+                tell_held(lifecycle.held)
         if lifecycle.failure:
             raise lifecycle.failure
 
@@ -135,18 +137,14 @@ class Worker:
             self._lifecycle.request_stop()
 
     @contextmanager
-    def _owning_the_process(self) -> Iterator[None]:
+    def _owning_the_process(self) -> Iterator[_Tell | None]:
         """A call that names no cell then comes from a thread that a handler has started."""
         own, served = self._app.home.schemas, self._schemas or self._app.schemas
         is_main = threading.current_thread() is threading.main_thread()
         with ExitStack() as stack:
             if is_main and served.only != own.default:
                 stack.enter_context(own.unimplied())
-            if is_main:
-                # Or a third of a busy worker's time would go on searching what it has imported.
-                gc.freeze()
-                stack.callback(gc.unfreeze)
-            yield
+            yield stack.enter_context(tuned_collector()) if is_main else None
 
     def _new_lifecycle(self) -> Lifecycle | Cells:
         _refuse_a_late_patch()

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 from uuid import UUID
@@ -26,6 +26,7 @@ from durable.runtime.worker.containment import (
     reason,
 )
 from durable.runtime.worker.group_commit import GroupCommit
+from durable.runtime.worker.lookahead import Lookahead
 from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import POLL, Ending
 from durable.services.permits.grant import Ask, Decision, GiveBack, decide
@@ -40,9 +41,9 @@ from durable.services.runs.outcomes import (
     Suspend,
     as_stop,
 )
-from durable.services.runs.settle import settle
+from durable.services.runs.settle import settle, settle_standalone
 from durable.services.steps.output import store_output
-from durable.services.steps.save import Saved, StepWrite, Write, save_steps
+from durable.services.steps.save import Saved, StepWrite, Write
 from durable.services.steps.wait import Answer, Wait, evaluate_waits
 from durable.sql.contention import Busy, pauses
 
@@ -59,6 +60,7 @@ class Writer:
     ) -> None:
         self.app, self.lease = app, lease
         self.stopping = threading.Event()
+        self.lookahead = Lookahead(lease)
         self.settled = 0
         self.unsettled: set[tuple[UUID, int | None]] = set()  # claims, by id and token
         self.on_progress: Callable[[bool], None] = lambda may_have_made_work: None
@@ -68,6 +70,7 @@ class Writer:
             "idle_in_transaction_session_timeout": timeout_setting(idle)
         }
         self._pool = pool
+        self._last_stood_alone = False
         self._counting = threading.Lock()
         self._lone_writers = threading.Semaphore(LONE_WRITERS)
         self._steps = GroupCommit(
@@ -202,10 +205,10 @@ class Writer:
     ) -> list[Saved | None]:
         if timeouts or any(isinstance(write, StepWrite) and write.attached for write in writes):
             with self._pool.transaction(timeouts) as conn:
-                replies = save_steps(conn, writes)
+                replies = self.lookahead.save_steps(conn, writes)
             self.on_progress(True)
         else:
-            replies = save_steps(self._pool, writes)
+            replies = self.lookahead.save_steps(self._pool, writes)
         return [None if saved.verdict is Verdict.BUSY else saved for saved in replies]
 
     def _evaluate(
@@ -238,8 +241,16 @@ class Writer:
     def _settle(
         self, outcomes: list[Outcome], patient: bool, timeouts: Timeouts | None
     ) -> list[Verdict | None]:
-        with self._pool.transaction(timeouts) as conn:
-            verdicts, may_have_made_work = settle(conn, outcomes, POLL * patient)
+        verdicts, may_have_made_work = [Verdict.OK] * len(outcomes), False
+        left: Sequence[int] = range(len(outcomes))
+        if self._last_stood_alone and not timeouts:  # so these may well need no transaction either
+            left = settle_standalone(self._pool, outcomes)
+        if left:
+            with self._pool.transaction(timeouts) as conn:
+                rest = settle(conn, [outcomes[n] for n in left], POLL * patient)
+            may_have_made_work, self._last_stood_alone = rest.may_have_made_work, rest.stood_alone
+            for n, verdict in zip(left, rest.verdicts, strict=True):
+                verdicts[n] = verdict
         done = [each for each, it in zip(outcomes, verdicts, strict=True) if it is not Verdict.BUSY]
         self._count(done, may_have_made_work)
         return [None if verdict is Verdict.BUSY else verdict for verdict in verdicts]

@@ -65,7 +65,9 @@ def owns(row: sa.FromClause, claim: sa.FromClause) -> sa.ColumnElement[bool]:
     return (row.c.id == claim.c.id) & (row.c.claim_token == claim.c.token)
 
 
-def fenced(members: sa.FromClause, *columns: str, only_looks: Column | None = None) -> sa.CTE:
+def fenced(
+    members: sa.FromClause, *columns: str | Column, only_looks: Column | None = None
+) -> sa.CTE:
     """Each member with its `verdict`, whether its row is `locked`, the row's `columns`, and `now`.
 
     The flag and the token are read by the locking query itself, which sees the newest version.
@@ -73,7 +75,8 @@ def fenced(members: sa.FromClause, *columns: str, only_looks: Column | None = No
     """
     looks = sa.false() if only_looks is None else only_looks
     row, seen = executions.alias("row"), executions.alias("seen")
-    wanted = sa.select(row.c.id, must_stop(row).label("stops"), *(row.c[name] for name in columns))
+    read = [row.c[each] if isinstance(each, str) else each for each in columns]
+    wanted = sa.select(row.c.id, must_stop(row).label("stops"), *read)
     held = lateral(skip_locked(wanted.where(~looks, owns(row, members))), "held")
 
     def by_flag(stops: Column) -> Column:
@@ -94,7 +97,7 @@ def fenced(members: sa.FromClause, *columns: str, only_looks: Column | None = No
             verdict.label("verdict"),
             locked.label("locked"),
             NOW.label("now"),  # once, as Citus plans each mention afresh, or makes a trip for it
-            *(held.c[name].label(f"row_{name}") for name in columns),
+            *(held.c[each.name].label(f"row_{each.name}") for each in read),
         ).outerjoin_from(members, held, sa.true()),
         "fenced",
     )

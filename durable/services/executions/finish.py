@@ -17,10 +17,12 @@ from durable.services.executions.turns import NewState, give_up_turns
 from durable.services.executions.wake import came_in_time, count_down
 from durable.sql.contention import Busy
 from durable.sql.expressions import (
+    ADDRESS,
     NOW,
     ONE,
     ZERO,
     Column,
+    Executor,
     Query,
     Row,
     among_names,
@@ -35,6 +37,7 @@ from durable.sql.expressions import (
     packed,
     seconds,
     subselect,
+    unindexed,
 )
 from durable.sql.tables import executions, steps, subscriptions, tasks
 from durable.tasks import EndPolicy
@@ -260,28 +263,42 @@ def _stamp(rows: sa.FromClause, status: Column, now: Column, **values: Column) -
     )
 
 
+def _has_nobody_to_tell(members: sa.FromClause) -> Column:
+    """Children do not concern a completion. This statement's snapshot is enough to go by, if it
+    has the very row that was locked: a waiter or a successor that came later would have updated it.
+    """
+    m, s, other = members.c, subscriptions.c, executions.alias("other")
+    is_unchanged = (other.c.id == m.id) & (m.row_ctid == ADDRESS)
+    follows = (other.c.after_id == m.id) & unindexed(other.c.ended_at.is_(None))
+    awaits = (s.source_id == m.id) & s.status.is_(None)
+
+    def some(condition: Column) -> Column:
+        return found(sa.select(ONE).where(condition).correlate(members))
+
+    return ~some(awaits) & ~some(s.execution_id == m.id) & ~some(follows) & some(is_unchanged)
+
+
 def _complete_standalone_statement() -> Query:
-    members = fenced(
-        claims(result=sa.Text, keep=sa.Double), "has_dependents", "remove_at", "last_try", "entity"
-    )
+    columns = ("has_dependents", "remove_at", "last_try", "entity", ADDRESS)
+    members = fenced(claims(result=sa.Text, keep=sa.Double), *columns)
     m = members.c
-    is_standalone = (
-        may_go_on(members)
-        & ~m.row_has_dependents
-        & ~m.row_last_try
-        & m.row_remove_at.is_(None)
-        & m.row_entity.is_(None)
+    is_plain = may_go_on(members) & ~m.row_last_try & m.row_remove_at.is_(None)
+    is_standalone = sa.case(
+        (~is_plain | m.row_entity.is_not(None), sa.false()),
+        (m.row_has_dependents, _has_nobody_to_tell(members)),
+        else_=sa.true(),
     )
-    completed = (
-        _stamp(members, inline(Status.COMPLETED), m.now).where(is_standalone).cte("completed")
-    )
-    return sa.select(members.c.n).where(is_standalone.is_not(True)).add_cte(completed)
+    kept = (m.n, m.id, m.result, m.keep, m.now, is_standalone.label("is_standalone"))
+    judged = materialized(sa.select(*kept), "judged")
+    j = judged.c
+    completed = _stamp(judged, inline(Status.COMPLETED), j.now).where(j.is_standalone)
+    return sa.select(j.n).where(~j.is_standalone).add_cte(completed.cte("completed"))
 
 
 _COMPLETE_STANDALONE = _complete_standalone_statement()
 
 
-def complete_standalone(conn: sa.Connection, endings: Mapping[int, Ending]) -> list[int]:
+def complete_standalone(conn: Executor, endings: Mapping[int, Ending]) -> list[int]:
     """A short cut for completions that concern no other row. Returns the keys of the rest."""
     rest, members = [], []
     for n, ending in endings.items():
@@ -298,7 +315,9 @@ def complete_standalone(conn: sa.Connection, endings: Mapping[int, Ending]) -> l
             if ending.streamed:
                 claim["streamed"] = ending.streamed
             members.append(claim | {"result": ending.result, "keep": keep})
-    return rest + list(conn.scalars(_COMPLETE_STANDALONE, packed(members))) if members else rest
+    if members:
+        rest += [n for (n,) in conn.execute(_COMPLETE_STANDALONE, packed(members)).all()]
+    return rest
 
 
 _fates = batch(

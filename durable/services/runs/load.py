@@ -133,8 +133,15 @@ _LOAD_RESULT = sa.select(sa.func.coalesce(as_text(_s.result), inline("null"))).w
 def _whole(claim: Claim, values: Sequence[Any]) -> Claim:
     payload, meta, generation, redos, deadline, *rest = values
     turn, shown = Turn(*rest[: len(TURN_COLUMNS)]), Shown(*rest[len(TURN_COLUMNS) :])
-    own = claim._replace(payload=payload, meta=meta, generation=generation, redos=redos)
-    return own._replace(deadline=deadline, turn=turn if turn.entity else None, shown=shown)
+    return claim._replace(
+        payload=payload,
+        meta=meta,
+        generation=generation,
+        redos=redos,
+        deadline=deadline,
+        turn=turn if turn.entity else None,
+        shown=shown,
+    )
 
 
 def load_claims(

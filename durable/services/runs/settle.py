@@ -22,20 +22,27 @@ from durable.services.runs.outcomes import (
 from durable.services.runs.release import release
 from durable.services.steps.parking import wake_if_come
 from durable.services.steps.save import save_steps
-from durable.sql.expressions import packed
+from durable.sql.expressions import Executor, packed
 
 
 class Settled(NamedTuple):
     verdicts: list[Verdict]  # OK, BUSY or GONE; one that has committed before is GONE
     may_have_made_work: bool
+    stood_alone: bool  # `settle_standalone` would have left none
+
+
+def settle_standalone(conn: Executor, outcomes: Sequence[Outcome]) -> list[int]:
+    """One statement, so it needs no transaction. Returns the places of those that it has left."""
+    own = {n: each for n, each in enumerate(outcomes) if isinstance(each, Ending)}
+    return [n for n in range(len(outcomes)) if n not in own] + complete_standalone(conn, own)
 
 
 def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) -> Settled:
     verdicts = [Verdict.OK] * len(outcomes)
-    own = {n: each for n, each in enumerate(outcomes) if isinstance(each, Ending)}
-    releases = {n: each for n, each in enumerate(outcomes) if isinstance(each, Release)}
+    left = {n: outcomes[n] for n in settle_standalone(conn, outcomes)}
+    own = {n: each for n, each in left.items() if isinstance(each, Ending)}
+    releases = {n: each for n, each in left.items() if isinstance(each, Release)}
 
-    own = {n: own[n] for n in complete_standalone(conn, own)}
     # A backoff or a rerun stores the key of its step, which a replay must then be able to reach.
     going_on = {
         n: each
@@ -81,7 +88,7 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
     endings = own | stopped
     for n, verdict in zip(endings, end(conn, list(endings.values()), poll), strict=True):
         verdicts[n] = verdict
-    return Settled(verdicts, any(verdicts[n] == Verdict.OK for n in [*releases, *endings]))
+    return Settled(verdicts, any(verdicts[n] == Verdict.OK for n in left), not left)
 
 
 _asked = claims()

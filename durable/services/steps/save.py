@@ -72,6 +72,7 @@ class StepWrite(NamedTuple):
     fence: Fence
     step: NewStep
     attached: Sequence[Attachment] = ()
+    may_update_row: bool = True  # False if it adds no dependents, and has no failures to clear
 
 
 class VerifyClaim(NamedTuple):
@@ -112,9 +113,11 @@ _writes = claims(
 )
 
 
-def _save() -> Query:
+def _save(*, is_bare: bool) -> Query:
+    """A bare one only inserts steps, and so takes the server much less time to start."""
     counters = ("attempts", "losses", "reruns")
-    members = fenced(_writes, *counters, "last_try", only_looks=_writes.c.only_looks.is_(True))
+    read = () if is_bare else (*counters, "last_try")
+    members = fenced(_writes, *read, only_looks=_writes.c.only_looks.is_(True))
     m = members.c
     adds_dependents = m.adds_dependents.is_(True)
     status = sa.func.coalesce(m.status, inline(StepStatus.COMPLETED))
@@ -146,6 +149,9 @@ def _save() -> Query:
         .returning(steps.c.execution_id)
         .cte("saved")
     )
+    answers = sa.select(m.n, m.verdict, m.now, accepted)
+    if is_bare:
+        return answers.add_columns(sa.false()).add_cte(saved)
     # Wrapped, so that it is one hash table and not a join that compares every pair.
     is_new = (m.id.in_(sa.select(saved.c.execution_id)) & m.locked).self_group().is_(True)
     had_trouble = m.row_attempts + m.row_losses + m.row_reruns > ZERO
@@ -163,11 +169,10 @@ def _save() -> Query:
         .values(backoff_key=sa.null())
         .cte("progressed")
     )
-    attaches = m.has_attached.is_(True) & is_new
-    return sa.select(m.n, m.verdict, m.now, accepted, attaches).add_cte(progressed)
+    return answers.add_columns(m.has_attached.is_(True) & is_new).add_cte(progressed)
 
 
-_SAVE = _save()
+_SAVE, _SAVE_BARE = _save(is_bare=False), _save(is_bare=True)
 
 
 def _member(n: int, write: Write) -> dict[str, Any]:
@@ -176,7 +181,7 @@ def _member(n: int, write: Write) -> dict[str, Any]:
     if streamed:
         member["streamed"] = streamed
     if isinstance(write, StepWrite):
-        member.update(write.step)
+        member.update(write.step, kind=str(write.step["kind"]))  # an enum is slow to pack
         if write.attached:
             member["has_attached"] = True
     elif isinstance(write, VerifyClaim):
@@ -189,7 +194,9 @@ def save_steps(conn: Executor, writes: Sequence[Write]) -> list[Saved]:
     members = [_member(n, write) for n, write in enumerate(writes)]
     replies: list[Any] = [None] * len(writes)
     attached: dict[Any, list[Mapping[str, Any]]] = defaultdict(list)
-    for n, verdict, now, is_stored, attaches in conn.execute(_SAVE, packed(members)).all():
+    does_more = any(type(w) is StepWrite and (w.may_update_row or w.attached) for w in writes)
+    statement = _SAVE if does_more else _SAVE_BARE
+    for n, verdict, now, is_stored, attaches in conn.execute(statement, packed(members)).all():
         replies[n] = Saved(VERDICTS[verdict], now, is_stored)
         if attaches and isinstance(write := writes[n], StepWrite):
             for attachment in write.attached:

@@ -1,0 +1,85 @@
+"""A run's first step goes by a check that was made with the step before it, but only if fresh."""
+
+import pytest
+
+from durable import ExecutionCancelled
+from durable.runtime.replay import run
+from durable.runtime.worker.thread_pool import ThreadPool
+from durable.runtime.worker.writer import Writer
+from durable.services.steps.save import VerifyClaim
+from tests.support.barriers import eventually
+
+
+@pytest.fixture(autouse=True)
+def claims_far_ahead(monkeypatch):
+    monkeypatch.setattr(ThreadPool, "starts_soon", lambda self: 100)
+
+
+@pytest.fixture
+def always_fresh(monkeypatch):
+    monkeypatch.setattr(run, "_FRESH", 60)
+
+
+def test_only_the_first_of_a_backlog_needs_a_trip_to_check_its_claim(
+    app, start_worker, always_fresh, monkeypatch
+):
+    asked, save = [], Writer.save
+    monkeypatch.setattr(Writer, "save", lambda self, it: asked.append(type(it)) or save(self, it))
+    task = app.task(lambda ctx, number: ctx.step("double", lambda: 2 * number), name="double")
+    handles = app.invoke_many(task, range(20))
+
+    start_worker(concurrency=1)
+
+    assert [each.result("30s") for each in handles] == list(range(0, 40, 2))
+    assert asked.count(VerifyClaim) == 1
+
+
+def held_in_a_step(ctx, gate):
+    ctx.step("one", int)
+    ctx.step("two", gate.pass_through)
+
+
+def held_in_a_transaction(ctx, gate):
+    ctx.step("one", int)
+    ctx.transaction("two", lambda session: gate.pass_through())
+
+
+def held_after_its_steps(ctx, gate):
+    ctx.step("one", int)
+    gate.pass_through()
+
+
+@pytest.mark.parametrize(
+    ("ahead", "fresh_for"),
+    [(held_in_a_step, 60), (held_in_a_transaction, 60), (held_after_its_steps, run._FRESH)],
+)
+def test_a_run_that_is_cancelled_after_its_check_starts_no_step(
+    app, start_worker, gate, monkeypatch, ahead, fresh_for
+):
+    monkeypatch.setattr(run, "_FRESH", fresh_for)
+    charges = []
+    first = app.invoke(app.task(lambda ctx: ahead(ctx, gate), name="ahead"), priority=1)
+    second = app.invoke(app.task(lambda ctx: ctx.step("charge", charges.append, 1), name="next"))
+    worker = start_worker(concurrency=1)
+    gate.await_arrival()
+    eventually(lambda: worker._lifecycle._writer.lookahead.waiting[0].checked)
+
+    assert app.cancel(second)
+    gate.open()
+
+    first.result("30s")
+    with pytest.raises(ExecutionCancelled):
+        second.result("30s")
+    assert charges == []
+
+
+def test_work_that_is_handed_back_is_forgotten(app, start_worker, gate, monkeypatch):
+    app.invoke_many(app.task(lambda ctx: gate.pass_through(), name="slow"), [None] * 5)
+    waiting = start_worker(concurrency=1)._lifecycle._writer.lookahead.waiting
+    gate.await_arrival()
+    assert len(waiting) == 4
+
+    monkeypatch.setattr(ThreadPool, "starts_soon", lambda self: 0)
+
+    eventually(lambda: not waiting)
+    gate.open()
