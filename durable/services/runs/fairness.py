@@ -14,6 +14,7 @@ from durable.sql.expressions import ONE, ZERO, Column, Query, inline, parameter
 from durable.sql.tables import executions
 
 _MOST_CURSORS = 200
+_FURTHEST_KEY = 2**63 - 1024  # that a float can hold
 _e = executions.c
 
 
@@ -41,11 +42,15 @@ class Cursors:
             del self._last[lane]
 
 
+def _as_float(number: Column) -> Column:
+    return sa.cast(number, sa.Double)
+
+
 def in_turn(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
     """About `share` rows of a lane's highest priority, spread over its next groups.
 
     Each has its `lane`, and the `hop` at which its group was reached. It is empty for a lane that
-    has no groups.
+    has no groups. `columns` must include `run_at` and `id`.
     """
     head = lanes.c
     in_lane: Any = sa.and_(
@@ -54,42 +59,43 @@ def in_turn(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
     )
     name = sa.func.md5(sa.func.concat_ws(inline(" "), head.queue, head.task, head.kind, head.rank))
     cursor = sa.cast(sa.cast(parameter("cursors"), JSONB).op("->>")(name), sa.BigInteger)
+    rows = sa.select(_e.turn_key, *columns).where(in_lane, NOT_SKIPPED).correlate_except(executions)
 
-    def following(key: Column) -> Column:
-        keys = sa.select(_e.turn_key).where(in_lane).order_by(_e.turn_key).limit(ONE)
-        later, least = keys.where(_e.turn_key > key), keys
-        return sa.func.coalesce(
-            *(it.correlate_except(executions).scalar_subquery() for it in (later, least))
-        )
+    least = rows.order_by(_e.turn_key, _e.run_at, _e.id).limit(ONE)
 
-    start = sa.select(following(cursor).label("key")).where(head.kind >= inline(GROUPED))
-    s = start.correlate(lanes).offset(ZERO).subquery().c
-    walk = sa.select(ONE.label("hop"), s.key, s.key.label("first")).cte(
-        "round", recursive=True, nesting=True
+    def first_of(*searches: Query) -> sa.FromClause:
+        return sa.union_all(*searches).limit(ONE).lateral()
+
+    start = first_of(least.where(_e.turn_key > cursor), least)
+    walk = (
+        sa.select(start, ONE.label("hop"), start.c.turn_key.label("first"), name.label("lane"))
+        .add_columns(_as_float(ZERO).label("gap"))
+        .where(head.kind >= inline(GROUPED))
+        .correlate(lanes)
+        .cte("round", recursive=True, nesting=True)
     )
-    step = (
-        sa.select(following(walk.c.key).label("key")).correlate(walk, lanes).offset(ZERO).lateral()
-    )
+    w = walk.c
+    # A search with no upper bound compares the whole rest of its index page. Keys are hashes, so
+    # the gaps between the last few say how far away the next is likely to be.
+    likely = sa.func.least(w.turn_key + inline(3) * w.gap, inline(_FURTHEST_KEY))
+    later = least.where(_e.turn_key > w.turn_key)
+    step = first_of(later.where(_e.turn_key <= sa.cast(likely, sa.BigInteger)), later, least)
+    gap = sa.func.greatest(_as_float(step.c.turn_key) - w.turn_key, ZERO)
     walk = walk.union_all(
-        sa.select(walk.c.hop + ONE, step.c.key, walk.c.first)
+        sa.select(
+            step, w.hop + ONE, w.first, w.lane, (inline(3) * w.gap + gap) / _as_float(inline(4))
+        )
         .join_from(walk, step, sa.true())
-        .where(walk.c.hop < share, step.c.key != walk.c.first)
+        .where(w.hop < share, step.c.turn_key != w.first)
         .correlate(lanes)
     )
-    each = (share - ONE).self_group().op("/")(sa.func.count().over()) + ONE
-    groups = (
-        sa.select(walk.c.hop, walk.c.key, each.label("each")).correlate(lanes).subquery("groups")
-    )
-    front = (
-        sa.select(_e.turn_key, *columns)
-        .where(in_lane, _e.turn_key == groups.c.key, NOT_SKIPPED)
-        .order_by(_e.run_at, _e.id)
-        .limit(groups.c.each)
-        .correlate_except(executions)
-        .lateral()
-    )
-    return (
-        sa.select(front, name.label("lane"), groups.c.hop)
-        .join_from(groups, front, sa.true())
-        .correlate(lanes)
-    )
+    more = (share - ONE).self_group().op("/")(sa.func.count().over())
+    groups = sa.select(walk, more.label("more")).correlate(lanes).subquery("groups")
+    g = groups.c
+    is_later = sa.tuple_(_e.run_at, _e.id) > sa.tuple_(g.run_at, g.id)
+    rest = rows.where(g.more > ZERO, _e.turn_key == g.turn_key, is_later)
+    front = sa.union_all(
+        sa.select(*(g[column.name] for column in start.c)).correlate(groups),
+        rest.order_by(_e.run_at, _e.id).limit(g.more),
+    ).lateral()
+    return sa.select(front, g.lane, g.hop).join_from(groups, front, sa.true()).correlate(lanes)

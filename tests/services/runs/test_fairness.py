@@ -1,7 +1,13 @@
 """At one priority, workers take turns between groups."""
 
-import pytest
+import random
+from collections import Counter
 
+import pytest
+import sqlalchemy as sa
+
+from durable import Invocation
+from durable.models import Execution
 from durable.services.runs.claim import claim
 from durable.services.runs.fairness import Cursors
 
@@ -65,3 +71,20 @@ def test_a_small_tenant_passes_the_children_of_a_big_one(app, drain, limits):
     assert {
         each.group for each in app.list_executions(task=work, after=app.list_executions()[0])
     } == {None}
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_no_group_is_served_twice_before_every_other_has_been(app, engine, claimed, seed):
+    groups, rounds, sizes = [str(n) for n in range(120)], 4, random.Random(seed)
+    calls = [Invocation(group, group=group) for _ in range(rounds) for group in groups]
+    app.invoke_many("a", calls, queue="q")
+    with engine.begin() as conn:
+        for group, key in (("0", -(2**63)), ("1", 2**63 - 1), ("2", 2**63 - 2)):
+            conn.execute(sa.update(Execution).filter_by(group=group).values(turn_key=key))
+
+    served = Counter()
+    while batch := claimed(sizes.randint(1, 50)):
+        served.update(batch)
+        assert max(served.values()) - min(served[group] for group in groups) <= 1
+
+    assert served == dict.fromkeys(groups, rounds)
