@@ -115,15 +115,19 @@ def test_calls_in_a_callers_transaction(app, engine, trips, key):
         calls = {
             "invoke": lambda: app.invoke("ship", session=session),
             "invoke, new key": lambda: app.invoke("ship", dedupe_key=key(), session=session),
+            "invoke, held key": lambda: app.invoke("ship", dedupe_key="key-0", session=session),
             "emit": lambda: app.emit("paid", session=session),
             "emit, new key": lambda: app.emit("paid", dedupe_key=key(), session=session),
+            "emit, held key": lambda: app.emit("paid", dedupe_key=f"key-{TRIES}", session=session),
         }
 
         assert {name: trips(call) for name, call in calls.items()} == {
             "invoke": 1,
             "invoke, new key": 3,
+            "invoke, held key": 4,
             "emit": 1,
             "emit, new key": 3,
+            "emit, held key": 4,
         }
 
 

@@ -110,7 +110,7 @@ def publish(conn: sa.Connection, event: dict[str, Any]) -> UUID:
         return try_publish(conn, event)
     if inserted := try_once(conn, lambda: _INSERT_IF_KEY_IS_FREE.run(conn, packed([event]))):
         return inserted[0]
-    return retry_while_busy(conn, lambda: try_publish(conn, event))
+    return _holder(conn, event) or retry_while_busy(conn, lambda: try_publish(conn, event))
 
 
 def publish_at_once(pool: Executor, event: dict[str, Any]) -> UUID | None:

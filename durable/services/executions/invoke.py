@@ -66,6 +66,8 @@ def submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
         inserted = try_once(conn, lambda: insert_if_key_is_free(conn, [wanted[0].row]))
         if inserted:
             return [Invoked(inserted.pop(), True)]
+        if held := _held(conn, wanted[0]):
+            return held
     return retry_while_busy(conn, lambda: try_submit(conn, wanted))
 
 
@@ -79,8 +81,11 @@ def submit_at_once(pool: Executor, wanted: Sequence[Request]) -> list[Invoked] |
     with suppress(Busy):
         if insert_if_key_is_free(pool, rows):
             return [Invoked(rows[0]["id"], True)]
-    holders = _find_holders(pool, [_key(wanted[0])])
-    return [Invoked(holder, False) for holder in holders.values()] or None
+    return _held(pool, wanted[0]) or None
+
+
+def _held(conn: Executor, request: Request) -> list[Invoked]:
+    return [Invoked(holder, False) for holder in _find_holders(conn, [_key(request)]).values()]
 
 
 def _has_one_key(wanted: Sequence[Request]) -> bool:
