@@ -82,7 +82,7 @@ WORKLOADS = {
         Workload(
             "transactions",
             "Workflows of five transactions",
-            targets={DEFAULTS: 3},
+            targets={TUNED: 3, DEFAULTS: 3},
             rivals=("dbos",),
             peers=("dbos",),
             tuned_peers=True,

@@ -1,6 +1,7 @@
 """What a transactional step needs of its host, and what keeps its transaction in one piece."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import psycopg
@@ -79,11 +80,8 @@ class Guard:
         self._is_armed = False
         if self._has_ended and not self.raw.closed:
             self.refuse()
-        local = (
-            sql.SQL("; SET LOCAL {} = {}").format(sql.Identifier(n), v) for n, v in settings.items()
-        )
         try:
-            self.raw.execute(sql.Composed([sql.SQL(_LIFT), *local]), prepare=False)
+            self.raw.execute(_lifting(*settings.items()), prepare=False)
         except psycopg.errors.InvalidCursorName:
             self.refuse()
 
@@ -97,6 +95,12 @@ class Guard:
             "its writes were kept: leave COMMIT to the step, raise an exception to undo it all, "
             "and undo a part with session.begin_nested() or an inner atomic()"
         )
+
+
+@cache
+def _lifting(*settings: tuple[str, str]) -> bytes:
+    local = (sql.SQL("; SET LOCAL {} = {}").format(sql.Identifier(n), v) for n, v in settings)
+    return sql.Composed([sql.SQL(_LIFT), *local]).as_bytes()
 
 
 def driver_errors(error: BaseException | None) -> Iterator[psycopg.Error]:

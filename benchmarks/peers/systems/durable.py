@@ -68,7 +68,11 @@ class Adapter(System):
         "invoke": 1000,
         "invoke-many": 25_000,
     }
-    tuning: ClassVar = {"steps": {"concurrency": 100}, "reply": {"concurrency": 2}}
+    tuning: ClassVar = {
+        "steps": {"concurrency": 100},
+        "reply": {"concurrency": 2},
+        "transactions": {"concurrency": 4},
+    }
 
     def __init__(self, url: str) -> None:
         self.app = build_app(url, on_start=lambda number: None)
