@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 
@@ -11,6 +12,8 @@ import sqlalchemy as sa
 from psycopg.pq import TransactionStatus
 from sqlalchemy.orm import Session
 
+from durable import ExecutionCancelled
+from durable.runtime.replay import handle
 from durable.services.runs.settle import settle_standalone
 
 TRIES = 5
@@ -110,6 +113,29 @@ def test_calls_on_the_app(app, drain, trips, key):
     }
 
 
+@pytest.mark.parametrize(("others", "transactions"), [(0, 1), (3, 4)])
+def test_waiting_for_a_result_keeps_its_connection_only_while_few_are_in_use(
+    app, monkeypatch, others, transactions
+):
+    waited, began, read = app.invoke("ship"), [], handle.read_outcome
+
+    def cancel_after_three(conn, execution_id):
+        began.append(conn.scalar(sa.select(sa.func.transaction_timestamp())))
+        if len(began) == 4:
+            app.cancel(waited)
+        return read(conn, execution_id)
+
+    monkeypatch.setattr(handle, "read_outcome", cancel_after_three)
+    monkeypatch.setattr(handle, "_EAGER", 60)
+    with ExitStack() as in_use:
+        for _ in range(others):
+            in_use.enter_context(app.database.pool.statement())
+        with pytest.raises(ExecutionCancelled):
+            waited.result()
+
+    assert len(set(began)) == transactions
+
+
 def test_calls_in_a_callers_transaction(app, engine, trips, key):
     with Session(engine) as session:
         calls = {
@@ -184,10 +210,10 @@ def test_calls_on_the_context(app, drain, trips, key, monkeypatch):
     ended = app.invoke(app.task(lambda ctx: None, name="ended"))
     doomed = app.invoke_many("ship", [None] * TRIES)
     drain()
-    handle = app.invoke(measure)
+    measured = app.invoke(measure)
     drain()
 
-    assert handle.result(0) == {
+    assert measured.result(0) == {
         "step": 1,
         "transaction": 5,
         "invoke": 4,

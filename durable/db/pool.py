@@ -150,6 +150,12 @@ class Pool:
             )
         )
 
+    @property
+    def is_quiet(self) -> bool:
+        """So few of its connections are in use that holding one keeps nobody waiting."""
+        pool = cast(sa.QueuePool, self.engine.pool)
+        return pool.checkedout() <= pool.size() // 2
+
     def statement(self) -> AbstractContextManager[sa.Connection]:
         """For statements that each stand alone. It spares the round trips of BEGIN and COMMIT."""
         return self._use(self.engine.connect(), None, atomic=False)

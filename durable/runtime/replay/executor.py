@@ -65,7 +65,7 @@ def call_handler(run: Run) -> Any:
     enter(run)
     run.check_deadline()
     handler, arguments = run.task.handler, read_payload(run)
-    ctx = EntityContext[Any](run) if read_state(run) else Context(run)
+    ctx: Context = EntityContext(run) if read_state(run) else Context(run)
     if run.app.hooks.around_run:
         return through_middleware(ctx, partial(_on_this_thread, run, handler, ctx, *arguments))
     return _on_this_thread(run, handler, ctx, *arguments)

@@ -30,6 +30,7 @@ R = TypeVar("R", covariant=True)
 
 _SHORTEST_LOOK = 0.1  # even with no time left, a finished execution gives its result
 _LONGEST_LOOK = 10.0
+_EAGER = 0.025  # seconds for which it may keep its connection, so that a look is one round trip
 
 
 class Handle(Generic[R]):
@@ -138,13 +139,17 @@ async def await_result(app: Application, execution: ExecutionRef, timeout: Durat
 def _await_end(app: Application, execution_id: UUID, seconds: float) -> Row | None:
     """The last look at it, or None if that got no answer."""
     began = time.monotonic()
-    app.database.checked_pool(Timeouts(_LONGEST_LOOK))
+    pool = app.database.checked_pool(Timeouts(_LONGEST_LOOK))
+    eager_until = began + min(_EAGER, seconds)
     while True:
         row, left = None, seconds - (time.monotonic() - began)
         look = min(max(left, _SHORTEST_LOOK), _LONGEST_LOOK)
         try:
-            with app.database.pool.transaction(Timeouts(look, connect=max(look, 1))) as conn:
+            with pool.transaction(Timeouts(look, connect=max(look, 1))) as conn:
                 row = read_outcome(conn, execution_id)
+                while row.status in OPEN and pool.is_quiet and time.monotonic() < eager_until:
+                    time.sleep(0.001)
+                    row = read_outcome(conn, execution_id)
             if row.status not in OPEN:
                 return row
         except Exception as error:
