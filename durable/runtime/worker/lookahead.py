@@ -4,6 +4,7 @@ A step starts only on a fresh answer from the database. A thread has one when it
 step. This gives it one when it goes from a run's last step to the next run's first.
 """
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +23,7 @@ class Lookahead:
         self.waiting: deque[Run] = deque()  # in the order that threads will take them
         self._lease = lease
         self._starts = 0  # since the last statement
-        self._heard: tuple[datetime, float] | None = None  # a run's `now` and `verified_at`
+        self._heard: tuple[datetime, float] | None = None  # a statement's time, and ours
 
     def save_steps(self, conn: Executor, writes: list[Write]) -> Sequence[Saved]:
         runs = self._next_runs(writes) if self._lease.is_proved else []
@@ -33,12 +34,14 @@ class Lookahead:
             run.checked = (reply.now, token) if is_ours and reply.now else None
         return replies[: len(writes)]
 
-    def run_ended(self, run: Run) -> None:
-        if run.verified_at:
-            self._heard = (run.now, run.verified_at)
+    def hear(self, reply: Saved) -> Saved:
+        """For a thread that has just been woken with it."""
+        if reply.now:
+            self._heard = (reply.now, time.monotonic())
+        return reply
 
     def run_starts(self, run: Run) -> None:
-        """Its check is as fresh as the last answer that a run had, unless it was made before it."""
+        """Its check is as fresh as the last answer that was heard, unless it was made before it."""
         self._starts += 1
         if (checked := run.checked) and (heard := self._heard) and checked[0] >= heard[0]:
             (run.now, run.verified_under), run.verified_at = checked, heard[1]

@@ -27,6 +27,7 @@ from durable.services.runs.outcomes import (
 from durable.values.durations import spell
 
 QUICK = 0.025  # seconds: how far ahead we claim, at the least
+_REMEMBERED = 1000  # ends of runs, which also bounds a claim
 
 
 class Job:
@@ -88,8 +89,8 @@ class ThreadPool:
         self._writer, self._background, self._lookahead = writer, background, writer.lookahead
         self._waiting: SimpleQueue[Job | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []  # without those that were replaced
-        self._quick_ends: deque[float] = deque(maxlen=1000)
-        self._slow_ends: deque[float] = deque(maxlen=1000)
+        self._quick_ends: deque[float] = deque(maxlen=_REMEMBERED)
+        self._slow_ends: deque[float] = deque(maxlen=_REMEMBERED)
         # With work waiting for every thread, nothing gains by hearing of an outcome sooner.
         writer.settle_in_larger_batches(while_=self._waiting.qsize)
 
@@ -102,7 +103,8 @@ class ThreadPool:
         now, quick, slow = time.monotonic(), self._quick_ends, self._slow_ends
 
         def within(seconds: float, ends: deque[float]) -> int:
-            return len(ends) - bisect(ends, now - seconds)
+            count = min(len(ends), _REMEMBERED)  # without a GIL, it may be one over for a moment
+            return count - bisect(ends, now - seconds, hi=count)
 
         # Slow runs that happen to end together promise nothing, so these must keep it up.
         steadily = min(within(self.horizon, slow), within(10 * self.horizon, slow) // 10)
@@ -233,7 +235,6 @@ class ThreadPool:
             supervision.timed_job_ends(job)
         else:
             outcomes = _outcomes(runs)
-        self._lookahead.run_ended(runs[0])
         is_quick = (ended_at := time.monotonic()) - started_at < QUICK
         (self._quick_ends if is_quick else self._slow_ends).append(ended_at)
         if supervision:

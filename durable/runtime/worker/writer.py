@@ -110,7 +110,7 @@ class Writer:
         return self._outcomes.is_congested
 
     def save(self, write: Write) -> Saved:
-        return self._steps.ask(write, _weight(write))
+        return self.lookahead.hear(self._steps.ask(write, _weight(write)))
 
     def save_behind(self, write: StepWrite) -> Promise[Saved]:
         saved = self._steps.promise(write, weight := _weight(write))
@@ -245,7 +245,7 @@ class Writer:
         left: Sequence[int] = range(len(outcomes))
         if self._last_stood_alone and not timeouts:  # so these may well need no transaction either
             left = settle_standalone(self._pool, outcomes)
-        if left:
+        if left or not outcomes:  # an empty batch is a probe
             with self._pool.transaction(timeouts) as conn:
                 rest = settle(conn, [outcomes[n] for n in left], POLL * patient)
             may_have_made_work, self._last_stood_alone = rest.may_have_made_work, rest.stood_alone

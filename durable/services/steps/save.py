@@ -195,7 +195,7 @@ def save_steps(conn: Executor, writes: Sequence[Write]) -> list[Saved]:
     replies: list[Any] = [None] * len(writes)
     attached: dict[Any, list[Mapping[str, Any]]] = defaultdict(list)
     does_more = any(type(w) is StepWrite and (w.may_update_row or w.attached) for w in writes)
-    statement = _SAVE if does_more else _SAVE_BARE
+    statement = _SAVE if does_more or not writes else _SAVE_BARE  # a probe must need every lock
     for n, verdict, now, is_stored, attaches in conn.execute(statement, packed(members)).all():
         replies[n] = Saved(VERDICTS[verdict], now, is_stored)
         if attaches and isinstance(write := writes[n], StepWrite):

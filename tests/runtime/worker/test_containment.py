@@ -284,3 +284,11 @@ def test_a_lease_of_a_month_suits_the_servers_settings(app, drain):
     drain(lease="30d")
 
     assert handle.result("0s") == 1
+
+
+def test_a_probe_fails_while_an_index_is_being_built(app, engine):
+    with engine.begin() as conn:
+        conn.exec_driver_sql("LOCK TABLE durable.executions IN SHARE MODE")
+
+        with pytest.raises(sa.exc.OperationalError, match="statement timeout"):
+            containment.probe(app.database.pool, Timeouts(statement=0.05))

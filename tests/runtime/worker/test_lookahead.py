@@ -1,12 +1,14 @@
 """A run's first step goes by a check that was made with the step before it, but only if fresh."""
 
 import pytest
+import sqlalchemy as sa
 
 from durable import ExecutionCancelled
+from durable.models import StepKind
 from durable.runtime.replay import run
 from durable.runtime.worker.thread_pool import ThreadPool
 from durable.runtime.worker.writer import Writer
-from durable.services.steps.save import VerifyClaim
+from durable.services.steps.save import StepWrite, VerifyClaim
 from tests.support.barriers import eventually
 
 
@@ -39,9 +41,19 @@ def held_in_a_step(ctx, gate):
     ctx.step("two", gate.pass_through)
 
 
-def held_in_a_transaction(ctx, gate):
+def held_in_a_commit_hook(ctx, gate):
+    def after_commit(session):
+        neighbours = {"key": "another run's", "kind": StepKind.STEP, "position": 9}
+        ctx._run.writer.save(StepWrite(ctx._run.fence, neighbours))
+        gate.pass_through()
+
+    ctx.transaction("one", lambda session: sa.event.listen(session, "after_commit", after_commit))
+
+
+def held_before_a_check_of_its_own(ctx, gate):
     ctx.step("one", int)
-    ctx.transaction("two", lambda session: gate.pass_through())
+    gate.pass_through()
+    ctx._run.writer.save(VerifyClaim(ctx._run.fence))
 
 
 def held_after_its_steps(ctx, gate):
@@ -51,7 +63,12 @@ def held_after_its_steps(ctx, gate):
 
 @pytest.mark.parametrize(
     ("ahead", "fresh_for"),
-    [(held_in_a_step, 60), (held_in_a_transaction, 60), (held_after_its_steps, run._FRESH)],
+    [
+        (held_in_a_step, 60),
+        (held_after_its_steps, run._FRESH),
+        (held_in_a_commit_hook, run._FRESH),
+        (held_before_a_check_of_its_own, 60),
+    ],
 )
 def test_a_run_that_is_cancelled_after_its_check_starts_no_step(
     app, start_worker, gate, monkeypatch, ahead, fresh_for
