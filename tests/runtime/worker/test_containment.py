@@ -1,9 +1,11 @@
 """One row that the server refuses, or Python cannot read, is set aside and the rest go on."""
 
+from contextlib import suppress
+
 import pytest
 import sqlalchemy as sa
 
-from durable import Invocation
+from durable import Invocation, WaitTimeout
 from durable.db.pool import Timeouts
 from durable.runtime.worker import connections, containment
 from durable.runtime.worker.maintenance import events
@@ -77,6 +79,11 @@ def waiter(ctx, key):
     ctx.wait_for_event(key, "go")
 
 
+def looker(ctx, key):
+    with suppress(WaitTimeout):
+        ctx.wait_for_event(key, "go", timeout="0s")
+
+
 def emitter(ctx, key):
     try:
         ctx.emit(key, "went", dedupe_key=str(ctx.execution_id))
@@ -94,11 +101,12 @@ def sleeper(ctx, key):
         (workflow, "executions", f"{POISON} AND NEW.status = 'running'", "claiming it"),
         (workflow, "steps", ITS_STEP, 'saving step "poison"'),
         (workflow, "executions", f"{POISON} AND NEW.status = 'completed'", "how its run ended"),
-        (waiter, "steps", ITS_STEP, 'deciding wait "poison"'),
+        (waiter, "steps", ITS_STEP, 'saving step "poison"'),
+        (looker, "steps", ITS_STEP, 'deciding wait "poison"'),
         (emitter, "steps", ITS_STEP, "a write for it"),
         (sleeper, "steps", ITS_STEP, "failed"),
     ],
-    ids=["claim", "step", "ending", "wait", "emit", "sleep"],
+    ids=["claim", "step", "ending", "parking", "wait", "emit", "sleep"],
 )
 def test_a_refused_write_blocks_only_its_execution_until_that_is_mended(
     app, drain, clock, trap, handler, table, condition, what
