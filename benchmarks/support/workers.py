@@ -66,8 +66,10 @@ def wait_for_count(worker: BaseProcess, count: Callable[[], int], total: int) ->
     while done < total:
         _check(worker, deadline, f"{total} to finish ({done} have)")
         # Counting takes CPU from what is measured, so count often only when the end is near.
-        rate = (done - at_first) / (time.monotonic() - began)
-        time.sleep(max(0.01, min(0.5, 0.6 * (total - done) / rate)) if rate else 0.05)
+        elapsed = time.monotonic() - began
+        rate = (done - at_first) / elapsed
+        pause = 0.6 * (total - done) / rate if rate else max(0.05, elapsed / 4)
+        time.sleep(max(0.01, min(0.5, pause)))
         before, done = done, count()
         if done > before:
             deadline = time.monotonic() + PATIENCE_SECONDS

@@ -7,6 +7,7 @@ contain the match's tags. Hashes also spare jsonb the values that it cannot hold
 import json
 from collections.abc import Iterable, Mapping
 from hashlib import blake2b
+from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -53,7 +54,7 @@ def pattern(event: str, match: Mapping[str, Any] | None) -> Pattern:
 
 
 def tags_of(event: str, payload: str) -> Tags:
-    fields = json.loads(payload)
+    fields = tagged.decode(payload)
     if tagged.split_record(fields)[1]:
         with secrets.MASKING.in_use():  # a short secret could be guessed from its hash
             fields = tagged.pack(MESSAGE.load(payload).value)
@@ -62,7 +63,10 @@ def tags_of(event: str, payload: str) -> Tags:
     pairs: Iterable[Any] = fields.items()
     if TAG in fields:
         pairs = fields["value"] if fields[TAG] == "dict" else []
-    return {_field_tag(event, field): _hash(_canonical(value), 16) for field, value in pairs}
+    return {
+        _field_tag(event, _spelled(field)): _digest(_spelled(_canonical(value)), 16)
+        for field, value in pairs
+    }
 
 
 def fingerprint(event: str, shape: str, tags: Tags) -> UUID:
@@ -90,15 +94,13 @@ def _canonical(value: Any) -> Any:
 
 
 def _spelled(value: Any) -> str:
+    if type(value) is str:
+        return encode_basestring_ascii(value)
     return str(value) if type(value) is int else _sorting.encode(value)
 
 
-def _field_tag(event: str, field: Any) -> str:
-    return _digest(f"[{_spelled(event)}, {_spelled(field)}]", 8)
-
-
-def _hash(value: Any, size: int) -> str:
-    return _digest(_spelled(value), size)
+def _field_tag(event: str, spelled_field: str) -> str:
+    return _digest(f"[{_spelled(event)}, {spelled_field}]", 8)
 
 
 def _digest(text: str, size: int) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, cast
 from uuid import UUID
 
 import sqlalchemy as sa
+from pydantic_core import to_json
 
 from durable.errors import ExecutionNotFound, UsageError
 from durable.models import StepKind, StepStatus
@@ -39,11 +40,9 @@ def emit(
     run.check_window()
     if dedupe_key is None:
         attached = Attachment(insert_events, [event])
-        run.save_behind(run.new_step(key, StepKind.EMIT, attached, **_result(str(event["id"]))))
+        run.save_behind(run.new_step(key, StepKind.EMIT, attached, **_result(event["id"])))
         return cast(UUID, event["id"])
-    step = commit_with_step(
-        run, key, StepKind.EMIT, lambda conn: _result(str(try_publish(conn, event)))
-    )
+    step = commit_with_step(run, key, StepKind.EMIT, lambda conn: _result(try_publish(conn, event)))
     return UUID(json.loads(step.result))
 
 
@@ -63,8 +62,8 @@ def cancel(run: Run, key: str, execution: ExecutionRef, reason: str | None) -> b
     return bool(json.loads(step.result))
 
 
-def _result(value: Any) -> StepOutcome:
-    return {"result": json.dumps(value)}
+def _result(value: UUID | bool) -> StepOutcome:
+    return {"result": to_json(value).decode()}
 
 
 def commit_with_step(

@@ -368,7 +368,7 @@ class Run:
         return event
 
     def next_position(self) -> int:
-        if self._position < 0:
+        if self._position < 0 and self.steps:
             self._position = max((step.position for step in self.steps.values()), default=-1)
         self._position += 1
         return self._position

@@ -64,6 +64,7 @@ class Dispatcher:
         self._hinted = self._may_have_more = True
         self._poll_at = self._limiter_at = self._filled_at = 0.0
         self._repoll = _FIRST_REPOLL
+        self._used = 0.5  # of what was claimed ahead, when the next claim begins
         self._cursors = Cursors()
         self._quarantine = Quarantine(writer, thread_pool)
         self._intake = Intake(pool, writer, thread_pool, tasks)
@@ -121,7 +122,7 @@ class Dispatcher:
         if excess > 0 and not ahead and now - self._filled_at > _STALE:
             thread_pool.hand_back()
             self._writer.on_progress(True)
-        thread_pool.low_water = self._threads + ahead - max(ahead // 2, 1)
+        thread_pool.low_water = self._threads + ahead - max(int(ahead * self._used), 1)
         is_full = not may_claim or len(thread_pool.jobs) > thread_pool.low_water
         if is_held_up or (is_full and excess > 0):
             return _STALE
@@ -136,7 +137,9 @@ class Dispatcher:
             was_hinted |= self._give_turns()
         found = self._claim(room, now)
         # The next claim begins when half of this one is used, so claims take a tenth of the time.
+        # A very slow one begins sooner, or the threads would run dry.
         took = time.monotonic() - now
+        self._used = 0.5 if took < _FURTHEST / 4 else 0.25
         thread_pool.horizon = min(max(20 * took, QUICK), _FURTHEST) if found >= room else QUICK
         if found >= room:
             self._hinted = True

@@ -304,7 +304,8 @@ def _weight(write: Write) -> int:
         return 0
     weight = len(write.step.get("result", ""))
     for attachment in write.attached:
-        weight += sum(len(row.get("payload") or "") for row in attachment.rows)
+        for row in attachment.rows:
+            weight += len(row.get("payload") or "")
     return weight
 
 

@@ -201,7 +201,7 @@ _REACH, _FINISH = _reach(), _finish()
 
 def deliver_events(conn: sa.Connection) -> int:
     """Deliver a batch of events, and return how many got further."""
-    offers = list(conn.execute(_LOCK_OLDEST))
+    offers = list(conn.execute(_LOCK_OLDEST).all())
     if not offers:
         return 0
     if len(oldest := {offer.id for offer in offers}) == BATCH:
@@ -258,4 +258,4 @@ def _lock_readers(
             }
         )
     rows = conn.execute(_REACH, packed(asked) | {"p_share": max(WAKES // len(groups), 1)})
-    return [(groups[n], wanted, readers) for n, wanted, readers in rows]
+    return [(groups[n], wanted, readers) for n, wanted, readers in rows.all()]

@@ -125,6 +125,7 @@ def _load() -> Query:
 
 
 _LOAD = _load()
+_KEY = 4 + len(_OWN)  # the place in its rows where a step begins
 _LOAD_RESULT = sa.select(sa.func.coalesce(as_text(_s.result), inline("null"))).where(
     _s.execution_id == parameter("id", sa.Uuid), _s.key == parameter("key")
 )
@@ -157,13 +158,13 @@ def load_claims(
     }
     totals, whole = {0: 0}, {}
     stored: dict[int, dict[str, StoredStep]] = {}
-    for n, total, is_ours, is_first, *rest in conn.execute(_LOAD, asked).all():
-        own, (key, *step) = rest[: len(_OWN)], rest[len(_OWN) :]
+    for row in conn.execute(_LOAD, asked).all():
+        n, total, is_ours, is_first = row[:4]
         totals[n] = total
         if is_ours and is_first:
-            whole[n] = _whole(claims[n - 1], own)
-        if key is not None:
-            stored.setdefault(n, {})[key] = StoredStep(*step)
+            whole[n] = _whole(claims[n - 1], row[4:_KEY])
+        if (key := row[_KEY]) is not None:
+            stored.setdefault(n, {})[key] = StoredStep._make(row[_KEY + 1 :])
     return [
         Loaded(whole[n], stored.get(n, {}), totals[n] - totals[n - 1]) if n in whole else None
         for n in range(1, len(totals))

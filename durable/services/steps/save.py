@@ -51,7 +51,7 @@ class StepDetails(StepOutcome, total=False):
     took: float  # seconds
     timeout: float | None  # seconds until its deadline
     deadline: datetime
-    # It gains a child or a subscription, so its ending must see that the row was updated.
+    # It gains a child or a subscription, so its row must have `has_dependents`.
     adds_dependents: bool
 
 
@@ -116,7 +116,7 @@ _writes = claims(
 def _save(*, is_bare: bool) -> Query:
     """A bare one only inserts steps, and so takes the server much less time to start."""
     counters = ("attempts", "losses", "reruns")
-    read = () if is_bare else (*counters, "last_try")
+    read = () if is_bare else (*counters, "last_try", "has_dependents", "backoff_key")
     members = fenced(_writes, *read, only_looks=_writes.c.only_looks.is_(True))
     m = members.c
     adds_dependents = m.adds_dependents.is_(True)
@@ -155,11 +155,13 @@ def _save(*, is_bare: bool) -> Query:
     # Wrapped, so that it is one hash table and not a join that compares every pair.
     is_new = (m.id.in_(sa.select(saved.c.execution_id)) & m.locked).self_group().is_(True)
     had_trouble = m.row_attempts + m.row_losses + m.row_reruns > ZERO
+    # A run completes only after its own steps, so these need not change `ctid` to be seen.
+    is_up_to_date = m.row_has_dependents & ~had_trouble & m.row_backoff_key.is_(None)
     progressed = (
         sa.update(executions)
         .where(
             looked_up(executions.c.id, m.id),
-            adds_dependents | (had_trouble & is_progress & ~m.row_last_try),
+            (adds_dependents & ~is_up_to_date) | (had_trouble & is_progress & ~m.row_last_try),
             is_new,
         )
         .values(
@@ -182,6 +184,8 @@ def _member(n: int, write: Write) -> dict[str, Any]:
         member["streamed"] = streamed
     if isinstance(write, StepWrite):
         member.update(write.step, kind=str(write.step["kind"]))  # an enum is slow to pack
+        if "status" in member:
+            member["status"] = str(member["status"])
         if write.attached:
             member["has_attached"] = True
     elif isinstance(write, VerifyClaim):
