@@ -31,6 +31,7 @@ _FIRST_REPOLL = 0.01
 _HELD_REPOLL = 0.05
 _STALE = 2 * QUICK  # claimed work that waits this long for a thread is handed back
 _FURTHEST = 4 * QUICK  # seconds that we claim ahead, when claims are slow
+_LARGEST_CLAIM = 800  # beyond our threads. One runs while the server works on the next
 _MAX_UNSETTLED = 3000
 _AFTER_A_RIDDLE = 1.0  # seconds to hold back after a failed claim that had no culprit
 
@@ -132,7 +133,7 @@ class Dispatcher:
             return self._poll_interval
 
         was_hinted, self._hinted = self._hinted, False
-        room = self._threads + ahead - len(thread_pool.jobs)
+        room = min(self._threads + ahead - len(thread_pool.jobs), self._threads + _LARGEST_CLAIM)
         if self._serves_entities:
             was_hinted |= self._give_turns()
         found = self._claim(room, now)

@@ -153,27 +153,30 @@ class GroupCommit(Generic[Item, Reply]):
                 began = time.monotonic()
                 for entry in self._commit(batch, outage, patient=False):
                     self._postpone(entry)
-                if (took := time.monotonic() - began) > _SLOW_COMMIT:
-                    self._await_askers(min(took, _LINGER))
+                self._await_askers(time.monotonic() - began)
                 if self._bulky:
                     self._make_room(batch)
                 del batch  # or an idle writer would keep its values alive
                 if self._inbox.qsize() < MAX_ITEMS // 10 and self.can_wait():
                     time.sleep(_LINGER)
 
-    def _await_askers(self, timeout: float) -> None:
-        """Many come straight back. Without them, two half batches would take turns for ever."""
-        if len(self._askers) > _FEW_ASKERS:
+    def _await_askers(self, took: float) -> None:
+        """Many come straight back. Without them, small batches would take turns for ever."""
+        if (askers := len(self._askers)) > _FEW_ASKERS:
+            missing = askers // 2 - self._inbox.qsize()
+        else:
+            missing = askers if took > _SLOW_COMMIT else 0
+        if missing <= 0:
             return
         try:
-            mailbox, _ = self._replies[-1]
-        except IndexError:
+            mailbox, _ = self._replies[missing - 1 if missing < len(self._replies) else -1]
+        except IndexError:  # they have been woken meanwhile
             return
         woken: SimpleQueue[None] = SimpleQueue()
         self._awaited = (mailbox, woken)
         if mailbox in self._askers:
             with suppress(Empty):
-                woken.get(timeout=timeout)
+                woken.get(timeout=min(took, _LINGER))
 
     def _run_patiently(self) -> None:
         outage = Outage(self._name)

@@ -27,7 +27,7 @@ from durable.services.runs.outcomes import (
 from durable.values.durations import spell
 
 QUICK = 0.025  # seconds: how far ahead we claim, at the least
-_REMEMBERED = 1000  # ends of runs, which also bounds a claim
+_REMEMBERED = 2000  # ends of runs, which also bounds how many are claimed ahead
 
 
 class Job:

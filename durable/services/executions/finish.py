@@ -311,10 +311,10 @@ def complete_standalone(conn: Executor, endings: Mapping[int, Ending]) -> list[i
         ):
             rest.append(n)
         else:
-            claim = {"n": n, "id": ending.id, "token": ending.token, "after": ending.after}
-            if ending.streamed:
-                claim["streamed"] = ending.streamed
-            members.append(claim | {"result": ending.result, "keep": keep})
+            member = {"n": n, "id": ending.id, "token": ending.token, "result": ending.result}
+            if ending.after or ending.streamed or keep:  # even a null takes the server time to read
+                member.update(after=ending.after, streamed=ending.streamed, keep=keep)
+            members.append(member)
     if members:
         rest += [n for (n,) in conn.execute(_COMPLETE_STANDALONE, packed(members)).all()]
     return rest

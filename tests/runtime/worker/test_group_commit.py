@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 from durable.runtime.worker import group_commit
 from durable.runtime.worker.background import BackgroundThreads
@@ -11,7 +12,7 @@ ASKERS = 8
 def test_after_a_slow_commit_the_next_waits_for_those_that_it_has_answered(monkeypatch):
     wait_for = GroupCommit._await_askers
     monkeypatch.setattr(GroupCommit, "_await_askers", lambda self, _: wait_for(self, PATIENCE))
-    monkeypatch.setattr(group_commit, "_SLOW_COMMIT", 0)
+    monkeypatch.setattr(group_commit, "_LINGER", PATIENCE)
     unwoken = []
 
     def write(items, patient, timeouts):
@@ -27,3 +28,24 @@ def test_after_a_slow_commit_the_next_waits_for_those_that_it_has_answered(monke
 
     assert answers == [list(range(20))] * ASKERS
     assert set(unwoken) == {0}
+
+
+def test_of_many_askers_the_next_commit_waits_for_half(monkeypatch):
+    wait_for = GroupCommit._await_askers
+    monkeypatch.setattr(GroupCommit, "_await_askers", lambda self, _: wait_for(self, PATIENCE))
+    monkeypatch.setattr(group_commit, "_FEW_ASKERS", 2)
+    monkeypatch.setattr(group_commit, "_LINGER", PATIENCE)
+    commits = GroupCommit("test", BackgroundThreads(lambda *_: None), None, None, None, -1)
+    mailboxes = [SimpleQueue() for _ in range(ASKERS)]
+    commits._askers.update(mailboxes)
+    commits._replies.extend((mailbox, 0) for mailbox in mailboxes[1:])
+    commits._inbox.put(None)  # one has asked again
+
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(commits._await_askers, 0)
+        eventually(lambda: commits._awaited)
+        awaited, woken = commits._awaited
+        woken.put(None)
+        waiting.result()
+
+    assert awaited is mailboxes[ASKERS // 2 - 1]
