@@ -24,7 +24,7 @@ from durable.sql.transaction import OWN, SERVER_FACTS, Server
 
 _GRACE = 2.0  # seconds for the server's own timeout to reach us
 _REPLAN_EVERY = 3.0
-_TRUSTED_FOR = 0.005  # seconds after a reply in which a connection is taken to be open
+_TRUSTED_FOR = 0.02  # seconds after a reply in which a connection is taken to be open
 _SERVER_FACTS = str(SERVER_FACTS).encode()
 _ONE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 _LONGEST_TIMEOUT = 2**31 - 1  # milliseconds, or nearly 25 days

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB, aggregate_order_by
+from sqlalchemy.dialects.postgresql import ARRAY, array
 
 from durable.models import Status
 from durable.models.execution import GROUPED
@@ -19,6 +19,7 @@ from durable.services.runs.lanes import PLACE_COLUMNS, front_of, open_lanes
 from durable.sql.expressions import (
     NOW,
     ONE,
+    ZERO,
     Column,
     Executor,
     Query,
@@ -134,32 +135,30 @@ def _next_in_turn(lanes: sa.CTE) -> sa.CTE:
     share = ((_LIMIT - ONE).self_group().op("/")(count) + ONE).label("share")
     shared = sa.select(lanes, share).subquery("shared")
     walk = in_turn(shared, shared.c.share, *columns).lateral("walk")
-    walked = materialized(sa.select(walk).join_from(shared, walk, sa.true()), "walked")
-    # The oldest rows only fill in for groups that run short, or for lower priorities.
-    first_rank = sa.select(sa.func.min(lanes.c.rank)).correlate(None).scalar_subquery()
-    in_front = sa.select(sa.func.count()).where(walked.c.rank == first_rank).correlate(None)
     ungrouped = (
         front_of(shared, shared.c.share, *unwalked).where(shared.c.kind < inline(GROUPED)).lateral()
     )
-    a = sa.union_all(
-        sa.select(walked),
-        sa.select(ungrouped).join_from(shared, ungrouped, sa.true()),
-        _oldest(lanes, *unwalked).where(in_front.scalar_subquery() < _LIMIT),
-        _admitted(*unwalked),
-    ).subquery("all_candidates").c  # fmt: skip
-    copy = sa.func.row_number().over(partition_by=a.id, order_by=a.hop)
-    u = sa.select(*a, copy.label("copy")).subquery("candidates").c
+    fronts = (sa.select(it).join_from(shared, it, sa.true()) for it in (walk, ungrouped))
+    walked = materialized(sa.select(sa.union_all(*fronts).subquery()), "walked")
+    # The oldest rows only fill in for groups that run short, or for lower priorities.
+    first_rank = sa.select(sa.func.min(lanes.c.rank)).correlate(None).scalar_subquery()
+    is_in_front = (walked.c.rank == first_rank) & walked.c.hop.is_not(None)
+    in_front = sa.select(sa.func.count()).where(is_in_front).correlate(None)
+    oldest = _oldest(lanes, *unwalked).where(in_front.scalar_subquery() < _LIMIT)
+    is_other = oldest.selected_columns.id.not_in(sa.select(walked.c.id).correlate(None))
+    every = sa.union_all(sa.select(walked), oldest.where(is_other), _admitted(*unwalked))
+    u = every.subquery("candidates").c
     nth = sa.func.row_number().over(
-        partition_by=(u.queue, u.rank, u.turn_key), order_by=(u.run_at, u.id)
+        partition_by=(u.turn_key, u.queue, u.rank), order_by=(u.run_at, u.id)
     )
-    c = sa.select(*u, nth.label("nth")).where(u.copy == ONE).subquery("numbered_in_group").c
+    c = sa.select(*u, nth.label("nth")).subquery("numbered_in_group").c
     hop = sa.case((c.turn_key.is_(None), ONE), else_=c.hop)
     lot = sa.func.hashtextextended(sa.func.coalesce(c.lane, inline("")), _TOKEN)
     order = (c.nth, hop, lot, c.run_at, c.id)
     return _by_queue_in_turn(c, order, c.lane, c.hop, c.turn_key)
 
 
-def _locked(wanted: sa.CTE) -> sa.CTE:
+def _locked(wanted: sa.FromClause) -> sa.CTE:
     row = lateral(skip_locked(sa.select(_e.id).where(_e.id == wanted.c.id, unindexed(_e.ready))))
     return materialized(sa.select(row).join_from(wanted, row, sa.true()), "locked")
 
@@ -183,7 +182,9 @@ def _is_light(value: Column) -> Column:
 def _claim(*, takes_turns: bool) -> Query:
     lanes = open_lanes()
     wanted = _next_in_turn(lanes) if takes_turns else _next_in_line(lanes)
-    locked = _locked(wanted)
+    # Turns jump about the table. In the order of ids, neighbours share their pages.
+    by_id = sa.select(wanted.c.id).order_by(wanted.c.id).offset(ZERO).subquery("by_id")
+    locked = _locked(by_id if takes_turns else wanted)
     both = sa.union_all(sa.select(locked), sa.select(_substitutes(lanes, locked)))
     # Staged, because an UPDATE that rechecks a changed row reruns a bare UNION, and its CTEs too.
     picked = materialized(sa.select(both.subquery()), "picked")
@@ -217,9 +218,9 @@ def _claim(*, takes_turns: bool) -> Query:
     if not takes_turns:
         return sa.select(*fields, has_groups).order_by(c.rank, c.run_at, c.id)
     w = wanted.c
-    furthest = sa.func.json_object_agg(w.lane, aggregate_order_by(w.turn_key, w.hop))
-    # Of a key that is repeated, jsonb keeps the last value.
-    reached = sa.select(as_text(sa.cast(furthest, JSONB))).where(w.hop.is_not(None))
+    furthest = sa.func.max(array([w.hop, w.turn_key]), type_=ARRAY(sa.BigInteger))[inline(2)]
+    of_lanes = sa.select(w.lane, furthest.label("key")).where(w.hop.is_not(None)).group_by(w.lane)
+    reached = sa.select(as_text(sa.func.json_object_agg(*of_lanes.subquery().c)))
     turns = (reached.scalar_subquery(), has_groups)
     return sa.select(*fields, *turns).order_by(c.rank, c.run_at, c.id)
 
