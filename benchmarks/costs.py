@@ -20,7 +20,7 @@ _STATEMENTS = {
     "claiming": "claimed AS",
     "saving steps": "saved AS",
     "settling": "completed AS",
-    "inserting": "INSERT INTO durable.executions",
+    "inserting": ".executions (id, task",
 }
 
 
