@@ -260,7 +260,7 @@ def _create_bookmarks(op: Operations, schema: str) -> None:
 def _create_retention_tables(op: Operations, schema: str) -> None:
     op.create_table(
         "event_retentions",
-        sa.Column("seconds", sa.Double, primary_key=True),
+        sa.Column("seconds", sa.Double, primary_key=True, autoincrement=False),
         sa.Column("seen_at", MOMENT, nullable=False),
         schema=schema,
     )

@@ -15,7 +15,9 @@ class EventRetention(Base):
 
     __tablename__ = "event_retentions"
 
-    seconds: Mapped[float] = mapped_column(sa.Double, primary_key=True)  # infinite for ever
+    seconds: Mapped[float] = mapped_column(
+        sa.Double, primary_key=True, autoincrement=False
+    )  # infinite for ever
     seen_at: Mapped[datetime]
 
 
