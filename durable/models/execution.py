@@ -80,6 +80,8 @@ class Execution(Base):
     dedupe_key: Mapped[str | None] = mapped_column(Name)
     # True or None, never False: the unique index lets any number of Nones share a key.
     holds_key: Mapped[bool | None]
+    # What its steps' idempotency keys are derived from. With none, that is its id.
+    key_seed: Mapped[UUID | None]
 
     created_at: Mapped[datetime]
     events_since: Mapped[datetime]  # the start of the transaction that invoked it

@@ -1,0 +1,32 @@
+"""Give executions and schedules a seed for idempotency keys, which outlives a restore."""
+
+import sqlalchemy as sa
+from alembic.operations import Operations
+from alembic.util import CommandError
+
+revision = "0008"
+down_revision = "0007"
+
+
+def upgrade(op: Operations, schema: str) -> None:
+    # Executions that exist get no seed, and so keep the keys that their ids gave them.
+    op.add_column("executions", sa.Column("key_seed", sa.Uuid), schema=schema)
+    random = sa.text("gen_random_uuid()")
+    seed = sa.Column("key_seed", sa.Uuid, nullable=False, server_default=random)
+    op.add_column("schedules", seed, schema=schema)
+
+
+def downgrade(op: Operations, schema: str) -> None:
+    seeded = op.get_bind().scalar(
+        sa.text(f"""
+            SELECT count(*) FROM "{schema}".executions
+            WHERE key_seed IS NOT NULL AND runs > 0 AND ended_at IS NULL
+        """)
+    )
+    if seeded:
+        raise CommandError(
+            f"{seeded} executions have begun, and revision 0007 would give their steps other "
+            "idempotency keys. Let them end, or cancel them, first."
+        )
+    op.drop_column("schedules", "key_seed", schema=schema)
+    op.drop_column("executions", "key_seed", schema=schema)
