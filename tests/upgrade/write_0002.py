@@ -1,17 +1,12 @@
-"""Writes a saved database. Run it on the release's own code, as CONTRIBUTING.md shows."""
+"""Writes 0002.sql. Run it on release 0.1.0's own code, as CONTRIBUTING.md shows."""
 
-import subprocess
-import sys
-import tempfile
 import threading
 from datetime import UTC, datetime
 from decimal import Decimal
-from pathlib import Path
-from socket import gethostname
 
 from durable import Worker
-from durable.local import LocalPostgres, find_programs
 from durable.testing import Clock, drain
+from tests.upgrade.saved import new_database, save
 from tests.upgrade.shop import Line, Order, Size, World, build
 
 
@@ -63,22 +58,12 @@ def leave_work_in_every_state(app, world, snapshot):
         leave.set()
 
 
-def main(target):
-    with tempfile.TemporaryDirectory() as folder, LocalPostgres(folder) as server:
-        app = build(server.url, world := World(is_up=False))
+def main():
+    with new_database() as url:
+        app = build(url, world := World(is_up=False))
         app.migrate()
-
-        def snapshot():
-            pg_dump = next(iter(find_programs().values())) / "pg_dump"
-            options = ("--schema=durable", "--column-inserts", "--no-owner", "--no-privileges")
-            lines = subprocess.check_output([pg_dump, *options, server.url], text=True).split("\n")
-            noise = ("--", "\\", "SET ", "SELECT pg_catalog.set_config")
-            text = "".join(f"{each}\n" for each in lines if each and not each.startswith(noise))
-            text = text.replace(str(Path.cwd()), ".").replace(gethostname(), "localhost")
-            target.write_text(text)
-
-        leave_work_in_every_state(app, world, snapshot)
+        leave_work_in_every_state(app, world, lambda: save(url, "0002"))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

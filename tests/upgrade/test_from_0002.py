@@ -1,19 +1,16 @@
 """What the release of revision 0002 left in flight finishes correctly after `durable migrate`."""
 
-import subprocess
-import sys
 from collections import Counter
 from contextlib import closing
 from decimal import Decimal
-from pathlib import Path
 
-import psycopg
 import pytest
 
 from durable import NotRetryable
 from durable.testing import Clock, drain
 from tests.support.barriers import eventually
 from tests.support.invariants import broken_invariants
+from tests.upgrade.saved import restore_and_migrate
 from tests.upgrade.shop import Line, Size, World, build
 
 LINE = Line(Size.LARGE, Decimal("2.50"))
@@ -21,16 +18,7 @@ LINE = Line(Size.LARGE, Decimal("2.50"))
 
 @pytest.fixture
 def url(empty_url):
-    with psycopg.connect(empty_url) as conn:
-        conn.execute(Path(__file__).with_name("0002.sql").read_bytes())
-        # The clock goes on from where it stood, however long ago that was.
-        conn.execute("""
-            UPDATE durable.settings
-            SET clock_offset = (SELECT max(emitted_at) FROM durable.events) - now()
-        """)
-    migrate = [sys.executable, "-m", "durable", "migrate", "--database-url", empty_url]
-    subprocess.run(migrate, check=True, capture_output=True)
-    return empty_url
+    return restore_and_migrate(empty_url, "0002")
 
 
 def test_work_in_every_state_finishes(url, engine):
