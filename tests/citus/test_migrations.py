@@ -1,15 +1,14 @@
 """Getting a cell distributed, and migrating it afterwards."""
 
 from contextlib import closing
-from pathlib import Path
 
-import psycopg
 import pytest
 
 from durable import Durable, SchemaError, Worker
 from durable.db import migrations
 from tests.citus.cluster import add_cell, ask, node_of
-from tests.upgrade import test_upgrade
+from tests.upgrade import test_from_0002
+from tests.upgrade.saved import restore
 
 
 def test_cells_are_spread_over_the_nodes_and_served_by_one_worker(cluster, url):
@@ -48,16 +47,11 @@ def test_every_revision_is_undone_and_applied_again(url, engine, app):
 
 def test_what_an_old_release_left_in_a_distributed_schema_finishes(cluster, new_engine):
     with cluster.database() as url:
-        with psycopg.connect(url) as conn:
-            conn.execute(Path(test_upgrade.__file__).with_name("0002.sql").read_bytes())
-            conn.execute("""
-                UPDATE durable.settings
-                SET clock_offset = (SELECT max(emitted_at) FROM durable.events) - now()
-            """)
+        restore(url, "0002")
         ask(url, "SELECT citus_schema_distribute('durable')")
         with closing(Durable(url)) as app:
             app.migrate()
-        test_upgrade.test_work_in_every_state_finishes(url, new_engine(url))
+        test_from_0002.test_work_in_every_state_finishes(url, new_engine(url))
 
 
 @pytest.mark.parametrize("through", ["url", "own_url"])
