@@ -4,8 +4,16 @@ BENCH_VENV ?= .venv-bench
 DOCS_VENV ?= .venv-docs
 JOBS ?= 4
 EVERYTHING = --editable '.[dashboard,django,flask,otel,testing]' --group dev
+# What leans most on the libraries, and enough of the engine to run each kind of statement.
+QUICK_SHARE = tests/db tests/upgrade tests/integrations tests/values tests/testing \
+	tests/cli/test_looking.py tests/cli/test_steering.py tests/cli/test_deploying.py \
+	tests/cli/test_erase.py tests/cli/test_incidents.py tests/cli/test_payloads.py \
+	tests/dashboard/test_pages.py tests/services/test_plans.py tests/services/test_schedules.py \
+	tests/services/permits tests/runtime/test_streams.py tests/runtime/replay/test_steps.py \
+	tests/runtime/replay/test_transactions.py tests/runtime/replay/test_map.py \
+	tests/runtime/replay/test_entities.py
 
-.PHONY: help demo test test-all lint docs chaos bench lint-bench matrix dev-venv bench-venv
+.PHONY: help demo test test-all test-lowest lint docs chaos bench lint-bench matrix dev-venv bench-venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -23,6 +31,9 @@ test-all: dev-venv ## Run every test
 	@scripts/test-tools
 	@# Many tests start a process, which would otherwise compile all that it imports.
 	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest -n $(JOBS) $(SELECTED) $(ARGS)
+
+test-lowest: ## Run a quick share of the tests on the lowest declared versions
+	ONLY=lowest scripts/matrix -n $(JOBS) -m 'not slow' $(QUICK_SHARE) $(ARGS)
 
 lint: dev-venv ## Check style, types and layers
 	$(VENV)/bin/ruff check .

@@ -33,15 +33,6 @@ settings.load_profile("seeded")
 _database_numbers = itertools.count()
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Of a test that copies a database for each case, only the first and last count as quick."""
-    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
-        for case in list(cases)[1:-1]:
-            if {"app", "engine"} & set(case.fixturenames):
-                case.add_marker(pytest.mark.slow)
-
-
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that the tests have imported
 

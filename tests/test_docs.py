@@ -57,7 +57,6 @@ def test_fragments_are_python():
     assert [compile(text, page, "exec") for page, text in fragments]
 
 
-@pytest.mark.slow
 def test_the_order_example_ships_one_order_and_undoes_another(empty_url, tmp_path):
     assert run(ROOT / "examples/fulfil_order.py", empty_url, tmp_path).splitlines() == [
         "charged order 1",

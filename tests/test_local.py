@@ -103,7 +103,6 @@ def test_two_starters_share_one_server_until_the_last_stops(folder):
     assert not answers(second.url)
 
 
-@pytest.mark.slow
 def test_a_server_left_by_a_killed_process_is_replaced(folder):
     script = (
         "import os, sys; from durable.local import LocalPostgres;"

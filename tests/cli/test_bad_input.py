@@ -107,7 +107,6 @@ def test_no_message_holds_a_password(cli, tmp_path, postgres):
     assert "set DURABLE_DATABASE_URL" in unset.stderr
 
 
-@pytest.mark.slow
 def test_an_app_is_found_however_it_is_spelled_and_checks_the_payload(cli, app, project):
     project("shop", SHOP)
     for spec in ("shop:app", "shop", "./shop.py", "shop.py: app"):
@@ -136,7 +135,6 @@ def test_an_app_is_found_however_it_is_spelled_and_checks_the_payload(cli, app, 
     ],
     ids=lambda value: value[:20] if "\n" not in value else "",
 )
-@pytest.mark.slow
 def test_a_wrong_app_gets_one_line(cli, project, source, spec, advice):
     project("shop", source)
     [line] = cli("worker", spec, code=2).stderr.splitlines()
@@ -152,7 +150,6 @@ def test_a_bug_in_the_users_module_keeps_its_traceback(cli, project, capfd, bug)
     assert bug in said
 
 
-@pytest.mark.slow
 def test_a_worker_warns_of_a_misspelt_queue(cli, project, capfd):
     project("shop", SHOP)
     cli("worker", "shop:app", "--queues", "ordrs, orders", "--drain")

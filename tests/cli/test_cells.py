@@ -70,7 +70,6 @@ def test_a_search_finds_the_cell_and_a_change_must_name_it(app, cli):
     assert "Cancelled 1" in cli("cancel", handle.id, "--app", "shop", "--schema", "south").stdout
 
 
-@pytest.mark.slow
 def test_commands_cover_the_cells_that_the_app_lists(app, cli, monkeypatch):
     monkeypatch.setenv("CELLS", "north,south")
     assert cli("migrate", "shop").stdout.splitlines() == [
@@ -91,14 +90,12 @@ def test_a_misspelt_schema_is_told_of_the_real_ones(cli):
     assert "another --schema? There are tables in durable, north, south" in said
 
 
-@pytest.mark.slow
 def test_a_database_that_is_away_is_reported_once(cli, tmp_path):
     away = f"postgresql:///none?host={tmp_path}"
     said = cli("migrate", *BOTH, "--database-url", away, code=4).stderr
     assert said.count("cannot connect") == 1
 
 
-@pytest.mark.slow
 def test_a_supervised_worker_is_healthy_without_one_cell_and_is_replaced_in_all(app, spawn):
     handles = [app.using(schema).invoke("wait") for schema in SCHEMAS]
     worker = spawn("worker", "shop", *BOTH, "--schema", "east", "--lease", "1h", "--health-port", 0)
@@ -119,7 +116,6 @@ def test_a_supervised_worker_is_healthy_without_one_cell_and_is_replaced_in_all(
     assert worker.exit_code() == 0
 
 
-@pytest.mark.slow
 def test_a_run_that_freezes_the_process_costs_the_other_cells_nothing(app, spawn):
     north, south = map(app.using, SCHEMAS)
     bystander = north.invoke("wait")

@@ -48,7 +48,6 @@ def test_a_number_stays_exact_when_the_app_checks_it_at_once(app, cli, project):
 
 
 @pytest.mark.parametrize("argument", ["-", '"Köln €"'])
-@pytest.mark.slow
 def test_text_is_utf8_whatever_the_locale(app, url, argument):
     plain_c = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     printed = subprocess.check_output(

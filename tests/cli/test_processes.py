@@ -78,7 +78,6 @@ def door(engine):
         yield Door(conn)
 
 
-@pytest.mark.slow
 def test_a_worker_logs_inertly_and_exits_on_sigterm_even_over_a_stuck_thread(app, spawn):
     app.invoke("shout", "\x1b[2J\n2040-01-01T00:00:00Z INFO forged")
     stuck = app.invoke("hang")
@@ -93,7 +92,6 @@ def test_a_worker_logs_inertly_and_exits_on_sigterm_even_over_a_stuck_thread(app
     assert not re.search("^2040", worker.output, re.MULTILINE)
 
 
-@pytest.mark.slow
 def test_a_signal_ends_a_drain_with_its_work_handed_back(app, spawn, door):
     handle = app.invoke("work")
     worker = spawn("worker", "shop:app", "--drain", "--shutdown-timeout", "0")
@@ -132,7 +130,6 @@ def test_a_killed_worker_is_replaced_and_ctrl_c_lets_steps_finish(app, spawn, pi
     assert pids() == set()
 
 
-@pytest.mark.slow
 def test_a_second_signal_ends_every_worker_at_once(app, spawn, pids, door):
     app.invoke("work")
     supervisor = spawn("worker", "shop:app", "-p", 2, "--shutdown-timeout", "1h")
@@ -145,7 +142,6 @@ def test_a_second_signal_ends_every_worker_at_once(app, spawn, pids, door):
         os.killpg(supervisor.process.pid, 0)
 
 
-@pytest.mark.slow
 def test_a_hosts_workers_stop_when_their_supervisor_is_killed(project, spawn, pids):
     project(
         "manage",
@@ -162,7 +158,6 @@ def test_a_hosts_workers_stop_when_their_supervisor_is_killed(project, spawn, pi
     eventually(lambda: not pids())
 
 
-@pytest.mark.slow
 def test_a_mistake_is_told_once_and_not_restarted(spawn):
     supervisor = spawn("worker", "shop:ap", "-p", 3)
     assert supervisor.exit_code() == 2
@@ -176,7 +171,6 @@ def page(said):
         return response.read().decode()
 
 
-@pytest.mark.slow
 def test_the_dashboard_serves_until_a_signal(app, spawn):
     app.invoke("work", queue="parcels")
     dashboard = spawn("dashboard", "--port", 0)
@@ -185,7 +179,6 @@ def test_the_dashboard_serves_until_a_signal(app, spawn):
     assert dashboard.exit_code() == 0
 
 
-@pytest.mark.slow
 def test_dev_runs_everything_locally_follows_the_code_and_leaves_no_server(
     app, url, project, spawn
 ):
@@ -213,7 +206,6 @@ def test_dev_runs_everything_locally_follows_the_code_and_leaves_no_server(
     assert app.queue_stats() == {}
 
 
-@pytest.mark.slow
 def test_the_demo_finishes_a_killed_workers_orders(spawn):
     demo = spawn("demo")
     assert demo.process.wait(100) == 0, demo.output

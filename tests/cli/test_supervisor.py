@@ -109,7 +109,6 @@ def test_a_run_that_holds_the_gil_times_out_and_its_neighbours_lose_nothing(app,
     assert supervisor.output.count("a run of 'parse' past its timeout") == 2
 
 
-@pytest.mark.slow
 def test_a_drain_outlives_a_crash_and_a_thread_that_ignores_its_timeout(app, cli, capfd):
     crash, spin, after = app.invoke("crash"), app.invoke("spin"), app.invoke("wait", "shop.py")
     late = app.invoke("grow")
@@ -121,7 +120,6 @@ def test_a_drain_outlives_a_crash_and_a_thread_that_ignores_its_timeout(app, cli
     assert not is_running(spinner)
 
 
-@pytest.mark.slow
 def test_a_worker_that_is_silent_for_a_lease_is_killed(app, spawn):
     frozen = app.invoke("freeze")
     supervisor = spawn("worker", "shop", "--lease", "2s", "--shutdown-timeout", "0")
@@ -134,7 +132,6 @@ def test_a_worker_that_is_silent_for_a_lease_is_killed(app, spawn):
     supervisor.exit_code()
 
 
-@pytest.mark.slow
 def test_workers_are_recycled_without_cutting_a_long_step_short(app, spawn):
     long = app.invoke("wait", "go")
     limits = ("--max-runs", 3, "--max-memory", "250MB", "--shutdown-timeout", 0)
@@ -149,7 +146,6 @@ def test_workers_are_recycled_without_cutting_a_long_step_short(app, spawn):
     eventually(lambda: not is_running(first) and not is_running(second))
 
 
-@pytest.mark.slow
 def test_a_signal_to_the_process_group_spares_a_steps_subprocess(app, spawn):
     handle = app.invoke("convert")
     supervisor = spawn("worker", "shop")
@@ -161,7 +157,6 @@ def test_a_signal_to_the_process_group_spares_a_steps_subprocess(app, spawn):
     assert app.get_execution(handle).status == "completed"
 
 
-@pytest.mark.slow
 def test_health_follows_the_workers_and_not_the_database(app, url, engine, spawn, monkeypatch):
     def ask(path="/health"):
         connection = HTTPConnection("127.0.0.1", port, timeout=30)
@@ -194,7 +189,6 @@ def test_health_follows_the_workers_and_not_the_database(app, url, engine, spawn
     assert supervisor.output.count("starting another") == 1
 
 
-@pytest.mark.slow
 def test_a_hosts_worker_is_a_fresh_interpreter_with_the_hosts_options(app, url, project, spawn):
     project(
         "site_",
@@ -221,7 +215,6 @@ def test_a_hosts_worker_is_a_fresh_interpreter_with_the_hosts_options(app, url, 
     assert pid != supervisor.process.pid
 
 
-@pytest.mark.slow
 def test_call_command_starts_a_worker_that_shares_no_connection(app, url, project, spawn):
     address = sa.make_url(url)
     database = {"NAME": address.database, "USER": address.username, "HOST": address.query["host"]}
@@ -269,7 +262,6 @@ def test_call_command_starts_a_worker_that_shares_no_connection(app, url, projec
     assert not {script.process.pid, int(backend)} & set(handle.result(0))
 
 
-@pytest.mark.slow
 def test_the_supervisor_imports_neither_the_app_nor_the_engine(app, project, spawn):
     project(
         "watched",
@@ -292,7 +284,6 @@ def test_a_worker_that_dies_on_import_ends_the_command(cli, project):
     assert "ended by signal 9 before it could start" in cli("worker", "fatal", code=1).stderr
 
 
-@pytest.mark.slow
 def test_limits_that_cannot_work_are_refused(cli):
     for args, advice in [
         (["--max-memory", "500"], "like 500MB"),
@@ -306,7 +297,6 @@ def test_limits_that_cannot_work_are_refused(cli):
     assert {size(text) for text in ("512MB", "512m", " 512 MiB", "512Mi", "0.5gb")} == {2**29}
 
 
-@pytest.mark.slow
 def test_gevents_patch_works_if_it_comes_first_and_is_refused_if_not(app, cli, project):
     patch = "from gevent import monkey; monkey.patch_all()"
     project("early", f"{patch}; from shop import app")

@@ -139,7 +139,6 @@ class Screen:
         expect(self.page.locator("main")).to_contain_text(text)
 
 
-@pytest.mark.slow
 def test_it_follows_the_colour_scheme_fits_a_phone_and_refreshes_itself(app, orders, browser):
     screen, reds = Screen(browser, 390), {}
     page = screen.page
@@ -306,7 +305,6 @@ def another_site(html):
         server.shutdown()
 
 
-@pytest.mark.slow
 def test_a_form_on_another_site_cannot_cancel(app, browser):
     handle, page = app.invoke("fulfil"), browser.new_page()
     with listen(app, port=0) as url:

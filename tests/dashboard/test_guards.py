@@ -83,7 +83,6 @@ def test_a_taken_port_is_named_and_is_free_again_afterwards(app):
         assert status_of(again, {}, f"/?{urlsplit(again).query}") == 200
 
 
-@pytest.mark.slow
 def test_serve_blocks_until_it_is_interrupted(url):
     program = """
 import signal, sys

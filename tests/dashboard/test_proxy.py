@@ -51,7 +51,7 @@ def nginx(folder, upstream, stripped):
             server.terminate()
 
 
-@pytest.mark.parametrize("stripped", ["", pytest.param("/", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stripped", ["", "/"])
 def test_behind_nginx_a_stranger_is_refused_and_an_operator_stays_under_the_prefix(
     app, tmp_path, stripped
 ):

@@ -4,7 +4,6 @@ import os
 import signal
 from datetime import timedelta
 
-import pytest
 import sqlalchemy as sa
 
 from durable import Retry
@@ -17,7 +16,6 @@ from tests.support.shop import Order
 SOON = timedelta(seconds=PATIENCE)
 
 
-@pytest.mark.slow
 def test_a_takeover_ends_the_transaction_of_a_frozen_worker(
     shop, engine, journal, spawn, start_worker
 ):

@@ -32,7 +32,6 @@ def remote(proxy, journal, shop):
         yield app
 
 
-@pytest.mark.slow
 def test_the_same_workers_carry_on_after_an_outage_longer_than_a_lease(journal, tmp_path):
     lease = 3
     with (
@@ -189,7 +188,6 @@ def test_a_worker_replaces_connections_that_stay_silent_for_good(
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="these options are Linux's")
-@pytest.mark.slow
 def test_network_bounds_reach_the_socket_unless_the_url_sets_its_own(proxy):
     host = sa.create_engine(parse_url(f"{proxy.url}&keepalives_idle=7"))
     with (

@@ -45,7 +45,6 @@ def announcing_its_stop(url, journal, pauses):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.slow
 def test_a_signal_lets_the_step_finish_and_hands_the_rest_back(
     shop, engine, journal, spawn, start_worker, number
 ):
@@ -115,7 +114,6 @@ def test_sigterm_at_fifty_random_moments_costs_nothing(shop, engine, journal, sp
     assert (len(runs), set(runs.values())) == (50 * 3 * steps, {1})
 
 
-@pytest.mark.slow
 def test_a_worker_stops_in_time_while_the_database_is_unreachable(
     shop, engine, proxy, journal, spawn
 ):

@@ -39,14 +39,12 @@ def test_the_flask_shops_own_tests_pass(postgres, chosen, count):
     assert f"{count} passed" in output
 
 
-@pytest.mark.slow
 def test_the_agents_own_tests_pass(empty_url):
     variables = libpq_variables(empty_url) | {"AGENT_SECRET": "s"}
 
     assert "Ran 3 tests" in python("manage.py", "test", cwd=DJANGO_AGENT, **variables)
 
 
-@pytest.mark.slow
 def test_the_django_shops_own_tests_pass_and_leave_the_real_database_alone(empty_url):
     output = python("manage.py", "test", cwd=DJANGO_SHOP, **django_variables(empty_url))
 

@@ -41,7 +41,6 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])
-@pytest.mark.slow
 def test_an_installed_copy_migrates_and_runs_a_workflow(source, tmp_path, empty_url):
     environment = tmp_path / "venv"
     venv.create(environment)

@@ -94,7 +94,6 @@ def assert_runs_a_workflow(source, schema="durable"):
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
-@pytest.mark.slow
 def test_a_host_pins_our_revisions_in_its_own_and_carries_on(tmp_path, empty_url, driver):
     host = Host(tmp_path, for_sqlalchemy(empty_url, driver))
     host.upgrade('durable.upgrade("0001")', CREATE_ORDERS, down='durable.downgrade("base")')
@@ -134,7 +133,6 @@ def test_autogenerate_leaves_our_tables_alone_and_still_sees_the_hosts(host):
 
 
 @pytest.mark.parametrize("schema", ["public", "Work-flows"])
-@pytest.mark.slow
 def test_another_schema_works_and_is_filtered_even_if_it_is_the_default(host, empty_url, schema):
     host.upgrade(f'durable.upgrade("head", schema="{schema}")', CREATE_ORDERS)
 

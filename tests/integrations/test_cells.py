@@ -63,14 +63,12 @@ def test_spans_and_metrics_name_the_cell(app, start_worker):
     }
 
 
-@pytest.mark.slow
 def test_a_cell_that_cannot_be_counted_leaves_the_others_their_gauges(url):  # noqa: F811
     with closing(Durable(url, schemas=["east", "north"])) as app:
         app.using("north").invoke("order", queue="q")
         assert Collector(app).values("durable.queue.executions")["north", "q", "ready"] == 1
 
 
-@pytest.mark.slow
 def test_a_hosts_revision_migrates_several_cells(empty_url, tmp_path):
     host = Host(tmp_path, for_sqlalchemy(empty_url))
     host.config.attributes["options"] = {"include_schemas": True}

@@ -88,7 +88,6 @@ def test_all_that_a_handler_starts_on_the_plain_app_stays_in_its_cell(app, drain
     assert tasks_in(app) == tasks_in(app.using("north")) == []
 
 
-@pytest.mark.slow
 def test_a_handler_may_name_another_cell_and_a_replay_does_not_repeat_the_call(app, drain):
     note = app.task(lambda ctx: ctx.schema, name="note")
 
@@ -160,7 +159,6 @@ def test_a_keyed_call_across_cells_is_refused_saying_why(app, drain):
         stored.result(0)
 
 
-@pytest.mark.slow
 def test_a_handle_keeps_its_cell_wherever_it_is_read(app, drain):
     at_home = app.invoke(app.task(lambda ctx: "home", name="home"))
     drain()
@@ -170,7 +168,6 @@ def test_a_handle_keeps_its_cell_wherever_it_is_read(app, drain):
     assert asyncio.run(handle.aresult(SOON)) == "home"
 
 
-@pytest.mark.slow
 def test_an_app_that_lists_its_cells_covers_them_all_and_guesses_none(url):  # noqa: F811
     with closing(Durable(url, schemas=" north, east")) as app:
         app.task(lambda ctx: None, name="known")
@@ -229,7 +226,6 @@ def test_a_thread_that_a_handler_starts_must_name_its_cell(app, threads):
     assert (tasks_in(app), tasks_in(app.using("north"))) == ([], ["note", "spread"])
 
 
-@pytest.mark.slow
 def test_a_tenants_cell_can_be_made_in_the_transaction_that_signs_it_up(app, engine, monkeypatch):
     monkeypatch.setattr("durable.db.migrations.LOCK_TIMEOUT", "50ms")
     tenant = app.using("acme")

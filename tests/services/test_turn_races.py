@@ -50,9 +50,7 @@ def ready(engine):
     return ready
 
 
-@pytest.mark.parametrize(
-    "rival", ["holder ends", pytest.param("next is cancelled", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("rival", ["holder ends", "next is cancelled"])
 def test_one_call_gets_the_turn_whatever_ends_while_turns_are_given(
     race, puppeteer, commits, ready, rival
 ):
@@ -108,7 +106,6 @@ def test_a_step_that_asks_while_the_permit_is_given_back_gets_it(race, puppeteer
     race(set_up)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rival", ["sibling", "cancel"])
 def test_a_map_starts_one_child_for_each_that_ends_and_none_outlives_it(
     race, puppeteer, commits, ready, rival

@@ -34,7 +34,6 @@ def test_the_clocks_of_all_cells_move_together(url):  # noqa: F811
         assert Clock(south).now() - began < timedelta(hours=1)
 
 
-@pytest.mark.slow
 def test_what_is_blocked_in_any_cell_is_warned_of(app):
     @app.task
     def twice(ctx):
@@ -46,7 +45,6 @@ def test_what_is_blocked_in_any_cell_is_warned_of(app):
         drain(app, schemas=SCHEMAS)
 
 
-@pytest.mark.slow
 def test_the_fixtures_have_the_cells_that_the_settings_name(tmp_path):
     (tmp_path / "pytest.ini").write_text(
         "[pytest]\ndurable_app = shop:app\ndurable_schemas = a, b\n"

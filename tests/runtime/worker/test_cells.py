@@ -91,7 +91,6 @@ def test_free_threads_go_to_the_cell_that_has_fewest(app, turnstile, start_worke
     )  # others may take the rest
 
 
-@pytest.mark.slow
 def test_more_cells_than_threads_take_turns(app, turnstile, start_worker):
     schemas, order = ["durable", *SCHEMAS], []
     for schema in schemas:
@@ -120,7 +119,6 @@ def test_a_cell_whose_claims_fail_keeps_no_thread_back(app, turnstile, start_wor
     turnstile.holds(south=4)
 
 
-@pytest.mark.slow
 def test_a_flood_of_quick_work_does_not_hold_up_another_cell(app, start_worker):
     done, seen = [], []
 
@@ -136,7 +134,6 @@ def test_a_flood_of_quick_work_does_not_hold_up_another_cell(app, start_worker):
     assert eventually(lambda: seen)[0] < 8000
 
 
-@pytest.mark.slow
 def test_each_cell_is_notified_on_one_connection(app, engine, echo, start_worker):
     worker = start_worker(schemas=SCHEMAS, poll_interval="1h")
     for each in worker._lifecycle._lifecycles():
@@ -148,9 +145,7 @@ def test_each_cell_is_notified_on_one_connection(app, engine, echo, start_worker
         assert conn.scalar(sa.text(f"SELECT count(*) FROM pg_stat_activity WHERE {listeners}")) == 1
 
 
-@pytest.mark.parametrize(
-    "table", ["steps", "leases", pytest.param("executions", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("table", ["steps", "leases", "executions"])
 def test_runs_that_wait_for_a_locked_cell_leave_their_threads_to_the_others(
     app, engine, gate, echo, start_worker, table
 ):
@@ -194,7 +189,6 @@ def test_a_cell_that_vanishes_is_left_and_joined_again(
     assert "[north] the cell is not served" in caplog.text
 
 
-@pytest.mark.slow
 def test_a_worker_starts_and_stops_without_the_cells_that_it_cannot_use(
     app, engine, echo, start_worker, monkeypatch
 ):
@@ -209,7 +203,6 @@ def test_a_worker_starts_and_stops_without_the_cells_that_it_cannot_use(
         assert app.using(schema).invoke(echo).result(SOON) == schema
 
 
-@pytest.mark.slow
 def test_a_worker_that_can_use_no_cell_says_why(app, echo, tmp_path):
     with pytest.raises(SchemaError, match="durable migrate --schema east"):
         Worker(app, schemas=["east", "west"]).start()
@@ -250,7 +243,6 @@ def test_a_worker_follows_a_function_that_lists_the_cells(
     assert app.using("south").invoke(echo).result(SOON) == "south"
 
 
-@pytest.mark.slow
 def test_a_fault_of_the_process_stops_every_cell(app, echo, monkeypatch):
     claim = dispatcher.claim
 
@@ -277,7 +269,6 @@ def test_a_stop_hands_back_the_work_of_every_cell_and_ends_its_threads(app, turn
     assert len(ended) >= 2
 
 
-@pytest.mark.slow
 def test_a_run_that_times_out_gives_its_thread_to_any_cell(app, gate, echo, start_worker):
     hang = app.task(lambda ctx: gate.pass_through(), name="hang", timeout="50ms", retry=Retry(1))
     start_worker(schemas=SCHEMAS, concurrency=1)
@@ -286,7 +277,6 @@ def test_a_run_that_times_out_gives_its_thread_to_any_cell(app, gate, echo, star
     assert app.using("south").invoke(echo).result(SOON) == "south"
 
 
-@pytest.mark.slow
 def test_an_execution_that_kills_workers_runs_with_no_other_cells_work(
     app, engine, turnstile, start_worker
 ):
@@ -306,7 +296,6 @@ def test_an_execution_that_kills_workers_runs_with_no_other_cells_work(
     assert turnstile.most == 1
 
 
-@pytest.mark.slow
 def test_threads_that_are_stuck_count_together(app, turnstile, start_worker, monkeypatch):
     monkeypatch.setattr(stalls, "STUCK_AFTER", 0.2)
     for schema in SCHEMAS:
@@ -317,7 +306,6 @@ def test_threads_that_are_stuck_count_together(app, turnstile, start_worker, mon
     eventually(lambda: worker._lifecycle.can_claim)
 
 
-@pytest.mark.slow
 def test_a_handlers_log_names_its_cell(app, drain, caplog):
     @app.task
     def speak(ctx):

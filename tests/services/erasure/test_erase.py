@@ -89,7 +89,7 @@ def shop(app):
     return start
 
 
-@pytest.mark.parametrize("by_meta", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.parametrize("by_meta", [True, False])
 def test_no_table_keeps_a_trace_and_a_neighbour_is_whole(
     app, engine, drain, shop, small_batches, by_meta
 ):
@@ -116,7 +116,6 @@ def test_no_table_keeps_a_trace_and_a_neighbour_is_whole(
         app.erase(ada)
 
 
-@pytest.mark.slow
 def test_after_a_crash_at_any_commit_no_retry_runs_and_a_second_call_finishes(
     app, engine, drain, shop, small_batches, monkeypatch
 ):
@@ -179,7 +178,6 @@ def test_a_retry_that_comes_first_wins_and_keeps_its_tree(app, engine, drain, mo
     assert len(app.list_executions()) == 2
 
 
-@pytest.mark.slow
 def test_a_retry_at_any_point_has_the_whole_tree_or_is_refused(app, engine, puppeteer, monkeypatch):
     monkeypatch.setattr(remove, "BATCH", 1)
 

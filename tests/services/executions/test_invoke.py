@@ -241,7 +241,6 @@ def side_by_side(ctx: Context) -> None:
 """
 
 
-@pytest.mark.slow
 def test_mypy_rejects_a_wrong_payload_and_a_wrong_result(pytestconfig, tmp_path):
     (program := tmp_path / "program.py").write_text(TYPED_PROGRAM)
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", program]

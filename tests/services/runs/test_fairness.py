@@ -56,7 +56,6 @@ def test_every_group_is_reached_whatever_its_task_queue_or_neighbours(app, claim
 
 
 @pytest.mark.parametrize("limits", [{}, {"concurrency": 1}])
-@pytest.mark.slow
 def test_a_small_tenant_passes_the_children_of_a_big_one(app, drain, limits):
     order = []
     work = app.task(lambda ctx, tenant: order.append(tenant), name="work", **limits)
