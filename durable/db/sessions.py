@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from durable.db.connect import exclusive_connection
+from durable.db.session_state import watch_until_returned
 from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, ask
 from durable.errors import DatabaseUnavailable
 
@@ -120,6 +121,7 @@ class _Binds:
         raw: Any = conn.connection.dbapi_connection
         if conn.dialect.name == "postgresql" and raw.autocommit:
             conn.execution_options(isolation_level="READ COMMITTED")
+        watch_until_returned(conn)
         return conn
 
     def _is_twin(self, other: sa.Engine) -> bool:

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from benchmarks.support import pgbouncer
 from durable import Durable, Worker
 from durable.db.urls import parse_url
+from tests.support.projects import ROOT, libpq_variables, python
 
 SERVER_CONNECTIONS = 3  # far fewer than the clients, so that each keeps getting another
 
@@ -72,3 +73,29 @@ def leftovers(url):
     finally:
         for client in clients:
             client.close()
+
+
+def test_django_gives_no_thread_a_setting_that_other_clients_would_get(bounced):
+    script = """if True:
+        from django.db import connection, transaction
+        from durable import Worker
+        from durable.integrations.django import app
+
+        def send(statement):
+            connection.cursor().execute(statement)
+
+        @app.task
+        def report(ctx, enter):
+            transaction.set_autocommit(False)
+            send(enter)
+            ctx.step("timed", send, "SELECT 1", timeout="30s")
+
+        app.migrate()
+        handles = app.invoke_many(report, ["SELECT 1", "SET LOCAL app.tenant = 'acme'"])
+        Worker(app, concurrency=1).drain()
+        print(*(app.get_execution(each).error for each in handles), sep="\\n")
+    """
+    shell = ("-m", "django", "shell", "--settings=settings", "-c", script)
+    site = ROOT / "tests/integrations/django_site"
+    *_, unchanged, local = python(*shell, cwd=site, **libpq_variables(bounced)).splitlines()
+    assert (unchanged, "the settings of a transaction on the pooler" in local) == ("None", True)

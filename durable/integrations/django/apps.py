@@ -16,7 +16,7 @@ from django.utils.module_loading import autodiscover_modules, import_string
 from durable.db.database import Database
 from durable.db.schemas import Schemas
 from durable.errors import ConfigurationError
-from durable.integrations.django import app, threads
+from durable.integrations.django import app, sessions
 from durable.integrations.django import transactions as orm
 from durable.integrations.django.connections import DjangoTransactions, engine_like
 from durable.runtime.replay import hosts
@@ -50,18 +50,17 @@ class DurableConfig(AppConfig):
         app.use_keys(options["SECRET_KEYS"], "DURABLE['SECRET_KEYS']")
         host = orm.DjangoOrm(self.transactions)
         app.hooks.step_transaction = host.for_step
-        if orm.with_sound_connections not in app.hooks.around_run:
+        if sessions.with_sound_connections not in app.hooks.around_run:
             hosts.watch(app, host)
-            app.hooks.around_run.insert(0, orm.with_sound_connections)
-            app.hooks.around_thread.append(threads.for_threads)
-            app.hooks.run_async = threads.run_async
+            app.hooks.around_run.insert(0, sessions.with_sound_connections)
+            app.hooks.around_thread.append(sessions.for_threads)
+            app.hooks.run_async = orm.run_async
             app.hooks.thread_ended.append(connections.close_all)
         # Before Django's migrations, so that a data migration can invoke tasks.
         pre_migrate.connect(self._migrate, sender=self)
         post_migrate.connect(self._migrate_the_rest, sender=self)
         connection_created.connect(_let_go_of_database)
         connection_created.connect(orm.connection_created)
-        connection_created.connect(threads.connection_created)
         checks.register(_check_database)
         _load_task_backends()
         autodiscover_modules(*options["DISCOVER"])

@@ -1,7 +1,7 @@
 """Django's ORM during a run, and in a transactional step."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -9,7 +9,7 @@ from typing import Any
 
 import psycopg
 import sqlalchemy as sa
-from asgiref.sync import SyncToAsync, ThreadSensitiveContext
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync
 from django import db
 from django.db import connections, transaction
 from psycopg.pq import TransactionStatus
@@ -19,7 +19,7 @@ from durable.db.sessions import held
 from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, holds_writes
 from durable.errors import UsageError
 from durable.integrations.django.connections import DjangoTransactions
-from durable.runtime.replay.context import Context
+from durable.integrations.django.sessions import connected, keep_settings, restore_settings
 
 _PLACE = ("ENGINE", "NAME", "HOST", "PORT", "USER", "OPTIONS", "TIME_ZONE")
 _READ = re.compile(r"[\s(]*(SELECT|SHOW|SET|SAVEPOINT|RELEASE)\b", re.IGNORECASE)
@@ -29,17 +29,13 @@ _SET_TRANSACTION = re.compile(r"\s*SET\s+TRANSACTION\b", re.IGNORECASE)
 _on_connect: ContextVar[Callable[[Any], None] | None] = ContextVar("durable_connect", default=None)
 
 
-def with_sound_connections(ctx: Context, call_next: Callable[[], Any]) -> Any:
-    """Middleware: what Django does around a request, and a check of kept connections."""
-    db.reset_queries()
-    db.close_old_connections()
-    for each in _connected():
-        if not each.is_usable():
-            each.close()
-    try:
-        return call_next()
-    finally:
-        db.close_old_connections()
+def run_async(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """The async ORM then works on this thread, and so on its connection and in its transaction."""
+
+    async def awaited() -> Any:
+        return await coroutine
+
+    return async_to_sync(awaited)()
 
 
 def connection_created(connection: Any, **_: Any) -> None:
@@ -47,16 +43,12 @@ def connection_created(connection: Any, **_: Any) -> None:
         tell(connection)
 
 
-def _connected() -> list[Any]:
-    return [each for each in connections.all(initialized_only=True) if each.connection is not None]
-
-
 class DjangoOrm:
     def __init__(self, transactions: DjangoTransactions) -> None:
         self._transactions, self._alias = transactions, transactions.alias
 
     def objection(self) -> str | None:
-        for each in _connected():
+        for each in connected():
             if each.in_atomic_block:
                 return (
                     "inside atomic(), which a suspension or a failure would roll back while the "
@@ -71,15 +63,18 @@ class DjangoOrm:
                     f"with uncommitted writes on DATABASES[{each.alias!r}], which a replay would "
                     "lose or repeat: make them inside a ctx.transaction"
                 )
+        keep_settings()
         return None
 
     def commit(self) -> None:
         for each in _managed_by_hand():
             each.commit()
+        restore_settings()
 
     def roll_back(self) -> None:
         for each in _managed_by_hand():
             _roll_back(each)
+        restore_settings()
 
     @contextmanager
     def for_step(self, guard: Guard) -> Iterator[StepTransaction]:
@@ -91,6 +86,7 @@ class DjangoOrm:
             raise TransactionLost(str(error)) from error
         guard.raw = main.connection
         with ExitStack() as stack:
+            stack.callback(restore_settings)
             for each in connections.all():
                 if each is not main and all(_at(each, name) == _at(main, name) for name in _PLACE):
                     stack.callback(connections.__setitem__, each.alias, each)
@@ -123,7 +119,7 @@ def _at(connection: Any, name: str) -> Any:
 
 
 def _managed_by_hand() -> list[Any]:
-    return [each for each in _connected() if not (each.autocommit or each.in_atomic_block)]
+    return [each for each in connected() if not (each.autocommit or each.in_atomic_block)]
 
 
 def _has_failed(connection: Any) -> bool:
@@ -197,7 +193,7 @@ def _other_databases(main: Any) -> Iterator[list[Any]]:
                 others.append(connection)
                 stack.enter_context(_atomic(connection))
 
-        for each in _connected():
+        for each in connected():
             hold(each)
         token = _on_connect.set(hold)
         try:

@@ -1,7 +1,6 @@
 """Flask-SQLAlchemy's `db.session` during a run."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
@@ -12,22 +11,17 @@ import sqlalchemy as sa
 from psycopg.pq import TransactionStatus
 from sqlalchemy.orm import Session, SessionTransaction
 
+from durable.db import session_state
+from durable.db.session_state import Settings, State
 from durable.db.sessions import on_engine
-from durable.db.step_transaction import Guard, StepTransaction, ask, holds_writes
+from durable.db.step_transaction import Guard, StepTransaction, holds_writes
 from durable.runtime.replay.hosts import is_in_step
 from durable.runtime.replay.transactions import OPEN_TRANSACTION
 
 if TYPE_CHECKING:
     from flask_sqlalchemy import SQLAlchemy
 
-# The name of a setting that a statement changes, or the parameter which holds that name.
-_SETTING = re.compile(
-    r"""(?:^|;)\s*(?:RE)?SET\s+(?:(?:LOCAL|SESSION)\s+)?"?([\w.]+)"""
-    r"""|\bset_config\s*\(\s*(?:'([\w.]+)'|%\((\w+)\)s)""",
-    re.IGNORECASE,
-)
 _SCHEMA_MAP = "schema_translate_map"
-_SPELLINGS = {"schema": "search_path", "time": "timezone", "authorization": "session_authorization"}
 _READ = re.compile(r"\s*(SELECT|SHOW|PRAGMA|SET|SAVEPOINT|RELEASE|ROLLBACK)\b", re.IGNORECASE)
 
 
@@ -37,7 +31,9 @@ class _Usage:
     def __init__(self) -> None:
         self.connections: list[sa.Connection] = []
         self.unchecked: set[sa.Connection] = set()  # they may have written since we last asked
-        self.settings: dict[sa.Pool, dict[str, str]] = defaultdict(dict)
+        self.settings: dict[sa.Pool, Settings] = {}  # made outside any step: for the whole run
+        self.committed: dict[sa.Pool, Settings] = {}  # since then: until the step ends
+        self.uncopyable: list[str] = []  # likewise
         self.schema_maps: dict[sa.Engine, Any] = {}
 
     def open_connections(self) -> list[sa.Connection]:
@@ -58,13 +54,28 @@ class _Usage:
                 self.unchecked.add(conn)
             return
         self.unchecked.add(conn)
-        if not is_in_step():
-            for command, literal, parameter in _SETTING.findall(statement):
-                name = command or literal or (values[parameter] if isinstance(values, dict) else "")
-                name = _SPELLINGS.get(name.lower(), name.lower())
-                [value] = ask(cursor.connection, "SELECT current_setting(%s, true)", name)
-                if value is not None:
-                    self.settings[conn.engine.pool][name] = value
+        if self.committed or not is_in_step():
+            self.note_settings()
+
+    def note_settings(self) -> None:
+        for conn in self.on_postgres():
+            if session_state.has_news(_raw(conn)):
+                pool, state = conn.engine.pool, session_state.state_of(_raw(conn))
+                self.committed[pool] = state.settings
+                if not is_in_step():
+                    self.settings[pool] = state.settings
+                # A temporary object counts only once it has outlasted a commit.
+                self.uncopyable += {session_state.UNNAMED}.intersection(state.uncopyable)
+
+    def note_committed(self, pool: sa.Pool, state: State) -> None:
+        self.committed[pool] = {**self.committed.get(pool, {}), **state.settings}
+        self.uncopyable += state.uncopyable
+
+    def settings_for(self, pool: sa.Pool) -> Settings:
+        return {**self.settings.get(pool, {}), **self.committed.get(pool, {})}
+
+    def forget_committed(self) -> None:
+        self.committed, self.uncopyable = {}, []
 
 
 _usage: ContextVar[_Usage] = ContextVar("durable_session_usage")
@@ -91,20 +102,29 @@ class RunSession:
         @contextmanager
         def own_usage() -> Iterator[None]:
             usage = _Usage()
-            usage.settings, usage.schema_maps = of_the_run.settings, dict(of_the_run.schema_maps)
+            usage.settings = dict(of_the_run.settings)
+            usage.schema_maps = dict(of_the_run.schema_maps)
             _usage.set(usage)
             yield
 
         return own_usage
 
     def objection(self) -> str | None:
-        _usage.get().note_schema_maps()
-        if not self._holds_writes():
-            return None
-        return (
-            "while db.session holds uncommitted writes, which a replay would lose or repeat: "
-            "make them inside a ctx.transaction"
-        )
+        usage = _usage.get()
+        usage.note_schema_maps()
+        usage.note_settings()  # the driver may have been used directly
+        if self._holds_writes():
+            return (
+                "while db.session holds uncommitted writes, which a replay would lose or repeat: "
+                "make them inside a ctx.transaction"
+            )
+        if lacking := usage.uncopyable:
+            return (
+                f"after making {lacking[0]} on db.session, which a step's connection would lack: "
+                f"{session_state.ADVICE}"
+            )
+        usage.forget_committed()
+        return None
 
     def commit(self) -> None:
         usage = _usage.get()
@@ -113,11 +133,15 @@ class RunSession:
             self._db.session.commit()
         elif TransactionStatus.INERROR in map(_status, usage.on_postgres()):
             self.roll_back()  # the code has caught that error
+        elif usage.committed or any(session_state.has_news(_raw(c)) for c in usage.on_postgres()):
+            self._db.session.commit()  # a replay skips the step, so its settings end with it
+        usage.forget_committed()
 
     def roll_back(self) -> None:
         if self._db.session.registry.has():
             with suppress(sa.exc.DBAPIError):  # a lost connection has rolled back already
                 self._db.session.rollback()
+        _usage.get().forget_committed()
 
     @contextmanager
     def for_step(self, engine: sa.Engine, guard: Guard) -> Iterator[StepTransaction]:
@@ -129,6 +153,7 @@ class RunSession:
                 yield transaction
         finally:
             session.expire_all()
+            _usage.get().forget_committed()
 
     def _holds_writes(self) -> bool:
         if not self._db.session.registry.has():
@@ -157,8 +182,9 @@ def _status(conn: sa.Connection) -> Any:
 def _began(session: Session, transaction: SessionTransaction, conn: sa.Connection) -> None:
     if (usage := _usage.get(None)) is None or transaction.nested:
         return
-    for name, value in usage.settings.get(conn.engine.pool, {}).items():
-        ask(_raw(conn), "SELECT set_config(%s, %s, true)", name, value)
+    session_state.watch_until_returned(conn, partial(usage.note_committed, conn.engine.pool))
+    if settings := usage.settings_for(conn.engine.pool):
+        session_state.apply(_raw(conn), settings, local=True)
     if conn.engine in usage.schema_maps and not conn.get_execution_options().get(_SCHEMA_MAP):
         conn.execution_options(schema_translate_map=usage.schema_maps[conn.engine])
     if conn not in usage.open_connections():

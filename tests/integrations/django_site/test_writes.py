@@ -11,38 +11,12 @@ from django.http import StreamingHttpResponse
 from django.urls import path
 from notes import tasks
 from notes.models import Note
+from orm import jot, notes, send
 
 from durable import Call, Retry, Worker
 from durable.integrations.django import app
 
 pytestmark = pytest.mark.django_db(transaction=True)
-
-
-@pytest.fixture
-def perform(durable_app, durable_drain, monkeypatch):
-    """Runs a handler to its end, and gives the execution."""
-    monkeypatch.setattr(app, "tasks", dict(app.tasks))
-
-    def perform(handler, attempts=3):
-        handle = app.invoke(app.task(handler, retry=Retry(attempts=attempts, delay=0)))
-        durable_drain(skip_ahead="10s")
-        return app.get_execution(handle)
-
-    return perform
-
-
-def notes(using="default"):
-    return sorted(Note.objects.using(using).values_list("text", flat=True))
-
-
-def jot(text, using="default"):
-    Note.objects.using(using).create(text=text)
-
-
-def send(statement):
-    with connection.cursor() as cursor:
-        cursor.execute(statement)
-        return cursor.description and cursor.fetchone()[0]
 
 
 @pytest.mark.parametrize(
