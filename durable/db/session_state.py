@@ -23,9 +23,7 @@ Settings = Mapping[str, str | None]  # None resets one
 
 _SET = r"set\s+(?:local\s+|session\s+)?"
 _CUSTOM = r"[\w$]+(?:\.[\w$]+)+"
-_MAY_CHANGE = re.compile(
-    r"(?:^|[;\n/])\s*(?:(?:re)?set|discard|do|drop)\b|set_config|temp(?:orary)?\b"
-)
+_MAY_CHANGE = re.compile(r"(?:^|[;\n/])\s*(?:set|reset|discard|do|drop)\b|set_config|\b(pg_)?temp")
 _NAMED = re.compile(rf"(?:{_SET}|set_config\s*\(\s*e?'+)({_CUSTOM})")
 _NAMED_BY_PARAMETER = re.compile(r"set_config\s*\(\s*%")
 _COMPUTED = re.compile(
@@ -70,7 +68,8 @@ class _Watch:
     """It lasts as long as its connection, and notes statements only while a run has that."""
 
     def __init__(self, raw: Raw) -> None:
-        self.is_on = self.is_touched = self.has_news = self.has_unnamed = False
+        self.hosts_cursor: Any = None  # the class that ours stands in for meanwhile
+        self.is_touched = self.has_news = self.has_unnamed = False
         self.names = set[str]()
         self.called = set[str]()
         self._not_functions = set[str]()
@@ -143,19 +142,20 @@ def _note(raw: Raw, query: Any, values: Any) -> None:
 
 def watch(raw: Raw) -> None:
     """Call it once the host has set the connection up, and before a run uses it."""
-    if raw not in _watches:
-        try:
-            _watches[raw] = _Watch(raw)
-        except psycopg.Error:
-            if raw.closed:
-                return  # the host's next statement says so, in the host's own way
-            raise
-        raw.cursor_factory = _watched(raw.cursor_factory)  # type: ignore[arg-type]
-    _watches[raw].is_on = True
+    if is_watched(raw):
+        return
+    try:
+        found = _watches[raw] = _watches.get(raw) or _Watch(raw)
+    except psycopg.Error:
+        if raw.closed:
+            return  # the host's next statement says so, in the host's own way
+        raise
+    found.hosts_cursor = raw.cursor_factory
+    raw.cursor_factory = _watched(found.hosts_cursor)
 
 
 def is_watched(raw: Raw) -> bool:
-    return (found := _watches.get(raw)) is not None and found.is_on
+    return (found := _watches.get(raw)) is not None and found.hosts_cursor is not None
 
 
 def has_news(raw: Raw) -> bool:
@@ -168,7 +168,7 @@ def has_news(raw: Raw) -> bool:
 
 def state_of(raw: Raw) -> State:
     watch(raw)
-    return _watches[raw].read(raw)
+    return _watches[raw].read(raw) if is_watched(raw) else State({}, [])
 
 
 def apply(raw: Raw, settings: Settings, *, local: bool) -> None:
@@ -183,33 +183,36 @@ def apply(raw: Raw, settings: Settings, *, local: bool) -> None:
 
 
 def stop_watching(raw: Raw) -> State | None:
-    """Roll back, and return what the run has left for the connection's next user, if anything."""
+    """Roll back. If the run has left anything in the session, reset that and say what it was.
+
+    The caller must then close the connection, as the settings of the host's connect hooks may be
+    gone too. Closing alone would not do, since it may only give the connection back to a pool.
+    """
     if not is_watched(raw):
         return None
-    found = _watches[raw]
+    found, left = _watches[raw], State({}, [])
     try:
         raw.rollback()
         found.follow_calls(raw)
-        state = found.read(raw) if found.is_touched else State({}, [])
+        if found.is_touched:
+            state = found.read(raw)
+            left = State(changed(raw, state.settings), state.uncopyable)
+        if any(left):
+            _rows(raw, _RESET)
+            apply(raw, {k: v for k, v in found.at_first.items() if v is not None}, local=False)
     except psycopg.Error:
-        return None if raw.closed else State({}, [])
+        raw.pgconn.finish()
+        return left
     finally:
-        found.is_on = found.is_touched = found.has_news = found.has_unnamed = False
-    left = changed(raw, state.settings)
-    return State(left, state.uncopyable) if left or state.uncopyable else None
+        raw.cursor_factory, found.hosts_cursor = found.hosts_cursor, None
+        found.is_touched = found.has_news = found.has_unnamed = False
+    return left if any(left) else None
 
 
 def changed(raw: Raw, settings: Settings) -> Settings:
     """Those that it did not begin with. A custom setting that has lapsed reads as empty."""
     at_first = _watches[raw].at_first
     return {name: value for name, value in settings.items() if value != at_first.get(name, "")}
-
-
-def reset(raw: Raw) -> None:
-    """Undo all that a run has left, and the custom settings of the host's connect hooks too."""
-    at_first = {name: it for name, it in _watches[raw].at_first.items() if it is not None}
-    _rows(raw, _RESET)
-    apply(raw, at_first, local=False)
 
 
 def watch_until_returned(
@@ -224,7 +227,7 @@ def watch_until_returned(
 @sa.event.listens_for(sa.Pool, "checkin")
 def _returned(raw: Raw | None, entry: ConnectionPoolEntry) -> None:
     if (tell := entry.info.pop(_ON_RETURN, None)) and raw and (left := stop_watching(raw)):
-        entry.invalidate(soft=True)
+        entry.invalidate(soft=True)  # closed at once, it would pass for a lost connection
         tell(left)
 
 

@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-import psycopg
 from django import db
 from django.db import connections
 from django.db.backends.signals import connection_created
@@ -101,15 +100,9 @@ def _prepare(connection: Any, state: State | None) -> None:
 
 
 def _close_if_changed(connection: Any) -> bool:
-    raw = connection.connection
-    if not session_state.stop_watching(raw):
-        return False
-    try:
-        session_state.reset(raw)  # as closing may only give it back to a pool
-    except psycopg.Error:
-        raw.close()
-    connection.close()
-    return True
+    if left := session_state.stop_watching(connection.connection):
+        connection.close()
+    return left is not None
 
 
 def connected() -> list[Any]:
