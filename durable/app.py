@@ -24,8 +24,9 @@ from durable.runtime.replay import handle
 from durable.runtime.replay.batch import BatchContext
 from durable.runtime.replay.context import Context, Middleware
 from durable.runtime.replay.handle import Handle, id_in
-from durable.runtime.replay.origins import event_origin
+from durable.runtime.replay.origins import with_origin
 from durable.runtime.replay.run import CURRENT_RUN
+from durable.runtime.replay.transactions import next_seed
 from durable.runtime.streams import Reader, StreamItem
 from durable.services.entities.state import read_state
 from durable.services.events.emit import new_event
@@ -358,7 +359,7 @@ class Durable(Caller):
         """
         to = None if to is None else id_in(self, to)
         with self.keys.in_use():
-            event = new_event(name, payload, to, dedupe_key, meta) | event_origin(self)
+            event = with_origin(self, new_event(name, payload, to, dedupe_key, meta), next_seed())
 
         def send() -> str:
             return str(self._publish(event, session))
@@ -383,6 +384,15 @@ class Durable(Caller):
         """
         retry = partial(services.retry, execution=execution, from_step=from_step)
         self._write("app.retry", id_in(self, execution), session, retry)
+
+    def dismiss(self, compensation: ExecutionRef, *, session: SessionLike | None = None) -> None:
+        """Say that the step of a failed or cancelled compensation has been settled by hand.
+
+        It then counts as having run, so neither it nor the execution that it undoes can be retried.
+        Raises NotDismissable for anything else.
+        """
+        dismiss = partial(services.dismiss, compensation=compensation)
+        self._write("app.dismiss", id_in(self, compensation), session, dismiss)
 
     def get_execution(
         self, execution: ExecutionRef, *, session: SessionLike | None = None

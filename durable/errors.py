@@ -159,6 +159,10 @@ class NotRetryable(DurableError):
     """`retry` refused, and changed nothing. The message says why, and what to do instead."""
 
 
+class NotDismissable(DurableError):
+    """`dismiss` was given something else than a compensation that failed or was cancelled."""
+
+
 class NotErasable(DurableError):
     """`erase` found an open execution, or a compensation failed while it waited."""
 

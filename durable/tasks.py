@@ -15,7 +15,7 @@ from durable.values.calendar import CatchUp, Cron, Window
 from durable.values.codec import PLAIN, Codec, codec_for, codec_of
 from durable.values.durations import Duration, duration, optional_duration, positive_duration, spell
 from durable.values.encoding import hints
-from durable.values.failures import is_permanent
+from durable.values.failures import is_permanent, is_wholly
 
 P = TypeVar("P", contravariant=True)
 R = TypeVar("R", covariant=True)
@@ -98,6 +98,10 @@ class Retry:
         return (
             duration(self.delays[attempt - 1], "delays") if self.delays else self.backoff(attempt)
         )
+
+    def had_no_effect(self, error: BaseException) -> bool:
+        """Whether this error says that its try did nothing. A timeout may come after a charge."""
+        return is_wholly(error, (RetryAfter, *self.unless))
 
     def backoff(self, failures: int) -> timedelta:
         """The pause after this many failures in a row. Jitter takes off up to a quarter."""

@@ -11,6 +11,8 @@ down_revision = "0007"
 def upgrade(op: Operations, schema: str) -> None:
     # Executions that exist get no seed, and so keep the keys that their ids gave them.
     op.add_column("executions", sa.Column("key_seed", sa.Uuid), schema=schema)
+    retries = sa.Column("retries", sa.Integer, nullable=False, server_default="0")
+    op.add_column("executions", retries, schema=schema)
     random = sa.text("gen_random_uuid()")
     seed = sa.Column("key_seed", sa.Uuid, nullable=False, server_default=random)
     op.add_column("schedules", seed, schema=schema)
@@ -29,4 +31,5 @@ def downgrade(op: Operations, schema: str) -> None:
             "idempotency keys. Let them end, or cancel them, first."
         )
     op.drop_column("schedules", "key_seed", schema=schema)
-    op.drop_column("executions", "key_seed", schema=schema)
+    for column in ("retries", "key_seed"):
+        op.drop_column("executions", column, schema=schema)

@@ -11,6 +11,7 @@ from durable.cli.commands.cancel import cancel
 from durable.cli.commands.check import check
 from durable.cli.commands.dashboard import dashboard
 from durable.cli.commands.dev import dev
+from durable.cli.commands.dismiss import dismiss
 from durable.cli.commands.emit import emit
 from durable.cli.commands.entity import entity
 from durable.cli.commands.erase import erase
@@ -40,7 +41,7 @@ __all__ = ["Host", "main"]
         *(worker, check, migrate, prune),
         *(status, failures, list_, show, explain, entity),
         *(erase, rotate_secrets),
-        *(invoke, emit, cancel, retry),
+        *(invoke, emit, cancel, retry, dismiss),
         *(queues, workers, schedules),
         *(dashboard, dev, demo.demo),
     ],

@@ -79,7 +79,7 @@ class Report:
         facts = {
             "id": execution.id,
             "task": execution.task,
-            "status": state(execution.status),
+            "status": terminal.state_of(execution),
             "queue": execution.queue,
             "entity": execution.entity and f"{execution.entity} {execution.entity_id}",
             "generation": execution.generation > 1 and execution.generation,
@@ -143,7 +143,7 @@ def _as_data(tree: Tree) -> dict[str, Any]:
 
 def _drawing(tree: Tree) -> Drawing:
     execution = tree.execution
-    parts = [text(execution.task), state(execution.status), text(execution.id, "dim")]
+    parts = [text(execution.task), terminal.state_of(execution), text(execution.id, "dim")]
     drawing = Drawing(Text(" ").join([*parts, text(execution.role)]))
     drawing.children += map(_drawing, tree.children)
     if tree.omitted:

@@ -39,7 +39,7 @@ _STYLES = {
 _UNWRAPPED = 10_000  # the width of a pipe, where a wrapped row would defeat grep
 _SUMMARY = (
     *("id", "task", "queue", "status", "priority", "group", "dedupe_key", "meta"),
-    *("parent_id", "role", "attempts", "step_key", "error", "blocked_reason"),
+    *("parent_id", "role", "attempts", "step_key", "error", "blocked_reason", "is_dismissed"),
     *("entity", "entity_id", "generation", "progress", "deadline"),
     *("created_at", "run_at", "started_at", "ended_at"),
 )
@@ -129,12 +129,18 @@ def summary(execution: Execution) -> dict[str, Any]:
     return fields_of(execution, _SUMMARY)
 
 
+def state_of(execution: Execution) -> Text:
+    if execution.is_dismissed:
+        return state("dismissed")
+    return state("blocked" if execution.is_blocked else execution.status)
+
+
 def executions_table(executions: Iterable[Execution], now: datetime) -> Table:
     rows = (
         (
             each.id,
             each.task,
-            state("blocked" if each.is_blocked else each.status),
+            state_of(each),
             relative(each.created_at, now),
             each.ended_at and clock_time(each.ended_at),
             _about(each),

@@ -101,7 +101,7 @@ class Pages:
                 can_retry=can_retry and not retry.refusal,
                 retry=retry,
                 events=offers.awaited_events(conn, id_),
-                is_owed=offers.is_owed(conn, id_),
+                can_dismiss=offers.may_dismiss(conn, id_),
             )
 
     def failures(self) -> str:

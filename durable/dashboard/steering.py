@@ -85,7 +85,7 @@ class Steering:
 
     def dismiss(self, ref: str) -> Response:
         with self._writing() as conn:
-            actions.dismiss(conn, execution_id(ref))
+            services.dismiss(conn, execution_id(ref))
         return _see("execution", ref=ref)
 
 

@@ -31,6 +31,7 @@ from durable.dashboard.pages import Pages
 from durable.dashboard.steering import Steering
 from durable.dashboard.visits import Visits, cell_path
 from durable.db.schemas import GivenSchemas
+from durable.models.execution import was_dismissed
 
 Guard = Callable[[], Response | None]
 
@@ -44,6 +45,7 @@ _ANSWERS: dict[type[errors.DurableError], type[HTTPException]] = {
     errors.ExecutionEnded: Conflict,
     errors.NotAwaited: Conflict,
     errors.ExecutionBusy: Conflict,
+    errors.NotDismissable: Conflict,
     errors.NotRetryable: Conflict,
     errors.DatabaseUnavailable: ServiceUnavailable,
     errors.SchemaError: ServiceUnavailable,
@@ -114,6 +116,7 @@ def _site(
     # Taken now: a FlaskDurable would look for its database on this Flask app, not on its own.
     schemas = app.schemas_or(given)
     visits = Visits(app.home, schemas.only, authorize)
+    site.jinja_env.tests["dismissed"] = was_dismissed
     site.jinja_env.globals.update(
         may=visits.may,
         cell_path=cell_path,

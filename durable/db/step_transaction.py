@@ -11,7 +11,8 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from sqlalchemy.orm import Session
 
-from durable.errors import PermanentError, UsageError
+from durable.db.faults import causes
+from durable.errors import UsageError
 
 _NO_COMMIT = "a ctx.transaction must not COMMIT"
 # COMMIT runs a held cursor's query, and this one fails. So the server itself refuses any commit
@@ -55,7 +56,8 @@ class Guard:
 
     @property
     def is_lost(self) -> bool:
-        return hasattr(self, "raw") and self.raw.closed
+        """A pool may also close a sound connection, as NullPool does with every one."""
+        return hasattr(self, "raw") and self.raw.broken
 
     def arm(self) -> None:
         """Call it first in the transaction. The lock is how a takeover finds it."""
@@ -105,12 +107,7 @@ def _lifting(*settings: tuple[str, str]) -> bytes:
 
 def driver_errors(error: BaseException | None) -> Iterator[psycopg.Error]:
     """What the server said, under the wrappers of SQLAlchemy, Django or the function."""
-    seen = set()
-    while error is not None and id(error) not in seen and not isinstance(error, PermanentError):
-        seen.add(id(error))
-        if isinstance(error, psycopg.Error):
-            yield error
-        error = error.__cause__
+    return (each for each in causes(error) if isinstance(each, psycopg.Error))
 
 
 def holds_writes(raw: psycopg.Connection[Any]) -> bool:

@@ -11,7 +11,16 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.orm import Mapped, foreign, mapped_column, relationship
 
 from durable.models.base import Base, Name, TextEnum, Value
-from durable.models.states import ENDED, BlockedBy, Cause, Role, Status, StepKind, StepStatus
+from durable.models.states import (
+    ENDED,
+    UNSUCCESSFUL,
+    BlockedBy,
+    Cause,
+    Role,
+    Status,
+    StepKind,
+    StepStatus,
+)
 
 
 def is_set(name: str) -> sa.ColumnElement[bool]:
@@ -56,6 +65,29 @@ def key_scope(entity_id: sa.ColumnElement[Any]) -> sa.ColumnElement[str]:
     return sa.func.coalesce(entity_id, sa.literal_column("''"))
 
 
+def is_dismissed(execution: Any) -> sa.ColumnElement[bool]:
+    """For the columns of a compensation: an operator has said that its step was undone by hand.
+
+    The mark is the count of runs, as release 0.2.0 let a dismissed one run again.
+    """
+    mark = execution.origin.op("->>", return_type=sa.Text)(sa.literal_column("'dismissed'"))
+    is_marked = mark.is_not_distinct_from(sa.cast(execution.runs, sa.Text))
+    unsuccessful: list[Any] = [sa.literal_column(f"'{it}'") for it in UNSUCCESSFUL]
+    return sa.and_(is_marked, execution.status.in_(unsuccessful))
+
+
+def was_dismissed(row: Any) -> bool:
+    """`is_dismissed`, for a row that has been read."""
+    return row.status in UNSUCCESSFUL and (row.origin or {}).get("dismissed") == row.runs
+
+
+def is_owed(execution: Any) -> sa.ColumnElement[bool]:
+    """For an execution's columns: it is a compensation, and its step has not been undone."""
+    is_compensation = execution.role == sa.literal_column("'compensation'")
+    has_not_run = execution.status != sa.literal_column("'completed'")
+    return sa.and_(is_compensation, has_not_run, ~is_dismissed(execution))
+
+
 class Execution(Base):
     """One invocation of a task."""
 
@@ -75,7 +107,7 @@ class Execution(Base):
     payload_checked: Mapped[bool] = mapped_column(server_default=sa.false())
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     # Where it came from: "scheduled_for", "dead_letter", "dead_letters", "compensates",
-    # "lacks", "event", "trace", "under_a_turn", "map".
+    # "lacks", "dismissed", "event", "trace", "under_a_turn", "map".
     origin: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     dedupe_key: Mapped[str | None] = mapped_column(Name)
     # True or None, never False: the unique index lets any number of Nones share a key.
@@ -101,7 +133,8 @@ class Execution(Base):
     attempts: Mapped[int] = mapped_column(server_default="0")  # failures in a row
     losses: Mapped[int] = mapped_column(server_default="0")  # workers lost in a row
     reruns: Mapped[int] = mapped_column(server_default="0")  # transactions lost in a row
-    redos: Mapped[int] = mapped_column(server_default="0")  # retries that named a `from_step`
+    retries: Mapped[int] = mapped_column(server_default="0")  # by an operator
+    redos: Mapped[int] = mapped_column(server_default="0")  # retries that had work done anew
     step_key: Mapped[str | None] = mapped_column(Name)  # where it waits, backs off or failed
     backoff_key: Mapped[str | None] = mapped_column(Name)  # the step that `attempts` were spent on
     awaiting: Mapped[int | None]  # outcomes that the wait at step_key still needs
@@ -255,6 +288,11 @@ class Execution(Base):
         """It waits for code that suits it. `blocked_reason` says what is wrong."""
         return self.status == Status.PENDING and self.blocked_reason is not None
 
+    @property
+    def is_dismissed(self) -> bool:
+        """It is a compensation whose step an operator has undone by hand."""
+        return was_dismissed(self)
+
     def __repr__(self) -> str:
         return f"<Execution {self.id} {self.task!r} {self.status}>"
 
@@ -299,8 +337,13 @@ class Step(Base):
         return f"<Step {self.key!r} {self.kind} {self.status}>"
 
 
+KEPT = ""
+"""The key of a subscription that keeps the outcome of a child which retention has removed, for a
+parent that may be retried. It has `tags` if the child may have had effects that need undoing."""
+
+
 class Subscription(Base):
-    """An open execution's interest in another's outcome, or in events."""
+    """An execution's interest in another's outcome, or in events."""
 
     __tablename__ = "subscriptions"
 

@@ -15,7 +15,8 @@ class Status(StrEnum):
 
 
 OPEN = (Status.PENDING, Status.RUNNING, Status.WAITING)
-ENDED = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
+UNSUCCESSFUL = (Status.FAILED, Status.CANCELLED)
+ENDED = (Status.COMPLETED, *UNSUCCESSFUL)
 
 
 class Role(StrEnum):
@@ -73,6 +74,9 @@ class StepKind(StrEnum):
     CALLS = "calls"  # the calls on the app that a handler made in its body
     STATE = "state"  # an entity's state as a call found it, with what its class filled in
 
+
+STARTS_CHILDREN = (StepKind.INVOKE, StepKind.INVOKE_MANY, StepKind.MAP)
+"""Steps whose result lists the children that they started."""
 
 NOTES = (StepKind.PATCHED, StepKind.CALLS, StepKind.STATE)
 """Steps that are no work. Each shares the position of the step before it, and goes with that."""

@@ -14,8 +14,9 @@ from durable.runtime.application import Application
 from durable.runtime.replay.app_calls import AppCall, AppCalls, Within, digest_of
 from durable.runtime.replay.context import Context, Middleware
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.run import CURRENT_RUN, Run, origin
-from durable.runtime.replay.transactions import OPEN_TRANSACTION
+from durable.runtime.replay.origins import origin, refuse_own_key, tie_to
+from durable.runtime.replay.run import CURRENT_RUN, Run
+from durable.runtime.replay.transactions import OPEN_TRANSACTION, next_seed
 from durable.services.events.emit import publish, publish_at_once
 from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
@@ -108,10 +109,18 @@ class Caller(Application):
                 f'app.invoke("{task_name(task)}")',
                 same_call or [each.row["payload"] for each in wanted],
                 session,
-                lambda: [(str(each.id), each.created) for each in self._submit(wanted, session)],
+                lambda: [(str(each.id), each.created) for each in self._start(wanted, session)],
             )
             return [Handle(UUID(id_), created, self, task) for id_, created in started]
-        return [Handle(each.id, each.created, self, task) for each in self._submit(wanted, session)]
+        return [Handle(each.id, each.created, self, task) for each in self._start(wanted, session)]
+
+    def _start(self, wanted: Sequence[Request], session: SessionLike | None) -> list[Invoked]:
+        if (run := CURRENT_RUN.get(None)) is None:
+            return self._submit(wanted, session)
+        tie_to(run, wanted, next_seed())
+        invoked = self._submit(wanted, session)
+        refuse_own_key(run, wanted, invoked)
+        return invoked
 
     def _submit(self, wanted: Sequence[Request], session: SessionLike | None) -> list[Invoked]:
         rows = [request.row for request in wanted]

@@ -2,6 +2,7 @@
 
 from durable.services.events.emit import emit
 from durable.services.executions.cancel import cancel
+from durable.services.executions.dismiss import dismiss
 from durable.services.executions.invoke import invoke, invoke_many
 from durable.services.executions.options import Invocation, Invoked
 from durable.services.executions.retry import retry
@@ -28,6 +29,7 @@ __all__ = [
     "Invoked",
     "QueueStats",
     "cancel",
+    "dismiss",
     "drop_queue",
     "emit",
     "execution_tree",

@@ -32,7 +32,6 @@ from durable.services.executions.retry import retry
 from durable.services.prune import Transactions
 from durable.services.queries.executions import (
     IS_BLOCKED,
-    IS_OWED,
     Filters,
     conditions,
     parse_status,
@@ -92,7 +91,7 @@ class Action(NamedTuple):
     def finds(self, filters: Filters, execution: Execution) -> bool:
         """Whether it would take this one of a search's matches."""
         try:
-            is_found = execution.status in self.statuses_for(filters)
+            is_found = execution.status in self.statuses_for(filters) and not execution.is_dismissed
         except InvalidValue:
             return False
         return is_found and (self.finds_compensations or execution.role != Role.COMPENSATION)
@@ -162,7 +161,10 @@ def targets(
     """
     if not searches:
         return [], 0
-    parts = [_matching(conn, it | {"status": action.statuses_for(it)}) for it in searches]
+    parts = [
+        _matching(conn, it | {"status": action.statuses_for(it), "dismissed": False})
+        for it in searches
+    ]
     parts = [part.order_by(_e.id).limit(limit) if limit else part for part in parts]
     found = materialized(sa.select(sa.union(*parts).subquery()), "found")
     f, parent = found.c, found.alias("parent")
@@ -235,15 +237,6 @@ def retry_once(
         if has_run_on:
             return
     retry(conn, execution_id, from_step=from_step)
-
-
-def dismiss(conn: sa.Connection, execution_id: UUID) -> None:
-    """Take a failed compensation off the list of troubles, as its step was undone by hand."""
-    if retry_while_busy(conn, lambda: lock_one(conn, execution_id)) is None:
-        raise ExecutionNotFound(execution_id)
-    mark = sa.func.jsonb_build_object(inline("dismissed"), _e.runs)
-    its = sa.update(executions).where(_e.id == execution_id, IS_OWED)
-    conn.execute(its.values(origin=_e.origin.op("||")(mark)))
 
 
 def send_awaited(

@@ -40,6 +40,7 @@ from durable.sql.transaction import SessionLike, joined
 from durable.tasks import OMITTED, Declared, Task, TaskRef, standalone_name
 from durable.values import names
 from durable.values.calendar import CatchUp, Cron
+from durable.values.seeds import derived
 
 BATCH = 500
 REMOVED = "it has been taken out of the code"
@@ -148,7 +149,7 @@ def run_schedule(
             existing = conn.scalar(sa.select(_e.id).where(is_recent))
         if existing:
             return Invoked(existing, False)
-        [run] = _start(conn, row, conn.scalar(_PAYLOAD, this), [row.now])
+        [run] = _start(conn, row, conn.scalar(_PAYLOAD, this), [row.now], new_id())
         conn.execute(_update(row).values(last_run_id=run))
         return Invoked(run, True)
 
@@ -236,7 +237,7 @@ _concurrency = sa.select(sa.func.coalesce(tasks.c.concurrency, inline(0))).where
     tasks.c.name == _s.task
 )
 _READ = sa.select(
-    *(_s.name, _s.declared, _s.task, _s.queue, _s.cron, _s.timezone, _s.catch_up),
+    *(_s.name, _s.declared, _s.task, _s.queue, _s.cron, _s.timezone, _s.catch_up, _s.key_seed),
     *(_s.defined_at, _s.fired_through, _s.paused, _s.payload.is_not(None).label("has_payload")),
     (sa.func.coalesce(_concurrency.scalar_subquery(), ONE) == ONE).label("is_serial"),
     NOW.label("now"),
@@ -314,7 +315,7 @@ def _fire(conn: sa.Connection, row: Row, line: Line) -> datetime:
         payload = conn.scalar(_PAYLOAD, this) if row.has_payload else None
         most = 1 if row.is_serial else min(BATCH, _BATCH_CHARACTERS // len(payload or " ") + 1)
         ticks, through = cron.due(through, row.now, most)
-        runs = _start(conn, row, payload, ticks)
+        runs = _start(conn, row, payload, ticks, row.key_seed)
     elif row.declared:  # another line may own `next_at`
         return cron.next_after(through)
     next_at = cron.next_after(through)
@@ -324,12 +325,15 @@ def _fire(conn: sa.Connection, row: Row, line: Line) -> datetime:
 
 
 def _start(
-    conn: sa.Connection, row: Row, payload: str | None, ticks: Sequence[datetime]
+    conn: sa.Connection, row: Row, payload: str | None, ticks: Sequence[datetime], seed: UUID
 ) -> list[UUID]:
     shared = {"task": row.task, "queue": row.queue, "payload": payload}
     shared["dedupe_key"] = tick_key(row.name, row.declared)
     runs: list[dict[str, Any]] = [
-        shared | {"id": new_id(), "run_at": at, "origin": {"scheduled_for": at}} for at in ticks
+        shared
+        | {"id": new_id(), "run_at": at, "origin": {"scheduled_for": at}}
+        | {"key_seed": derived(seed, int(at.timestamp()), row.task, payload)}
+        for at in ticks
     ]
     insert_executions(conn, runs)
     return [each["id"] for each in runs]

@@ -177,3 +177,8 @@ def is_taken(execution_id: Column, event_id: Column) -> sa.ColumnElement[bool]:
     r = receipts.c
     taken = (r.execution_id == execution_id) & (r.event_id == event_id) & r.key.is_not(None)
     return found(sa.select(ONE).where(taken).correlate_except(receipts))
+
+
+def outcome_of(execution: sa.FromClause) -> Column:
+    """What a waiter is given: the result, or else the error as a JSON string."""
+    return sa.func.coalesce(execution.c.result, sa.func.to_json(execution.c.error))

@@ -66,6 +66,11 @@ def is_permanent(error: BaseException, unless: Kinds = ()) -> bool:
     return any(_is_marked(member, unless) for member in _members(error))
 
 
+def is_wholly(error: BaseException, kinds: Kinds) -> bool:
+    """It is permanent or of one of these kinds, and if it is a group, so is every member."""
+    return all(_is_marked(member, kinds) for member in _members(error))
+
+
 def describe(error: BaseException) -> Failure:
     kind = type(error)
     if issubclass(kind, StepFailed) and (stored := _or(None, lambda: _as_stored(error))):

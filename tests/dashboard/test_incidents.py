@@ -148,12 +148,15 @@ def test_an_incident_is_read_and_handled(app, operator, drain):
     )
     assert app.get_execution(scene.charges[0]).status == "failed"
 
-    # A failed refund is a trouble until it is dismissed, and again if it fails again.
+    # A failed refund is a trouble until it is dismissed, and then nothing runs it.
     owed = "1 compensation failed, so something has not been undone."
     assert operator.get("/").link(owed)
     operator.post(*operator.open(scene.failed_refund).actions("Dismiss failure"))
     assert not operator.get("/").link(owed)
-    app.retry(scene.failed_refund)
+    dismissed = operator.open(scene.failed_refund)
+    assert dismissed.actions("Retry execution") == dismissed.actions("Dismiss failure") == []
+    listed = operator.get("/executions", q=str(scene.failed_refund.id))
+    assert "dismissed" in listed.texts("span")
 
     # The awaited event is sent once, and only if it fits.
     approval = operator.open(scene.approval)
@@ -169,7 +172,6 @@ def test_an_incident_is_read_and_handled(app, operator, drain):
         "approve completed"
     )
     assert operator.post(send, payload='{"order": 7}').status == 409
-    assert operator.get("/").link(owed)
 
     # One group holds the bank's failures, whatever their numbers.
     failures = operator.get("/failures")

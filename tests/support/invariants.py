@@ -22,7 +22,7 @@ _MUST_BE_EMPTY = {
     """,
     "a subscription left by an ended execution": """
         SELECT e.id FROM durable.subscriptions s JOIN durable.executions e ON e.id = s.execution_id
-        WHERE e.ended_at IS NOT NULL
+        WHERE e.ended_at IS NOT NULL AND (s.key <> '' OR e.status = 'completed')
     """,
     "an execution that waits its turn behind an ended one": """
         SELECT e.id FROM durable.executions e WHERE e.ended_at IS NULL AND e.after_id IS NOT NULL

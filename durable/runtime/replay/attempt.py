@@ -16,7 +16,7 @@ from durable.models import StepKind, StepStatus
 from durable.runtime import signals
 from durable.runtime.forks import call_unforked
 from durable.runtime.hooks import StepTry
-from durable.runtime.replay.calls import Call, StepOptions
+from durable.runtime.replay.calls import StepCall, StepOptions
 from durable.runtime.replay.run import CURRENT_STEP, Interrupt, OpenStep, Run
 from durable.services.executions.fence import Verdict
 from durable.services.executions.followups import UNSTORABLE
@@ -57,15 +57,15 @@ class Attempt:
     timeout: timedelta | None = None
     compensate: str | None = None
     limit: Limit | None = None
-    _in_doubt = False  # an earlier try may have taken effect
-    _has_marked = False
+    _owed: str | None = None  # the compensation, once some try may have taken effect
+    _has_marked = False  # this try stored the start mark, and may still take it back
     _permit: Ask | None = None
 
     def __init__(
         self,
         run: Run,
         key: str,
-        call: Call[Any],
+        call: StepCall,
         codec: Codec,
         position: int,
         branch_of: str | None = None,
@@ -75,10 +75,10 @@ class Attempt:
         # A branch keeps its own count. A lone step's is the execution's, as nothing runs beside it.
         spent, redos = 0 if branch_of else run.attempts, run.claim.redos
         if stored := run.steps.get(key):
-            earlier, self._in_doubt = stored.detail or {}, is_in_doubt(stored)
+            earlier, self._owed = stored.detail or {}, stored.compensate
             spent = earlier.get("attempts", 0) if branch_of else spent
-            redos = earlier.get("redos", 0) if self._in_doubt else redos
-        self.step = OpenStep(run.claim, key, spent + 1, redos)
+            redos = earlier.get("redos", 0)  # so that it keeps its idempotency key
+        self.step = OpenStep(run.claim, key, spent + 1, redos, branch_of is not None)
         if call.options:
             self._read(**call.options)
         self._began = time.monotonic()
@@ -130,7 +130,7 @@ class Attempt:
     def mark(self) -> None:
         """Record that a compensable effect may be about to take place."""
         run = self.run
-        if not self._in_doubt:
+        if not self._owed:
             run.writer.await_lease(run)
             run.verified_under, self._has_marked = run.writer.lease.token, True
             run.save(self._write(status=StepStatus.STARTED, compensate=self.compensate))
@@ -147,6 +147,11 @@ class Attempt:
             run.stop(gone=True)
             run.check()
         run.steps.pop(self.key, None)
+
+    def _keep_mark(self) -> None:
+        """This try may have taken effect. Only a later try's result can end that doubt."""
+        if self._has_marked:
+            self._owed, self._has_marked = self.compensate, False
 
     def begin_output(self) -> None:
         if self.run.outbox or self.run.claim.shown.stream_length:
@@ -179,13 +184,15 @@ class Attempt:
     def timed_out(self) -> TimeoutError:
         """From here on the step is in doubt, as its function was cut short or still runs."""
         assert self.timeout is not None
-        self._in_doubt, self._has_marked = self._has_marked or self._in_doubt, False
+        self._keep_mark()
         return TimeoutError(
             f'step "{self.key}" lasted longer than its timeout of {spell(self.timeout)}'
         )
 
     def encode(self, result: Any) -> tuple[Any, StepWrite]:
         """The result as a replay will give it, and the write that would store it."""
+        if self.step.is_spoilt:
+            raise Interrupt
         try:
             text, value = self._codec.store(result, "its result", classes=True)
         except Exception as error:
@@ -205,31 +212,34 @@ class Attempt:
             raise Interrupt from error
         if not is_permanent(error, unless) and signals.may_have_caused(error):
             run.release(Requeue())  # its mark stays, as it was cut short
-        attempts, owed = self.step.attempt, self.compensate if self._in_doubt else None
+        # A transaction that has timed out fails as if the server had shut down, as we end it.
+        if not self.step.is_abandoned and (rerun := run.rerun_after(error, self.key)):
+            run.release(rerun)  # its mark stays, as it may have had its effect first
+        if not self._policy.had_no_effect(error):
+            self._keep_mark()
+        attempts = self.step.attempt
         delay = self._policy.delay_after(error, attempts)
         if delay is not None and not run.claim.last_try:
             backoff = Backoff(delay.total_seconds(), attempts, describe(error), self.key)
-            self._note_backoff(backoff, owed)
+            self._note_backoff(backoff)
             raise Later(backoff) from error
         text = dump_failure(error, unless)
-        run.save(self._write(status=StepStatus.FAILED, result=text, compensate=owed))
+        run.save(self._write(status=StepStatus.FAILED, result=text, compensate=self._owed))
         raise _failure(run, self.key, text, attempts) from error
 
-    def _note_backoff(self, backoff: Backoff, owed: str | None) -> None:
+    def _note_backoff(self, backoff: Backoff) -> None:
         if self._branch_of is None:
             return self.unmark()
-        detail = {"attempts": backoff.attempts, "is_clean": owed is None}
-        failure = json.dumps(backoff.failure._asdict())
         mark = self._write(
             status=StepStatus.STARTED,
-            result=failure,
-            detail=detail,
-            compensate=owed,
+            result=json.dumps(backoff.failure._asdict()),
+            detail={"attempts": backoff.attempts},
+            compensate=self._owed,
             timeout=backoff.delay,
         )
         try:
             self.run.save(mark)
-        except Interrupt:  # it has been cancelled meanwhile, and this try had no effect
+        except Interrupt:  # it has been cancelled meanwhile
             self.unmark()
             raise
 
@@ -265,11 +275,6 @@ class Attempt:
             step["detail"] = own | {"redos": self.step.redos} | (step.get("detail") or {})
         claim = self.run.claim
         return StepWrite(self.run.fence, step, (), claim.attempts + claim.losses + claim.reruns > 0)
-
-
-def is_in_doubt(stored: StoredStep | None) -> bool:
-    """For a step that has no outcome."""
-    return stored is not None and not (stored.detail or {}).get("is_clean")
 
 
 def _compensation(run: Run, given: TaskRef | None) -> str | None:

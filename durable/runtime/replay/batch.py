@@ -23,6 +23,7 @@ from durable.services.runs.outcomes import (
     Outcome,
     Requeue,
 )
+from durable.services.steps.save import VerifyClaim
 from durable.values import durations
 from durable.values.durations import Duration
 
@@ -109,8 +110,13 @@ class BatchContext(Context):
 def execute_batch(runs: Sequence[Run]) -> list[Outcome]:
     outcomes: dict[Run, Outcome] = {}
     payloads: dict[Run, Any] = {}
+    now = None
     for run in runs:
         try:
+            if run.claim.deadline and now is None:  # time has moved on since they were claimed
+                now = run.writer.save(VerifyClaim(run.fence)).now
+            run.now = now or run.now
+            run.check_deadline()
             [payloads[run]] = read_payload(run) or [None]
         except BaseException as error:
             outcomes[run] = failed(run, error)

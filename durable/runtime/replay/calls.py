@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from durable.errors import UsageError
 from durable.limits import Limit
+from durable.runtime.replay.closures import captured_by
 from durable.tasks import Retry, TaskRef
 from durable.values.codec import Codec, codec_for, codec_of
 from durable.values.durations import Duration
@@ -26,10 +27,19 @@ class StepOptions(TypedDict, total=False):
     limit: Limit | None
 
 
-class Call(Generic[R]):
-    """A branch of `ctx.parallel`. It takes what `ctx.step` takes after its key."""
+class StepCall:
+    """A function, its arguments, and the `StepOptions` of its step."""
 
     __slots__ = ("args", "fn", "options")
+
+    def __init__(self, fn: Any, args: tuple[Any, ...], options: Any) -> None:
+        self.fn, self.args, self.options = fn, args, options
+
+
+class Call(StepCall, Generic[R]):
+    """A branch of `ctx.parallel`. It takes what `ctx.step` takes after its key."""
+
+    __slots__ = ("captured",)
 
     @overload
     def __init__(
@@ -43,10 +53,11 @@ class Call(Generic[R]):
         self: "Call[T]", fn: Callable[[*Args], T], *args: *Args, **options: Unpack[StepOptions]
     ) -> None: ...
     def __init__(self, fn: Any, *args: Any, **options: Any) -> None:  # type: ignore[misc]
-        self.fn, self.args, self.options = fn, args, options
+        super().__init__(fn, args, options)
+        self.captured = captured_by(fn, *args)
 
 
-def codec_of_call(key: str, call: Call[Any]) -> Codec:
+def codec_of_call(key: str, call: StepCall) -> Codec:
     """It also refuses a call that cannot be made."""
     if not callable(call.fn):
         raise UsageError(f'step "{key}" needs a function: write ctx.step("{key}", fn, *args)')

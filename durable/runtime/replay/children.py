@@ -12,7 +12,8 @@ from durable.errors import UsageError
 from durable.models import Role, StepKind, StepStatus
 from durable.runtime.replay.commands import commit_with_step
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.run import CURRENT_RUN, Run, origin
+from durable.runtime.replay.origins import origin, refuse_own_key, tie_to
+from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.waits import (
     apply_answer,
     evaluate,
@@ -45,16 +46,23 @@ class _Children:
     """Those that need no lock can be attached to their step. Others are submitted alone."""
 
     def __init__(
-        self, run: Run, task: TaskRef, payloads: Iterable[Any], linked: bool, options: InvokeOptions
+        self,
+        run: Run,
+        key: str,
+        task: TaskRef,
+        payloads: Iterable[Any],
+        linked: bool,
+        options: InvokeOptions,
     ) -> None:
         role = Role.LINKED if linked else Role.CHILD
         inherited = {"parent_id": run.claim.id, "role": role.value, "meta": run.claim.meta}
         self._wanted = requests(
             run.app.resolve(task), payloads, options, inherited | origin(run.app)
         )
-        self.rows = [request.row for request in self._wanted]
+        tie_to(run, self._wanted, run.seed_of(key))
+        self._run, self.rows = run, [request.row for request in self._wanted]
         self.can_attach = len(self.rows) <= _FEW and all(each.is_plain for each in self._wanted)
-        run.check_window()
+        run.check_time()
 
     @property
     def as_attached(self) -> list[Invoked]:
@@ -64,10 +72,13 @@ class _Children:
         return Attachment(insert_executions, self.rows)
 
     def submit(self, conn: sa.Connection) -> list[Invoked]:
-        return try_submit(conn, self._wanted)
+        invoked = try_submit(conn, self._wanted)
+        refuse_own_key(self._run, self._wanted, invoked)
+        return invoked
 
-    def hold_back(self, run: Run, key: str, wait_key: str, concurrency: int) -> StoredStep:
+    def hold_back(self, key: str, wait_key: str, concurrency: int) -> StoredStep:
         """Store them for the wait to start, a few at a time."""
+        run = self._run
         if not all(each.is_plain for each in self._wanted):
             raise UsageError(
                 f'map "{key}" starts its children later, so with concurrency= it takes no '
@@ -118,7 +129,7 @@ def invoke(
 ) -> list[Handle[Any]]:
     if (stored := run.begin(key, kind)) is not None:
         started = stored.result
-    elif (children := _Children(run, task, payloads, linked, options)).can_attach:
+    elif (children := _Children(run, key, task, payloads, linked, options)).can_attach:
         started = _listed(children.as_attached)
         run.save_behind(
             run.new_step(key, kind, children.attachment(), result=started, adds_dependents=True)
@@ -147,10 +158,8 @@ def map_(
         handles = invoke(run, key, StepKind.MAP, task, payloads, True, options)
     else:
         if (step := run.begin(key, StepKind.MAP)) is None:
-            children = _Children(run, task, payloads, True, options)
-            step = children.hold_back(
-                run, key, wait_key, names.whole_number(concurrency, "concurrency")
-            )
+            children = _Children(run, key, task, payloads, True, options)
+            step = children.hold_back(key, wait_key, names.whole_number(concurrency, "concurrency"))
         handles = _handles(run, task, step.result)
     linked = frozenset(each.id for each in handles if each.created)
     return wait_for_all(run, wait_key, handles, timeout, return_exceptions, linked)
@@ -174,7 +183,7 @@ def invoke_and_wait(
 ) -> Any:
     limit = time_limit(run, key, timeout)
     if (step := run.begin(key, StepKind.INVOKE_AND_WAIT)) is None:
-        step = _start(run, key, _Children(run, task, [payload], True, options), limit)
+        step = _start(run, key, _Children(run, key, task, [payload], True, options), limit)
     if step.status == StepStatus.WAITING:
         step = evaluate(run, _wait_for_child(run, key, step, limit))
     return unwrapped(outcome_of(run, key, step, limit, run.app.result_codec(task)))

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from durable.errors import ExecutionNotFound, UsageError
 from durable.models import StepKind, StepStatus
 from durable.runtime.replay.handle import id_in
-from durable.runtime.replay.origins import event_origin
+from durable.runtime.replay.origins import with_origin
 from durable.runtime.replay.run import Run
 from durable.services.events.emit import insert_events, new_event, try_publish
 from durable.services.executions.cancel import cancellation, try_cancel
@@ -35,9 +35,9 @@ def emit(
     if (stored := run.begin(key, StepKind.EMIT)) is not None:
         return UUID(json.loads(stored.result))
     to = None if to is None else id_in(run.app, to)
-    event = new_event(name, payload, to, dedupe_key, meta) | event_origin(run.app)
+    event = with_origin(run.app, new_event(name, payload, to, dedupe_key, meta), run.seed_of(key))
     event["meta"] = (run.claim.meta or {}) | (event["meta"] or {}) or None
-    run.check_window()
+    run.check_time()
     if dedupe_key is None:
         attached = Attachment(insert_events, [event])
         run.save_behind(run.new_step(key, StepKind.EMIT, attached, **_result(event["id"])))
@@ -55,7 +55,7 @@ def cancel(run: Run, key: str, execution: ExecutionRef, reason: str | None) -> b
         return {"status": StepStatus.FAILED, "detail": {"not_found": str(ending.id)}}
 
     if step is None:
-        run.check_window()
+        run.check_time()
         step = commit_with_step(run, key, StepKind.CANCEL, act)
     if step.status == StepStatus.FAILED:
         raise run.stored_failure(key, ExecutionNotFound(ending.id))

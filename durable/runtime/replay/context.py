@@ -23,7 +23,7 @@ from durable.runtime.replay import (
     transactions,
     waits,
 )
-from durable.runtime.replay.calls import Call, StepOptions
+from durable.runtime.replay.calls import Call, StepCall, StepOptions
 from durable.runtime.replay.completions import Completions
 from durable.runtime.replay.handle import Handle
 from durable.runtime.replay.run import CURRENT_STEP, Interrupt, Run
@@ -93,7 +93,7 @@ class Context:
 
     @property
     def execution_id(self) -> UUID:
-        """This execution's id. It is the same on every run, so it suits an idempotency key."""
+        """This execution's id. To make an outside service act once, use `idempotency_key`."""
         return self._run.claim.id
 
     @property
@@ -109,7 +109,7 @@ class Context:
     @property
     def attempt(self) -> int:
         """Which try this is: 1, plus the failures since a step was last stored."""
-        return step.attempt if (step := self._run.current_step) else self._run.attempts + 1
+        return step.attempt if (step := self._run.step_for("attempt")) else self._run.attempts + 1
 
     @property
     def run_number(self) -> int:
@@ -141,13 +141,14 @@ class Context:
     @property
     def logger(self) -> logging.LoggerAdapter[logging.Logger]:
         """A logger whose records carry `execution_id`, `task` and `attempt`."""
-        extra = {"execution_id": str(self.execution_id), "task": self.task, "attempt": self.attempt}
+        attempt = step.attempt if (step := self._run.known_step) else self._run.attempts + 1
+        extra = {"execution_id": str(self.execution_id), "task": self.task, "attempt": attempt}
         return _MergingAdapter(_task_log, extra)
 
     @property
     def cancelled(self) -> bool:
         """Whether this run should stop: it was cancelled, superseded, timed out or taken over."""
-        step = self._run.current_step
+        step = self._run.known_step
         return self._run.stopped or self._run.gone or bool(step and step.is_abandoned)
 
     @property
@@ -158,10 +159,10 @@ class Context:
 
     def checkpoint(self) -> None:
         """Stop here if this run should. Usable inside a step."""
-        if (step := self._run.current_step) and step.is_abandoned:
+        if (step := self._run.known_step) and step.is_abandoned:
             raise Interrupt
         self._run.check()
-        if step is None:
+        if self._run.current_step is None:
             self._run.yield_to_shutdown()
         self._run.verify_claim()
 
@@ -169,10 +170,10 @@ class Context:
     def idempotency_key(self) -> str:
         """Inside a step, a key to give an outside service, so that it acts only once.
 
-        It is the same on every try of this step, and new after `retry(from_step=)` or
-        `continue_as_new`.
+        It is the same on every try of this step, even if a failover or a restore has a child or a
+        tick created again. It is new after `retry(from_step=)` or `continue_as_new`.
         """
-        if (step := self._run.current_step) is None:
+        if (step := self._run.step_for("idempotency_key")) is None:
             raise UsageError(
                 "ctx.idempotency_key belongs to a step, so read it inside the step's function: "
                 'ctx.step("charge", lambda: charge(order, ctx.idempotency_key))'
@@ -239,7 +240,7 @@ class Context:
 
         Raises StepFailed when its attempts run out. A PermanentError is raised as it is, at once.
         """
-        return steps.step(self._run, key, Call(fn, *args, **options), steps.plain)
+        return steps.step(self._run, key, StepCall(fn, args, options), steps.plain)
 
     @overload
     def transaction(
@@ -264,7 +265,7 @@ class Context:
         They commit together with the step's record. The function itself may run again, so call
         outside services from a `step`. It takes the options of `step`, and raises as that does.
         """
-        return steps.step(self._run, key, Call(fn, *args, **options), transactions.transactional)
+        return steps.step(self._run, key, StepCall(fn, args, options), transactions.transactional)
 
     @overload
     def parallel(

@@ -63,7 +63,8 @@ def execute(run: Run) -> Outcome:
 
 def call_handler(run: Run) -> Any:
     enter(run)
-    run.check_deadline()
+    if run.claim.deadline:
+        run.verify_claim()  # for the time, which has moved on since it was claimed
     handler, arguments = run.task.handler, read_payload(run)
     ctx: Context = EntityContext(run) if read_state(run) else Context(run)
     if run.app.hooks.around_run:
@@ -146,8 +147,15 @@ def _is_compensation(run: Run) -> bool:
     return "compensates" in (run.claim.origin or ())
 
 
-def completed(run: Run, result: Any) -> Outcome:
+def _flush_output(run: Run) -> None:
+    if run.outbox and not run.outcome:
+        with suppress(Interrupt):
+            run.show_skipped()
     run.flush_output()
+
+
+def completed(run: Run, result: Any) -> Outcome:
+    _flush_output(run)
     if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, None)
     try:
@@ -159,7 +167,7 @@ def completed(run: Run, result: Any) -> Outcome:
 
 
 def failed(run: Run, error: BaseException) -> Outcome:
-    run.flush_output()
+    _flush_output(run)
     with suppress(Interrupt):
         run.store_input()
     if isinstance(error, CODE_FAULTS) and not run.has_stored(error):
@@ -170,6 +178,9 @@ def failed(run: Run, error: BaseException) -> Outcome:
         run.has_stored(error) or is_permanent(error, run.task.retry.unless)
     ) and signals.may_have_caused(error):
         return run.released(Requeue())
+    if not run.has_stored(error) and (rerun := run.rerun_after(error, None)):
+        run.outcome = run.released(rerun)
+        return _interrupted(run, error)
     return after_failure(run, error)
 
 
@@ -190,8 +201,9 @@ def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
         case Release(transition=Block(reason=reason)):
             _report_block(run, None, reason)
         case Release(transition=Rerun(delay, failure, key)):
-            message = "runs step %r again in %.1f s: %r"
-            _report(run, logging.WARNING, None, message, key, delay, failure.error)
+            what = "its handler" if key is None else f"step {key!r}"
+            message = "runs %s again in %.1f s: %r"
+            _report(run, logging.WARNING, None, message, what, delay, failure.error)
         case Release(transition=Backoff(delay=delay, step_key=step_key)):
             message = "failed in step %r, and is tried again in %.1f s"
             _report(run, logging.WARNING, cause, message, step_key, delay)

@@ -1,15 +1,60 @@
-"""Tying an event to the execution that emits it."""
+"""What ties a new execution or event to the run that makes it."""
 
+from collections.abc import Sequence
 from typing import Any
+from uuid import UUID
 
+from durable.errors import UsageError
 from durable.runtime.application import Application
-from durable.runtime.replay.run import CURRENT_RUN, origin
+from durable.runtime.replay.run import CURRENT_RUN, UNDER_A_TURN, Run
 from durable.services.erasure.survey import EMITTED_BY
+from durable.services.events.triggers import EVENT_SEED
+from durable.services.executions.options import Invoked, Request
+from durable.values.seeds import derived
 
 
-def event_origin(app: Application) -> dict[str, Any]:
-    """As `origin`, with the emitter, so that erasing that one finds the event."""
+def origin(app: Application) -> dict[str, Any]:
+    """Row values that tie a new execution or event to what is happening now."""
+    trace = app.hooks.trace_carrier and app.hooks.trace_carrier()
+    found: dict[str, Any] = {"trace": trace} if trace else {}
+    # What the default dead letter starts must not come back to it, or it might never end.
     run = CURRENT_RUN.get(None)
-    if run is None or run.task.limits.batching:  # a batch's event is no one member's
-        return origin(app)
-    return {"origin": origin(app).get("origin", {}) | {EMITTED_BY: str(run.claim.id)}}
+    if run and app.dead_letter in (run.claim.origin or {}).get("dead_letters", ()):
+        found["dead_letters"] = [app.dead_letter]
+    if run and run.is_under_a_turn:
+        found[UNDER_A_TURN] = True
+    return {"origin": found} if found else {}
+
+
+def with_origin(app: Application, event: dict[str, Any], step: UUID | None) -> dict[str, Any]:
+    """`step` is the seed of the step that the event commits with, if there is one."""
+    own: dict[str, Any] = origin(app).get("origin", {})
+    if (run := CURRENT_RUN.get(None)) and not run.task.limits.batching:  # or it is no one member's
+        own[EMITTED_BY] = str(run.claim.id)  # so that erasing the emitter finds the event
+    if step:
+        own[EVENT_SEED] = str(derived(step, event["name"], event["payload"]))
+    return event | {"origin": own} if own else event
+
+
+def tie_to(run: Run, wanted: Sequence[Request], step: UUID | None) -> None:
+    """`step` is the seed of the step that these commit with, if there is one."""
+    for place, request in enumerate(wanted):
+        row = request.row
+        if step:
+            row["key_seed"] = derived(
+                step, place, row["task"], row.get("entity_id"), row["payload"]
+            )
+        if request.supersede:
+            row["invoker"] = run.claim.id
+
+
+def refuse_own_key(run: Run, wanted: Sequence[Request], invoked: Sequence[Invoked]) -> None:
+    """A run that is given itself as its next turn would end its own chain, and never know."""
+    for request, each in zip(wanted, invoked, strict=True):
+        if each.id == run.claim.id and request.row.keys() & {"delay", "run_at", "entity"}:
+            key = request.row.get("dedupe_key", "")
+            raise UsageError(
+                f'this execution itself holds the dedupe_key "{key}", so invoking '
+                f'"{request.row["task"]}" with it starts nothing: add supersede=True to pass the '
+                "key on, or give each turn a key of its own"
+            )

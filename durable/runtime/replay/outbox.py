@@ -16,6 +16,10 @@ class Outbox:
         self.streamed: int | None = None  # the number of the last entry that this run has stored
         self.step_progress: dict[str, str | None] = {}  # as far as this run knows it
         self.held_back: dict[str, Progress] = {}  # to commit with a transactional step
+        # What the handler has shown since its last keyed call, and was taken for a replay.
+        self.skipped_items: list[str] = []
+        self.skipped_progress: Progress | None = None
+        self._follows_a_failure = bool(claim.attempts or claim.retries)
         self._fence, self._generation = Fence(claim.id, claim.token), claim.generation
         self._length = claim.shown.stream_length or 0
         self._marks = {"stream": claim.shown.stream_mark, "progress": claim.shown.progress_mark}
@@ -44,6 +48,18 @@ class Outbox:
         self._marks[kind] = mark
         return mark
 
+    def skip(self, shown: str | Progress) -> None:
+        """After a failure the handler may be going another way, which only its next call tells."""
+        if not self._follows_a_failure:
+            return
+        if isinstance(shown, Progress):
+            self.skipped_progress = shown
+        else:
+            self.skipped_items.append(shown)
+
+    def forget_skipped(self) -> None:
+        self.skipped_items, self.skipped_progress = [], None
+
     def begin_try(self, key: str) -> None:
         self.held_back.pop(key, None)
         if self._may_have_published or key in self._publishers:
@@ -53,20 +69,19 @@ class Outbox:
         with self._lock:
             self._restart(key)
 
-    def add_item(self, step_key: str | None, text: str, position: int) -> bool:
+    def add_item(self, step_key: str | None, text: str) -> bool:
         """True if the writer must be told, as it is not about to look anyway."""
         with self._lock:
             if step_key is not None:
                 self._publishers.add(step_key)
                 self._restart(step_key)
-            elif not self.mark("stream", position):
-                return False
             self._append(step_key, text)
             was_scheduled, self._is_scheduled = self._is_scheduled, True
             return not was_scheduled
 
     def add_progress(self, progress: Progress) -> None:
         with self._lock:
+            self.skipped_progress = None
             self._progress.pop(progress.step_key, None)  # so that the latest comes last
             self._progress[progress.step_key] = progress
 

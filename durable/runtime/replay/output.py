@@ -13,24 +13,31 @@ _MOST_UNSTORED = 512 * 1024  # characters, past which `publish` waits for the da
 
 
 def publish(run: Run, value: Any) -> None:
+    step = run.step_for("publish")
     text = _encoded(run, value, "a published value", MAX_ITEM_BYTES)
     if run.is_dry:
         return
-    outbox, step = run.open_outbox(), run.current_step
-    if outbox.add_item(step.key if step else None, text, run.position_reached):
+    outbox = run.open_outbox()
+    if step is None:
+        if not outbox.mark("stream", run.position_reached):
+            return outbox.skip(text)
+        run.show_skipped()
+    if outbox.add_item(step.key if step else None, text):
         run.writer.send_output(outbox)
     if outbox.weight > _MOST_UNSTORED:
         run.flush_output()
 
 
 def set_progress(run: Run, value: Any) -> None:
+    step = run.step_for("set_progress")
     text = _encoded(run, value, "the progress", MAX_PROGRESS_BYTES)
     if run.is_dry:
         return
     outbox = run.open_outbox()
-    if (step := run.current_step) is None:
-        if mark := outbox.mark("progress", run.position_reached):
-            outbox.add_progress(Progress(text, None, mark))
+    if step is None:
+        if not (mark := outbox.mark("progress", run.position_reached)):
+            return outbox.skip(Progress(text, None))
+        outbox.add_progress(Progress(text, None, mark))
     elif OPEN_TRANSACTION.get():
         outbox.held_back[step.key] = Progress(text, step.key)
     else:
@@ -40,7 +47,7 @@ def set_progress(run: Run, value: Any) -> None:
 
 
 def progress(run: Run) -> Any:
-    if (step := run.current_step) is None:
+    if (step := run.step_for("progress")) is None:
         raise UsageError(
             "ctx.progress is what a step's own function last stored, so read it inside that "
             "function. For the execution's latest progress, use app.get_execution()"

@@ -3,18 +3,18 @@
 import json
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
-from types import FunctionType
 from typing import Any
 from uuid import UUID
 
 from durable.errors import UsageError
 from durable.models import BlockedBy, StepKind, StepStatus
-from durable.runtime.replay.attempt import Attempt, Later, is_in_doubt, replay
+from durable.runtime.replay.attempt import Attempt, Later, replay
 from durable.runtime.replay.calls import Call, codec_of_call
+from durable.runtime.replay.closures import are_all_alike, left_by_a_loop, reassigned
 from durable.runtime.replay.run import Run
 from durable.runtime.replay.steps import plain, try_once
 from durable.runtime.replay.threads import StepThreads
@@ -50,8 +50,8 @@ def parallel(run: Run, key: str, calls: Branches, concurrency: int, return_excep
     stored = run.begin(key, StepKind.PARALLEL)
     most = names.whole_number(concurrency, "concurrency")
     named = _named(key, calls)
+    _refuse_late_binding(key, named.values())
     branches = [_branch(key, name, call) for name, call in named.items()]
-    _refuse_late_binding(key, [each.call for each in branches])
     for each in branches:
         if each.key not in run.steps:  # a mistake in its options must show before any branch runs
             Attempt(run, each.key, each.call, each.codec, 0, key)
@@ -92,18 +92,18 @@ def _branch(key: str, name: object, given: Any) -> _Branch:
     return _Branch(own, call, codec_of_call(own, call))
 
 
-def _refuse_late_binding(key: str, calls: list[Call[Any]]) -> None:
+def _refuse_late_binding(key: str, given: Collection[Any]) -> None:
     """Functions that a loop has made share its variable, so each would get its last value."""
-    made: dict[tuple[object, ...], FunctionType] = {}
-    for fn in (call.fn for call in calls if not call.args):
-        if isinstance(fn, FunctionType) and not (fn.__defaults__ or fn.__kwdefaults__):
-            cells = [id(cell) for cell in fn.__closure__ or ()]
-            if cells and made.setdefault((id(fn.__code__), *cells), fn) is not fn:
-                raise UsageError(
-                    f'the branches of parallel "{key}" were made in a loop and share its '
-                    "variables, so all would make the last call: write "
-                    "[Call(fn, item) for item in items]"
-                )
+    calls = [each for each in given if isinstance(each, Call)]
+    bare = [each for each in given if not isinstance(each, Call)]
+    names = [*reassigned(it for call in calls for it in call.captured), *left_by_a_loop(bare)]
+    if names or are_all_alike(bare):
+        shared = f'its variable "{names[0]}"' if names else "its variables"
+        raise UsageError(
+            f'the branches of parallel "{key}" were made in a loop and share {shared}, so all '
+            "would get the last value: pass it as an argument, as in "
+            "[Call(fn, item) for item in items]"
+        )
 
 
 def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
@@ -158,7 +158,9 @@ class _Scheduler:
         """Returns once each has an outcome. Whatever it does, none is running by then."""
         run, has_left_some = self._run, False
         if run.claim.last_try:
-            doubted = [each for each in branches if is_in_doubt(run.steps.get(each.key))]
+            doubted = [
+                it for it in branches if (step := run.steps.get(it.key)) and step.is_in_doubt
+            ]
             branches, has_left_some = doubted, len(doubted) < len(branches)
         self._later = [each for each in branches if each.later and not run.claim.last_try]
         waiting = deque(each for each in branches if not each.later or run.claim.last_try)

@@ -11,6 +11,7 @@ from uuid import UUID, uuid5
 
 import sqlalchemy as sa
 
+from durable.db.faults import ServerFault, server_fault
 from durable.db.lease import Lease
 from durable.errors import InvalidValue, UsageError
 from durable.models import NOTES, BlockedBy, Status, StepKind, StepStatus
@@ -42,6 +43,7 @@ from durable.services.runs.outcomes import (
     as_stop,
 )
 from durable.services.steps.amend import forget_steps, revise_payload, revise_result
+from durable.services.steps.output import from_first_new
 from durable.services.steps.parking import Offer
 from durable.services.steps.save import (
     Attachment,
@@ -54,16 +56,18 @@ from durable.services.steps.save import (
     Write,
 )
 from durable.services.steps.wait import Answer, Wait
-from durable.tasks import Task
+from durable.tasks import Retry, Task
 from durable.values import names
 from durable.values.codec import Codec, Stored
-from durable.values.failures import Failure
+from durable.values.failures import Failure, describe
 
 T = TypeVar("T")
 
 UNDECIDED = (StepStatus.STARTED, StepStatus.WAITING)
 UNDER_A_TURN = "under_a_turn"  # a key of `origin`
 _MAY_ONLY_SUSPEND = (StepKind.WAIT_FOR_EVENT,)  # until they write, these need not wait for a commit
+MAX_RERUNS = 10  # in a row. After that, a fault that the function may have caused spends attempts
+_RERUNS = Retry(delay="500ms", max_delay="1m")
 MAX_STEPS = 100_000
 BLOCKED_DELAY = 60.0  # a worker that starts meanwhile tries at once
 _LAST_TRY_POLL = 1.0  # seconds, well within the time that an offer of a permit lasts
@@ -121,18 +125,25 @@ class StoredFailure(NamedTuple):
     attempts: int  # that the step spent, if this run saw it fail
 
 
+def step_seed(claim: Claim, key: str, redos: int) -> UUID:
+    """A step's idempotency key, and the seed of whatever it starts."""
+    return uuid5(claim.seed, f"{claim.generation} {redos} {key}")
+
+
 class OpenStep:
     """A step whose function is running."""
 
     is_abandoned = False  # it has timed out, and its thread was left behind
+    is_spoilt = False  # a thread that may be its own was refused, so its result is not kept
     _event: threading.Event | None = None
 
-    def __init__(self, claim: Claim, key: str, attempt: int, redos: int) -> None:
+    def __init__(self, claim: Claim, key: str, attempt: int, redos: int, is_branch: bool) -> None:
         self._claim, self.key, self.attempt, self.redos = claim, key, attempt, redos
+        self.is_branch = is_branch
 
     @property
     def idempotency_key(self) -> str:
-        return str(uuid5(self._claim.id, f"{self._claim.generation} {self.redos} {self.key}"))
+        return str(step_seed(self._claim, self.key, self.redos))
 
     def stop_event(self, run: "Run") -> threading.Event:
         with _creation:
@@ -174,6 +185,7 @@ class Run:
     behind: Promise[Saved] | None = None  # the last step, if that may still be committing
     position_reached = -1  # of the step that was begun last
     thread: int | None = None  # the handler's, the only one that may make keyed calls
+    has_left_a_step = False  # one that timed out may still be running
     is_dry = False  # it only checks that the code can replay, and writes nothing
     _position = -1
     _event: threading.Event | None = None
@@ -193,8 +205,29 @@ class Run:
 
     @property
     def current_step(self) -> OpenStep | None:
-        """This context's step. A thread with none is taken for one that a step has started."""
+        """This context's step. A thread with none is inside some open step, which started it."""
         return CURRENT_STEP.get() or (steps[0] if (steps := self.open_steps[-1:]) else None)
+
+    @property
+    def known_step(self) -> OpenStep | None:
+        """The current step, unless this thread could as well belong to another."""
+        step = self.current_step
+        is_a_guess = step and not CURRENT_STEP.get() and (step.is_branch or self.has_left_a_step)
+        return None if is_a_guess else step
+
+    def step_for(self, what: str) -> OpenStep | None:
+        """The current step, for something that would go wrong if it were given another's."""
+        if (step := self.known_step) or not (candidates := self.open_steps.copy()):
+            return step
+        error = UsageError(
+            f"ctx.{what} was used on a thread that a step has started, while other steps may be "
+            "running, so it cannot tell which step it belongs to: use it in the step's own "
+            "function, or start the thread through contextvars.copy_context().run"
+        )
+        for each in candidates:  # the error may die with the thread, and leave the work undone
+            each.is_spoilt = True
+        self.note_misuse(error)
+        raise error
 
     @property
     def fence(self) -> Fence:
@@ -251,6 +284,9 @@ class Run:
             raise refusal
         if self.state or self.outbox or self.revised_payload is not None:
             self.store_input()
+            if self.outbox and (key in self.steps or key == self.claim.backoff_key):
+                self.outbox.forget_skipped()  # it has come the same way as before
+            self.show_skipped()
             self.flush_output()
         if (stored := self.steps.get(key)) is None:
             if len(self.steps) >= MAX_STEPS:
@@ -285,12 +321,17 @@ class Run:
                 self.block(BlockedBy.DIVERGENCE, history.divergence(key))
             if stale := history.passed_over_answers():
                 self.amend(lambda conn, fence: forget_steps(conn, fence, stale))
-                self.steps = {key: step for key, step in self.steps.items() if key not in stale}
+                for forgotten in stale:  # in place, as `steps` may be fetching large results
+                    del self.steps[forgotten]
 
     @property
     def is_under_a_turn(self) -> bool:
         """It is a call to an entity, or descends from one."""
         return bool(self.claim.turn or UNDER_A_TURN in (self.claim.origin or ()))
+
+    def seed_of(self, key: str) -> UUID:
+        """For a keyed call that starts other work."""
+        return step_seed(self.claim, key, self.claim.redos)
 
     def refuse_own_line(
         self, targets: Collection[UUID], new_call: tuple[str, str] | None = None
@@ -328,13 +369,13 @@ class Run:
             self.release(Requeue())
 
     def check_deadline(self) -> None:
-        """So that no work starts after it, however late the chore that enforces it."""
+        """No work starts after it. Nothing else stops a run for that, so one may complete late."""
         if (deadline := self.claim.deadline) and deadline <= self.now and not self.claim.last_try:
             self.interrupt(self.failure(MISSED, self.attempts, None))
 
-    def check_window(self) -> None:
-        """For work whose own write checks the claim."""
-        if self.task.limits.window:
+    def check_time(self) -> None:
+        """The window and the deadline, for work whose own write checks the claim."""
+        if self.task.limits.window or self.claim.deadline:
             self.verify_claim()
 
     def yield_to_shutdown(self) -> None:
@@ -414,10 +455,17 @@ class Run:
 
     def _note_written(self, step: NewStep) -> None:
         status = step.get("status", StepStatus.COMPLETED)
-        stored = StoredStep(
-            step["position"], step["kind"], status, "null", None, step.get("detail")
+        self.note_step(
+            step["key"],
+            StoredStep(
+                step["position"],
+                step["kind"],
+                status,
+                "null",
+                detail=step.get("detail"),
+                compensate=step.get("compensate"),
+            ),
         )
-        self.note_step(step["key"], stored)
 
     def accept(self, key: str, answer: StoredStep | Verdict) -> StoredStep:
         """The step that a write has decided, unless it was refused."""
@@ -464,6 +512,21 @@ class Run:
             self.outbox = self.outbox or Outbox(self.claim)
         return self.outbox
 
+    def show_skipped(self) -> None:
+        """What it skipped was no replay after all, except for items that are shown already."""
+        if not (outbox := self.outbox):
+            return
+        if items := outbox.skipped_items:
+            id_, generation = self.claim.id, self.claim.generation
+            for text in self.writer.alone(
+                self, lambda c: from_first_new(c, id_, generation, items)
+            ):
+                if outbox.add_item(None, text):
+                    self.writer.send_output(outbox)
+        if outbox.skipped_progress:
+            outbox.add_progress(outbox.skipped_progress)
+        outbox.forget_skipped()
+
     def flush_output(self) -> None:
         """Returns once all that has been published or reported is stored."""
         if self.outbox and not self.outbox.is_empty:
@@ -495,6 +558,15 @@ class Run:
         self.last_failure = StoredFailure(error, key, attempts)
         self.stored_failures.append(self.last_failure)
         return error
+
+    def rerun_after(self, error: BaseException, step_key: str | None) -> Transition | None:
+        """If the server was at fault. The pauses grow, as the code may have effects each time."""
+        fault = server_fault(error)
+        if fault is None or (fault is ServerFault.OUT_OF_SERVICE and self.reruns >= MAX_RERUNS):
+            return None
+        if self.claim.last_try and fault is ServerFault.NO_CONNECTION:
+            return Requeue(_LAST_TRY_POLL)  # a Rerun would use up its one try
+        return Rerun(_RERUNS.backoff(self.reruns + 1).total_seconds(), describe(error), step_key)
 
     def unreadable(self, why: str) -> NoReturn:
         """The deployed code does not suit what is stored. That spends no attempt."""
@@ -538,6 +610,7 @@ class Run:
             after=self.last_stored,
             state=state,
             streamed=self.streamed,
+            has_doubts=any(step.is_in_doubt for step in self.steps.values()),
         )
 
     def failure(self, failure: Failure, attempts: int, step_key: str | None) -> Ending:
@@ -554,16 +627,3 @@ class Run:
             after=self.last_stored,
             streamed=self.streamed,
         )
-
-
-def origin(app: Application) -> dict[str, Any]:
-    """Row values that tie a new execution or event to what is happening now."""
-    trace = app.hooks.trace_carrier and app.hooks.trace_carrier()
-    found: dict[str, Any] = {"trace": trace} if trace else {}
-    # What the default dead letter starts must not come back to it, or it might never end.
-    run = CURRENT_RUN.get(None)
-    if run and app.dead_letter in (run.claim.origin or {}).get("dead_letters", ()):
-        found["dead_letters"] = [app.dead_letter]
-    if run and run.is_under_a_turn:
-        found[UNDER_A_TURN] = True
-    return {"origin": found} if found else {}

@@ -9,7 +9,7 @@ from typing import Any
 
 from durable.models import StepKind, StepStatus
 from durable.runtime.replay.attempt import Attempt, Later, replay
-from durable.runtime.replay.calls import Call, codec_of_call
+from durable.runtime.replay.calls import StepCall, codec_of_call
 from durable.runtime.replay.hosts import committing
 from durable.runtime.replay.run import Interrupt, Run
 from durable.runtime.replay.threads import StepThreads
@@ -18,7 +18,7 @@ from durable.services.runs.outcomes import Suspend
 Perform = Callable[[Attempt], Any]
 
 
-def step(run: Run, key: str, call: Call[Any], perform: Perform) -> Any:
+def step(run: Run, key: str, call: StepCall, perform: Perform) -> Any:
     stored = run.begin(key, StepKind.STEP)
     codec = codec_of_call(key, call)
     if stored is not None and stored.status != StepStatus.STARTED:
@@ -92,6 +92,7 @@ def _call_on_a_thread(attempt: Attempt) -> Any:
         future = threads.start(lambda: _call_in_the_host(attempt, nullcontext()))
         if wait([future], attempt.timeout.total_seconds()).done:
             return future.result()
+        attempt.run.has_left_a_step = True
         attempt.step.abandon()
         future.add_done_callback(lambda _: attempt.give_back_permit())
         raise attempt.timed_out()

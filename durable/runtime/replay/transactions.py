@@ -10,24 +10,26 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from itertools import count
 from typing import Any, NamedTuple, NoReturn
+from uuid import UUID
 from weakref import WeakKeyDictionary
 
+import psycopg
 import sqlalchemy as sa
 from psycopg.errors import DeadlockDetected, SerializationFailure
 
 from durable.db.compiled import OnDriver
 from durable.db.database import Database
+from durable.db.faults import server_fault
 from durable.db.liveness import Raw
 from durable.db.sessions import on_engine
 from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, driver_errors
 from durable.errors import UsageError
 from durable.runtime.replay.attempt import Attempt
-from durable.runtime.replay.run import Interrupt, Run
+from durable.runtime.replay.run import BLOCKED_DELAY, MAX_RERUNS, Interrupt, Run
 from durable.services.executions.fence import Verdict
-from durable.services.runs.outcomes import (
-    Rerun,
-)
+from durable.services.runs.outcomes import Block, Rerun
 from durable.services.steps.output import store_progress
 from durable.services.steps.save import (
     Attachment,
@@ -42,11 +44,11 @@ from durable.sql.citus import has_lost_a_node
 from durable.sql.contention import pauses
 from durable.sql.transaction import joined
 from durable.values.failures import describe
+from durable.values.seeds import derived
 
 log = logging.getLogger("durable")
 
 # How often in a row a function is rerun at no cost. After that, each failure spends an attempt.
-MAX_RERUNS_IF_LOST = 10
 MAX_RERUNS_IN_CONFLICT = 30
 _FENCE_PATIENCE = 0.5
 _RECONNECT_DELAY = 1.0
@@ -58,6 +60,7 @@ class OpenTransaction(NamedTuple):
     database: Database
     transaction: StepTransaction
     on_commit: list[Callable[[], None]]
+    seeds: Iterator[UUID]  # one for each call on an app that starts work
 
     def is_on(self, database: Database) -> bool:
         return database is self.database or database.engine.url == self.database.engine.url
@@ -65,6 +68,11 @@ class OpenTransaction(NamedTuple):
 
 OPEN_TRANSACTION: ContextVar[OpenTransaction | None] = ContextVar("durable_open_step", default=None)
 """The transactional step whose function is running. Calls on an app join it."""
+
+
+def next_seed() -> UUID | None:
+    """For what a transactional step starts. Anywhere else, a repeated call starts other work."""
+    return next(step.seeds) if (step := OPEN_TRANSACTION.get()) else None
 
 
 class _NotSaved(Exception):
@@ -94,15 +102,20 @@ class _Try:
         claim = attempt.run.claim
         self._guard = Guard(attempt.key, rescue.transaction_lock(claim.id, claim.token))
         self._has_called = False
+        self._is_saving = False  # the function is done, and the statement under way is ours
 
     def perform(self) -> Any:
         run, app, saved = self._run, self._run.app, None
         on_commit: list[Callable[[], None]] = []
+        seeds = map(self._seed, count())
         try:
             with _ended_with_the_claim(run), self._begin() as transaction:
-                value, write = self._call(OpenTransaction(app.database, transaction, on_commit))
+                step = OpenTransaction(app.database, transaction, on_commit, seeds)
+                value, write = self._call(step)
                 self._guard.lift(run.writer.commit_timeouts)
+                self._is_saving = True
                 saved = _save_inside(run, transaction.connection(), self._guard.raw, write)
+                self._is_saving = False
         except _NotSaved:
             raise
         except BaseException as error:
@@ -118,6 +131,9 @@ class _Try:
             callback()
         run.note_saved(write.step, saved)
         return value
+
+    def _seed(self, nth: int) -> UUID:
+        return derived(UUID(self._attempt.step.idempotency_key), nth)
 
     def _begin(self) -> AbstractContextManager[StepTransaction]:
         app = self._run.app
@@ -189,22 +205,31 @@ class _Try:
             if not self._has_called:
                 self._await_database(TransactionLost(f"it could not begin: {why}"))
             lost = TransactionLost(f"it lost its connection: {why}")
-            if run.reruns >= MAX_RERUNS_IF_LOST:
+            if run.reruns >= MAX_RERUNS:
                 lost = TransactionLost(
                     f"it lost its connection {run.reruns + 1} times in a row ({why}). If it "
                     "outlasts idle_in_transaction_session_timeout, move slow work to a ctx.step"
                 )
             lost.__cause__, error = error, lost
-            self._rerun(error, MAX_RERUNS_IF_LOST)
+            self._rerun(error, MAX_RERUNS)
         elif any(isinstance(each, SerializationFailure | DeadlockDetected) for each in causes):
             time.sleep(random.uniform(0, min(0.002 * 2**run.reruns, 0.1)))  # so that rivals part
             self._rerun(error, MAX_RERUNS_IN_CONFLICT)
+        elif self._is_saving and causes:
+            self._await_our_record(causes[0])
         self._attempt.fail(error, rolled_back=True)
 
     def _rerun(self, error: BaseException, most: int) -> None:
         # From the top: only a replay knows of a commit under way, or remakes a session's settings.
         if self._run.reruns < most:
             self._run.release(Rerun(0, describe(error), self._key))
+
+    def _await_our_record(self, error: psycopg.Error) -> NoReturn:
+        """The function did its part, so it spends no attempt however long this goes on."""
+        if server_fault(error):
+            self._run.release(Rerun(_RECONNECT_DELAY, describe(error), self._key, is_counted=False))
+        why = f'saving step "{self._key}" failed: {describe(error).error.splitlines()[0]}'
+        self._run.release(Block(BLOCKED_DELAY, why))
 
     def _await_database(self, error: TransactionLost) -> NoReturn:
         """The function has not run, so this is not counted, however long it goes on."""

@@ -12,11 +12,10 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Cause, Status
+from durable.models import UNSUCCESSFUL, Cause, Status
 from durable.services.entities.lines import advance
 from durable.services.erasure.survey import Member, Survey, in_batches, one_of
 from durable.services.events import terms
-from durable.services.executions.objections import UNSUCCESSFUL
 from durable.services.locks import lock_all
 from durable.services.scans import Begin, scan
 from durable.sql.contention import Busy, retry_while_busy

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping
 from typing import Any
+from uuid import UUID
 
 import sqlalchemy as sa
 
@@ -22,7 +23,9 @@ from durable.sql.expressions import (
 )
 from durable.sql.tables import events, firings, triggers
 from durable.tasks import Task
+from durable.values.seeds import derived
 
+EVENT_SEED = "key_seed"  # in the `origin` of an event that a step commits, whose id may change
 BATCH = 200
 BATCH_CHARACTERS = 8 * 1024 * 1024  # a batch ends with the payload that reaches this
 _v, _f, _t = events.c, firings.c, triggers.c
@@ -75,6 +78,8 @@ def start_triggered(conn: sa.Connection, tasks: Mapping[str, Task[Any, Any]]) ->
         ours = {"p_task": task.name, "p_fingerprint": trigger.fingerprint, "p_room": room}
         for event in conn.execute(_TAKE_FIRINGS, ours):
             room -= len(event.payload or "")
+            origin = (event.origin or {}) | {"event": event.id}
+            seed = UUID(origin.pop(EVENT_SEED)) if EVENT_SEED in origin else event.id
             rows.append(
                 {
                     "id": new_id(),
@@ -82,7 +87,8 @@ def start_triggered(conn: sa.Connection, tasks: Mapping[str, Task[Any, Any]]) ->
                     "queue": task.queue,
                     "payload": None if event.payload == "null" else event.payload,
                     "meta": event.meta,
-                    "origin": (event.origin or {}) | {"event": event.id},
+                    "origin": origin,
+                    "key_seed": derived(seed, task.name),
                 }
             )
     insert_executions(conn, rows)

@@ -17,7 +17,9 @@ from durable.values.failures import Failure
 MISSED = Failure("DeadlineExceeded: the execution had not ended by its deadline")
 _BATCH = 200
 _e = executions.c
-_is_armed = _e.deadline.is_not(None) & _e.ended_at.is_(None) & _e.stop_status.is_(None)
+# A run under way is left to finish what it has begun. It starts nothing more by itself.
+_is_idle = unindexed(_e.claim_token.is_(None))
+_is_armed = _e.deadline.is_not(None) & _e.ended_at.is_(None) & _e.stop_status.is_(None) & _is_idle
 _has_passed = _is_armed & (_e.deadline <= NOW)
 
 NEXT_DEADLINE = sa.select(_e.deadline).where(_is_armed).order_by(_e.deadline).limit(ONE)
@@ -32,7 +34,7 @@ def overdue(conn: sa.Connection, skipped: Collection[UUID]) -> list[UUID]:
 
 
 def fail_overdue(conn: sa.Connection, ids: Collection[UUID]) -> int:
-    """Returns how many this has ended or flagged. Busy ones are left for the next call."""
+    """Returns how many this has stopped. Busy ones are left for the next call."""
     # Read again under their locks, as a retry takes the deadline away.
     still = conn.scalars(_STILL_OVERDUE, packed_ids(lock_ids(conn, ids))).all()
     endings = [Ending(id_, Status.FAILED, failure=MISSED) for id_ in still]

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.models import Cause, Status, StepKind, StepStatus
+from durable.models.execution import KEPT
 from durable.services.executions import followups, maps
 from durable.services.executions.fence import Verdict, claims, fenced, may_go_on
 from durable.services.executions.lock import SUCCESSOR, WAITER, Affected, lock_affected
@@ -34,6 +35,7 @@ from durable.sql.expressions import (
     lateral,
     looked_up,
     materialized,
+    outcome_of,
     packed,
     seconds,
     subselect,
@@ -62,6 +64,7 @@ class Ending(NamedTuple):
     last_error: str | None = None  # what `failure` traces, when its `error` is a reason to stop
     state: NewState | None = None  # of its entity, if it completes
     streamed: int | None = None  # as in a `Fence`
+    has_doubts: bool = False  # it completes, though a step is in doubt
 
 
 class Stopped(NamedTuple):
@@ -164,6 +167,7 @@ class _Plan:
             for step in effects
             if step.status == StepStatus.STARTED and not self.rows[step.id].last_try
         }
+        effects += followups.steps_in_doubt(conn, [f.id for f in ended if f.has_doubts])
         if in_doubt:
             conn.execute(
                 _GRANT_LAST_TRY, packed([self._record(self.fates[id_]) for id_ in in_doubt])
@@ -185,8 +189,7 @@ class _Plan:
             {call.id: call.state for call in calls if call.status == Status.COMPLETED},
             [call.id for call in calls if call.status != Status.COMPLETED],
         )
-        last_compensations, hopeless = followups.start_compensations(conn, effects)
-        end(conn, [Ending(id_, Status.FAILED, failure=why) for id_, why in hopeless.items()])
+        last_compensations = compensate(conn, effects)
         followups.send_dead_letters(
             conn,
             {
@@ -214,6 +217,13 @@ class _Plan:
             "cancelled_children": self.cancelled_children.get(fate.id),
             **fate.failure._asdict(),
         }
+
+
+def compensate(conn: sa.Connection, effects: Sequence[Row]) -> dict[UUID, UUID]:
+    """Undo these steps of locked executions. Returns the last compensation that each will run."""
+    last, notices = followups.start_compensations(conn, effects)
+    end(conn, [Ending(id_, Status.FAILED, failure=why) for id_, why in notices.items()])
+    return last
 
 
 def _overruled(own: Ending | Stopped, row: Affected, status: Status) -> Ending:
@@ -307,6 +317,7 @@ def complete_standalone(conn: Executor, endings: Mapping[int, Ending]) -> list[i
             ending.status is not Status.COMPLETED
             or policy is None
             or ending.state is not None
+            or ending.has_doubts
             or (keep := seconds(policy.remove_on_complete)) == 0
         ):
             rest.append(n)
@@ -372,11 +383,6 @@ _GRANT_LAST_TRY = _FLAG.values(
 )
 
 
-def outcome_of(execution: sa.FromClause) -> Column:
-    """What a waiter is given: the result, or else the error as a JSON string."""
-    return sa.func.coalesce(execution.c.result, sa.func.to_json(execution.c.error))
-
-
 def _ended() -> sa.CTE:
     e = executions.c
     stamp = _stamp(_fates, _fates.c.status, NOW, **_why_it_stops())
@@ -430,9 +436,9 @@ def _resolved_waits(told: sa.CTE) -> list[sa.CTE]:
 
 def _closed_subscriptions(ended: sa.CTE) -> sa.CTE:
     theirs = looked_up(subscriptions.c.execution_id, ended.c.id)
-    return (
-        sa.delete(subscriptions).where(ended.c.has_dependents, theirs).cte("closed_subscriptions")
-    )
+    is_spent = (subscriptions.c.key != inline(KEPT)) | (ended.c.status == inline(Status.COMPLETED))
+    closed = sa.delete(subscriptions).where(ended.c.has_dependents, theirs, is_spent)
+    return closed.cte("closed_subscriptions")
 
 
 def _end_statement() -> sa.Update:

@@ -25,6 +25,7 @@ from durable.sql.expressions import (
 )
 from durable.sql.tables import executions, steps
 from durable.values.failures import Failure
+from durable.values.seeds import derived
 
 # What a compensation that is created as failed has in `origin["lacks"]`. The first is also the key
 # in its step's `detail` for the repr of the result.
@@ -32,7 +33,9 @@ UNSTORABLE, IN_DOUBT = "unstorable", "in doubt"
 
 _e = executions.c
 _source = sa.select(
-    _e.id, _e.priority, _e.group, _e.meta, _e.origin, _e.entity, _e.entity_id, _e.line_at
+    *(_e.id, _e.priority, _e.group, _e.meta, _e.origin),
+    *(_e.entity, _e.entity_id, _e.line_at, _e.generation),
+    sa.func.coalesce(_e.key_seed, _e.id).label("seed"),
 ).where(among(_e.id))
 _undoable = lateral(
     sa.select(steps).where(steps.c.execution_id == _e.id, steps.c.compensate.is_not(None))
@@ -44,7 +47,7 @@ _UNDOABLE_STEPS = (
     .order_by(_e.id, _undoable.c.position.desc())
 )
 _FAILURES = _source.add_columns(
-    _e.task, _e.error, _e.error_type, as_text(_e.payload).label("payload")
+    _e.task, _e.retries, _e.error, _e.error_type, as_text(_e.payload).label("payload")
 )
 _turns = batch(id=sa.Uuid, after_id=sa.Uuid)
 _is_free, _is_in_line = _turns.c.after_id.is_(None), _e.line_at.is_not(None)
@@ -59,7 +62,10 @@ _PASS_TURN = (
 )
 
 
-def _followup(source: Row, task: str, role: Role, origin: dict[str, Any]) -> dict[str, Any]:
+def _followup(
+    source: Row, task: str, role: Role, origin: dict[str, Any], *which: str | int
+) -> dict[str, Any]:
+    """`which` tells it from the others that its source may start in this role."""
     inherited = {k: v for k, v in (source.origin or {}).items() if k in ("trace", "dead_letters")}
     return {
         "id": new_id(),
@@ -68,15 +74,21 @@ def _followup(source: Row, task: str, role: Role, origin: dict[str, Any]) -> dic
         "priority": source.priority,
         "group": source.group,
         "meta": source.meta,
+        "key_seed": derived(source.seed, role, source.generation, *which, task, source.payload),
         "origin": inherited | origin,
         "parent_id": source.id,
         "role": role,
     }
 
 
-def compensable_steps(conn: sa.Connection, ids: Collection[UUID]) -> Sequence[Row]:
+def compensable_steps(conn: sa.Connection, ids: Collection[UUID]) -> list[Row]:
     """By execution `id`, last step first."""
-    return conn.execute(_UNDOABLE_STEPS, packed_ids(ids)).all() if ids else []
+    return list(conn.execute(_UNDOABLE_STEPS, packed_ids(ids))) if ids else []
+
+
+def steps_in_doubt(conn: sa.Connection, ids: Collection[UUID]) -> list[Row]:
+    """Those that someone must check by hand, even if their execution goes on or completes."""
+    return [step for step in compensable_steps(conn, ids) if step.status != StepStatus.COMPLETED]
 
 
 def start_compensations(
@@ -91,9 +103,10 @@ def start_compensations(
     hopeless: dict[UUID, Failure] = {}
     for source_id, its_steps in groupby(undoable, lambda step: step.id):
         for order, step in enumerate(its_steps):
-            origin = {"compensates": step.key, "order": order}
+            origin = {"compensates": step.key, "order": order, "generation": step.generation}
+            redos = (step.detail or {}).get("redos", 0)
             # As checked, a payload that a deploy cannot read blocks it rather than failing it.
-            row = _followup(step, step.compensate, Role.COMPENSATION, origin)
+            row = _followup(step, step.compensate, Role.COMPENSATION, origin, redos, step.key)
             row |= {"checked": True, "entity": step.entity, "entity_id": step.entity_id}
             # In no line, it keeps its call's turn. A retry that ended in line had none to keep.
             row["in_line"] = True if step.line_at else None
@@ -129,7 +142,7 @@ def send_dead_letters(conn: sa.Connection, targets: Mapping[UUID, str]) -> None:
         target, behind = targets[failed.id], (failed.origin or {}).get("dead_letters", [])
         if target not in behind:  # it started this work itself, so another letter might never end
             origin = {"dead_letter": about, "dead_letters": [*behind, target]}
-            rows.append(_followup(failed, target, Role.DEAD_LETTER, origin))
+            rows.append(_followup(failed, target, Role.DEAD_LETTER, origin, failed.retries))
     insert_executions(conn, rows)
 
 

@@ -42,6 +42,7 @@ new_rows = batch(
     origin=JSONB,
     dedupe_key=sa.Text,
     holds_key=sa.Boolean,
+    key_seed=sa.Uuid,
     parent_id=sa.Uuid,
     role=sa.Text,
     after_id=sa.Uuid,
@@ -76,6 +77,7 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
             (new.parent_id.is_not(None), its_parents_turn.scalar_subquery()),
         ),
         "meta": new.meta,
+        "key_seed": new.key_seed,
     }
 
 

@@ -185,11 +185,16 @@ def _replace_one(conn: sa.Connection, request: Request) -> Invoked:
         raise Busy("the dedupe_key")
     has_its_turn = holder.entity is not None and holder.line_at is None
     if holder.status == Status.PENDING and not holder.runs and not has_its_turn:
-        conn.execute(_OVERWRITE, packed([request.row | {"id": holder.id}]))
+        # It is other work now, so it must not get the keys that a copy of the old work has used.
+        seed = request.row.get("key_seed", request.row["id"])
+        conn.execute(_OVERWRITE, packed([request.row | {"id": holder.id, "key_seed": seed}]))
         return invoked
     conn.execute(_RELEASE_KEY, {"p_id": holder.id})
     row = request.row
-    if request.supersede:
+    if holder.id == row.get("invoker"):  # it passes its key on to its next turn, and goes on
+        if request.supersede and "entity" not in row and row.get("role") != Role.LINKED:
+            row = row | {"after_id": _hold_what_is_still_stopping(conn, holder.id)}
+    elif request.supersede:
         ending = Ending(
             holder.id, Status.FAILED, failure=Failure(SUPERSEDED), cause=Cause.SUPERSEDE
         )

@@ -138,6 +138,7 @@ _MORE = (
     "entity_id",
     "line_at",
     "state_seen",
+    "generation",
 )
 _LOCK_ONE = skip_locked(sa.select(*(executions.c[name] for name in (*_STATE, *_MORE)))).where(_this)
 _EXISTS = sa.select(found(sa.select(ONE).where(_this)))

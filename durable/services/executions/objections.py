@@ -5,16 +5,15 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import NOTES, Cause, Role, Status, StepKind, StepStatus
-from durable.models.execution import key_scope
+from durable.models import NOTES, UNSUCCESSFUL, Cause, Role, Status, StepKind, StepStatus
+from durable.models.execution import KEPT, is_owed, key_scope, was_dismissed
 from durable.services.executions.followups import UNSTORABLE
 from durable.services.executions.lock import lock_one
 from durable.services.executions.turns import is_stale
 from durable.sql.expressions import ONE, Query, Row, among, found, inline, lateral, packed_ids
-from durable.sql.tables import executions, steps
+from durable.sql.tables import executions, steps, subscriptions
 
-UNSUCCESSFUL = (Status.FAILED, Status.CANCELLED)
-_e, _s = executions.c, steps.c
+_e, _s, _w = executions.c, steps.c, subscriptions.c
 _took_effect_unstored = _s.detail[UNSTORABLE].astext.is_not(None)
 
 
@@ -22,6 +21,8 @@ def to_reopening(conn: sa.Connection, row: Row, from_step: str | None = None) ->
     """What speaks against running this locked execution again."""
     if row.status not in UNSUCCESSFUL:
         return f"it is {row.status}, and only a failed, cancelled or blocked one can be"
+    if was_dismissed(row):
+        return "it has been dismissed, so it counts as having run. If it has not, invoke it afresh"
     if holder := _holder_of_its_key(conn, row):
         return f"it was superseded by execution {holder}, which holds its key. Retry that one"
     if row.stop_cause in (Cause.SUPERSEDE, Cause.REPLACED):
@@ -62,7 +63,10 @@ def _holder_of_its_key(conn: sa.Connection, row: Row) -> UUID | None:
         return None
     same_key = (_e.dedupe_key == row.dedupe_key) & (_e.task == row.task)
     same_key &= key_scope(_e.entity_id) == (row.entity_id or "")
-    holder: UUID | None = conn.scalar(sa.select(_e.id).where(same_key, _e.holds_key))
+    is_rival = _e.holds_key & _e.parent_id.is_distinct_from(
+        row.id
+    )  # or it passed the key on itself
+    holder: UUID | None = conn.scalar(sa.select(_e.id).where(same_key, is_rival))
     return holder
 
 
@@ -70,19 +74,16 @@ def _to_its_effects(conn: sa.Connection, row: Row, from_step: str | None) -> str
     its = _s.execution_id == row.id
     first_redone = sa.select(_s.position).where(its, _s.key == from_step).correlate(None)
     effects = conn.execute(
-        sa.select(_s.key, _s.status, _took_effect_unstored.label("is_unstored"))
+        sa.select(_s.key, _s.status, _s.compensate, _took_effect_unstored.label("is_unstored"))
         .add_columns((_s.position >= first_redone.scalar_subquery()).label("is_redone"))
         .where(its, _s.compensate.is_not(None) | _took_effect_unstored)
         .order_by(_s.position)
     ).all()
-    unstarted = {
-        each.origin["compensates"]
-        for each in compensations(conn, row.id)
-        if not each.runs and "lacks" not in each.origin
-    }
+    latest = {each.origin["compensates"]: each for each in compensations(conn, row)}
+    for step in effects:
+        if step.compensate and (why := _why_undone(step, latest.get(step.key))):
+            return f"{why}. Invoke it afresh"
     done = [step for step in effects if step.status == StepStatus.COMPLETED]
-    if any(step.key not in unstarted for step in done):
-        return "its compensations have started, so its steps are undone. Invoke it afresh"
     for step in effects:
         if step.is_unstored and step.key != from_step:
             return (
@@ -97,23 +98,52 @@ def _to_its_effects(conn: sa.Connection, row: Row, from_step: str | None) -> str
     return None
 
 
-def compensations(conn: sa.Connection, execution_id: UUID) -> list[Row]:
-    """Locked, so that none can start meanwhile."""
-    its = sa.select(_e.id).where(_e.parent_id == execution_id, _e.role == inline(Role.COMPENSATION))
-    return [row for each in conn.scalars(its).all() if (row := lock_one(conn, each))]
+def _why_undone(step: Row, compensation: Row | None) -> str | None:
+    """Trying it again under the same key would be given the charge that has been refunded."""
+    if compensation and was_dismissed(compensation):
+        return f"the compensation of step {step.key!r} was dismissed, so that step counts as undone"
+    # Retention removes a compensation only once it has run or been dismissed. A notice beside a
+    # completed step is left from before that step was redone.
+    is_gone = not compensation or (
+        step.status == StepStatus.COMPLETED and "lacks" in compensation.origin
+    )
+    if is_gone or (compensation and compensation.runs):
+        return "its compensations have started, so its steps are undone"
+    return None
+
+
+def compensations(conn: sa.Connection, execution: Row) -> list[Row]:
+    """Those of its present generation, oldest first. Locked, so that none can start meanwhile."""
+    its = sa.select(_e.id).where(_e.parent_id == execution.id, _e.role == inline(Role.COMPENSATION))
+    rows = (lock_one(conn, each) for each in sorted(conn.scalars(its)))
+    present = execution.generation
+    return [row for row in rows if row and row.origin.get("generation", present) == present]
+
+
+def removed_children(conn: sa.Connection, parent: UUID) -> dict[UUID, Row]:
+    """The `status` of those whose outcome retention has kept, and whether each `has_effect`."""
+    kept = sa.select(_w.source_id, _w.status, _w.tags.is_not(None).label("has_effect"))
+    rows = conn.execute(kept.where(_w.execution_id == parent, _w.key == KEPT))
+    return {row.source_id: row for row in rows}
 
 
 def _trees() -> Query:
-    columns = (_e.id, _e.status, _e.role, _e.generation)
+    columns = (_e.id, _e.status, _e.role, _e.generation, is_owed(_e).label("is_owed"))
     tree = sa.select(*columns).where(among(_e.id)).cte("tree", recursive=True)
     is_part = (_e.role != inline(Role.DEAD_LETTER)) & (tree.c.role != inline(Role.COMPENSATION))
     child = lateral(sa.select(*columns).where(_e.parent_id == tree.c.id, is_part))
     tree = tree.union_all(sa.select(child).join_from(tree, child, sa.true()))
     its_step = sa.select(ONE).where(_s.execution_id == tree.c.id)
+    its_removed = sa.select(ONE).where(_w.execution_id == tree.c.id, _w.key == inline(KEPT))
+    acts = (StepKind.STEP, StepKind.EMIT, StepKind.CANCEL, StepKind.CALLS)
+    stands = _s.kind.in_(acts) & (_s.status == StepStatus.COMPLETED) & _s.compensate.is_(None)
+    may_stand = (_w.status == Status.COMPLETED) & _w.tags.is_not(None)
     return sa.select(
         tree,
         found(its_step.where(_s.compensate.is_not(None))).label("has_effect"),
         found(its_step.where(_took_effect_unstored)).label("has_unstored"),
+        found(its_removed.where(may_stand)).label("has_removed_effect"),
+        (found(its_step.where(stands)) | found(its_removed)).label("has_done_more"),
     )
 
 
@@ -123,22 +153,27 @@ _TREES = _trees()
 def to_replacing(conn: sa.Connection, children: Collection[UUID], *, is_asked: bool) -> str | None:
     """What speaks against starting new children in the place of these.
 
-    An effect that is shown as a failure is the operator's to judge, so asking overrides it.
+    Unasked, that is done only if all their work has been undone. An operator who asks is the judge
+    of work that has no compensation, and of an effect that is shown as a failure.
     """
     for row in conn.execute(_TREES, packed_ids(children)).all():
         if row.role == Role.COMPENSATION:
-            if row.status in UNSUCCESSFUL and not is_asked:
-                return f"compensation {row.id} has not undone its step. Retry that first"
-        elif row.status == Status.COMPLETED:
-            if row.has_effect:
-                return f"execution {row.id} has completed, and its effects would be repeated"
-        elif row.status not in UNSUCCESSFUL:
+            if row.status in UNSUCCESSFUL and row.is_owed and not is_asked:
+                return f"compensation {row.id} has not undone its step. Retry or dismiss that first"
+        elif row.status not in (Status.COMPLETED, *UNSUCCESSFUL):
             return f"execution {row.id} is {row.status}, so both would run. Cancel that one first"
-        elif row.has_unstored and not is_asked:
+        elif row.status == Status.COMPLETED and row.has_effect:
+            return f"execution {row.id} has completed, and its effects would be repeated"
+        elif row.has_removed_effect:
+            return f"a child of execution {row.id} has completed, and its effects would be repeated"
+        elif is_asked:
+            continue
+        elif row.has_unstored:
             return f"a step of execution {row.id} took effect, and would be repeated"
-        if row.generation > 1 and row.role != Role.COMPENSATION and not is_asked:
+        elif row.generation > 1 or row.status == Status.COMPLETED or row.has_done_more:
+            did = "continued as new" if row.generation > 1 else "done work that has no compensation"
             return (
-                f"execution {row.id} has continued as new, and what it did before that stands. "
+                f"execution {row.id} has {did}, and what it did stands. "
                 "To repeat that too, name the step in from_step"
             )
     return None

@@ -9,20 +9,31 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
-from durable.models import NOTES, BlockedBy, Cause, Role, Status, StepKind, StepStatus
+from durable.models import (
+    NOTES,
+    STARTS_CHILDREN,
+    UNSUCCESSFUL,
+    BlockedBy,
+    Cause,
+    Role,
+    Status,
+    StepKind,
+    StepStatus,
+)
 from durable.services.executions import followups, maps, objections
 from durable.services.executions.cancel import PARENT_TIMED_OUT, cancellation
 from durable.services.executions.finish import end_or_raise
 from durable.services.executions.followups import UNSTORABLE
-from durable.services.executions.lock import exists, lock_ids, lock_one
+from durable.services.executions.lock import lock_ids, lock_one
 from durable.services.executions.maps import MAP_WAIT
-from durable.services.executions.objections import UNSUCCESSFUL
 from durable.sql.contention import Busy, retry_while_busy
 from durable.sql.expressions import (
     NOW,
     Row,
+    among,
     as_text,
     from_now,
+    packed_ids,
     subselect,
 )
 from durable.sql.tables import (
@@ -40,7 +51,8 @@ from durable.values.failures import Failure
 from durable.values.names import ExecutionRef
 
 _e, _s = executions.c, steps.c
-_STARTS_CHILDREN = (StepKind.INVOKE, StepKind.INVOKE_MANY, StepKind.MAP)
+_WAITS_FOR_ONE = (StepKind.WAIT_FOR_RESULT, StepKind.WAIT_FOR_ANY, StepKind.AS_COMPLETED)
+_ROLES = sa.select(_e.id, _e.parent_id, _e.role).where(among(_e.id))
 _CLEARED = (
     *("ended_at", "remove_at", "stop_cause", "step_key", "after_id", "cancelled_children"),
     *("last_error", "backoff_key", "deadline", *Failure._fields),
@@ -102,53 +114,54 @@ class _Retry:
     def _reopen(self, row: Row, from_step: str | None) -> list[Row]:
         """Reopen one locked execution, and return its children that are to follow."""
         conn = self._conn
-        _call_off_compensations(conn, row.id)
+        _call_off_compensations(conn, row)
         _take_back_outcome(conn, row.id)
-        conn.execute(
-            sa.update(executions)
-            .where(_e.id == row.id)
-            .values(
-                status=Status.PENDING,
-                ready=not row.entity,
-                resuming=False,
-                run_at=NOW,
-                has_dependents=True,
-            )
-            .values(redos=_e.redos + int(from_step is not None))
-            .values(line_at=NOW if row.entity else None)
-            .values(attempts=0, losses=0, reruns=0, discarded=False, **dict.fromkeys(_CLEARED))
-        )
         its_cascade = (_e.parent_id == row.id) & (_e.stop_cause == Cause.PARENT)
         needed = {
             *(row.cancelled_children or ()),
             *conn.scalars(sa.select(_e.id).where(its_cascade)),
         }
-        forgotten, replaced = [], set()
+        forgotten: list[Row] = []
+        replaced: set[UUID] = set()
         if to_forget := self._steps_to_forget(row, from_step):
+            first = to_forget[0][0].position
             # Another outcome may lead another way, past none of the steps that followed.
-            _unbind(conn, row.id, _s.position > to_forget[0][0].position)
+            _unbind(conn, row.id, _s.position > first)
+            _show_anew(conn, row.id, first)
         for step, is_asked in to_forget:
-            if step.is_in_doubt:
+            # A step that is merely tried again keeps its idempotency key, which `from_step` renews.
+            if step.is_in_doubt or (from_step and not is_asked and step.kind == StepKind.STEP):
                 _undecide(conn, row.id, step.key, StepStatus.STARTED)
             elif not is_asked and (child := self._child_to_await_again(step)):
                 needed.add(child)
                 _undecide(conn, row.id, step.key, StepStatus.WAITING)
             else:
-                forgotten.append(step.key)
-                replaced.update(self._give_up_children(step, is_asked))
-                needed.update(() if is_asked else self._awaited_children(row, step))
+                forgotten.append(step)
+                replaced.update(self._give_up_children(row, step, is_asked, from_step))
                 needed.update(_cancelled_by_its_timeout(conn, row.id, step))
-        _forget(conn, row.id, forgotten, from_step)
+        for step in forgotten:
+            if step.key in (row.step_key, from_step):
+                needed.update(self._awaited_children(row, step, replaced))
+        _forget(conn, row.id, [step.key for step in forgotten], from_step)
         _renew_timeouts(conn, row.id)
         if row.entity:
             _start_from_the_current_state_if_free(conn, row.id)
+        conn.execute(
+            sa.update(executions)
+            .where(_e.id == row.id)
+            .values(status=Status.PENDING, ready=not row.entity, resuming=False, run_at=NOW)
+            .values(has_dependents=True, line_at=NOW if row.entity else None)
+            # What is done anew needs new idempotency keys, and so does a child that replaces one.
+            .values(redos=_e.redos + int(bool(from_step or replaced)), retries=_e.retries + 1)
+            .values(attempts=0, losses=0, reruns=0, discarded=False, **dict.fromkeys(_CLEARED))
+        )
         children = [self._needed_child(each) for each in sorted(needed - replaced)]
         return [child for child in children if child.status in UNSUCCESSFUL]
 
     def _steps_to_forget(self, row: Row, from_step: str | None) -> list[tuple[Row, bool]]:
         """Each with whether the caller asked for it to be redone."""
-        names_others = _s.kind.in_(_STARTS_CHILDREN) | (
-            (_s.kind == StepKind.WAIT_FOR_ALL) & (_s.key == row.step_key)
+        names_others = _s.kind.in_(STARTS_CHILDREN) | (
+            (_s.kind == StepKind.WAIT_FOR_ALL) & _s.key.in_([row.step_key, from_step])
         )
         is_in_doubt = sa.and_(
             _s.compensate.is_not(None),
@@ -193,20 +206,29 @@ class _Retry:
         if step.kind != StepKind.INVOKE_AND_WAIT or "execution" not in detail:
             return None
         child = lock_one(self._conn, UUID(detail["execution"]))
-        if child is None and step.status in (StepStatus.WAITING, StepStatus.TIMED_OUT):
-            self._refuse(
-                f"the child of step {step.key!r} has been removed, and may have completed. "
-                f"To run it again, pass from_step={step.key!r}"
-            )
-        if child is None or not detail["linked"]:
+        if child is None:
+            self._refuse_removed(step)
+        if not detail["linked"]:
             return None
         is_spent = child.status in UNSUCCESSFUL and objections.to_reopening(self._conn, child)
         return None if is_spent else UUID(detail["execution"])
 
-    def _give_up_children(self, step: Row, is_asked: bool) -> list[UUID]:
+    def _refuse_removed(self, step: Row) -> NoReturn:
+        self._refuse(
+            f"a child of step {step.key!r} has been removed, and may have had its effects. "
+            f"To run it again all the same, pass from_step={step.key!r}"
+        )
+
+    def _give_up_children(
+        self, parent: Row, step: Row, is_asked: bool, from_step: str | None
+    ) -> list[UUID]:
         """Those that a forgotten step started. New ones will take their place."""
         conn, started = self._conn, _started_by(step)
         rows = [row for each in started if (row := lock_one(conn, each))]
+        if (gone := set(started) - {row.id for row in rows}) and step.key != from_step:
+            kept = objections.removed_children(conn, parent.id)
+            if any(each not in kept or _may_stand(kept[each]) for each in gone):
+                self._refuse_removed(step)
         # One that goes on or has completed is found again by its key.
         old = [r.id for r in rows if not r.holds_key or r.stop_status or r.status in UNSUCCESSFUL]
         if old and (objection := objections.to_replacing(conn, old, is_asked=is_asked)):
@@ -216,22 +238,20 @@ class _Retry:
             conn.execute(spent.values(holds_key=None, stop_cause=Cause.REPLACED))
         return started
 
-    def _awaited_children(self, parent: Row, step: Row) -> list[UUID]:
+    def _awaited_children(self, parent: Row, step: Row, replaced: set[UUID]) -> set[UUID]:
         """The linked children whose failure a wait passed on."""
-        awaited = [(step.detail or {}).get("execution")]
+        conn, awaited = self._conn, [(step.detail or {}).get("execution")]
         if step.kind == StepKind.WAIT_FOR_ALL and step.status == StepStatus.COMPLETED:
             awaited = list(json.loads(step.others))
-        elif step.kind not in (
-            StepKind.WAIT_FOR_RESULT,
-            StepKind.WAIT_FOR_ANY,
-            StepKind.AS_COMPLETED,
-        ):
-            return []
-        ids = [UUID(each) for each in awaited if each]
-        if removed := next((each for each in ids if not exists(self._conn, each)), None):
-            self._refuse(f"step {step.key!r} awaits execution {removed}, which has been removed")
-        linked = sa.select(_e.id).where(_e.parent_id == parent.id, _e.role == Role.LINKED)
-        return list(set(ids).intersection(self._conn.scalars(linked)))
+        elif step.kind not in _WAITS_FOR_ONE:
+            return set()
+        ids = {UUID(each) for each in awaited if each} - replaced
+        stored = conn.execute(_ROLES, packed_ids(ids)).all()
+        kept = objections.removed_children(conn, parent.id)
+        for gone in ids - {row.id for row in stored}:
+            if gone not in kept or kept[gone].status != Status.COMPLETED:
+                self._refuse(f"step {step.key!r} awaits execution {gone}, which has been removed")
+        return {row.id for row in stored if (row.parent_id, row.role) == (parent.id, Role.LINKED)}
 
     def _needed_child(self, child_id: UUID) -> Row:
         conn = self._conn
@@ -247,6 +267,11 @@ class _Retry:
         if child.role != Role.LINKED:  # it was retried alone meanwhile
             conn.execute(sa.update(executions).where(_e.id == child_id).values(role=Role.LINKED))
         return child
+
+
+def _may_stand(removed: Row) -> bool:
+    """An unsuccessful child is not removed before its compensations have run."""
+    return bool(removed.has_effect and removed.status == Status.COMPLETED)
 
 
 def _keep_to_their_maps(conn: sa.Connection, reopened: list[Row]) -> None:
@@ -286,7 +311,7 @@ def _renew_timeouts(conn: sa.Connection, execution_id: UUID) -> None:
 def _started_by(step: Row) -> list[UUID]:
     if step.kind == StepKind.INVOKE_AND_WAIT and (step.detail or {}).get("linked"):
         return [UUID(step.detail["execution"])]
-    if step.kind in _STARTS_CHILDREN:
+    if step.kind in STARTS_CHILDREN:
         return [UUID(child) for child, created in json.loads(step.others) if created]
     return []
 
@@ -300,10 +325,10 @@ def _rejoin_parent(conn: sa.Connection, child: Row) -> None:
         conn.execute(sa.update(executions).where(_e.id == parent.id).values(has_dependents=True))
 
 
-def _call_off_compensations(conn: sa.Connection, execution_id: UUID) -> None:
+def _call_off_compensations(conn: sa.Connection, execution: Row) -> None:
     """The steps stay on record, so a later ending starts them anew."""
     # An unstorable result's is the only record of an effect, as its step is forgotten.
-    owed = objections.compensations(conn, execution_id)
+    owed = objections.compensations(conn, execution)
     if ids := [each.id for each in owed if each.origin.get("lacks") != UNSTORABLE]:
         end_or_raise(conn, [cancellation(each, "Cancelled: retried") for each in ids])
         conn.execute(sa.delete(executions).where(_e.id.in_(ids)))
@@ -346,19 +371,21 @@ def _undecide(conn: sa.Connection, execution_id: UUID, key: str, status: StepSta
 def _forget(conn: sa.Connection, id_: UUID, keys: list[str], from_step: str | None) -> None:
     """Delete these steps, with their progress, and make the events that they took unread."""
     gone = sa.delete(steps).where(_s.execution_id == id_, _s.key.in_(keys))
-    forgotten = conn.execute(gone.returning(_s.position, _s.detail["event"].astext)).all()
-    give_back(conn, id_, [UUID(event) for _, event in forgotten if event])
+    events = conn.scalars(gone.returning(_s.detail["event"].astext)).all()
+    give_back(conn, id_, [UUID(event) for event in events if event])
     # A step that was under way has progress and no row. It comes after any that can be named.
     theirs = step_progress.c.step_key.in_(keys) | (from_step is not None)
     conn.execute(sa.delete(step_progress).where(step_progress.c.execution_id == id_, theirs))
     its_maps = map_items.c.wait_key.in_([f"{key}{MAP_WAIT}" for key in keys])
     conn.execute(sa.delete(map_items).where(map_items.c.execution_id == id_, its_maps))
-    if forgotten:
-        # What the handler shows from here on is new.
-        here = sa.cast([min(position for position, _ in forgotten), 0], _e.stream_mark.type)
-        marks = (_e.progress_mark, _e.stream_mark)
-        lowered = {mark: sa.case((mark > here, here), else_=mark) for mark in marks}
-        conn.execute(sa.update(executions).where(_e.id == id_).values(lowered))
+
+
+def _show_anew(conn: sa.Connection, id_: UUID, position: int) -> None:
+    """What the handler publishes or reports after the step at this position is no replay."""
+    here = sa.cast([position, 0], _e.stream_mark.type)
+    marks = (_e.progress_mark, _e.stream_mark)
+    lowered = {mark: sa.case((mark > here, here), else_=mark) for mark in marks}
+    conn.execute(sa.update(executions).where(_e.id == id_).values(lowered))
 
 
 def give_back(conn: sa.Connection, execution_id: UUID, event_ids: Collection[UUID]) -> None:

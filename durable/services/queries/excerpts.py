@@ -6,7 +6,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound
-from durable.models import NOTES, StepKind
+from durable.models import NOTES, STARTS_CHILDREN
 from durable.sql.expressions import Column, Row, as_text
 from durable.sql.tables import executions, queues, steps, stream_items, tasks
 from durable.sql.transaction import SessionLike, joined
@@ -16,7 +16,6 @@ from durable.values.names import ExecutionRef
 LONGEST_VALUE = 30_000
 STEPS_A_PAGE = 100
 LAST_ITEMS = 20
-STARTS_CHILDREN = (StepKind.INVOKE, StepKind.INVOKE_MANY, StepKind.MAP)
 _VALUES = ("payload", "result", "progress", "value")
 _e, _s = executions.c, steps.c
 

@@ -11,8 +11,8 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import Session, selectinload
 
 from durable.errors import ConfigurationError, ExecutionNotFound, InvalidValue
-from durable.models import Execution, Role, Status
-from durable.services.executions.finish import outcome_of
+from durable.models import Execution, Status
+from durable.models.execution import is_dismissed, is_owed
 from durable.services.executions.wake import HAS_TIMER
 from durable.services.queries.search import (
     error_group,
@@ -34,6 +34,7 @@ from durable.sql.expressions import (
     found,
     inline,
     materialized,
+    outcome_of,
     parameter,
 )
 from durable.sql.tables import executions, leases
@@ -60,12 +61,7 @@ IS_FAILING = sa.or_(
     _e.status == inline(Status.FAILED),
     _e.ended_at.is_(None) & ((_e.attempts > inline(0)) | IS_BLOCKED),
 )
-# An operator dismisses one failure. If it is retried and fails again, it has had another run.
-IS_OWED = sa.and_(
-    _e.role == inline(Role.COMPENSATION),
-    _e.status == inline(Status.FAILED),
-    _e.origin[inline("dismissed")].astext.is_distinct_from(as_text(_e.runs)),
-)
+IS_OWED = is_owed(_e) & (_e.status == inline(Status.FAILED))
 _its_lease = (leases.c.name == lease_of(_e.worker_id)) & (leases.c.expires_at > LEASE_NOW)
 HAS_LIVE_WORKER = found(sa.select(ONE).where(_its_lease).correlate(executions))
 IS_DUE = _e.run_at <= NOW
@@ -101,6 +97,7 @@ class Filters(TypedDict, total=False):
     counted_as: str | None  # a count of QueueStats: ready, delayed, blocked, running or waiting
     unrouted: bool | None  # it has no queue, as no worker has declared its task
     owed: bool | None  # a compensation that failed, and that no operator has dismissed
+    dismissed: bool | None  # a compensation whose step an operator has undone by hand
     error_group: str | None  # as `durable failures` gives it
     entity: str | None  # calls to this kind of entity, and their compensations
     entity_id: EntityId | None
@@ -265,8 +262,10 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
         where.append(is_counted)
     if (is_unrouted := filters.get("unrouted")) is not None:
         where.append(_e.queue.is_(None) if is_unrouted else _e.queue.is_not(None))
-    if (is_owed := filters.get("owed")) is not None:
-        where.append(IS_OWED if is_owed else IS_OWED.is_not(True))
+    if (owed := filters.get("owed")) is not None:
+        where.append(IS_OWED if owed else IS_OWED.is_not(True))
+    if (dismissed := filters.get("dismissed")) is not None:
+        where.append(is_dismissed(_e) if dismissed else ~is_dismissed(_e))
     if (group := filters.get("error_group")) is not None:
         wanted = names.name(group, "error_group").strip().lower()
         where += [_has_status(Status.FAILED), error_group(_e.task, error_start(_e.error)) == wanted]

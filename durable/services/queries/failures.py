@@ -34,7 +34,7 @@ class Failures(NamedTuple):
 
 def failure_groups(conn: sa.Connection, filters: Filters) -> Failures:
     failed = sa.select(_e.task, error_start(_e.error).label("error"), _e.ended_at)
-    failed = failed.where(*conditions(filters | {"status": Status.FAILED}))
+    failed = failed.where(*conditions(filters | {"status": Status.FAILED, "dismissed": False}))
     f = failed.order_by(_e.id.desc()).limit(inline(MOST_READ)).subquery("failed").c
     times = (sa.func.min(f.ended_at).label("first"), sa.func.max(f.ended_at).label("last"))
     # Equal errors first, since it is the pattern that takes the time.

@@ -80,7 +80,7 @@ _EXECUTIONS = sa.select(
     _e.generation,
     *TURN_COLUMNS,
 )
-_STEPS = sa.select(_s.execution_id, _s.key, _s.compensate, *STEP_COLUMNS)
+_STEPS = sa.select(_s.execution_id, _s.key, *STEP_COLUMNS)
 
 
 def in_pages(conn: sa.Connection, ids: Sequence[UUID]) -> list[list[UUID]]:
@@ -107,8 +107,8 @@ def recordings(conn: sa.Connection, ids: Sequence[UUID]) -> list[Recording]:
     rows = conn.execute(_EXECUTIONS.where(among(_e.id)).order_by(_e.id), packed_ids(ids))
     found = {row.id: _recording(*row) for row in rows}
     stored = conn.execute(_STEPS.where(among(_s.execution_id)), packed_ids(ids)).all()
-    for execution_id, key, compensate, *step in stored:
-        found[execution_id].steps[key] = StoredStep(*step)
-        if compensate:
-            found[execution_id].compensations.add(compensate)
+    for execution_id, key, *columns in stored:
+        step = found[execution_id].steps[key] = StoredStep(*columns)
+        if step.compensate:
+            found[execution_id].compensations.add(step.compensate)
     return list(found.values())

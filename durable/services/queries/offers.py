@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from durable.errors import ExecutionBusy, NotRetryable
 from durable.models import NOTES, Status
+from durable.models.execution import is_owed
 from durable.services.executions import objections
 from durable.services.executions.retry import retry
-from durable.services.queries.executions import IS_OWED
 from durable.sql.contention import PATIENCE, Busy
 from durable.sql.expressions import Row, inline
 from durable.sql.tables import executions, steps, subscriptions
@@ -87,8 +87,9 @@ def compensations_due(conn: sa.Connection, execution_id: UUID) -> list[str]:
     return list(conn.scalars(its.distinct().order_by(_s.compensate).limit(_MOST_NAMED)))
 
 
-def is_owed(conn: sa.Connection, execution_id: UUID) -> bool:
-    return bool(conn.scalar(sa.select(IS_OWED).where(_e.id == execution_id)))
+def may_dismiss(conn: sa.Connection, execution_id: UUID) -> bool:
+    its = is_owed(_e) & _e.ended_at.is_not(None)
+    return bool(conn.scalar(sa.select(its).where(_e.id == execution_id)))
 
 
 def awaited_events(conn: sa.Connection, execution_id: UUID) -> list[Row]:

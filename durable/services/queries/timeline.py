@@ -10,11 +10,10 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import NOTES, Execution, Status, StepKind, StepStatus
+from durable.models import NOTES, STARTS_CHILDREN, Execution, Status, StepKind, StepStatus
 from durable.services.executions.maps import MAP_WAIT
 from durable.services.queries.excerpts import (
     LONGEST_VALUE,
-    STARTS_CHILDREN,
     STEPS_A_PAGE,
     step_page,
 )
@@ -100,17 +99,16 @@ class _Reader:
         return entries
 
     def add_unstored(self, entries: list[Entry]) -> None:
-        """A lone step has no row while it backs off, nor has any while it waits for a limit."""
+        """What `steps` does not show: a lone step's backoff, and any step's wait for a limit."""
         execution = self._execution
         since = max(entry.end if entry.end < self.end else entry.start for entry in entries)
         started = {e.label: e for e in entries if e.step and e.step.status == StepStatus.STARTED}
-        if execution.status == Status.PENDING and execution.attempts:
+        if execution.status == Status.PENDING and execution.attempts and not execution.last_try:
             label = execution.step_key or "handler"
-            if label not in started:
-                again = Entry(label, "retrying", since, self.end, until=execution.run_at)
-                again.summary = counted(execution.attempts, "failed attempt")
-                again.error = execution.error
-                entries.append(again)
+            if (again := started.get(label)) is None:
+                entries.append(again := Entry(label, "retrying", since, self.end))
+            again.state, again.until, again.error = "retrying", execution.run_at, execution.error
+            again.summary = counted(execution.attempts, "failed attempt")
         p = permits.c
         tickets = sa.select(p.step_key, p.wait_key, limits.c.name, limits.c.key)
         tickets = tickets.join_from(permits, limits, limits.c.id == p.limit_id)
@@ -134,6 +132,8 @@ class _Reader:
             self._leave_open(entry, step.deadline)
         if step.result not in (None, "null"):
             _describe_result(entry, step)
+        if step.status == StepStatus.FAILED and step.compensate:
+            entry.summary = "may have taken effect"
         if "execution" in detail:
             entry.concerns = [UUID(detail["execution"])]
         if "not_found" in detail:
@@ -161,13 +161,13 @@ class _Reader:
         if attempts := detail.get("attempts"):
             entry.summary = counted(attempts, "failed attempt")
         if self._execution.ended_at:
-            entry.state = "abandoned" if detail.get("is_clean") else "in doubt"
+            entry.state = "in doubt" if step.compensate else "abandoned"
         elif is_backing_off:
             entry.state, entry.until = "retrying", step.deadline
         elif is_running:
             entry.state = "running"
         else:
-            entry.state = "retrying" if detail.get("is_clean") else "in doubt"
+            entry.state = "in doubt" if step.compensate else "retrying"
 
     def _describe_parallels(self, entries: dict[str, Entry]) -> None:
         """Its own step is stored as completed before any branch runs."""

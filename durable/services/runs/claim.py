@@ -78,12 +78,19 @@ class Claim(NamedTuple):
     blocked_reason: str | None  # of its last run
     due_at: datetime
     now: datetime
+    key_seed: UUID | None = None
     # `load_claims` fills in the rest. These defaults suit a first run with no entity or deadline.
     generation: int = 1
+    retries: int = 0
     redos: int = 0
     deadline: datetime | None = None
     turn: Turn | None = None
     shown: Shown = Shown()
+
+    @property
+    def seed(self) -> UUID:
+        """What its idempotency keys are derived from."""
+        return self.key_seed or self.id
 
 
 DEFERRED = ""  # stands for a value that is loaded later; no JSON is empty
@@ -204,7 +211,7 @@ def _claim(*, takes_turns: bool) -> Query:
             awaiting=sa.null(),
         )
         .returning(*PLACE_COLUMNS, _e.task, _e.payload, _e.payload_checked, _e.meta)
-        .returning(_e.entity, _e.deadline, *(_e[name] for name in carried))
+        .returning(_e.entity, _e.deadline, _e.key_seed, *(_e[name] for name in carried))
         .cte("claimed")
     )
     c = claimed.c
@@ -212,7 +219,7 @@ def _claim(*, takes_turns: bool) -> Query:
     fields = (
         *(c.id, _TOKEN, c.task, sa.case((is_whole, as_text(c.payload)), else_=inline(DEFERRED))),
         *(c.payload_checked, sa.case((is_whole, c.meta)), *(c[name] for name in carried)),
-        *(c.run_at, NOW),
+        *(c.run_at, NOW, c.key_seed),
     )
     has_groups = sa.select(ONE).where(lanes.c.kind >= inline(GROUPED)).exists()
     if not takes_turns:

@@ -5,6 +5,8 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
+from durable.services.executions.finish import compensate
+from durable.services.executions.followups import steps_in_doubt
 from durable.services.executions.insert import chunks
 from durable.sql.expressions import (
     NOW,
@@ -52,5 +54,6 @@ _START_OVER = _start_over()
 
 def start_over(conn: sa.Connection, payloads: Mapping[UUID, str | None]) -> None:
     """The caller has released these in this transaction. Receipts stay, so no event is reread."""
+    compensate(conn, steps_in_doubt(conn, payloads))  # before their only record is dropped
     for chunk in chunks([{"id": id_, "payload": payload} for id_, payload in payloads.items()]):
         conn.execute(_START_OVER, packed(chunk))

@@ -10,7 +10,7 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from durable.services.executions.turns import is_stale, state_of
 from durable.services.runs.claim import DEFERRED, Claim, Shown, Turn
 from durable.services.runs.lanes import element
-from durable.services.steps.save import StoredStep
+from durable.services.steps.save import STEP_COLUMNS, StoredStep
 from durable.sql.expressions import (
     ONE,
     ZERO,
@@ -42,7 +42,7 @@ TURN_COLUMNS = (
 _OWN = (
     as_text(_e.payload).label("payload"),
     _e.meta,
-    *(_e.generation, _e.redos, _e.deadline),
+    *(_e.generation, _e.retries, _e.redos, _e.deadline),
     *TURN_COLUMNS,
     *(_e[name] for name in Shown._fields),
 )
@@ -100,16 +100,7 @@ def _load() -> Query:
         else_=sa.func.coalesce(as_text(_s.result), inline("null")),
     )
     ordinal = sa.func.row_number().over(order_by=_s.key, rows=(None, 0))
-    stored = (
-        _s.key,
-        _s.position,
-        _s.kind,
-        _s.status,
-        result.label("result"),
-        _s.deadline,
-        _s.detail,
-        _s.binding,
-    )
+    stored = (_s.key, *(result.label("result") if c.name == "result" else c for c in STEP_COLUMNS))
     step = lateral(
         sa.select(ordinal.label("ordinal"), *stored).where(_s.execution_id == row.c.id), "step"
     )
@@ -132,12 +123,13 @@ _LOAD_RESULT = sa.select(sa.func.coalesce(as_text(_s.result), inline("null"))).w
 
 
 def _whole(claim: Claim, values: Sequence[Any]) -> Claim:
-    payload, meta, generation, redos, deadline, *rest = values
+    payload, meta, generation, retries, redos, deadline, *rest = values
     turn, shown = Turn(*rest[: len(TURN_COLUMNS)]), Shown(*rest[len(TURN_COLUMNS) :])
     return claim._replace(
         payload=payload,
         meta=meta,
         generation=generation,
+        retries=retries,
         redos=redos,
         deadline=deadline,
         turn=turn if turn.entity else None,

@@ -46,11 +46,11 @@ class Backoff:
 
 @dataclass(frozen=True, slots=True)
 class Rerun:
-    """A step's transaction was lost. It spends no attempt."""
+    """The server has failed a step or the handler. It spends no attempt."""
 
     delay: float
     failure: Failure
-    step_key: str
+    step_key: str | None
     is_counted: bool = True  # against the bound on reruns; not if the function was never called
 
 

@@ -1,6 +1,7 @@
 """Storing what a run shows as it goes: stream items and progress. Sending twice does no harm."""
 
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -21,6 +22,7 @@ from durable.sql.expressions import (
     parameter,
 )
 from durable.sql.tables import executions, step_progress, stream_items
+from durable.values.encoding.secrets import without_secrets
 
 _e, _i, _p = executions.c, stream_items.c, step_progress.c
 
@@ -111,6 +113,14 @@ _STORE_ENTRIES, _RESTART, _STORE_PROGRESS = _store_entries(), _restart(), _store
 _PROGRESS_OF_STEP = sa.select(as_text(_p.value)).where(
     _p.execution_id == parameter("id", sa.Uuid), _p.step_key == parameter("key")
 )
+_HANDLERS_ITEMS = (
+    sa.select(_i.number, as_text(_i.value))
+    .where(_i.execution_id == parameter("id", sa.Uuid), _i.step_key.is_(None))
+    .where(_i.generation == parameter("generation", sa.Integer))
+    .where(_i.number > parameter("after", sa.BigInteger))
+    .order_by(_i.number)
+    .limit(200)
+)
 
 
 def store_output(conn: sa.Connection, outputs: Sequence[Output]) -> list[Verdict]:
@@ -149,3 +159,15 @@ def store_progress(conn: Executor, rows: Sequence[Mapping[str, Any]]) -> None:
 
 def progress_of_step(conn: sa.Connection, execution_id: UUID, key: str) -> str | None:
     return conn.execute(_PROGRESS_OF_STEP, {"p_id": execution_id, "p_key": key}).scalar()
+
+
+def from_first_new(
+    conn: sa.Connection, execution_id: UUID, generation: int, items: Sequence[str]
+) -> Sequence[str]:
+    """These items, from the first that the handler has not already published outside its steps."""
+    asked, after = {"p_id": execution_id, "p_generation": generation}, 0
+    unseen = set(map(without_secrets, items))
+    while unseen and (page := conn.execute(_HANDLERS_ITEMS, asked | {"p_after": after}).all()):
+        unseen.difference_update(without_secrets(text) for _, text in page)
+        after = page[-1].number
+    return list(dropwhile(lambda text: without_secrets(text) not in unseen, items))

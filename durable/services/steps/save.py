@@ -38,6 +38,12 @@ class StoredStep(NamedTuple):
     deadline: datetime | None = None
     detail: dict[str, Any] | None = None
     binding: bool = True
+    compensate: str | None = None
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """It may have had an effect that needs undoing, and there is no result to undo it with."""
+        return self.compensate is not None and self.status != StepStatus.COMPLETED
 
 
 class StepOutcome(TypedDict, total=False):
@@ -222,7 +228,7 @@ _s = steps.c
 STEP_COLUMNS = (
     *(_s.position, _s.kind, _s.status),
     sa.func.coalesce(as_text(_s.result), inline("null")).label("result"),
-    *(_s.deadline, _s.detail, _s.binding),
+    *(_s.deadline, _s.detail, _s.binding, _s.compensate),
 )
 _LOAD_ONE = sa.select(*STEP_COLUMNS).where(
     _s.execution_id == parameter("id", sa.Uuid), _s.key == parameter("key")

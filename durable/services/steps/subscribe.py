@@ -7,7 +7,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB, Insert
 
-from durable.services.executions.finish import outcome_of
+from durable.models.execution import KEPT
 from durable.sql.expressions import (
     ONE,
     Executor,
@@ -16,10 +16,12 @@ from durable.sql.expressions import (
     as_json,
     batch,
     found,
+    inline,
     insert_from,
     lateral,
     looked_up,
     materialized,
+    outcome_of,
     packed,
     skip_locked,
 )
@@ -67,7 +69,17 @@ def _await_results() -> Query:
     state = sa.select(target.c.task, target.c.status, target.c.ended_at)
     state = state.add_columns(outcome_of(target).label("outcome"))
     held = lateral(skip_locked(state.where(target.c.id == wanted.c.source_id)), "held")
-    t = materialized(sa.select(wanted, held).outerjoin_from(wanted, held, sa.true()), "targets").c
+    s = subscriptions.c
+    was_removed = held.c.task.is_(None) & (s.key == inline(KEPT))
+    kept = lateral(
+        sa.select(*(s[column.name] for column in held.c)).where(
+            s.execution_id == wanted.c.id, s.source_id == wanted.c.source_id, was_removed
+        ),
+        "kept",
+    )
+    either = (sa.func.coalesce(each, kept.c[each.name]).label(each.name) for each in held.c)
+    targets = sa.select(wanted, *either).outerjoin_from(wanted, held, sa.true())
+    t = materialized(targets.outerjoin(kept, sa.true()), "targets").c
     is_locked, has_ended = t.task.is_not(None), t.ended_at.is_not(None)
     # Always written, even if set already: that is what an ending with an older snapshot sees.
     has_dependents = (

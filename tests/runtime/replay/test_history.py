@@ -1,6 +1,7 @@
 """A run may start new work only once it has reached the last step that its execution stored."""
 
 import logging
+import random
 from uuid import uuid4
 
 import pytest
@@ -243,3 +244,26 @@ def test_a_call_on_the_app_in_the_body_is_new_work_and_never_the_last_step(relea
         Worker(app).drain()
         clock.advance("30d")
     assert [each.payload for each in app.list_executions(task="audit")] == [2, 1, 0]
+
+
+def test_a_large_result_is_still_read_after_a_guards_answer_is_dropped(app, drain):
+    large, release = random.Random(1).randbytes(100_000).hex(), [1]
+
+    @app.task
+    def job(ctx):
+        ctx.step("first", int)
+        if release == [2]:
+            ctx.step("new", int)
+        text = ctx.step("large", lambda: large)
+        if ctx.patched("later") and release == [1]:
+            raise PermanentError
+        return text == large
+
+    handle = app.invoke(job)
+    drain()
+    release[:] = [2]
+    app.retry(handle)
+    drain()
+    app.retry(handle)  # it has diverged, and this lets the new step run
+    drain()
+    assert handle.result(0) is True

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from durable import NotRetryable, PermanentError, Retry
+from durable import Call, NotRetryable, PermanentError, Retry, RetryAfter, StepFailed
 from tests.support.barriers import eventually
 from tests.support.by_hand import HandWorker
 
@@ -32,6 +32,17 @@ class Bank:
 
 def decline(ctx):
     raise ConnectionError("the bank is down")
+
+
+def raising(error):
+    def fault(ctx):
+        raise error
+
+    return fault
+
+
+def notices(app):
+    return [each.origin["compensates"] for each in app.list_executions(owed=True)]
 
 
 @pytest.fixture
@@ -105,8 +116,8 @@ def test_a_step_that_a_checkpoint_cut_short_is_in_doubt_too(app, drain, bank):
     assert (bank.calls, bank.refunds) == (2, ["charge-7", "stock"])
 
 
-def test_a_cancel_does_not_start_a_step_that_failed_or_never_began(app, drain, bank):
-    backing_off = interrupted(app, bank, decline, task="pay patiently")
+def test_a_cancel_does_not_start_a_step_that_had_no_effect_or_never_began(app, drain, bank):
+    backing_off = interrupted(app, bank, raising(RetryAfter("1m")), task="pay patiently")
     assert app.cancel(backing_off)
     assert app.cancel(app.invoke("pay"))
     drain()
@@ -164,7 +175,7 @@ def test_marks_do_not_renew_a_steps_attempts(app, drain, clock, bank):
     drain()
 
     assert (app.get_execution(handle).status, bank.calls) == ("failed", 2)
-    assert [each.status for each in app.list_executions(parent=handle)] == ["completed"]
+    assert (bank.refunds, notices(app)) == (["stock"], ["charge"])
 
 
 def test_an_unstorable_result_has_happened_and_no_handler_can_hide_it(app, drain, bank):
@@ -193,3 +204,118 @@ def test_an_unstorable_result_has_happened_and_no_handler_can_hide_it(app, drain
     app.retry(handle, from_step="charge-0")
     drain()
     assert (handle.result(0), app.get_execution(owed).status) == ("charge-7", "failed")
+
+
+@pytest.mark.parametrize("is_branch", [False, True])
+def test_a_cancel_in_the_backoff_after_an_error_learns_the_result(app, drain, bank, is_branch):
+    @app.task
+    def pay_once(ctx):
+        if is_branch:
+            return ctx.parallel("all", [Call(bank.charge, ctx, compensate="refund")])
+        return ctx.step("charge", bank.charge, ctx, compensate="refund")
+
+    handle = interrupted(app, bank, raising(TimeoutError()), task=pay_once)
+    assert "is backing off" in app.explain(handle)
+    app.cancel(handle)
+    drain()
+
+    assert app.get_execution(handle).status == "cancelled"
+    assert (bank.calls, bank.refunds, notices(app)) == (2, ["charge-7"], [])
+
+
+@pytest.mark.parametrize(
+    ("errors", "is_owed"),
+    [
+        ([TimeoutError(), TimeoutError()], True),
+        ([TimeoutError(), PermanentError("declined")], True),
+        ([TimeoutError(), RetryAfter(0)], True),
+        ([RetryAfter(0), TimeoutError()], True),
+        ([ExceptionGroup("both", [PermanentError(), TimeoutError()])], True),
+        ([PermanentError("declined")], False),
+        ([KeyError("no such card")], False),
+        ([RetryAfter(0), RetryAfter(0)], False),
+    ],
+)
+def test_an_error_clears_only_its_own_try(app, drain, bank, errors, is_owed):
+    policy = Retry(attempts=2, delay=0, unless=(KeyError,))
+    task = app.task(bank.pay, name="pay at once", retry=policy)
+    handle = interrupted(app, bank, *map(raising, errors), task=task)
+    drain()
+
+    assert (app.get_execution(handle).status, bank.calls) == ("failed", len(errors))
+    assert (bank.refunds, notices(app)) == (["stock"], ["charge"] * is_owed)
+
+
+def test_a_transaction_that_raises_is_not_in_doubt(app, drain, bank):
+    @app.task(retry=Retry(attempts=1))
+    def debit(ctx):
+        ctx.transaction("debit", decline, compensate="refund")
+
+    handle = app.invoke(debit)
+    drain()
+    assert (app.get_execution(handle).status, notices(app)) == ("failed", [])
+
+
+@pytest.mark.parametrize("ending", ["completes", "continues", "is retried", "is cancelled"])
+def test_a_doubt_is_shown_however_the_execution_ends(app, drain, clock, bank, ending):
+    @app.task(retry=Retry(attempts=1), remove_on_complete=0)
+    def pay_somehow(ctx, is_paid=False):
+        if is_paid:
+            return ctx.sleep("nap", "1h")
+        with pytest.raises(StepFailed):
+            ctx.step("card", bank.charge, ctx, compensate="refund")
+        ctx.step("invoice", str, "invoice-1", compensate="refund")
+        ctx.sleep("nap", "1m")
+        if ending == "continues":
+            ctx.continue_as_new(True)
+
+    handle = interrupted(app, bank, decline, task=pay_somehow)
+    if ending in ("is retried", "is cancelled"):
+        app.cancel(handle)
+    if ending == "is retried":
+        app.retry(handle)
+    clock.advance("1m")
+    drain()
+    if ending == "continues":  # the notice is about a step that no retry can reach any more
+        app.cancel(handle)
+        app.retry(handle)
+        drain()
+        clock.advance("1h")
+        drain()
+
+    is_undone = ending == "is cancelled"
+    assert app.get_execution(handle).status == ("cancelled" if is_undone else "completed")
+    assert (bank.calls, bank.refunds, notices(app)) == (1, ["invoice-1"] * is_undone, ["card"])
+    assert 'step "card" may have taken effect' in app.explain(handle)
+
+
+@pytest.mark.parametrize("deploy", ["drops the step", "drops its compensation"])
+def test_a_deploy_does_not_lift_a_doubt(app, drain, clock, bank, deploy):
+    deployed = []
+
+    @app.task(retry=Retry(attempts=2))
+    def pay_once(ctx):
+        if "drops the step" not in deployed:
+            ctx.step("charge", bank.charge, ctx, compensate=None if deployed else "refund")
+
+    interrupted(app, bank, decline, decline, task=pay_once)
+    deployed.append(deploy)
+    clock.advance("1m")
+    drain()
+    assert notices(app) == ["charge"]
+
+
+def test_a_retry_withdraws_the_notice_and_tries_again_under_the_same_key(app, drain, bank):
+    keys = []
+
+    def note_key(ctx):
+        keys.append(ctx.idempotency_key)
+
+    handle = interrupted(app, bank, lambda ctx: note_key(ctx) or decline(ctx), note_key)
+    assert notices(app) == ["charge"]
+    app.retry(handle)
+    assert notices(app) == []
+    drain()
+
+    assert (app.get_execution(handle).status, bank.refunds, notices(app)) == ("completed", [], [])
+    assert keys == [keys[0]] * 2

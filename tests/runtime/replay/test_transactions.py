@@ -236,7 +236,7 @@ def test_an_outage_of_any_length_spends_nothing(url, clock, orders, start_worker
         sa.event.listen(engine, "engine_connect", as_standby)
         handle = once(app, lambda session: session.add(Order(id=1)))
         with Worker(app) as worker:
-            for _ in range(transactions.MAX_RERUNS_IF_LOST + 2):
+            for _ in range(transactions.MAX_RERUNS + 2):
                 worker.drain()
                 clock.advance("1s")
             worker.drain()

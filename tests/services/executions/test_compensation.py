@@ -40,8 +40,11 @@ def test_a_failure_undoes_finished_steps_last_first_and_one_at_a_time(
     drain()
 
     assert undone == [("slow",), ("stubborn",), ("first",)]
-    [failed] = app.list_executions(parent=handle, status="failed")
-    assert (failed.role, failed.origin["compensates"]) == ("compensation", "b")
+    failed = app.list_executions(parent=handle, status="failed")
+    assert {(each.role, each.origin["compensates"]) for each in failed} == {
+        ("compensation", "b"),
+        ("compensation", "d"),  # it raised, and so may have had its effect
+    }
 
 
 def test_a_completed_execution_is_not_undone(app, drain, undo, undone):

@@ -5,6 +5,11 @@ import sqlalchemy as sa
 
 from durable import NotRetryable, PermanentError, Retry, StepFailed
 from durable.models import Execution
+from durable.runtime.worker.maintenance import pruner
+
+
+def prune(app):
+    pruner.prune(app.database.pool, None)
 
 
 class Supplier:
@@ -305,3 +310,125 @@ def test_a_step_that_ends_after_a_cancel_is_not_taken_for_the_failure(app, drain
     drain()
 
     assert (handle.result(0), supplier.calls) == (True, ["charge", "charge"])
+
+
+def test_a_failed_child_that_has_been_removed_is_not_run_again_unasked(app, drain, supplier):
+    @app.task(remove_on_fail=0)
+    def pay(ctx):
+        ctx.step("charge", supplier.call, "charge")
+        ctx.step("receipt", supplier.call, "flaky")
+
+    handle = app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("pay", pay), name="parent"))
+    drain()
+    prune(app)
+    assert app.list_executions(task=pay) == []
+
+    with pytest.raises(NotRetryable, match=r"has been removed.*from_step='pay'"):
+        app.retry(handle)
+
+
+@pytest.mark.parametrize("has_more", [False, True])
+def test_an_undone_child_is_replaced_unasked_only_if_nothing_of_it_stands(
+    app, drain, supplier, shop, has_more
+):
+    keys = []
+
+    @app.task
+    def child(ctx):
+        ctx.step("charge", lambda: keys.append(ctx.idempotency_key), compensate="refund")
+        if has_more:
+            ctx.step("tip", supplier.call, "tip")
+        ctx.step("ship", supplier.call, "flaky")
+
+    handle = app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("pay", child), name="parent"))
+    drain()
+    supplier.is_up = True
+    if has_more:
+        with pytest.raises(NotRetryable, match=r"work that has no compensation.*from_step"):
+            app.retry(handle)
+    app.retry(handle, from_step="pay" if has_more else None)
+    drain()
+
+    assert app.get_execution(handle).status == "completed"
+    assert len(set(keys)) == 2, "the provider would answer with the charge that it has refunded"
+
+
+WAITS = {
+    "one": lambda ctx, children: [ctx.wait_for_result("w", children[0]), 4],
+    "all": lambda ctx, children: ctx.wait_for_all("w", children),
+    "any": lambda ctx, children: [ctx.wait_for_any("w", {"it": children[0]}).result(), 4],
+    "each": lambda ctx, children: sorted(it for _, it in ctx.as_completed("w", children)),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_retried_parent_gets_the_results_of_children_that_were_removed(
+    app, drain, supplier, wait
+):
+    double = app.task(lambda ctx, n: supplier.call(2 * n), name="double", remove_on_complete=0)
+
+    @app.task
+    def parent(ctx):
+        children = ctx.invoke_many("children", double, [1, 2])
+        ctx.step("between", supplier.call, "flaky")
+        return WAITS[wait](ctx, children)
+
+    handle = app.invoke(parent)
+    for is_up in (False, True):  # they outlast a second failure too
+        drain()
+        prune(app)
+        assert app.list_executions(task=double) == []
+        supplier.is_up = is_up
+        app.retry(handle)
+    drain()
+
+    assert (handle.result(0), supplier.calls.count(2)) == ([2, 4], 1)
+    assert app.get_execution(handle).subscriptions == []
+
+
+@pytest.mark.parametrize("concurrency", [None, 1])
+@pytest.mark.parametrize("from_step", [None, "all/results"])
+def test_a_maps_failed_child_runs_again_and_the_others_do_not(
+    app, drain, supplier, from_step, concurrency
+):
+    child = app.task(lambda ctx, what: supplier.call(what), name="child", remove_on_complete=0)
+
+    @app.task
+    def parent(ctx):
+        return ctx.map("all", child, ["a", "flaky", "c"], concurrency=concurrency)
+
+    handle = app.invoke(parent)
+    drain()
+    prune(app)
+    supplier.is_up = True
+    app.retry(handle, from_step=from_step)
+    drain()
+
+    assert handle.result(0) == ["a", "flaky", "c"]
+    assert sorted(supplier.calls) == ["a", "c", "flaky", "flaky"]
+
+
+@pytest.mark.parametrize("compensate", [None, "refund"])
+def test_removing_a_child_does_not_make_its_effect_repeatable(
+    app, drain, supplier, shop, compensate
+):
+    @app.task(remove_on_complete=0)
+    def child(ctx):
+        ctx.step("charge", supplier.call, "charge", compensate=compensate)
+
+    @app.task
+    def parent(ctx):
+        ctx.step("look up", int)
+        ctx.invoke_and_wait("pay", child)
+        raise PermanentError
+
+    handle = app.invoke(parent)
+    drain()
+    prune(app)
+    if compensate:
+        with pytest.raises(NotRetryable, match="may have had its effects"):
+            app.retry(handle, from_step="look up")
+    else:
+        app.retry(handle, from_step="look up")
+    drain()
+    assert supplier.calls == ["charge"] * (1 if compensate else 2)

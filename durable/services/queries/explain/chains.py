@@ -9,7 +9,8 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import Role, Status, StepKind
+from durable.models import Status, StepKind
+from durable.models.execution import is_owed
 from durable.services.entities.lines import first_in_line
 from durable.services.queries.executions import IS_FAILING
 from durable.sql.expressions import (
@@ -52,12 +53,11 @@ def _ways_to_wait() -> list[Query]:
     for_its_turn = sa.select(e.after_id, *untimed).where(
         unindexed(e.after_id.is_not(None) & e.ended_at.is_(None))
     )
-    is_owed = (followup.c.status != inline(Status.COMPLETED)) & followup.c.after_id.is_(None)
+    is_next = is_owed(followup.c) & followup.c.after_id.is_(None)
     to_be_undone = (
         sa.select(followup.c.id, *untimed)
         .join_from(executions, followup, followup.c.parent_id == e.id)
-        .where(unindexed(e.ended_at.is_not(None) & is_owed))
-        .where(followup.c.role == inline(Role.COMPENSATION))
+        .where(unindexed(e.ended_at.is_not(None) & is_next))
     )
     first = first_in_line(executions).correlate(executions).lateral("ahead")
     for_its_entity = (

@@ -8,6 +8,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import Role, Status, StepKind, StepStatus
+from durable.models.execution import was_dismissed
 from durable.services.entities.lines import MOST_COUNTED, count_ahead
 from durable.services.events import consume
 from durable.services.events.consume import Interest
@@ -87,18 +88,12 @@ class Narrator:
 
     def _ended(self, row: Row, following: Row | None) -> Clause:
         at = stamp(row.ended_at, self.now)
-        if row.status == Status.COMPLETED:
-            return Clause(f"completed at {at}")
-        text = f"was cancelled at {at}"
-        if row.status == Status.FAILED:
-            tries = f" after {row.attempts} attempts" if row.attempts > 1 else ""
-            text = f"failed{_in_step(row)} at {at}{tries}"
-        text += f": {brief(row.error or 'no reason')}"
-        if row.last_error:
-            where = _in_step(row) if row.status == Status.CANCELLED else ""
-            text += f" (it had been failing{where}: {brief(row.last_error)})"
+        text = f"completed at {at}" if row.status == Status.COMPLETED else _unsuccessful(row, at)
+        if was_dismissed(row):
+            return Clause(f"{text}; it has been dismissed, so it counts as settled by hand")
         if following and following.role == Role.COMPENSATION and following.parent_id == row.id:
-            return Clause(f"{text}; undoing it falls to {_named(following)}", leads_on=True)
+            what = "a step that is in doubt" if row.status == Status.COMPLETED else "it"
+            return Clause(f"{text}; undoing {what} falls to {_named(following)}", leads_on=True)
         return Clause(text)
 
     def _running(self, row: Row) -> str:
@@ -192,9 +187,11 @@ class Narrator:
             failure = f"{counted(row.attempts, 'failed attempt')}{_in_step(row)}"
             state = f"has been due a retry since {at}" if is_due else f"is backing off until {at}"
             return f"{state} after {failure} ({brief(row.error)}){outlook}"
-        if row.error and row.resuming and row.step_key and row.step_key == row.backoff_key:
-            again = f"is due to run step {quoted(row.step_key)} again at {at}"
-            return f"{again}, as its transaction was rolled back ({brief(row.error)}){outlook}"
+        is_in_a_step = row.step_key and row.step_key == row.backoff_key
+        if row.error and row.resuming and (is_in_a_step or (row.reruns and not row.step_key)):
+            what = f"step {quoted(row.step_key)}" if row.step_key else "its handler"
+            again = f"is due to run {what} again at {at}"
+            return f"{again}, as the database failed it ({brief(row.error)}){outlook}"
         verb = "resume" if row.runs else "start"
         if row.line_at:
             return f"joins the line of {row.entity} {quoted(row.entity_id)} at {at}"
@@ -211,6 +208,18 @@ class Narrator:
     def _outlook(self, row: Row) -> str:
         reason = why_held(self._conn, row, self._workers, self.now)
         return f", but {reason}" if reason else ", and a worker is about to take it"
+
+
+def _unsuccessful(row: Row, at: str) -> str:
+    text = f"was cancelled at {at}"
+    if row.status == Status.FAILED:
+        tries = f" after {row.attempts} attempts" if row.attempts > 1 else ""
+        text = f"failed{_in_step(row)} at {at}{tries}"
+    text += f": {brief(row.error or 'no reason')}"
+    if row.last_error:
+        where = _in_step(row) if row.status == Status.CANCELLED else ""
+        text += f" (it had been failing{where}: {brief(row.last_error)})"
+    return text
 
 
 def _named(row: Row) -> str:

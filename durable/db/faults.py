@@ -1,0 +1,47 @@
+"""Telling the server's trouble from a function's own, in an error that the function let out."""
+
+import re
+from collections.abc import Iterator
+from enum import Enum, auto
+
+import sqlalchemy as sa
+
+from durable.errors import DatabaseUnavailable, PermanentError
+
+# An error while connecting carries no SQLSTATE, only its message.
+_NO_ROOM = re.compile(
+    "too many clients already|remaining connection slots are reserved"
+    "|too many connections for (role|database)|no more connections allowed"
+)
+_NOT_READY = re.compile("the database system is (starting up|shutting down|in recovery|not yet)")
+_OUT_OF_SERVICE = ("53000", "53100", "53200", "57P01", "57P02", "57P03", "58030")
+
+
+class ServerFault(Enum):
+    NO_CONNECTION = auto()  # none was free, which cannot be the function's doing
+    OUT_OF_SERVICE = auto()  # a full disk or a restart, which a function may also bring about
+
+
+def server_fault(error: BaseException) -> ServerFault | None:
+    for cause in causes(error):
+        if isinstance(cause, sa.exc.TimeoutError):  # of an Engine's pool
+            return ServerFault.NO_CONNECTION
+        # By module, as a host may use psycopg2 or psycopg_pool, which we do not import.
+        if type(cause).__module__.startswith("psycopg") or isinstance(cause, DatabaseUnavailable):
+            if type(cause).__name__ == "PoolTimeout":
+                return ServerFault.NO_CONNECTION
+            state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+            if state is None and _NO_ROOM.search(str(cause)):
+                return ServerFault.NO_CONNECTION
+            if state in _OUT_OF_SERVICE or (state is None and _NOT_READY.search(str(cause))):
+                return ServerFault.OUT_OF_SERVICE
+    return None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """It, and what it wraps. A PermanentError is the function's own verdict, whatever caused it."""
+    seen = set()
+    while error is not None and id(error) not in seen and not isinstance(error, PermanentError):
+        seen.add(id(error))
+        yield error
+        error = error.__cause__

@@ -1,0 +1,84 @@
+"""What a handler shows after a failure is not mistaken for a replay of what it showed before."""
+
+import pytest
+
+from durable import PermanentError, Retry
+
+
+@pytest.mark.parametrize("notifies", [False, True])
+@pytest.mark.parametrize("where", ["child", "step", "body", "body, twice"])
+def test_a_retry_that_goes_another_way_shows_that(app, drain, where, notifies):
+    down = [True]
+
+    def work(*_):
+        if down:
+            raise PermanentError("the supplier is down")
+
+    child = app.task(lambda ctx: work(), name="child")
+
+    @app.task
+    def parent(ctx):
+        ctx.publish("begun")
+        ctx.step("first", int)
+        ctx.publish("working")
+        try:
+            if where == "child":
+                ctx.invoke_and_wait("work", child)
+            elif where == "step":
+                ctx.step("work", work)
+            else:
+                work()
+        except Exception:
+            ctx.set_progress("failed")
+            ctx.publish("failed")
+            ctx.publish("sorry")
+            if notifies:
+                ctx.step("notify", int)
+            raise
+        ctx.set_progress("done")
+        ctx.publish("done")
+
+    handle = app.invoke(parent)
+    drain()
+    if where == "body, twice":
+        app.retry(handle)
+        drain()
+    down.clear()
+    app.retry(handle)
+    drain()
+
+    shown = [item.value for item in app.stream(handle)]
+    assert shown == ["begun", "working", "failed", "sorry", "done"]
+    assert app.get_execution(handle).progress == "done"
+
+
+def test_so_does_another_attempt(app, drain):
+    @app.task(retry=Retry(delay=0))
+    def fetch(ctx):
+        ctx.publish("fetching")
+        if ctx.attempt < 3:
+            ctx.publish("failed")
+            raise ConnectionError
+        ctx.publish("done")
+
+    handle = app.invoke(fetch)
+    drain()
+    assert [item.value for item in app.stream(handle)] == ["fetching", "failed", "done"]
+
+
+def test_a_value_that_varies_is_still_not_published_by_a_replay(app, drain, clock):
+    @app.task
+    def job(ctx):
+        ctx.publish(ctx.run_number)
+        ctx.step("flaky", lambda: 1 / (ctx.attempt - 1))
+        ctx.publish(ctx.run_number)
+        ctx.sleep("nap", "1h")
+
+    handle = app.invoke(job)
+    for _ in range(2):
+        drain()
+        clock.advance("1h")
+    app.cancel(handle)
+    app.retry(handle)
+    drain()
+    assert [item.value for item in app.stream(handle)] == [1, 2]
