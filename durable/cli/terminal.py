@@ -172,8 +172,11 @@ def confirm(question: str) -> None:
 @contextmanager
 def progress(doing: str, total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
     """A progress bar. Call what it gives with how many are done."""
+    if not shown:  # an older rich ends even a disabled bar with a blank line
+        yield lambda done: None
+        return
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console(err=True), disable=not shown) as bars:
+    with Progress(*columns, console=console(err=True)) as bars:
         bar = bars.add_task(doing, total=total)
         yield lambda done: bars.update(bar, completed=done)
 
