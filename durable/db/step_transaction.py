@@ -83,7 +83,8 @@ class Guard:
         if self._has_ended and not self.raw.closed:
             self.refuse()
         try:
-            self.raw.execute(_lifting(*settings.items()), prepare=False)
+            # Not on the host's cursor, or our settings would pass for the function's own.
+            psycopg.Cursor(self.raw).execute(_lifting(*settings.items()), prepare=False)
         except psycopg.errors.InvalidCursorName:
             self.refuse()
 

@@ -1,0 +1,1 @@
+"""What the state machine in tests/services/executions/test_ledger.py runs."""
