@@ -16,6 +16,11 @@ def upgrade(op: Operations, schema: str) -> None:
     random = sa.text("gen_random_uuid()")
     seed = sa.Column("key_seed", sa.Uuid, nullable=False, server_default=random)
     op.add_column("schedules", seed, schema=schema)
+    for table in ("executions", "schedules"):
+        # Only the rows that exist get the default, and none of them is rewritten.
+        lenient = sa.Column("payload_lenient", sa.Boolean, server_default=sa.true())
+        op.add_column(table, lenient, schema=schema)
+        op.alter_column(table, "payload_lenient", server_default=None, schema=schema)
 
 
 def downgrade(op: Operations, schema: str) -> None:
@@ -30,6 +35,8 @@ def downgrade(op: Operations, schema: str) -> None:
             f"{seeded} executions have begun, and revision 0007 would give their steps other "
             "idempotency keys. Let them end, or cancel them, first."
         )
+    for table in ("executions", "schedules"):
+        op.drop_column(table, "payload_lenient", schema=schema)
     op.drop_column("schedules", "key_seed", schema=schema)
     for column in ("retries", "key_seed"):
         op.drop_column("executions", column, schema=schema)

@@ -20,6 +20,8 @@ class Schedule(Base):
     task: Mapped[str] = mapped_column(Name)
     queue: Mapped[str | None] = mapped_column(Name)
     payload: Mapped[Any] = mapped_column(Value, nullable=True)
+    # True if its keys were checked at the call, or it dates from a release that checked none.
+    payload_lenient: Mapped[bool | None]
     cron: Mapped[str]
     timezone: Mapped[str]
     catch_up: Mapped[str]

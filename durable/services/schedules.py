@@ -65,6 +65,7 @@ def schedule(
         "task": standalone_name(task, "a schedule"),
         "queue": task.queue if isinstance(task, Task) else None,
         "payload": as_json(sa.literal(store_payload(task, payload), sa.Text)),
+        "payload_lenient": isinstance(task, Task),
     }
 
     def attempt() -> None:
