@@ -8,6 +8,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import OPEN
+from durable.services.executions.senders import SENDER, Sender
 from durable.services.executions.turns import state_of
 from durable.services.queries.executions import conditions
 from durable.services.runs.claim import Claim, Turn
@@ -36,6 +37,7 @@ class Recording(NamedTuple):
     compensations: set[str]  # the tasks that its steps name
     generation: int = 1
     turn: Turn | None = None
+    sender: Sender = "stored"
 
     def as_claim(self) -> Claim:
         """One that no worker holds, made when every sleep is over."""
@@ -76,7 +78,8 @@ _SIZES = sa.select(
     _its_results.scalar_subquery(),
 )
 _EXECUTIONS = sa.select(
-    *(as_text(_e[name]) if name == "payload" else _e[name] for name in Recording._fields[:-4]),
+    *(as_text(_e[name]) if name == "payload" else _e[name] for name in Recording._fields[:-5]),
+    SENDER,
     _e.generation,
     *TURN_COLUMNS,
 )
@@ -97,9 +100,9 @@ def in_pages(conn: sa.Connection, ids: Sequence[UUID]) -> list[list[UUID]]:
 
 
 def _recording(*row: Any) -> Recording:
-    *own, generation = row[: -len(TURN_COLUMNS)]
+    *own, sender, generation = row[: -len(TURN_COLUMNS)]
     turn = Turn(*row[-len(TURN_COLUMNS) :])
-    return Recording._make((*own, {}, set(), generation, turn if turn.entity else None))
+    return Recording._make((*own, {}, set(), generation, turn if turn.entity else None, sender))
 
 
 def recordings(conn: sa.Connection, ids: Sequence[UUID]) -> list[Recording]:

@@ -12,6 +12,7 @@ from sqlalchemy.dialects.postgresql import ARRAY, array
 from durable.models import Status
 from durable.models.execution import GROUPED
 from durable.services.executions.fence import must_stop
+from durable.services.executions.senders import Sender
 from durable.services.executions.wake import skipping
 from durable.services.leases import is_live
 from durable.services.runs.fairness import Cursors, in_turn
@@ -86,6 +87,7 @@ class Claim(NamedTuple):
     deadline: datetime | None = None
     turn: Turn | None = None
     shown: Shown = Shown()
+    sender: Sender | None = None  # of its payload. A worker seldom needs it, and asks only then
 
     @property
     def seed(self) -> UUID:

@@ -1,0 +1,33 @@
+"""Who gave an execution its unchecked payload, which decides what an unknown key in it does."""
+
+from typing import Literal
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.sql.expressions import inline
+from durable.sql.tables import executions, schedules
+
+# "stored" is a payload that was accepted before, by an earlier release or for a schedule.
+Sender = Literal["caller", "parent", "stored"]
+
+_e, _s, _parent = executions.c, schedules.c, executions.alias("parent").c
+_by_parent = sa.select(_parent.payload_lenient).where(_parent.id == _e.parent_id)
+_by_schedule = sa.select(_s.payload_lenient).where(
+    _e.origin.has_key(inline("scheduled_for")),
+    _s.name == sa.func.substr(_e.dedupe_key, inline(len("schedule:") + 1)),
+    ~_s.declared,
+)
+_is_lenient = sa.func.coalesce(
+    _e.payload_lenient,
+    *(each.correlate(executions).scalar_subquery() for each in (_by_parent, _by_schedule)),
+)
+SENDER = sa.case(
+    (_e.payload_checked | _is_lenient, inline("stored")),
+    (_e.parent_id.is_not(None), inline("parent")),
+    else_=inline("caller"),
+)
+
+
+def sender_of(conn: sa.Connection, execution: UUID) -> Sender | None:
+    return conn.scalar(sa.select(SENDER).where(_e.id == execution))
