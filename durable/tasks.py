@@ -239,7 +239,11 @@ class Task(Generic[P, R]):
             if payload is None:
                 return None
             raise InvalidValue(f'task "{self.name}" takes no payload: add a parameter after ctx')
-        return self.payload_codec.store(payload, f'the payload of "{self.name}"').text
+        codec, what = self.payload_codec, f'the payload of "{self.name}"'
+        text, valid = codec.store(payload, what)
+        if refusal := codec.unknown_key(payload, valid, what):
+            raise refusal
+        return text
 
     def _codec(self, parameter: str) -> Codec:
         if not self.limits.batching:

@@ -17,6 +17,7 @@ from durable.values.encoding.limits import MAX_BYTES as MAX_BYTES
 from durable.values.encoding.limits import check_length, survey
 from durable.values.encoding.shapes import ANY, Shape, shape_of
 from durable.values.encoding.tagged import TAG, Foreign, Unstorable
+from durable.values.encoding.unknown_keys import KeyCheck
 from durable.values.messages import MessageWriter
 
 _ATOMS = {int, str, bool, type(None)}
@@ -74,6 +75,10 @@ class Codec:
                 if has_passed:
                     return self.load(text)
             raise _refusal(what, error) from None
+
+    def unknown_key(self, given: Any, valid: Any, what: str) -> InvalidValue | None:
+        """The refusal of a key in `given` that was ignored when it was validated into `valid`."""
+        return None
 
     def loading_with(self, keys: Keys) -> "Codec":
         """For a caller that may be outside any run."""
@@ -143,7 +148,16 @@ class TypedCodec(Codec):
     def __init__(self, annotation: Any, adapter: TypeAdapter[Any]) -> None:
         super().__init__(shape_of(annotation))
         self._annotation = type(None) if annotation is None else annotation
-        self._validator = adapter.validator
+        self._validator, self._keys = adapter.validator, KeyCheck(adapter.core_schema)
+
+    def unknown_key(self, given: Any, valid: Any, what: str) -> InvalidValue | None:
+        if type(given) is RawJson:
+            given = self._as_sent(*_parts(str(given)))
+        found = self._keys.unknown_key(given, valid)
+        return found and _refusal(what, found)
+
+    def _as_sent(self, data: Any, record: dict[str, Any] | None) -> Any:
+        return Reader(builds=False).read(data, record["stored_as"], self._shape) if record else data
 
     def _store(self, value: Any, classes: bool) -> Stored:
         shape = self._shape
@@ -205,10 +219,8 @@ class TypedCodec(Codec):
     def _accept(self, text: str) -> Stored:
         data, record = _parts(check_length(text))
         survey(data)
-        source = data
-        if record is not None:
-            source = Reader(builds=False).read(data, record["stored_as"], self._shape)
-        elif self._shape.is_bare and self._shape.fits(source):
+        source = self._as_sent(data, record)
+        if record is None and self._shape.is_bare and self._shape.fits(source):
             return Stored(text, source)
         try:
             valid = self._validated(text, data, record, source)

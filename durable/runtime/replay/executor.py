@@ -24,6 +24,7 @@ from durable.runtime.replay.run import (
 )
 from durable.runtime.replay.state import STATE_KEY, HeldState
 from durable.services.executions.finish import Ending
+from durable.services.executions.senders import sender_of
 from durable.services.runs.outcomes import (
     Backoff,
     Block,
@@ -37,7 +38,7 @@ from durable.services.runs.outcomes import (
     Suspend,
     Transition,
 )
-from durable.values.codec import KeyMissing
+from durable.values.codec import KeyMissing, RawJson
 from durable.values.encoding import secrets
 from durable.values.encoding.keys import CURRENT_KEYS
 from durable.values.failures import Failure, describe, is_permanent
@@ -108,11 +109,28 @@ def read_payload(run: Run) -> tuple[Any, ...]:
         if claim.payload_checked or run.has_begun or isinstance(error, KeyMissing):
             run.unreadable(f"the payload {error}" if claim.payload_checked else str(error))
         raise PermanentError(str(error)) from None
+    if not claim.payload_checked:
+        _refuse_unknown_key(run, stored, value)
     if text != stored:
         run.revised_payload = text
         if secrets.PREFIX in text:  # it may have come in the clear, from a caller without the task
             run.store_input()
     return (value,)
+
+
+def _refuse_unknown_key(run: Run, stored: str, value: Any) -> None:
+    """The check that a caller makes if it has the task. What no caller gave for it is exempt."""
+    task, claim = run.task, run.claim
+    if run.has_begun or {"event", "dead_letter"} & (claim.origin or {}).keys():
+        return
+    what = f'the payload of "{task.name}"'
+    if (refusal := task.payload_codec.unknown_key(RawJson(stored), value, what)) is None:
+        return
+    sender = claim.sender or run.writer.alone(run, partial(sender_of, execution=claim.id))
+    if sender == "parent":  # its code may just be newer, and a failure would undo its steps
+        run.unreadable(str(refusal))
+    if sender == "caller":
+        raise PermanentError(f"{refusal}. If a newer release has the field, retry once that runs")
 
 
 def read_state(run: Run) -> bool:
