@@ -24,6 +24,7 @@ from durable.runtime.worker.logs import current_cell
 from durable.services import QueueStats, queue_stats
 from durable.values.encoding.secrets import MASK
 from durable.values.failures import describe
+from durable.values.names import MAX_TEXT
 
 log = logging.getLogger("durable")
 
@@ -148,7 +149,8 @@ def _note_suspension(suspended: RunSuspended) -> None:
 def _masked(error: BaseException) -> dict[str, str]:
     """In place of what the span would record, if that quotes a secret."""
     line, _, whole = describe(error)
-    if whole is None or MASK not in whole:
+    # One that was cut short may have had the secret in the part that is missing.
+    if whole is None or (MASK not in whole and len(whole) <= MAX_TEXT):
         return {}
     return {"exception.message": line, "exception.stacktrace": whole}
 
