@@ -157,5 +157,5 @@ def check_schema(conn: sa.Connection, schema: str) -> None:
     if conn.execute(sa.select(settings.c.oldest_supported)).scalar_one() > REVISION:
         raise SchemaError(
             f"the database's schema is at revision {revision}, which no longer suits a release "
-            f"built for {REVISION}: upgrade sqlalchemy-durable"
+            f"built for {REVISION}: deploy the release that migrated it, or a later one"
         )

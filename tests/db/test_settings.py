@@ -231,5 +231,5 @@ def test_a_later_schema_is_used_until_it_says_otherwise(url, engine, new_app, ne
     app.task(lambda ctx: None, name="task")
     with new_engine().connect() as conn:
         for use in (app.list_executions, Worker(app).start, lambda: services.invoke(conn, "task")):
-            with pytest.raises(SchemaError, match="upgrade sqlalchemy-durable"):
+            with pytest.raises(SchemaError, match="deploy the release that"):
                 use()

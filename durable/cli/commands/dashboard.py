@@ -8,7 +8,7 @@ from durable.cli import apps
 from durable.cli.errors import Command, Failure, unwinding_on_signals
 from durable.cli.logs import start_logging
 
-NO_DASHBOARD = "the dashboard needs Flask and waitress: install this package's `dashboard` extra"
+NO_DASHBOARD = "the dashboard needs Flask and waitress: pip install flask waitress"
 port_option = click.option(
     "--port", type=click.IntRange(0, 65535), default=8321, show_default=True, metavar="N"
 )

@@ -86,7 +86,7 @@ def _parse(given: Key | Iterable[Key], option: str) -> "list[Fernet]":
         from cryptography.fernet import Fernet
     except ImportError:
         raise ConfigurationError(
-            f"{option} needs the cryptography package: pip install 'sqlalchemy-durable[secrets]'"
+            f"{option} needs the cryptography package: pip install cryptography"
         ) from None
     fernets = []
     for number, text in enumerate(texts, 1):
