@@ -1,5 +1,6 @@
 """Encrypting the stored secrets anew under the first key, so that older keys can be dropped."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -71,8 +72,11 @@ def _rotate(
     for column in columns:
         stored = sa.select(as_text(column), *table.primary_key).where(these, column.is_not(None))
         for text, *its_key in conn.execute(stored).all():
-            renewed, unreadable = secrets.rotated(text, keys)
-            counts.update(unreadable=unreadable, changed=int(renewed != text))
+            renewed, unfit = secrets.rotated(text, keys)
+            if unfit:  # a user's own text may look like a secret
+                payload = json.loads(text)["payload"] if table is map_items else text
+                counts["unreadable"] += len(unfit.intersection(secrets.held_in(payload or "")))
+            counts["changed"] += renewed != text
             if renewed != text:
                 value: Column = sa.literal(renewed, sa.Text)
                 value = as_json(value) if isinstance(column.type, Value) else value

@@ -19,6 +19,7 @@ from durable.values.encoding.shapes import ANY, Shape, shape_of
 from durable.values.encoding.tagged import TAG, Foreign, Unstorable
 from durable.values.encoding.unknown_keys import KeyCheck
 from durable.values.messages import MessageWriter
+from durable.values.redaction import redacted
 
 _ATOMS = {int, str, bool, type(None)}
 _readable = json.JSONEncoder(
@@ -61,7 +62,7 @@ class Codec:
                 return Stored(text, value)
             return self._load(text, classes)
         except Exception as error:
-            raise _refusal("", error) from None
+            raise _refusal("", error, text) from None
 
     def accept(self, text: str, what: str, *, has_passed: bool = False) -> Stored:
         """Validate a message from a sender that did not know this type.
@@ -74,7 +75,7 @@ class Codec:
             with suppress(InvalidValue):
                 if has_passed:
                     return self.load(text)
-            raise _refusal(what, error) from None
+            raise _refusal(what, error, text) from None
 
     def unknown_key(self, given: Any, valid: Any, what: str) -> InvalidValue | None:
         """The refusal of a key in `given` that was ignored when it was validated into `valid`."""
@@ -154,7 +155,7 @@ class TypedCodec(Codec):
         if type(given) is RawJson:
             given = self._as_sent(*_parts(str(given)))
         found = self._keys.unknown_key(given, valid)
-        return found and _refusal(what, found)
+        return _refusal(what, found) if found else None
 
     def _as_sent(self, data: Any, record: dict[str, Any] | None) -> Any:
         return Reader(builds=False).read(data, record["stored_as"], self._shape) if record else data
@@ -243,7 +244,7 @@ class TypedCodec(Codec):
             return self._validator.validate_python(source)
         except Exception:
             with suppress(Exception):
-                if secrets.PREFIX in text:  # which JSON could only carry in the clear
+                if secrets.held_in(text):  # which JSON could only carry in the clear
                     return self._validator.validate_python(source, strict=False)
                 flat = data if record else Writer(classes=False).write(data, ANY)[0]
                 if TAG not in (text := tagged.encode(flat)):
@@ -281,16 +282,19 @@ def _same_json(one: str, other: str) -> bool:
     return one == other or secrets.same_text(*(json.dumps(json.loads(it)) for it in (one, other)))
 
 
-def _refusal(what: str, error: Exception) -> InvalidValue:
+def _refusal(what: str, error: Exception, stored: str = "") -> InvalidValue:
+    """A validator's message may quote a secret that was in the `stored` text."""
     if isinstance(error, RecursionError):
         error = Unstorable("is nested too deep. Flatten it")
     if not isinstance(error, Unstorable):  # a class's own code may raise anything
         with suppress(Exception):
-            return InvalidValue(f"{what} would not come back whole: {error!r}".lstrip())
+            return InvalidValue(
+                redacted(f"{what} would not come back whole: {error!r}", stored).lstrip()
+            )
         error = Unstorable(f"would not come back whole: {type(error).__name__}")
     place = error.place if len(error.place) < 200 else f"{error.place[:200]}..."
     kind = KeyMissing if isinstance(error, secrets.KeyNeeded) else InvalidValue
-    return kind(f"{what}{place and ' at '}{place} {error.problem}".lstrip())
+    return kind(redacted(f"{what}{place and ' at '}{place} {error.problem}", stored).lstrip())
 
 
 PLAIN = Codec()

@@ -48,7 +48,7 @@ def pattern(event: str, match: Mapping[str, Any] | None) -> Pattern:
     if len(match) > MAX_FIELDS:
         raise InvalidValue(f"match has {len(match)} fields, over {MAX_FIELDS}: match on an id")
     stored = MESSAGE.store(dict(match), "match")
-    if secrets.PREFIX in stored.text:
+    if secrets.held_in(stored.text):
         raise InvalidValue("match holds a secret, which cannot be compared: match on an id")
     return Pattern(event, stored.text if match else None, tags_of(event, stored.text))
 

@@ -469,3 +469,13 @@ def test_a_model_matches_as_its_json_does():
     assert matching.tags_of("e", MESSAGE.store(ORDER, "it").text) == matching.tags_of(
         "e", json.dumps(ORDER_JSON)
     )
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "size"),
+    [(bytes, b"\xff" * (13 << 20), "18,175,"), (Any, "é" * (3 << 20), "18,874,370")],
+    ids=["bytes", "escapes"],
+)
+def test_a_value_that_grows_past_the_limit_as_json_is_told_so(annotation, value, size):
+    with pytest.raises(InvalidValue, match=f"takes {size}.* bytes as JSON.* base64.* escape"):
+        codec_for(annotation).store(value, "it")

@@ -1,4 +1,8 @@
 import asyncio
+import base64
+import contextvars
+import hashlib
+import html
 import json
 import logging
 import sys
@@ -7,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from decimal import Decimal
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import pytest
 import sqlalchemy as sa
@@ -17,7 +22,15 @@ from cryptography.fernet import Fernet
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr, field_serializer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    RootModel,
+    Secret,
+    SecretBytes,
+    SecretStr,
+    field_serializer,
+)
 from werkzeug.test import Client
 
 from durable import ConfigurationError, Durable, InvalidValue, PermanentError, Retry, Worker
@@ -28,8 +41,9 @@ from durable.models import Entity
 from durable.testing import drain, replay_history, save_history
 from durable.values import matching
 from durable.values.codec import MESSAGE, PLAIN, codec_for
-from durable.values.encoding import tagged
+from durable.values.encoding import secrets, tagged
 from durable.values.encoding.keys import Keys
+from durable.values.failures import describe
 from tests.support.catalogue import every_row, tables_with
 
 OLD, NEW = Fernet.generate_key().decode(), Fernet.generate_key().decode()
@@ -164,7 +178,7 @@ def test_keys_are_taken_as_people_give_them_and_a_bad_one_is_never_quoted(monkey
     with pytest.raises(ConfigurationError, match="key 1 of DURABLE_SECRET_KEYS"):
         Durable()
     monkeypatch.setitem(sys.modules, "cryptography.fernet", None)
-    with pytest.raises(ConfigurationError, match=r"\[secrets\]"):
+    with pytest.raises(ConfigurationError, match=r"pip install cryptography$"):
         Durable(secret_keys=[OLD])
 
 
@@ -334,3 +348,139 @@ def test_spans_threads_and_commands_use_the_apps_keys(app, start_worker):
     recorded = "".join(span.to_json() for span in spans.get_finished_spans())
     assert "Declined: **********" in recorded
     assert CLEAR not in recorded
+
+
+# Built from parts, so that no traceback has it from this file.
+LONG = "sk_live_" + "".join(hashlib.sha256(bytes([n])).hexdigest() for n in range(6))
+AWKWARD = "it's" + ' "é" \\ <a&b>\n/+%'
+
+
+def shows_a_part(text, secret=LONG):
+    return any(secret[n : n + 8] in text for n in range(len(secret) - 7))
+
+
+@pytest.mark.parametrize(
+    ("secret", "spell"),
+    [
+        (LONG, lambda s: s[:20]),
+        (LONG, lambda s: s[100:140].upper()),
+        (LONG, lambda s: f"{s[:5]}..."),
+        (LONG, lambda s: f"...{s[-4:]}"),
+        (LONG * 100, str),
+        (LONG, lambda s: s.encode().hex()),
+        (AWKWARD, lambda s: base64.urlsafe_b64encode(s.encode()).decode()[:-4]),
+        (AWKWARD, lambda s: base64.b64encode(f"ada:{s}".encode()).decode()[6:-4]),
+        (AWKWARD, lambda s: ascii(s)[1:-1]),
+        (AWKWARD, lambda s: repr(json.dumps(s)[1:-1])[1:-1]),
+        (AWKWARD, lambda s: repr(json.dumps(s)[1:-1].encode())[2:-1]),
+        (AWKWARD, lambda s: s.replace("'", "''")),
+        (AWKWARD, html.escape),
+        ("it's" + "a", lambda s: repr(f'"{s}')[2:-1]),
+    ],
+    ids=range(14),
+)
+def test_a_secret_is_masked_however_it_was_cut_or_encoded(keys, secret, spell):
+    def quote_it():
+        secrets.watch()
+        PLAIN.store(SecretStr(secret), "it")
+        return describe(ValueError(f"refused [{spell(secret)}] today")).error
+
+    assert contextvars.copy_context().run(quote_it) == "ValueError: refused [**********] today"
+
+
+def test_a_secret_that_the_database_cuts_short_is_masked(app, engine, caplog):
+    with engine.begin() as conn:
+        conn.exec_driver_sql("CREATE TABLE logins (token text, blob bytea, n int CHECK (n > 0))")
+
+    @app.task(retry=Retry(attempts=1, unless=(sa.exc.DataError,)))
+    def save(ctx, token: SecretStr):
+        def insert(session, n):
+            row = {"token": (clear := token.get_secret_value()), "blob": clear.encode(), "n": n}
+            session.execute(sa.text("INSERT INTO logins VALUES (:token, :blob, :n)"), row)
+
+        with pytest.raises(sa.exc.DataError):
+            ctx.transaction("kept", insert, "x", retry=Retry(unless=(sa.exc.DataError,)))
+        ctx.transaction("save", insert, 0)
+
+    handle = app.invoke(save, LONG)
+    drain(app)
+
+    assert "Failing row contains (**********" in app.get_execution(handle).error
+    for text in (str(app.explain(handle)), caplog.text, str(every_row(engine))):
+        assert not shows_a_part(text)
+        assert not shows_a_part(text, LONG.encode().hex())
+
+
+def test_a_secret_is_masked_on_its_other_ways_to_a_log_or_a_span(app, url, engine, caplog):
+    provider, spans = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    instrument(app, tracer_provider=provider)
+
+    @app.task(retry=Retry(attempts=1))
+    def chatter(ctx, token: SecretStr):
+        clear = token.get_secret_value()
+        with ThreadPoolExecutor() as pool:
+            pool.submit(lambda: ctx.logger.warning("helper %s", clear)).result()
+        ctx.logger.warning("extra", extra={"token": clear, "headers": {"auth": clear}})
+        ctx.logger.warning("no placeholder", clear)
+        raise ValueError("-" * 30_000 + clear + "-" * 30_000)
+
+    def refuse(token):
+        raise ValueError(f"{token.get_secret_value()} has expired")
+
+    @app.task
+    def picky(ctx, token: Annotated[SecretStr, AfterValidator(refuse)]): ...
+
+    app.invoke(chatter, LONG)
+    with closing(Durable(url, secret_keys=[OLD])) as caller:
+        caller.invoke("picky", SecretStr(LONG))
+    [finding] = app.check()
+    drain(app)
+
+    assert "********** has expired" in finding.reason
+    assert "helper **********" in caplog.text
+    assert "no placeholder" in caplog.text
+    recorded = [span.to_json() for span in spans.get_finished_spans()]
+    for text in (*recorded, *(str(vars(each)) for each in caplog.records), str(every_row(engine))):
+        assert not shows_a_part(text)
+
+
+def test_text_that_looks_like_a_stored_secret_is_only_text(app, url):
+    with Keys([Fernet.generate_key()]).in_use():
+        foreign = PLAIN.store(SECRET, "it").text
+    texts = ["durable-secret:v2", json.loads(foreign)["value"], foreign]
+
+    @app.task
+    def echo(ctx, note):
+        return ctx.wait_for_event("same", "noted", match={"text": note["text"]})["text"]
+
+    @app.task
+    def each(ctx):
+        return ctx.map("all", echo, [{"text": t, "key": SECRET} for t in texts], concurrency=1)
+
+    handle = app.invoke(each)
+    drain(app)
+    with (
+        closing(Durable(url, secret_keys=[NEW])) as wrong,
+        pytest.raises(ConfigurationError, match="no key fits 3 stored secrets"),
+    ):
+        wrong.rotate_secrets()
+    with closing(Durable(url, secret_keys=[NEW, OLD])) as rotating:
+        assert rotating.rotate_secrets() == 3
+    with closing(Durable(url, secret_keys=[NEW])) as new:
+        for task in (echo, each):
+            new.add_task(task)
+        for text in texts:
+            new.emit("noted", {"text": text})
+            drain(new)
+    assert handle.result(timeout="0s") == texts
+
+
+def test_such_text_does_not_loosen_validation(keys):
+    class Count(BaseModel, strict=True):
+        note: str
+        number: int
+
+    sent = MESSAGE.store({"note": "durable-secret:v2", "number": Decimal(7)}, "it").text
+    with pytest.raises(InvalidValue, match="valid integer"):
+        codec_for(Count).accept(sent, "it")

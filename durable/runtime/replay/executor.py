@@ -93,8 +93,7 @@ def read_payload(run: Run) -> tuple[Any, ...]:
     """Every kind of run begins with it, so it also puts the app's keys in use."""
     task, claim = run.task, run.claim
     CURRENT_KEYS.set(run.app.keys)
-    if secrets.SEEN.get() is None:  # the members of a batch share one
-        secrets.SEEN.set(set())
+    secrets.watch()
     if task.payload_parameter is None or (claim.payload is None and task.payload_is_optional):
         return ()
     codec, stored = task.payload_codec, claim.payload or "null"

@@ -30,4 +30,5 @@ SENDER = sa.case(
 
 
 def sender_of(conn: sa.Connection, execution: UUID) -> Sender | None:
-    return conn.scalar(sa.select(SENDER).where(_e.id == execution))
+    sender: Sender | None = conn.scalar(sa.select(SENDER).where(_e.id == execution))
+    return sender

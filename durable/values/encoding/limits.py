@@ -30,8 +30,12 @@ def too_large() -> Unstorable:
 
 
 def check_length(text: str) -> str:
-    if len(text) > MAX_BYTES // 4 and len(text.encode(errors="replace")) > MAX_BYTES:
-        raise too_large()
+    if len(text) > MAX_BYTES // 4 and (size := len(text.encode(errors="replace"))) > MAX_BYTES:
+        raise Unstorable(
+            f"takes {size:,} bytes as JSON, over the limit of 16 MiB. In JSON, bytes and secrets "
+            "grow by a third as base64, and an escaped character takes up to twelve bytes. "
+            "Keep it elsewhere and pass a reference"
+        )
     return text
 
 

@@ -1,21 +1,32 @@
 """The stored form of `SecretStr` and `SecretBytes`: a tag around a Fernet token."""
 
+import json
 import re
+from contextlib import suppress
 from contextvars import ContextVar
+from typing import Any
+from weakref import WeakValueDictionary
 
 from pydantic import SecretBytes, SecretStr
 
 from durable.values.encoding.keys import CURRENT_KEYS, KEYS_VARIABLE, Keys
 from durable.values.encoding.scalars import Unstorable
 
+TAG = "$durable"
 MASK = "**********"
 KINDS = {"SecretStr", "SecretBytes"}
-# The prefix finds a token in any stored text, however it is nested, and tells it from a user's own.
+# The prefix finds a token in any stored text, however it is nested. A user's text may have it too.
 PREFIX = "durable-secret:"
-_SEALED = re.compile(rf"{PREFIX}([\w=-]+)", re.ASCII)
+_SEALED = re.compile(rf"{PREFIX}(gAAAA[\w=-]{{95,}})", re.ASCII)  # no Fernet token is shorter
+_PREFIXED = re.compile(rf"{PREFIX}[\w=-]+", re.ASCII)
 
-SEEN: ContextVar[set[bytes] | None] = ContextVar("durable_secrets_seen", default=None)
-"""The secrets that the current run has read or stored."""
+
+class Seen(dict[bytes, set[str] | None]):
+    """The secrets that a run has read or stored, each with the text to mask once that is known."""
+
+
+SEEN: ContextVar[Seen | None] = ContextVar("durable_secrets_seen", default=None)
+_seen_by_runs: WeakValueDictionary[int, Seen] = WeakValueDictionary()
 MASKING = Keys([])
 """While it is in use, a secret is read as `Masked`."""
 
@@ -71,9 +82,47 @@ def unseal(masked: Masked) -> Secret:
     return SecretStr(clear.decode(errors="surrogatepass"))
 
 
+def watch() -> None:
+    """Note the secrets that this context meets from now on. The members of a batch share one."""
+    if SEEN.get() is None:
+        SEEN.set(Seen())
+
+
 def _note(clear: bytes) -> None:
     if (seen := SEEN.get()) is not None:
-        seen.add(clear)
+        seen.setdefault(clear, None)
+        _seen_by_runs[id(seen)] = seen
+
+
+def seen_by_all() -> list[Seen]:
+    """Of each run in this process that has met a secret."""
+    return [seen for ref in _seen_by_runs.valuerefs() if (seen := ref())]
+
+
+def held_in(text: str) -> list[str]:
+    """The sealed secrets of a stored value. A user's string is none, whatever it says."""
+    found: list[str] = []
+
+    def look_at(part: dict[str, Any]) -> dict[str, Any]:
+        if part.get(TAG) in tuple(KINDS) and is_sealed(part.get("value")):
+            found.append(part["value"])
+        elif part.keys() >= {"error", "class", "args", "attributes"}:  # a step's permanent error
+            with suppress(LookupError, TypeError, AttributeError):
+                for inner in (
+                    each["json"] for each in (*part["args"], *part["attributes"].values())
+                ):
+                    found.extend([inner] if is_sealed(inner) else held_in(inner))
+        return part
+
+    if _SEALED.search(text):
+        with suppress(ValueError, RecursionError):  # only JSON from SQL can be so deep
+            json.loads(text, object_hook=look_at, parse_int=str)
+    return found
+
+
+def decrypted_in(text: str) -> list[bytes]:
+    keys = CURRENT_KEYS.get()
+    return [clear for token in _SEALED.findall(text) if (clear := keys.decrypt(token))]
 
 
 def is_sealed(text: object) -> bool:
@@ -116,20 +165,20 @@ def same_text(one: str | None, other: str | None) -> bool:
 
 def without_secrets(text: str) -> str:
     """For a digest that is stored, as a short secret could be guessed from its hash."""
-    return _SEALED.sub(PREFIX, text) if PREFIX in text else text
+    # Open executions hold digests, so what this leaves out must stay the same in every release.
+    return _PREFIXED.sub(PREFIX, text) if PREFIX in text else text
 
 
-def rotated(text: str, keys: Keys) -> tuple[str, int]:
-    """The text with its secrets under the first key, and how many of them no key fits."""
-    unreadable = 0
+def rotated(text: str, keys: Keys) -> tuple[str, set[str]]:
+    """The text with its secrets under the first key, and whatever in it no key fits."""
+    unfit = set()
 
     def renewed(found: re.Match[str]) -> str:
-        nonlocal unreadable
         if keys.decrypt(found[1], first_only=True) is not None:
             return found[0]
         if (clear := keys.decrypt(found[1])) is None:
-            unreadable += 1
+            unfit.add(found[0])
             return found[0]
         return f"{PREFIX}{keys.encrypt(clear)}"
 
-    return _SEALED.sub(renewed, text), unreadable
+    return _SEALED.sub(renewed, text), unfit

@@ -13,8 +13,8 @@ from durable.values.encoding import secrets
 from durable.values.encoding.limits import check_length, survey
 from durable.values.encoding.scalars import BY_NAME, SCALARS
 from durable.values.encoding.scalars import Unstorable as Unstorable
+from durable.values.encoding.secrets import TAG as TAG
 
-TAG = "$durable"
 _SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON would join these into one
 _UNPACK: dict[str, Callable[[Any], Any]] = {
     **{name: scalar.unpack for name, scalar in BY_NAME.items()},
