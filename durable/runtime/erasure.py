@@ -41,9 +41,12 @@ class Erased:
 
     - `executions`, `steps`, `stream_items`, `events` and `entities` count what has gone.
     - `open` is how many of those executions had not ended.
-    - `kept_by` has the ids of other executions that hold an erased result or event.
+    - `kept_by` has the ids of other executions that hold an erased result or event, or that an
+      erased one started for someone else.
     - `schedules` names those whose payload may hold the same data.
     - `not_undone` names the task of each erased compensation that had not completed.
+    - `states` has the name and id of each entity whose state an erased call may have written.
+    - `kept_events` has the ids of the events that an erased execution emitted for someone else.
     """
 
     executions: int = 0
@@ -55,6 +58,8 @@ class Erased:
     kept_by: list[UUID] = field(default_factory=list)
     schedules: list[str] = field(default_factory=list)
     not_undone: list[str] = field(default_factory=list)
+    states: list[tuple[str, str]] = field(default_factory=list)
+    kept_events: list[UUID] = field(default_factory=list)
 
 
 def subject_of(
@@ -121,7 +126,7 @@ class Erasure:
     def _erase(self, force: bool) -> None:
         survey, rounds = self._survey, 0
         self._look(is_first=True)
-        # Once even so: a copied outcome or an open turn may be all that is left.
+        # Once even so: an open turn, or something to name, may be all that is left.
         while not (rounds and survey.is_empty):
             if survey.open:
                 self._stop(force)
@@ -131,9 +136,9 @@ class Erasure:
                 rounds += 1
                 with suppress(remove.Outdated):
                     remove.freeze(self._begin, survey)
-                    self._name_keepers()
                     remove.remove(self._begin, survey, self._count)
                     self._erased.entities |= survey.has_state
+                self._name_keepers()  # afterwards, when nobody can take another copy
             self._look()
 
     def _look(self, *, is_first: bool = False) -> None:
@@ -157,6 +162,7 @@ class Erasure:
             )
         owed = {each.id for each in survey.members.values() if _is_not_undone(each)}
         while still_open := survey.open:
+            self._spare_others()
             self._were_open.update(each.id for each in still_open if not self._undoes(each))
             for ids in in_batches([m.id for m in still_open if not self._undoes(m)], remove.BATCH):
                 with self._begin() as conn:
@@ -172,6 +178,16 @@ class Erasure:
                 raise NotErasable(
                     f'compensation "{each.task}" {each.id} did not complete, and is the only '
                     "record of what is owed. Retry it or undo its step by hand, then erase again"
+                )
+
+    def _spare_others(self) -> None:
+        """A cancel takes its linked children with it, whoever's they are."""
+        parents = {each.id for each in self._survey.open if not self._undoes(each)}
+        for child in self._survey.others.values():
+            if child.role == Role.LINKED and child.parent_id in parents and not child.ended_at:
+                raise NotErasable(
+                    f'forcing it would cancel "{child.task}" {child.id}, which is someone else\'s. '
+                    f"Erase once that has ended, or cancel its parent {child.parent_id} yourself"
                 )
 
     def _undoes(self, member: Member | None) -> bool:
@@ -192,6 +208,8 @@ class Erasure:
         kept_by = {*erased.kept_by, *keepers.executions_that_keep(begin, survey)}
         erased.kept_by = sorted(kept_by - survey.trail.keys())
         erased.schedules = sorted({*erased.schedules, *keepers.schedules_that_keep(begin, survey)})
+        erased.states = sorted({*erased.states, *keepers.entities_that_keep(begin, survey)})
+        erased.kept_events = sorted(survey.others_events)
 
     def _count(self, ids: Iterable[UUID]) -> None:
         erased, survey = self._erased, self._survey

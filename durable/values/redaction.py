@@ -58,7 +58,8 @@ def _masked(text: str, runs: Iterable[dict[bytes, set[str] | None]]) -> str:
                 at = -1
                 while (at := folded.find(piece, at + 1)) >= 0:
                     spans.append((at, at + len(piece)))
-    parts, done = [], 0
+    parts: list[str] = []
+    done = 0
     for start, end in sorted(spans):
         if start > done or not parts:
             parts += [text[done:start], MASK]

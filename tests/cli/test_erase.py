@@ -35,3 +35,19 @@ def test_it_must_be_told_exactly_what_to_erase(cli):
     assert "names nobody" in cli("erase", "-m", "user=", code=2).stderr
     assert "not an execution" in cli("erase", "7", code=2).stderr
     assert "does not exist" in cli("erase", uuid4(), code=3).stderr
+
+
+def test_it_names_the_states_and_events_that_stay(app, cli, drain):
+    @app.entity("cart", dict).task
+    def claim(ctx):
+        ctx.state["owner"] = "ada!"
+        return str(ctx.emit("tell", "gifted", meta={"user": 8}))
+
+    handle = app.invoke(claim, entity_id="c\x1b7", meta={"user": 7})
+    drain()
+
+    assert cli("erase", "-m", "user=7", "--dry-run").stdout.splitlines()[1:] == [
+        r'Entities keep their state: cart "c\x1b7"',
+        f"Events that are another's stay: {handle.result()}",
+    ]
+    assert cli.json("erase", "-m", "user=7", "--yes")["states"] == [["cart", "c\x1b7"]]

@@ -97,7 +97,9 @@ def _counts(erased: "Erased") -> str:
 
 def _caveats(erased: "Erased") -> list[str]:
     lists = {
-        "Other executions keep a copy": list(map(str, erased.kept_by)),
+        "Other executions may keep a copy": list(map(str, erased.kept_by)),
+        "Entities keep their state": [f'{name} "{id_}"' for name, id_ in erased.states],
+        "Events that are another's stay": list(map(str, erased.kept_events)),
         "Schedules keep their payload": erased.schedules,
         "Compensations that never completed": erased.not_undone,
     }

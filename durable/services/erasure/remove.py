@@ -3,7 +3,6 @@
 Each row goes before the one that led to it, so that after a crash the same call finds the rest.
 """
 
-import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
@@ -12,14 +11,14 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import UNSUCCESSFUL, Cause, Status
+from durable.models import UNSUCCESSFUL, Cause
 from durable.services.entities.lines import advance
 from durable.services.erasure.survey import Member, Survey, in_batches, one_of
 from durable.services.events import terms
 from durable.services.locks import lock_all
 from durable.services.scans import Begin, scan
 from durable.sql.contention import Busy, retry_while_busy
-from durable.sql.expressions import ONE, Column, as_json, looked_up, materialized
+from durable.sql.expressions import ONE, Column, looked_up, materialized
 from durable.sql.tables import (
     entities,
     events,
@@ -29,7 +28,6 @@ from durable.sql.tables import (
     open_turns,
     permits,
     receipts,
-    subscriptions,
     throttles,
 )
 
@@ -64,18 +62,11 @@ def _freeze(conn: sa.Connection, ids: list[UUID], members: dict[UUID, Member]) -
 
 
 def _hold(conn: sa.Connection, ids: list[UUID], members: dict[UUID, Member]) -> None:
-    """Lock them, see that they are as they were, and blank the copies of their outcomes."""
+    """Lock them, and see that they are as they were."""
     lock_all(conn, executions, _e.id.in_(ids))
     for id_, ended_at in conn.execute(sa.select(_e.id, _e.ended_at).where(_e.id.in_(ids))).all():
         if id_ not in members or ended_at != members[id_].ended_at:
             raise Outdated
-    s = subscriptions.c
-    is_copy = s.source_id.in_(ids) & s.status.is_not(None)
-    # The copy stays, so the waiter's count holds and its wait ends as if this had been cancelled.
-    lock_all(conn, executions, _e.id.in_(sa.select(s.execution_id).where(is_copy)))
-    reason = as_json(sa.literal(json.dumps(REASON), sa.Text))
-    blanked = sa.update(subscriptions).values(status=Status.CANCELLED, outcome=reason)
-    conn.execute(blanked.where(is_copy))
 
 
 def remove(begin: Begin, survey: Survey, removed: Callable[[list[UUID]], None]) -> None:

@@ -9,7 +9,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import InvalidValue
-from durable.sql.expressions import Column
+from durable.sql.expressions import Column, Row
 from durable.sql.tables import executions
 from durable.values import names
 
@@ -38,6 +38,40 @@ class Subject(NamedTuple):
         if not self.meta:
             return sa.false()
         return sa.and_(*(sa.or_(*(has(k, v) for v in values)) for k, values in self.meta.items()))
+
+
+class Owner:
+    """What marks a subject's work, to tell from it what that work started for someone else."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._is_given = subject.meta is not None
+        self._meta = dict(subject.meta or {})
+        self._entities = {subject.entity} if subject.entity else set()
+
+    def learn(self, root: Row) -> None:
+        """An execution or an entity is known by the marks of the executions that it names."""
+        if self._is_given:
+            return
+        for key, value in (root.meta or {}).items():
+            if value is not None and value not in (known := self._meta.setdefault(key, [])):
+                known += _spellings(value)
+        if root.entity:
+            self._entities.add((root.entity, root.entity_id))
+
+    def is_anothers_meta(self, meta: dict[str, Any] | None) -> bool:
+        return any(
+            value is not None and value not in self._meta.get(key, [value])
+            for key, value in (meta or {}).items()
+        )
+
+    def is_anothers(self, execution: Row) -> bool:
+        if self.is_anothers_meta(execution.meta):
+            return True
+        called = execution.entity, execution.entity_id
+        if self._is_given or not execution.entity or called in self._entities:
+            return False
+        is_a_peer = any(name == execution.entity for name, _ in self._entities)
+        return is_a_peer or not (execution.meta or {}).keys() <= self._meta.keys()
 
 
 def with_meta(meta: Mapping[str, Any]) -> Subject:

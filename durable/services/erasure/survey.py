@@ -11,9 +11,9 @@ from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.models import Role, Status, StepKind
 from durable.services.entities.state import read_state
-from durable.services.erasure.subjects import Subject
+from durable.services.erasure.subjects import Owner, Subject
 from durable.services.scans import Begin, scan
-from durable.sql.expressions import Column, among, as_text, packed_ids
+from durable.sql.expressions import Column, Row, among, as_text, packed_ids
 from durable.sql.tables import events, executions, steps, stream_items, throttles
 
 EMITTED_BY = "emitted_by"  # a key of an event's `origin`, which the executions it triggers inherit
@@ -28,6 +28,8 @@ class Member(NamedTuple):
     ended_at: datetime | None
     parent_id: UUID | None
     role: Role | None
+    entity: str | None
+    entity_id: str | None
     tick_key: str | None  # names the schedule that started it
     steps: int
     stream_items: int
@@ -38,10 +40,12 @@ def _count(table: sa.Table) -> Column:
 
 
 _MEMBERS = sa.select(
-    *(_e.id, _e.task, _e.status, _e.ended_at, _e.parent_id, _e.role),
+    *(_e.id, _e.task, _e.status, _e.ended_at, _e.parent_id, _e.role, _e.entity, _e.entity_id),
     sa.case((_e.origin.has_key("scheduled_for"), _e.dedupe_key)),
     *map(_count, (steps, stream_items)),
 ).where(among(_e.id))
+_MARKS = sa.select(_e.id, _e.meta, _e.entity, _e.entity_id)
+_CANDIDATES = _MARKS.add_columns(_e.task, _e.parent_id, _e.role, _e.ended_at).where(among(_e.id))
 _CHILDREN = sa.select(_e.id).where(among(_e.parent_id))
 _lists_ids = _s.result.is_not(None) & _s.kind.in_(
     [StepKind.INVOKE, StepKind.INVOKE_MANY, StepKind.MAP, StepKind.EMIT]
@@ -72,8 +76,12 @@ class Survey:
         self.trail: dict[UUID, sa.Table] = {}
         self.members: dict[UUID, Member] = {}
         self.events: set[UUID] = set()
+        # What the subject's executions started or emitted for someone else. It stays.
+        self.others: dict[UUID, Row] = {}
+        self.others_events: set[UUID] = set()
         self.throttles: list[tuple[Any, ...]] = []
         self.has_state = False
+        self._owner = Owner(subject)
         self._emitted: set[UUID] = set()  # as `ctx.emit` recorded them
         if subject.execution:
             self.trail[subject.execution] = executions
@@ -91,16 +99,19 @@ class Survey:
 
     def look_at_executions(self) -> None:
         """The quick part, which has indexes."""
-        self.members = {}
+        self.members, self.others = {}, {}
         with self._begin() as conn:
-            self._meet(executions, conn.scalars(sa.select(_e.id).where(self.subject.is_root)))
+            roots = conn.execute(_MARKS.where(self.subject.is_root)).all()
+        for root in roots:
+            self._owner.learn(root)
+        self._meet(executions, (root.id for root in roots))
         self._descend(self.met(executions))
 
     def look_everywhere(self) -> None:
         self.look_at_executions()
         while True:
             self._find_events()
-            if not (triggered := self._meet(executions, self._triggered())):
+            if not (triggered := self._meet_theirs(self._triggered())):
                 break
             self._descend(triggered)
         self._find_throttles()
@@ -114,13 +125,22 @@ class Survey:
         self.trail.update(dict.fromkeys(new, table))
         return new
 
+    def _meet_theirs(self, ids: Iterable[UUID]) -> list[UUID]:
+        """Meet those of these executions that are not someone else's."""
+        new = set(ids) - self.trail.keys()
+        for batch in in_batches(new):
+            with self._begin() as conn:
+                rows = conn.execute(_CANDIDATES, packed_ids(batch))
+                self.others |= {row.id: row for row in rows if self._owner.is_anothers(row)}
+        return self._meet(executions, new - self.others.keys())
+
     def _descend(self, generation: list[UUID]) -> None:
         while generation:
             children: list[UUID] = []
             for batch in in_batches(generation):
                 with self._begin() as conn:
                     children += self._read(conn, batch)
-            generation = self._meet(executions, children)
+            generation = self._meet_theirs(children)
 
     def _read(self, conn: sa.Connection, ids: list[UUID]) -> list[UUID]:
         """Returns their children, with those that retention has removed and a step still names."""
@@ -138,16 +158,19 @@ class Survey:
 
     def _find_events(self) -> None:
         ids = self.met(executions)
-        is_theirs = sa.or_(
+        is_met = sa.or_(
             self.subject.has_its_meta(_v.meta),
             one_of(_v.recipient_id, ids),
             one_of(_v.origin[EMITTED_BY].astext, ids),
             # With a key, the step may name an event that another had already emitted.
             one_of(_v.id, self._emitted) & _v.dedupe_key.is_(None),
         )
-        self.events = {
-            id_ for (id_,) in scan(self._begin, events, sa.select(_v.id).where(is_theirs))
-        }
+        self.events = set()
+        query = sa.select(_v.id, _v.meta, _v.recipient_id).where(is_met)
+        for id_, meta, recipient in scan(self._begin, events, query):
+            # Only its recipient could read an event, so whoever sent it loses nothing.
+            stays = recipient not in self.trail and self._owner.is_anothers_meta(meta)
+            (self.others_events if stays else self.events).add(id_)
         self._meet(events, self.events)
 
     def _triggered(self) -> list[UUID]:

@@ -8,7 +8,6 @@ import sqlalchemy as sa
 from durable import (
     Erased,
     ExecutionBusy,
-    ExecutionCancelled,
     ExecutionFailed,
     ExecutionNotFound,
     InvalidValue,
@@ -19,7 +18,6 @@ from durable import (
     WaitTimeout,
     services,
 )
-from durable.runtime import erasure
 from durable.services import scans
 from durable.services.erasure import remove
 from durable.services.executions.fence import Verdict
@@ -226,10 +224,7 @@ def test_outsiders_go_on_and_those_that_keep_a_result_are_named(app, engine, dra
     @app.task
     def everyone(ctx):
         people = [Invocation("ada!", meta={"user": 7}), "bob"]
-        outcomes = ctx.wait_for_all(
-            "all", ctx.invoke_many("each", lookup, people), return_exceptions=True
-        )
-        return [each.reason if isinstance(each, ExecutionCancelled) else each for each in outcomes]
+        return ctx.wait_for_all("all", ctx.invoke_many("each", lookup, people))
 
     @app.task
     def reader(ctx, how):
@@ -251,14 +246,15 @@ def test_outsiders_go_on_and_those_that_keep_a_result_are_named(app, engine, dra
     erased = app.erase(meta={"user": 7})
 
     assert (erased.executions, erased.events) == (1, 1)
-    assert (erased.kept_by, erased.schedules) == (sorted(each.id for each in readers), ["digest"])
-    assert tables_with(engine, "ada!") == {"steps"}
+    keepers = sorted(each.id for each in (parent, *readers))
+    assert (erased.kept_by, erased.schedules) == (keepers, ["digest"])
+    assert tables_with(engine, "ada!") == {"steps", "subscriptions"}
     assert tables_with(engine, listener.id) == {"executions", "steps"}
     with engine.connect() as conn:
         assert broken_invariants(conn) == {}
     clock.advance("1h")
     drain()
-    assert parent.result() == ["Cancelled: erased", "bob\0"]
+    assert parent.result() == ["ada!\0", "bob\0"]
 
 
 def test_a_map_that_has_yet_to_start_the_person_is_named(app, drain):
@@ -385,13 +381,13 @@ def test_a_call_that_arrives_meanwhile_keeps_the_state_that_it_found(app, drain,
 
     app.invoke(claim, "ada!", entity_id=7)
     drain()
-    name_keepers = erasure.Erasure._name_keepers
+    remove_all = remove.remove
 
-    def call_meanwhile(self):
+    def call_meanwhile(*arguments):
         app.invoke(claim, "late", entity_id=7)
-        name_keepers(self)
+        remove_all(*arguments)
 
-    monkeypatch.setattr(erasure.Erasure, "_name_keepers", call_meanwhile)
+    monkeypatch.setattr(remove, "remove", call_meanwhile)
     with pytest.raises(NotErasable):
         app.erase("cart", 7)
     assert app.get_state(carts, 7) == Cart("ada!")
@@ -454,3 +450,136 @@ def test_a_careless_call_erases_nothing(app):
     for meta in ({"tags": []}, {"org": {}}, {"tags": [1], "user": "' OR true --"}):
         assert app.erase(meta=meta) == Erased()
     assert app.erase(meta={"org": {"id": 1}}) == Erased(executions=1)
+
+
+@pytest.fixture
+def carts(app):
+    return app.entity("cart", Cart)
+
+
+@pytest.mark.parametrize("by", ["meta", "execution", "entity"])
+def test_what_one_person_started_for_another_stays_and_is_named(
+    app, engine, drain, clock, carts, by
+):
+    bobs = {"meta": {"user": "bob"}}
+
+    @carts.task
+    def remind(ctx, owner):
+        ctx.state.owner = owner
+
+    @app.task(on_event="gifted")
+    def thank(ctx, name):
+        ctx.sleep("later", "1h")
+
+    @app.task
+    def refund(ctx, name):
+        pass
+
+    @app.task(dead_letter=refund)
+    def deliver(ctx, name):
+        ctx.step("charge", lambda: name, compensate=refund)
+        ctx.emit("tell", "delayed", name)
+        raise PermanentError
+
+    @carts.task
+    def give(ctx, name):
+        ctx.invoke("timer", remind, "bob", entity_id="bob", delay="1h", **bobs)
+        ctx.invoke("parcel", deliver, "bob", throttle="1d", dedupe_key="bob", **bobs)
+        ctx.emit("tell", "gifted", "bob", **bobs)
+        ctx.invoke("receipt", refund, name, meta={"more": 1})
+
+    ann = app.invoke(give, "ann!", entity_id="ann", meta={"user": "ann"})
+    drain()
+    theirs = {each.task: each.id for each in app.list_executions(**bobs)}
+    before = {row for row in data(engine) if row[0] != "steps" and '""bob""' in row[1]}
+    subject = {"meta": (), "execution": (ann,), "entity": (carts, "ann")}[by]
+
+    erased = app.erase(*subject, meta=None if subject else {"user": "ann"}, force=True)
+
+    assert (erased.executions, erased.events, erased.open) == (2, 0, 0)
+    assert erased.kept_by == sorted(theirs[task] for task in ("cart.remind", "deliver", "thank"))
+    with engine.connect() as conn:
+        gifted = conn.scalars(sa.text("SELECT id FROM durable.events WHERE name = 'gifted'")).all()
+    assert erased.kept_events == gifted != []
+    assert tables_with(engine, "ann!") == set()
+    assert before <= data(engine)
+    clock.advance("1h")
+    drain()
+    assert app.get_state(carts, "bob") == Cart("bob")
+
+
+def test_a_call_to_another_persons_entity_stays_though_the_first_has_no_meta(app, drain, carts):
+    teams = app.entity("team", Cart)
+
+    @teams.task
+    def tell(ctx):
+        pass
+
+    @carts.task
+    def give(ctx, to=None):
+        if to:
+            ctx.invoke("same kind", give, entity_id=to, delay="1h")
+            ctx.invoke("own meta", tell, entity_id="his", delay="1h", meta={"user": to})
+            ctx.invoke("hers", tell, entity_id="hers", delay="1h")
+
+    app.invoke(give, "bob", entity_id="ann")
+    drain()
+
+    erased = app.erase(carts, "ann", force=True)
+
+    left = app.list_executions()
+    assert {(each.entity_id, each.status) for each in left} == {
+        ("bob", "pending"),
+        ("his", "pending"),
+    }
+    assert erased.kept_by == sorted(each.id for each in left)
+
+
+def test_force_does_not_cancel_another_persons_linked_child(app, drain):
+    @app.task
+    def credit(ctx):
+        ctx.sleep("clearing", "1h")
+
+    @app.task
+    def transfer(ctx):
+        ctx.invoke_and_wait("credit", credit, meta={"user": "bob"})
+
+    handle = app.invoke(transfer, meta={"user": "ann"})
+    drain()
+    [bobs] = app.list_executions(task="credit")
+
+    with pytest.raises(NotErasable, match=f'would cancel "credit" {bobs.id}'):
+        app.erase(meta={"user": "ann"}, force=True)
+
+    assert [each.status for each in app.list_executions()] == ["waiting"] * 2
+    app.cancel(handle)
+    assert app.erase(meta={"user": "ann"}).kept_by == [bobs.id]
+
+
+def test_the_states_that_erased_calls_wrote_are_named(app, drain, carts):
+    @carts.task
+    def claim(ctx, owner):
+        ctx.state.owner = owner
+        if ctx.entity_id == "failed":
+            raise PermanentError
+
+    @carts.task(remove_on_complete="0s")
+    def claim_unrecorded(ctx, owner):
+        ctx.state.owner = owner
+
+    @app.task
+    def shop(ctx):
+        ctx.invoke("claim", claim_unrecorded, "ann!", entity_id="pruned")
+
+    for cart in ("own", "shared", "failed"):
+        app.invoke(claim, "ann!", entity_id=cart, meta={"user": "ann"})
+    for cart in ("shared", "bobs"):
+        app.invoke(claim, "bob", entity_id=cart, meta={"user": "bob"})
+    app.invoke(shop, meta={"user": "ann"})
+    drain()
+    assert app.list_executions(entity_id="pruned") == []
+
+    states = app.erase(meta={"user": "ann"}).states
+
+    assert states == [("cart", "own"), ("cart", "pruned"), ("cart", "shared")]
+    assert app.erase(*states[0]) == Erased(entities=1)
