@@ -20,7 +20,7 @@ class Schedule(Base):
     task: Mapped[str] = mapped_column(Name)
     queue: Mapped[str | None] = mapped_column(Name)
     payload: Mapped[Any] = mapped_column(Value, nullable=True)
-    # True if its keys were checked at the call, or it dates from a release that checked none.
+    # True if it dates from a release that ignored unknown keys, so they must not fail its ticks.
     payload_lenient: Mapped[bool | None]
     cron: Mapped[str]
     timezone: Mapped[str]

@@ -65,7 +65,7 @@ def schedule(
         "task": standalone_name(task, "a schedule"),
         "queue": task.queue if isinstance(task, Task) else None,
         "payload": as_json(sa.literal(store_payload(task, payload), sa.Text)),
-        "payload_lenient": isinstance(task, Task),
+        "payload_lenient": None,
     }
 
     def attempt() -> None:
@@ -329,6 +329,7 @@ def _start(
     conn: sa.Connection, row: Row, payload: str | None, ticks: Sequence[datetime], seed: UUID
 ) -> list[UUID]:
     shared = {"task": row.task, "queue": row.queue, "payload": payload}
+    shared["checked"] = row.queue is not None  # its caller had the task, and so validated it
     shared["dedupe_key"] = tick_key(row.name, row.declared)
     runs: list[dict[str, Any]] = [
         shared

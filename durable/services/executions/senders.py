@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from durable.sql.expressions import inline
 from durable.sql.tables import executions, schedules
 
-# "stored" is a payload that was accepted before, by an earlier release or for a schedule.
+# "stored" is a payload that was accepted before, by its caller or by an earlier release.
 Sender = Literal["caller", "parent", "stored"]
 
 _e, _s, _parent = executions.c, schedules.c, executions.alias("parent").c
