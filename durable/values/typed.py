@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -45,13 +46,22 @@ def payload(text: str) -> Any:
     from durable.values.encoding.tagged import TAG
 
     try:
-        value = json.loads(text, parse_constant=_finite, parse_float=_finite)
+        value = json.loads(
+            text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_once
+        )
         # Only the task knows whether a number is a float or a Decimal, so it travels as typed.
         if value is not None and TAG not in json.dumps(value):
             return RawJson(text.strip())
         return json.loads(text, parse_float=_exact)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not JSON ({error})") from None
+
+
+def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"an object has the key {key!r} twice")
+    return dict(pairs)
 
 
 def _exact(text: str) -> float | Decimal:

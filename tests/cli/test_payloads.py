@@ -57,3 +57,10 @@ def test_text_is_utf8_whatever_the_locale(app, url, argument):
     )
 
     assert app.get_execution(printed.decode().strip()).payload == "Köln €"
+
+
+def test_a_key_that_is_typed_twice_is_refused(app, cli):
+    refused = cli("invoke", "purge", '[{"dry_run": true, "dry_run": false}]', code=2)
+
+    assert "'dry_run' twice" in refused.stderr
+    assert app.list_executions() == []

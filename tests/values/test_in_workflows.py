@@ -321,3 +321,29 @@ def test_a_hint_may_be_imported_only_for_type_checking(app, finish, invoke, monk
     handle = invoke(app.task(module.pay), {"total": "5", "extras": {"tip": "1", "source": "s"}})
 
     assert finish(handle) == (Decimal(6), {"id": "ch_1"})
+
+
+def test_a_tick_and_a_dead_letter_do_not_validate_a_payload_again(app, drain, clock):
+    @dataclass
+    class Price:
+        amount: int
+
+        def __post_init__(self):
+            self.amount *= 100
+
+    seen = []
+
+    @app.task
+    def give_up(ctx, price: Price):
+        seen.append(price.amount)
+
+    @app.task(dead_letter=give_up)
+    def bill(ctx, price: Price):
+        seen.append(price.amount)
+        raise PermanentError
+
+    app.schedule("nightly", bill, {"amount": 5}, cron="0 0 * * *")
+    clock.advance("1d")
+    drain()
+
+    assert seen == [500, 500]

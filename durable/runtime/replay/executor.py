@@ -97,17 +97,19 @@ def read_payload(run: Run) -> tuple[Any, ...]:
     if task.payload_parameter is None or (claim.payload is None and task.payload_is_optional):
         return ()
     codec, stored = task.payload_codec, claim.payload or "null"
+    is_valid = claim.payload_checked or _is_letter_of_same_type(run)
     try:
-        if claim.payload_checked:
+        if is_valid:
             text, value = codec.load(stored, classes=_is_compensation(run))
         else:
             what = f'the payload of "{task.name}"'
             text, value = codec.accept(stored, what, has_passed=run.has_begun)
     except InvalidValue as error:
+        why = f"the payload {error}" if is_valid else str(error)
         # It suited some code once, so the fault is the deploy's and not the caller's.
         if claim.payload_checked or run.has_begun or isinstance(error, KeyMissing):
-            run.unreadable(f"the payload {error}" if claim.payload_checked else str(error))
-        raise PermanentError(str(error)) from None
+            run.unreadable(why)
+        raise PermanentError(why) from None
     if not claim.payload_checked:
         _refuse_unknown_key(run, stored, value)
     if text != stored:
@@ -115,6 +117,13 @@ def read_payload(run: Run) -> tuple[Any, ...]:
         if secrets.PREFIX in text:  # it may have come in the clear, from a caller without the task
             run.store_input()
     return (value,)
+
+
+def _is_letter_of_same_type(run: Run) -> bool:
+    """Its payload has been through these validators, and a second time might change it."""
+    failed = (run.claim.origin or {}).get("dead_letter")
+    source = run.app.tasks.get(failed["task"]) if failed else None
+    return source is not None and source.payload_codec is run.task.payload_codec
 
 
 def _refuse_unknown_key(run: Run, stored: str, value: Any) -> None:
