@@ -168,7 +168,7 @@ def test_a_newer_schema_works_unless_it_says_otherwise(url, engine, app, drain):
 
     with engine.begin() as conn:
         conn.execute(sa.text("UPDATE durable.settings SET oldest_supported = '9999'"))
-    with closing(Durable(url)) as restarted, pytest.raises(SchemaError, match="upgrade sqlalchemy"):
+    with closing(Durable(url)) as restarted, pytest.raises(SchemaError, match="deploy the release"):
         restarted.invoke("workflow")
 
 
