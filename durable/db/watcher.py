@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from weakref import WeakSet
 
 from durable.db.pool import Pool, Timeouts, is_transient
 from durable.services.queries.streams import Page, Place, read_news
@@ -13,19 +14,23 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.015, 0.1
 _LONGEST_REST = 1.0  # a round that took longer was waiting for the server
 _AT_ONCE = 250  # readers in one statement, which bounds its reply
 _TIMEOUTS = Timeouts(statement=10, connect=10)
+_NO_NEWS = Page([], exists=True, has_ended=False)
 
 
 class Watcher:
     def __init__(self, pool: Callable[[Timeouts], Pool]) -> None:
         self._pool = pool
         self._waiting: dict[Future[Page], Place] = {}
+        self._impatient: WeakSet[Future[Page]] = WeakSet()
         self._changed = threading.Condition()
         self._is_polling = self._has_newcomers = False
 
-    def next_page(self, place: Place) -> Future[Page]:
-        """Resolved once there is news. A reader that gives up must cancel it."""
+    def next_page(self, place: Place, *, at_once: bool = False) -> Future[Page]:
+        """Resolved once there is news, or `at_once`. A reader that gives up must cancel it."""
         future: Future[Page] = Future()
         with self._changed:
+            if at_once:
+                self._impatient.add(future)
             self._waiting[future], self._has_newcomers = place, True
             if not self._is_polling:
                 self._is_polling = True
@@ -59,7 +64,8 @@ class Watcher:
                 with suppress(InvalidStateError):
                     future.set_exception(error)
             return False
-        for n, page in pages.items():
-            with suppress(InvalidStateError):  # it was cancelled meanwhile
-                waiting[n][0].set_result(page)
+        for n, (future, _) in enumerate(waiting):
+            if n in pages or future in self._impatient:
+                with suppress(InvalidStateError):  # it was cancelled meanwhile
+                    future.set_result(pages.get(n, _NO_NEWS))
         return bool(pages)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from durable.values.codec import PLAIN
 from durable.values.durations import Duration, optional_duration, spell
 from durable.values.names import ExecutionRef
 
-_LEAST_WAIT = 0.25  # seconds: even with no time left, an execution that has ended is read
+_LAST_LOOK = 5.0  # seconds for the server to say whether it has ended, once the time is up
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,7 @@ class Reader:
         self._watcher, self._id = database.watcher, names.execution_id(execution)
         self._limit = optional_duration(timeout, "timeout")
         self._began = time.monotonic()
-        self._was_open = False
+        self._is_overdue = False  # it was still open after the timeout
         self._read = self._given = 0  # the numbers of the last entry read, and the last item given
         self._restarted: dict[str, None] = {}
 
@@ -64,17 +65,7 @@ class Reader:
         return self
 
     def items(self) -> Iterator[StreamItem]:
-        while True:
-            refuse_to_block_a_loop("app.stream()", "async for item in app.astream()")
-            future = self._watcher.next_page(Place(self._id, self._read))
-            try:
-                page = future.result(self._time_left())
-            except TimeoutError:
-                raise self._timed_out() from None
-            finally:
-                future.cancel()
-            if not self._checked(page).entries:
-                return
+        while (page := self._await_page()).entries:
             yield from self._items_of(page)
 
     async def aitems(self) -> AsyncIterator[StreamItem]:
@@ -84,15 +75,36 @@ class Reader:
 
     async def next_page(self, after: int | None) -> Page:
         """With None, it returns when the execution has ended."""
-        future = self._watcher.next_page(Place(self._id, after))
-        try:
-            return self._checked(
-                await asyncio.wait_for(asyncio.wrap_future(future), self._time_left())
-            )
-        except TimeoutError:
-            raise self._timed_out() from None
-        finally:
-            future.cancel()
+        for future, seconds in self._requests(after):
+            try:
+                page = await asyncio.wait_for(asyncio.wrap_future(future), seconds)
+            except TimeoutError:
+                continue
+            finally:
+                future.cancel()
+            return self._checked(page)
+        raise self._timed_out()
+
+    def _await_page(self) -> Page:
+        refuse_to_block_a_loop("app.stream()", "async for item in app.astream()")
+        for future, seconds in self._requests(self._read):
+            try:
+                page = future.result(seconds)
+            except TimeoutError:
+                continue
+            finally:
+                future.cancel()
+            return self._checked(page)
+        raise self._timed_out()
+
+    def _requests(self, after: int | None) -> Iterator[tuple[Future[Page], float | None]]:
+        """The ways to get the next page, in the order of trying, and how long to wait for each."""
+        place = Place(self._id, after)
+        if (left := self._time_left()) is None or left > 0:
+            yield self._watcher.next_page(place), left
+        if not self._is_overdue:  # the reader may have been busy while it ended
+            self._is_overdue = True
+            yield self._watcher.next_page(place, at_once=True), _LAST_LOOK
 
     def _items_of(self, page: Page) -> Iterator[StreamItem]:
         for number, step, text, replaces in page.entries:
@@ -107,14 +119,16 @@ class Reader:
     def _checked(self, page: Page) -> Page:
         if not page.exists:
             raise ExecutionNotFound(self._id)
-        self._was_open = not page.has_ended
+        if page.has_ended:
+            self._is_overdue = False
+        elif not page.entries:
+            raise self._timed_out()
         return page
 
     def _time_left(self) -> float | None:
         if self._limit is None:
             return None
-        left = self._limit.total_seconds() - (time.monotonic() - self._began)
-        return max(left, 0 if self._was_open else _LEAST_WAIT)
+        return self._limit.total_seconds() - (time.monotonic() - self._began)
 
     def _timed_out(self) -> WaitTimeout:
         assert self._limit is not None

@@ -1,13 +1,18 @@
 """Progress and streams, from both ends."""
 
 import asyncio
-from contextlib import suppress
+import time
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 
 import pytest
 
 from durable import ExecutionNotFound, InvalidValue, PermanentError, Retry, UsageError, WaitTimeout
+from durable.db import watcher
+from durable.runtime import streams
 from durable.services.executions.options import new_id
 from durable.testing import drain as skip
+from tests.support.barriers import eventually
 
 AT_ONCE = Retry(attempts=3, delay=0)
 
@@ -222,3 +227,50 @@ def test_a_retry_loses_nothing_that_follows_a_step_which_it_kept(app, drain):
     app.retry(handle)
     skip(app, skip_ahead=True)
     assert [item.value for item in app.stream(handle)] == ["worked", "tidied"]
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_timeout_is_for_the_execution_and_not_for_a_slow_reader(
+    app, start_worker, gate, monkeypatch, is_async, has_ended
+):
+    @app.task
+    def count(ctx):
+        ctx.step("first", ctx.publish, 0)
+        gate.pass_through()
+        ctx.step("rest", lambda: [ctx.publish(n) for n in range(1, 500)])
+        ctx.sleep("nap", 0 if has_ended else "1h")
+
+    def dawdle(item):
+        if not read:
+            gate.open()
+            eventually(lambda: app.get_execution(handle).status != "running")
+            later = time.monotonic() + 3600
+            monkeypatch.setattr(streams, "time", SimpleNamespace(monotonic=lambda: later))
+        read.append(item.value)
+
+    async def follow():
+        async for item in app.astream(handle, timeout="1h"):
+            dawdle(item)
+
+    handle, read = app.invoke(count), []
+    start_worker()
+    gate.await_arrival()
+    with nullcontext() if has_ended else pytest.raises(WaitTimeout):
+        if is_async:
+            asyncio.run(follow())
+        else:
+            list(map(dawdle, app.stream(handle, timeout="1h")))
+    assert (read == list(range(500))) == has_ended
+
+
+def test_an_execution_that_has_ended_is_read_even_if_the_server_is_slow(app, drain, monkeypatch):
+    def slowly(conn, places):
+        conn.exec_driver_sql("SELECT pg_sleep(0.3)")
+        return read_news(conn, places)
+
+    handle = app.invoke(app.task(lambda ctx: ctx.publish("all"), name="say"))
+    drain()
+    read_news = watcher.read_news
+    monkeypatch.setattr(watcher, "read_news", slowly)
+    assert values(app, handle, timeout=0) == ["all"]
