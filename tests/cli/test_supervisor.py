@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -59,6 +60,17 @@ SHOP = """
     def grow(ctx, megabytes=0):
         hoard.append(b"x" * megabytes * 2**20)
         return ctx.step("pid", os.getpid)
+
+    @app.task
+    def bloat(ctx):
+        hoard.append(b"x" * 250 * 2**20)
+        Path(f"go.{os.getpid()}").touch()
+        await_file("go")
+        return [ctx.step(key, os.getpid) for key in "ab"]
+
+    @app.task
+    def detach(ctx):
+        return int(subprocess.check_output("true >/dev/null & echo $!", shell=True))
 
     @app.task
     def crash(ctx):
@@ -144,6 +156,39 @@ def test_workers_are_recycled_without_cutting_a_long_step_short(app, spawn):
     Path("go").touch()
     assert long.result("30s") == first
     eventually(lambda: not is_running(first) and not is_running(second))
+
+
+def test_a_worker_retires_during_a_first_run_that_is_too_large_and_that_run_gets_on(app, spawn):
+    large = app.invoke("bloat")
+    supervisor = spawn("worker", "shop", "--lease", "1h", "--max-memory", "250MB")
+    first = waiter("go")
+    supervisor.says("reached --max-memory")
+    assert app.invoke("grow").result("60s") != first
+    Path("go").touch()
+    one, other = large.result("60s")
+    assert (one, other != first) == (first, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+def test_as_a_containers_first_process_it_reaps_what_steps_leave_behind(app, project, spawn):
+    project(
+        "init",
+        """
+        import ctypes, os
+        from durable.cli import main
+
+        PR_SET_CHILD_SUBREAPER = 36
+        assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+        os.getpid = lambda: 1
+        main(["worker", "shop", "--lease", "1h"])
+        """,
+    )
+    supervisor = spawn(program=["init.py"])
+    orphan = app.invoke("detach").result("60s")
+    eventually(lambda: not Path(f"/proc/{orphan}").exists())
+
+    os.kill(app.invoke("grow").result("60s"), signal.SIGKILL)
+    supervisor.says("was ended by signal 9")
 
 
 def test_a_signal_to_the_process_group_spares_a_steps_subprocess(app, spawn):

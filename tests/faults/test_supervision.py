@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -148,7 +150,7 @@ def test_a_worker_whose_threads_are_all_stuck_says_where(
     app.invoke(pay)
     gate.await_arrival()
     [job] = watch._thread_pool.jobs
-    job.started_at = job.runs[0].verified_at = job.started_at - 1
+    job.started_at = job.runs[0].verified_at = job.runs[0].active_at = job.started_at - 1
     assert watch._stuck_jobs() == []  # a thread is free
 
     app.invoke(pay)
@@ -162,6 +164,38 @@ def test_a_worker_whose_threads_are_all_stuck_says_where(
     assert "<b>" not in page
     gate.open()
     eventually(lambda: places() is None)
+
+
+@pytest.mark.parametrize(
+    ("handler", "stuck"),
+    [
+        (lambda ctx, look: ctx.step("s", lambda: [look(), ctx.set_progress(1), look()]), [1, 0]),
+        (lambda ctx, look: ctx.step("s", lambda: [look(), ctx.publish(1), look()]), [1, 0]),
+        (
+            lambda ctx, look: ctx.transaction("s", lambda _: [look(), ctx.set_progress(1), look()]),
+            [1, 0],
+        ),
+        (lambda ctx, look: [look(), ctx.emit("tell", "news") and None, look()], [1, 0]),
+        (lambda ctx, look: ctx.step("s", lambda: [look(), None, look()], timeout="1h"), [0, 0]),
+        (lambda ctx, look: ctx.step("s", lambda: [look(), None, look()]), [1, 1]),
+    ],
+)
+def test_a_run_that_shows_signs_of_life_or_has_time_left_is_not_stuck(
+    app, start_worker, monkeypatch, handler, stuck
+):
+    began = []
+
+    def look():
+        """From a moment that is just too long after the first look."""
+        began.append(time.monotonic())
+        later = SimpleNamespace(monotonic=lambda: began[0] + stalls.STUCK_AFTER)
+        monkeypatch.setattr(stalls, "time", later)
+        return len(watch._stuck_jobs())
+
+    task = app.task(lambda ctx: handler(ctx, look), name="long")
+    watch = start_worker(concurrency=1)._lifecycle._stalls
+    watch._heartbeat = SimpleNamespace(connected_for=None)
+    assert app.invoke(task).result("30s")[::2] == stuck
 
 
 def test_a_handlers_forked_child_takes_no_other_work(app, drain, tmp_path):

@@ -1,12 +1,13 @@
 """Keeping a number of workers alive, until they are told to stop or have drained."""
 
 import logging
+import os
 import select
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -91,7 +92,17 @@ class Supervisor:
         self._await_news()
         for child in list(self._children):
             self._tend(child)
+        if os.getpid() == 1:
+            self._reap_orphans()
         self._is_healthy = any(child.can_claim(self._now) for child in self._working())
+
+    def _reap_orphans(self) -> None:
+        """A container's first process inherits those that steps have left behind."""
+        with suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if any(child.pid == ended.si_pid for child in self._children):
+                    return  # the next turn reads its status
+                os.waitpid(ended.si_pid, 0)
 
     def _health(self) -> bool:
         return self._is_healthy

@@ -40,6 +40,7 @@ class SupervisedWorker(Worker):
     _orders: link.Orders
     _current: Lifecycle | Cells
     _runs = 0
+    _has_begun = False
 
     def work(self, supervisor: Parent, limits: Limits, *, drain: bool) -> None:
         self._supervisor, self._limits, self._supervision = supervisor, limits, self
@@ -77,17 +78,17 @@ class SupervisedWorker(Worker):
             beating.join()
             self._report()
 
-    def timed_job_starts(self, job: Job) -> None:
-        task, claims = job.runs[0].task, [(str(run.claim.id), run.claim.token) for run in job.runs]
-        assert task.timeout
-        thread = job.thread.ident, job.thread.native_id
-        limit = task.timeout.total_seconds(), spell(task.timeout)
-        self._supervisor.tell("run", *thread, task.name, *limit, claims)
-
-    def timed_job_ends(self, job: Job) -> None:
-        self._supervisor.tell("ran", job.thread.ident)
+    def job_starts(self, job: Job) -> None:
+        self._has_begun, task = True, job.runs[0].task
+        if task.timeout:
+            claims = [(str(run.claim.id), run.claim.token) for run in job.runs]
+            thread = job.thread.ident, job.thread.native_id
+            limit = task.timeout.total_seconds(), spell(task.timeout)
+            self._supervisor.tell("run", *thread, task.name, *limit, claims)
 
     def job_ended(self, job: Job) -> None:
+        if job.runs[0].task.timeout:
+            self._supervisor.tell("ran", job.thread.ident)
         self._runs += len(job.runs)
         if self._limits.runs and self._runs >= self._limits.runs:
             self._current.retire("it has reached --max-runs")
@@ -148,8 +149,8 @@ class SupervisedWorker(Worker):
                 supervisor.exit_unless_called_again(lease + _ORPHAN_MARGIN)
             if supervisor.has_let_go():
                 self._request_stop()
-            # Only once a run has ended, so that every worker gets somewhere.
-            if self._runs and self._limits.memory and _peak_memory() > self._limits.memory:
+            # Only once a run has begun, so that every worker gets somewhere.
+            if self._has_begun and self._limits.memory and _peak_memory() > self._limits.memory:
                 self._current.retire("it has reached --max-memory")
             self._report()
             done.wait(link.BEAT)

@@ -88,6 +88,7 @@ class Attempt:
             self._policy = retry_policy(retry)
         if (timeout := options.get("timeout")) is not None:
             self.timeout = positive_duration(timeout, "timeout")
+            self.step.timeout = self.timeout.total_seconds()
         self.compensate = _compensation(self.run, options.get("compensate"))
         self.limit = options.get("limit")
         if not isinstance(self.limit, Limit | None):

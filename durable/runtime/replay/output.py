@@ -1,5 +1,6 @@
 """`ctx.publish`, `ctx.set_progress` and `ctx.progress`."""
 
+import time
 from typing import Any
 
 from durable.errors import InvalidValue, UsageError
@@ -67,6 +68,7 @@ def _encoded(run: Run, value: Any, what: str, most: int) -> str:
     run.catch_up()  # the value may tell of that step, and no replay would take it back
     if run.gone or (run.outcome and not step):  # it has lost its claim, or caught its interrupt
         run.check()
+    run.active_at = time.monotonic()
     with run.app.keys.in_use():  # a thread that a step has started has no context
         text = PLAIN.store(value, what, classes=True).text
     if len(text) > most // 4 and (size := len(text.encode())) > most:

@@ -184,7 +184,7 @@ class _Scheduler:
         run = self._run
         while True:
             is_over = self._escaped or run.outcome or run.misuse or run.stopped or run.gone
-            if not (is_over or run.writer.stopping.is_set()):
+            if not (is_over or run.must_yield):
                 waiting.extendleft(reversed(self._take_due()))
                 while waiting and len(self._running) < self._concurrency:
                     branch = waiting.popleft()

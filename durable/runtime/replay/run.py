@@ -87,6 +87,7 @@ class RunWriter(Protocol):
     app: Application
     lease: Lease
     stopping: threading.Event
+    is_retiring: bool  # it is stopping only to be replaced, and so is in no hurry
     commit_timeouts: Mapping[str, str]
 
     def save(self, write: Write) -> Saved: ...
@@ -135,6 +136,7 @@ class OpenStep:
 
     is_abandoned = False  # it has timed out, and its thread was left behind
     is_spoilt = False  # a thread that may be its own was refused, so its result is not kept
+    timeout = 0.0  # seconds, if it has one
     _event: threading.Event | None = None
 
     def __init__(self, claim: Claim, key: str, attempt: int, redos: int, is_branch: bool) -> None:
@@ -176,6 +178,7 @@ class Run:
     state: HeldState | None = None  # of the entity that it calls
     last_stored: str | None = None  # each write proves that the database still has this step
     revised_payload: str | None = None  # what validation made of it, until that is stored
+    active_at = 0.0  # when it last made a keyed call, published or reported progress
     verified_at = 0.0
     verified_under: int | None = None  # the lease's token when the claim was last checked
     checked: tuple[datetime, int | None] | None = None  # the time and that token, while it waited
@@ -277,6 +280,7 @@ class Run:
                 f'f"{key}-{{index}}" in a loop'
             )
         self.used.add(key)
+        self.active_at = time.monotonic()
         objection = orm.objection() if (orm := self.app.hooks.orm) else None
         refusal = objection and UsageError(f'the handler came to step "{key}" {objection}')
         self._store_app_calls(key)  # even so, or each try of a blocked execution would repeat them
@@ -378,8 +382,14 @@ class Run:
         if self.task.limits.window or self.claim.deadline:
             self.verify_claim()
 
+    @property
+    def must_yield(self) -> bool:
+        """A run that itself makes each worker retire must store a step in each, or never end."""
+        writer = self.writer
+        return writer.stopping.is_set() and not (writer.is_retiring and self.last_stored is None)
+
     def yield_to_shutdown(self) -> None:
-        if self.writer.stopping.is_set():
+        if self.must_yield:
             self.release(Requeue())
 
     def apply_reply(self, saved: Saved) -> None:

@@ -172,7 +172,7 @@ class Lifecycle:
 
     def request_stop(self) -> None:
         """Safe in a signal handler."""
-        self._must_stop = True
+        self._must_stop, self._writer.is_retiring = True, False
         self._requests.put(None)
 
     def retire(self, why: str) -> None:
@@ -184,7 +184,7 @@ class Lifecycle:
             self.make_way()
 
     def make_way(self) -> None:
-        self.is_retiring = True
+        self.is_retiring, self._writer.is_retiring = True, not self._must_stop
         self._writer.stopping.set()
         self._requests.put(None)
 

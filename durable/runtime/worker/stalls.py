@@ -10,6 +10,7 @@ from traceback import walk_tb
 from uuid import UUID
 
 from durable.db.pool import Pool
+from durable.runtime.replay.run import Run
 from durable.runtime.worker.heartbeat import Heartbeat
 from durable.runtime.worker.thread_pool import Job, ThreadPool
 from durable.services.workers.supervise import report_stuck
@@ -18,7 +19,7 @@ from durable.values.names import storable_text
 
 log = logging.getLogger("durable")
 
-STUCK_AFTER = 300.0  # seconds without starting or finishing a step
+STUCK_AFTER = 300.0  # seconds without a sign of life
 _LOOKS = 60  # in that time
 _NOT_THE_APPS = (
     f"{Path(__file__).parents[2]}/",
@@ -68,10 +69,16 @@ class StallWatch:
             job
             for each in (self._thread_pool, *self._thread_pool.neighbours())
             for job in list(each.jobs)
-            if job.started_at and max(job.started_at, job.runs[0].verified_at) < long_ago
+            if job.started_at and max(job.started_at, *map(_alive_until, job.runs)) < long_ago
             if job.runs[0].task.timeout is None  # with one, it may take that long
         ]
         return stuck if len(stuck) >= self._thread_pool.concurrency else []
+
+
+def _alive_until(run: Run) -> float:
+    """Its last sign of life, or later if it is in a step that has a timeout."""
+    allowed = max((step.timeout for step in run.open_steps.copy()), default=0)
+    return max(run.active_at, run.verified_at) + allowed
 
 
 def _places(jobs: list[Job]) -> list[str]:

@@ -57,9 +57,7 @@ class Job:
 class Supervision(Protocol):
     """What a worker tells the process that can kill it. Each is called on the job's thread."""
 
-    def timed_job_starts(self, job: Job) -> None: ...
-
-    def timed_job_ends(self, job: Job) -> None: ...
+    def job_starts(self, job: Job) -> None: ...
 
     def job_ended(self, job: Job) -> None: ...
 
@@ -229,12 +227,9 @@ class ThreadPool:
             return True
         self._lookahead.run_starts(runs[0])
         job.started_at = started_at = time.monotonic()
-        if supervision and runs[0].task.timeout:
-            supervision.timed_job_starts(job)
-            outcomes = _outcomes(runs)
-            supervision.timed_job_ends(job)
-        else:
-            outcomes = _outcomes(runs)
+        if supervision:
+            supervision.job_starts(job)
+        outcomes = _outcomes(runs)
         is_quick = (ended_at := time.monotonic()) - started_at < QUICK
         (self._quick_ends if is_quick else self._slow_ends).append(ended_at)
         if supervision:

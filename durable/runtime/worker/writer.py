@@ -60,6 +60,7 @@ class Writer:
     ) -> None:
         self.app, self.lease = app, lease
         self.stopping = threading.Event()
+        self.is_retiring = False
         self.lookahead = Lookahead(lease)
         self.settled = 0
         self.unsettled: set[tuple[UUID, int | None]] = set()  # claims, by id and token
