@@ -30,6 +30,7 @@ class OpenTurn(Base):
 
     __tablename__ = "open_turns"
 
+    # It comes from `durable.sql.ids`. Only release 0.2.0 draws on the sequence.
     id: Mapped[int] = mapped_column(sa.BigInteger, sa.Identity(), primary_key=True)
     entity: Mapped[str] = mapped_column(Name)
     entity_id: Mapped[str] = mapped_column(Name)

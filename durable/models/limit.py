@@ -32,6 +32,7 @@ class Permit(Base):
 
     __tablename__ = "permits"
 
+    # It comes from `durable.sql.ids`. Only release 0.2.0 draws on the sequence.
     id: Mapped[int] = mapped_column(sa.BigInteger, sa.Identity(), primary_key=True)
     limit_id: Mapped[UUID]
     execution_id: Mapped[UUID] = mapped_column(sa.ForeignKey(Execution.id, ondelete="CASCADE"))

@@ -26,7 +26,6 @@ from durable.sql.expressions import (
     cell_key,
     found,
     inline,
-    insert_from,
     lateral,
     looked_up,
     materialized,
@@ -36,6 +35,7 @@ from durable.sql.expressions import (
     skip_locked,
     unindexed,
 )
+from durable.sql.ids import insert_open_turns
 from durable.sql.tables import executions, open_turns, tasks
 
 BATCH = 1000
@@ -120,10 +120,8 @@ def _give_turns() -> Query:
     behind = materialized(skip_locked(others), "behind")
     lined_up = sa.update(executions).where(looked_up(_e.id, behind.c.id)).values(run_at=sa.null())
     seen = sa.delete(open_turns).where(_t.id == sa.any_(parameter("turns", ARRAY(sa.BigInteger))))
-    still_open = insert_from(
-        open_turns,
-        ["entity", "entity_id"],
-        sa.select(heads.c.entity, heads.c.entity_id).where(heads.c.id.is_(None)),
+    still_open = insert_open_turns(
+        sa.select(heads.c.entity, heads.c.entity_id).where(heads.c.id.is_(None))
     )
     counts = (sa.select(sa.func.count(each.c.id)).scalar_subquery() for each in (heads, behind))
     busy = sa.select(sa.func.count()).where(heads.c.id.is_(None)).scalar_subquery()

@@ -19,7 +19,8 @@ from durable.sql.expressions import (
     materialized,
     packed,
 )
-from durable.sql.tables import entities, executions, open_turns
+from durable.sql.ids import insert_open_turns
+from durable.sql.tables import entities, executions
 
 _e, _n = executions.c, entities.c
 
@@ -66,9 +67,7 @@ def _give_up_turns() -> sa.Insert:
         .values(state_seen=_version(executions))
     )
     return (
-        insert_from(
-            open_turns, ["entity", "entity_id"], sa.select(c.entity, c.entity_id).distinct()
-        )
+        insert_open_turns(sa.select(c.entity, c.entity_id).distinct())
         .add_cte(new.on_conflict_do_update(entities.primary_key, set_=changed).cte("saved"))
         .add_cte(deleted.cte("deleted"), noted.cte("noted"))
     )

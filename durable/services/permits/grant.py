@@ -43,6 +43,7 @@ from durable.sql.expressions import (
     seconds,
     unindexed,
 )
+from durable.sql.ids import ticket_id
 from durable.sql.tables import executions, limit_starts, limits, permits
 
 # For room that nobody announces: a holder's worker was lost, or an offer was not taken up.
@@ -101,13 +102,11 @@ def _tickets() -> Query:
         ).outerjoin_from(a, old, sa.true()),
         "known",
     )
-    missing = sa.select(k.c.limit_id, k.c.id, k.c.step_key, k.c.wait_key).where(
-        k.c.ticket.is_(None)
-    )
+    missing = sa.select(
+        ticket_id(k.c.limit_id, k.c.n), k.c.limit_id, k.c.id, k.c.step_key, k.c.wait_key
+    ).where(k.c.ticket.is_(None))
     new = (
-        insert_from(
-            permits, ["limit_id", "execution_id", "step_key", "wait_key"], missing.order_by(k.c.n)
-        )
+        insert_from(permits, ["id", "limit_id", "execution_id", "step_key", "wait_key"], missing)
         .returning(_p.id, _p.execution_id, _p.step_key)
         .cte("new")
     )
