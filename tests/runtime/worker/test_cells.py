@@ -235,10 +235,11 @@ def test_a_worker_follows_a_function_that_lists_the_cells(
     worker = start_worker(schemas=lambda: listed)
     listed += SCHEMAS
     assert app.using("north").invoke(echo).result(SOON) == "north"
-    listed.append("no name")
-    eventually(lambda: "listing the schemas failed" in caplog.text)
     eventually(lambda: served(worker) == SCHEMAS)
-    listed[:] = ["south"]
+    listed[:] = ["no name"]
+    eventually(lambda: "listing the schemas failed" in caplog.text)
+    assert served(worker) == SCHEMAS
+    listed[:] = ["no name", "south"]
     eventually(lambda: served(worker) == ["south"])
     assert app.using("south").invoke(echo).result(SOON) == "south"
 
@@ -249,10 +250,11 @@ def test_a_fault_of_the_process_stops_every_cell(app, echo, monkeypatch):
     def broken(pool, *args):
         return 1 / 0 if pool._schema == "north" else claim(pool, *args)
 
+    worker = Worker(app, schemas=SCHEMAS).start()
     monkeypatch.setattr(dispatcher, "claim", broken)
-    worker = Worker(app, schemas=SCHEMAS)
+    assert worker._lifecycle.ended.wait(PATIENCE)
     with pytest.raises(WorkerFailed, match="its claiming thread died"):
-        worker.run()
+        worker.stop()
     assert served(worker) == []
 
 
