@@ -11,7 +11,7 @@ from durable.errors import DurableError
 from durable.models import SCHEMA, Base
 from durable.models.settings import VERSION_TABLE
 from durable.sql.contention import apply_settings
-from durable.sql.transaction import require_utf8
+from durable.sql.fitness import require_utf8
 
 schema = context.get_x_argument(as_dictionary=True).get("schema", SCHEMA)
 

@@ -567,15 +567,16 @@ class Durable(Caller):
         """
         from durable.db import migrations  # Alembic is slow to import
 
-        applied: set[str] = set()
-        for cell in self.cells():
-            if session is not None:
-                applied.update(migrations.upgrade(connection_of(session), schema=cell.schema))
-                continue
-            pool = cell.database.new_pool(size=1, timeouts=Timeouts.for_migrations())
+        def in_its_own_transaction(schema: str) -> list[str]:
+            pool = self.using(schema).database.new_pool(size=1, timeouts=Timeouts.for_migrations())
             with closing(pool), pool.transaction() as conn:
-                applied.update(migrations.upgrade(conn, schema=cell.schema))
-        return sorted(applied)
+                return migrations.upgrade(conn, schema=schema, is_alone=True)
+
+        schemas = self.schemas.names()
+        if session is None:
+            return migrations.upgrade_each(schemas, in_its_own_transaction)
+        conn = connection_of(session)
+        return sorted({it for each in schemas for it in migrations.upgrade(conn, schema=each)})
 
     def close(self) -> None:
         """Close our idle connections. An Engine that you gave is left alone."""

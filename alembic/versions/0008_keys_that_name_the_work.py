@@ -6,6 +6,7 @@ from alembic.util import CommandError
 
 revision = "0008"
 down_revision = "0007"
+locks = ("executions", "schedules")
 
 
 def upgrade(op: Operations, schema: str) -> None:

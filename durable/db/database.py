@@ -20,7 +20,8 @@ from durable.db.shared_pool import SharedPool
 from durable.db.watcher import Watcher
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA
-from durable.sql.transaction import check_schema, require_psycopg
+from durable.sql.fitness import check_schema
+from durable.sql.transaction import require_psycopg
 
 Source = sa.Engine | sa.URL | str | Callable[[], sa.Engine | sa.URL | str] | None
 

@@ -8,6 +8,7 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import Mapped, mapped_column
 
 from durable.models.base import Base, Name
+from durable.models.settings import REVISION
 
 LEASE_COUNTERS = 256
 
@@ -22,6 +23,16 @@ class LeaseRecord(Base):
     holder: Mapped[UUID]
     ttl: Mapped[timedelta]
     expires_at: Mapped[datetime]
+    revision: Mapped[str | None] = mapped_column(default=REVISION)  # 0.2.0 leaves it out
+    # A migration has ended the lease, and its worker has until then to save the steps under way.
+    honoured_until: Mapped[datetime | None]
+
+    __table_args__ = (
+        sa.CheckConstraint(
+            "revision IS NOT NULL OR NOT starts_with(name, 'durable:worker:')",
+            "workers_need_a_newer_release_of_durable",
+        ),
+    )
 
 
 class LeaseCounter(Base):

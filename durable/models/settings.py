@@ -7,7 +7,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from durable.models.base import Base
 
-REVISION = "0008"  # the schema that this release needs
+REVISION = "0009"  # the schema that this release needs
 VERSION_TABLE = "durable_version"
 
 
@@ -16,7 +16,8 @@ class Settings(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     clock_offset: Mapped[timedelta]  # zero, except in tests
-    # A revision raises this when releases built for older ones can no longer work.
+    # Workers of a release built for an older revision stop. Callers go by `oldest_caller`, in the
+    # version table, except those of 0.2.0: they read this when they start.
     oldest_supported: Mapped[str]
 
     __table_args__ = (sa.CheckConstraint(sa.column("id") == 1, "only_one_row"),)

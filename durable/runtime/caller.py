@@ -20,6 +20,7 @@ from durable.runtime.replay.transactions import OPEN_TRANSACTION, next_seed
 from durable.services.events.emit import publish, publish_at_once
 from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
+from durable.sql.fitness import explaining_refusals
 from durable.sql.transaction import SessionLike, connection_of, joined
 from durable.tasks import TaskRef, task_name
 from durable.values.encoding.keys import CURRENT_KEYS
@@ -134,9 +135,10 @@ class Caller(Application):
             for request, row in zip(wanted, rows, strict=True)
         }
         database = self.database
-        if self._stands_alone(session) and (invoked := submit_at_once(database.pool, wanted)):
-            database.notifier.notify(topics)
-            return invoked
+        with explaining_refusals(database.schema):
+            if self._stands_alone(session) and (invoked := submit_at_once(database.pool, wanted)):
+                database.notifier.notify(topics)
+                return invoked
         with self._writing(session, topics) as conn:
             return submit(conn, wanted)
 
@@ -144,9 +146,11 @@ class Caller(Application):
         own_id: UUID = event["id"]
         if is_dry_run():
             return own_id
-        if self._stands_alone(session) and (stored := publish_at_once(self.database.pool, event)):
-            self.database.notifier.notify()
-            return stored
+        database = self.database
+        with explaining_refusals(database.schema):
+            if self._stands_alone(session) and (stored := publish_at_once(database.pool, event)):
+                database.notifier.notify()
+                return stored
         with self._writing(session) as conn:
             return publish(conn, event)
 
@@ -220,7 +224,7 @@ class Caller(Application):
             if topics:
                 self.ambient.after_commit(lambda: database.notifier.notify(topics))
         else:
-            with database.pool.transaction() as conn:
+            with explaining_refusals(database.schema), database.pool.transaction() as conn:
                 yield conn
             if topics:
                 database.notifier.notify(topics)

@@ -11,19 +11,16 @@ import sqlalchemy as sa
 from psycopg.pq import TransactionStatus
 from sqlalchemy.orm import Session, scoped_session
 
-from durable.errors import ConfigurationError, SchemaError
+from durable.errors import ConfigurationError
 from durable.models import SCHEMA, Execution
-from durable.models.settings import REVISION, VERSION_TABLE
 from durable.sql import citus
 from durable.sql.contention import apply_settings, set_everywhere
 from durable.sql.cursors import binary_cursor
-from durable.sql.expressions import inline
-from durable.sql.tables import settings
+from durable.sql.fitness import check_schema, explaining_refusals
 
 SessionLike = Session | scoped_session[Any] | sa.Connection
 
 OWN = "durable_own"  # an execution option: the connection is ours, and is set up already
-_versions = sa.Table(VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.Text), schema=SCHEMA)
 # A Session that routes is asked where it would send this, so that it names the primary.
 _A_WRITE = {"mapper": sa.inspect(Execution), "clause": sa.update(Execution)}
 _STREAMING = ("stream_results", "yield_per")  # a server-side cursor takes only a plain SELECT
@@ -81,15 +78,6 @@ def require_psycopg(dialect: sa.Dialect) -> None:
         )
 
 
-def require_utf8(conn: sa.Connection) -> None:
-    encoding = conn.scalar(sa.select(sa.func.current_setting(inline("server_encoding"))))
-    if encoding != "UTF8":
-        raise ConfigurationError(
-            f"the database's encoding is {encoding}, and durable needs UTF8 to store any text: "
-            "use a database made with CREATE DATABASE ... ENCODING 'UTF8' TEMPLATE template0"
-        )
-
-
 @contextmanager
 def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Connection]:
     """The caller's connection, fit for our statements, and afterwards as it was."""
@@ -103,7 +91,7 @@ def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Conne
     raw = lent.connection  # psycopg's own, even if `lent` wraps it
     theirs = options.get("schema_translate_map")
     schema = schema or (theirs or {}).get(SCHEMA, SCHEMA)
-    with ExitStack() as undo:
+    with explaining_refusals(schema), ExitStack() as undo:
         if theirs or schema != SCHEMA:
             # Replaced, not merged: a cached statement needs a map of the same shape each time.
             conn.execution_options(schema_translate_map={SCHEMA: schema})
@@ -135,27 +123,3 @@ def joined(session: SessionLike, schema: str | None = None) -> Iterator[sa.Conne
 def _unless_aborted(raw: psycopg.Connection[Any], restore: Callable[[], None]) -> None:
     if raw.info.transaction_status == TransactionStatus.INTRANS:  # or else the rollback does it
         restore()
-
-
-def check_schema(conn: sa.Connection, schema: str) -> None:
-    """Refuse a schema that this release cannot use, without aborting the transaction."""
-    require_utf8(conn)
-    table = sa.func.format("%I.%I", sa.cast(schema, sa.Text), sa.cast(VERSION_TABLE, sa.Text))
-    command = "durable migrate" + (f" --schema {schema}" if schema != SCHEMA else "")
-    installed = conn.scalar(sa.select(sa.func.to_regclass(table).is_not(None)))
-    revision = conn.scalar(sa.select(_versions.c.version_num)) if installed else None
-    if revision is None:
-        raise SchemaError(
-            f'the database has no durable tables in schema "{schema}": '
-            f"run `{command}`, or call app.migrate()"
-        )
-    if revision < REVISION:
-        raise SchemaError(
-            f"the database's schema is at revision {revision}, and this release needs "
-            f"{REVISION}: run `{command}`, or call app.migrate()"
-        )
-    if conn.execute(sa.select(settings.c.oldest_supported)).scalar_one() > REVISION:
-        raise SchemaError(
-            f"the database's schema is at revision {revision}, which no longer suits a release "
-            f"built for {REVISION}: deploy the release that migrated it, or a later one"
-        )

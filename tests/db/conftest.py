@@ -15,6 +15,18 @@ def cleanup(url):
 
 
 @pytest.fixture
+def sql(url):
+    with psycopg.connect(url, autocommit=True) as conn:
+        yield (
+            lambda query, *values: (
+                cursor.fetchone()[0]
+                if (cursor := conn.execute(query, values or None)).description
+                else None
+            )
+        )
+
+
+@pytest.fixture
 def new_engine(url, cleanup):
     def make(**options):
         engine = sa.create_engine(parse_url(url), **options)

@@ -3,23 +3,10 @@
 from contextlib import closing
 from uuid import uuid4
 
-import psycopg
 import pytest
 from psycopg.errors import DataError, InsufficientPrivilege
 
 from durable import Durable, WaitTimeout, Worker
-
-
-@pytest.fixture
-def sql(url):
-    with psycopg.connect(url, autocommit=True) as conn:
-        yield (
-            lambda query, *values: (
-                cursor.fetchone()[0]
-                if (cursor := conn.execute(query, values or None)).description
-                else None
-            )
-        )
 
 
 def test_a_trigger_invokes_in_its_transaction_and_an_entity_keeps_the_rows_order(app, sql, drain):

@@ -167,7 +167,7 @@ def test_a_newer_schema_works_unless_it_says_otherwise(url, engine, app, drain):
     assert (handle.result(0), app.migrate()) == (7, [])
 
     with engine.begin() as conn:
-        conn.execute(sa.text("UPDATE durable.settings SET oldest_supported = '9999'"))
+        conn.execute(sa.text("UPDATE durable.durable_version SET oldest_caller = '9999'"))
     with closing(Durable(url)) as restarted, pytest.raises(SchemaError, match="deploy the release"):
         restarted.invoke("workflow")
 

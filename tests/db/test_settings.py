@@ -16,7 +16,15 @@ from psycopg.types.string import TextBinaryLoader, TextLoader
 from sqlalchemy.orm import Session
 
 from benchmarks.support import pgbouncer
-from durable import ConfigurationError, Durable, ExecutionNotFound, SchemaError, Worker, services
+from durable import (
+    ConfigurationError,
+    DatabaseUnavailable,
+    Durable,
+    ExecutionNotFound,
+    SchemaError,
+    Worker,
+    services,
+)
 from durable.db.pool import Timeouts
 from durable.db.urls import parse_url
 from durable.models import Execution
@@ -184,7 +192,7 @@ def test_psycopgs_global_json_loader_is_not_ours(app):
 def test_a_database_made_read_only_is_obeyed_until_it_is_writable_again(set_default, app):
     set_default("default_transaction_read_only = on")
     assert app.list_executions() == []
-    with pytest.raises(sa.exc.DBAPIError, match="read-only"):
+    with pytest.raises(DatabaseUnavailable, match="read-only"):
         app.invoke("task")
     set_default("default_transaction_read_only = off")
     assert app.invoke("task").created
@@ -226,7 +234,7 @@ def test_a_later_schema_is_used_until_it_says_otherwise(url, engine, new_app, ne
     assert new_app(url).invoke("task").created
 
     with engine.begin() as conn:
-        conn.execute(sa.text("UPDATE durable.settings SET oldest_supported = '9999'"))
+        conn.execute(sa.text("UPDATE durable.durable_version SET oldest_caller = '9999'"))
     app = new_app(url)
     app.task(lambda ctx: None, name="task")
     with new_engine().connect() as conn:

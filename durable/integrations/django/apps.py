@@ -83,12 +83,16 @@ class DurableConfig(AppConfig):
     def _upgrade(self, schemas: list[str], stdout: Any) -> None:
         from durable.db import migrations  # Alembic is slow to import
 
-        for schema in schemas:
+        def upgrade(schema: str) -> list[str]:
+            is_alone = not connections[self.alias].in_atomic_block
             with transaction.atomic(self.alias), self.transactions.borrowed() as conn:
-                applied = migrations.upgrade(conn, schema=schema)
+                applied = migrations.upgrade(conn, schema=schema, is_alone=is_alone)
             if applied and stdout:
                 where = "" if app.schemas.only else f' to schema "{schema}"'
                 stdout.write(f"Applied durable's revisions {', '.join(applied)}{where}.\n")
+            return applied
+
+        migrations.upgrade_each(schemas, upgrade)
 
 
 def _listed(schemas: Any) -> Any:

@@ -11,7 +11,7 @@ from durable.runtime.worker.lifecycle import Lifecycle
 from durable.runtime.worker.logs import CELL
 from durable.runtime.worker.takeover import DeadWorker
 from durable.sql.contention import pauses
-from durable.sql.transaction import check_schema
+from durable.sql.fitness import check_schema
 
 log = logging.getLogger("durable")
 

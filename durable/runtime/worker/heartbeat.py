@@ -11,7 +11,8 @@ import sqlalchemy as sa
 
 from durable.db.lease import Lease, timeouts_for
 from durable.db.pool import Pool, is_transient
-from durable.errors import LeaseError, LeaseLost
+from durable.errors import LeaseError, LeaseLost, SchemaError
+from durable.sql.fitness import check_worker_revision
 
 log = logging.getLogger("durable")
 
@@ -27,10 +28,11 @@ class Heartbeat:
         name: str,
         ttl: timedelta,
         announce: Callable[[sa.Connection], None],
+        on_outdated: Callable[[SchemaError], None],
     ) -> None:
         self._pool = pool
         self.lease = Lease(self._pool, name, ttl)
-        self._announce = announce
+        self._announce, self._on_outdated = announce, on_outdated
         self._timeouts = timeouts_for(
             max(ttl, timedelta(seconds=10))
         )  # for all but the lease itself
@@ -62,6 +64,7 @@ class Heartbeat:
         while not self._stopping.wait(pause):
             try:
                 self._hold()
+                self._check_revision()
             except Exception as error:
                 if not _may_pass(error):
                     raise
@@ -86,6 +89,14 @@ class Heartbeat:
 
     def _is_late(self) -> bool:
         return time.monotonic() - self._beat_at > 2 * self.lease.renew_every
+
+    def _check_revision(self) -> None:
+        """An outdated worker keeps its lease as it stops, so that its steps can still be saved."""
+        try:
+            with self._pool.transaction(self._timeouts) as conn:
+                check_worker_revision(conn)
+        except SchemaError as error:
+            self._on_outdated(error)
 
     def _hold(self) -> None:
         if self._is_announced:

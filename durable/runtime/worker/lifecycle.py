@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from durable.db.notifier import ANYTHING, Listener
 from durable.db.pool import Pool, Timeouts
-from durable.errors import LeaseError, WorkerFailed
+from durable.errors import LeaseError, SchemaError, WorkerFailed
 from durable.runtime.application import Application
 from durable.runtime.worker.background import BackgroundThreads
 from durable.runtime.worker.connections import POOL_SIZE, timeouts_under
@@ -32,6 +32,7 @@ from durable.services.runs.claim import Claimant
 from durable.services.workers import rescue
 from durable.services.workers.register import register_worker
 from durable.services.workers.supervise import recover_now
+from durable.sql.fitness import check_worker_grants, check_worker_revision
 
 log = logging.getLogger("durable")
 
@@ -76,7 +77,7 @@ class Lifecycle:
         self.failure: WorkerFailed | None = None
         self.is_retiring = False  # it is stopping so that a fresh process can take its place
         self._is_supervised = supervision is not None
-        self._must_stop = self._has_crashed = False
+        self._must_stop = self._has_crashed = self._is_outdated = False
         self.ended = threading.Event()
         self._app, self._pool, self._options = app, pool, options
         self._tasks = tasks = dict(app.tasks)
@@ -89,6 +90,7 @@ class Lifecycle:
             claimant.lease_name,
             options.lease,
             lambda conn: register_worker(conn, claimant, tasks, options.concurrency),
+            self._stop_as_outdated,
         )
         self._background = background = BackgroundThreads(self._crash, app.cell)
         self._writer = writer = Writer(app, pool, self._heartbeat.lease, background)
@@ -144,10 +146,12 @@ class Lifecycle:
 
     def register(self) -> None:
         try:
+            with self._pool.statement() as conn:
+                check_worker_revision(conn)
+                check_worker_grants(conn, self.schema)
+                self._can_listen = not conn.info["pooler"]
             self._maintenance.register()
             self._heartbeat.begin()
-            with self._pool.statement() as conn:
-                self._can_listen = not conn.info["pooler"]
         except BaseException:
             self.close()
             raise
@@ -232,6 +236,11 @@ class Lifecycle:
             self._maintenance.hint()
             self._app.database.notifier.notify()
 
+    def _stop_as_outdated(self, error: SchemaError) -> None:
+        if self.failure is None:
+            self._is_outdated = True
+            self._fail(str(error), error)
+
     def _crash(self, why: str, cause: BaseException) -> None:
         self._has_crashed = True
         self._fail(why, cause)
@@ -291,7 +300,8 @@ class Lifecycle:
     def _end_of_patience(self) -> float:
         grace = self._options.shutdown_timeout.total_seconds() if self._must_stop else math.inf
         # After a thread's death steps may never be saved, so there is less to wait for.
-        return time.monotonic() + (min(grace, _FLUSH) if self.failure else grace)
+        is_broken = self._has_crashed or (self.failure and not self._is_outdated)
+        return time.monotonic() + (min(grace, _FLUSH) if is_broken else grace)
 
     def close(self) -> None:
         try:

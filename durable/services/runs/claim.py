@@ -36,6 +36,7 @@ from durable.sql.expressions import (
     subselect,
     unindexed,
 )
+from durable.sql.fitness import SUITS_WORKERS
 from durable.sql.tables import executions
 
 
@@ -202,7 +203,7 @@ def _claim(*, takes_turns: bool) -> Query:
     carried = ("origin", *counters, *last_run)
     claimed = (
         sa.update(executions)
-        .where(looked_up(_e.id, picked.c.id), is_live(parameter("lease")))
+        .where(looked_up(_e.id, picked.c.id), is_live(parameter("lease")), SUITS_WORKERS)
         .values(
             status=inline(Status.RUNNING),
             ready=sa.false(),

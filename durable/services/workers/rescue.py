@@ -55,7 +55,8 @@ def _is_dead(worker_id: Column) -> sa.ColumnElement[bool]:
     back_since = sa.func.greatest(
         sa.func.pg_postmaster_start_time(), LEASE_NOW - interval(parameter("connected", sa.Double))
     )
-    has_time_left = sa.func.greatest(_l.expires_at, back_since + _l.ttl) > LEASE_NOW
+    term = sa.func.greatest(_l.expires_at, back_since + _l.ttl)
+    has_time_left = sa.func.coalesce(_l.honoured_until, term) > LEASE_NOW
     its_lease = _l.name == lease_of(worker_id)
     return ~found(sa.select(ONE).where(its_lease, has_time_left))
 

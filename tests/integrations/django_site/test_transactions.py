@@ -8,7 +8,14 @@ from django.core.management import CommandError, call_command
 from django.db import IntegrityError, connection, transaction
 from notes.models import Note
 
-from durable import ExecutionFailed, ExecutionNotFound, Retry, UsageError, Worker
+from durable import (
+    DatabaseUnavailable,
+    ExecutionFailed,
+    ExecutionNotFound,
+    Retry,
+    UsageError,
+    Worker,
+)
 from durable.integrations.django import app
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -101,7 +108,7 @@ def test_a_caught_database_error_does_not_pass_for_a_commit():
     with transaction.atomic():
         transaction.on_commit(lambda: told.append("committed"))
         connection.cursor().execute("SET TRANSACTION READ ONLY")
-        with pytest.raises(sa.exc.DBAPIError):
+        with pytest.raises(DatabaseUnavailable, match="read-only"):
             app.invoke("jot", "refused")
     assert told == []
 
