@@ -218,6 +218,12 @@ def test_a_key_that_is_used_or_allowed_for_is_taken(annotation, given):
     assert refusals(annotation, given) == [None, None]
 
 
+def test_the_values_of_a_dict_are_checked_as_a_list_is():
+    codec, given = codec_for(list[Purge]), {"a": TYPO}.values()
+
+    assert "'dryrun'" in str(codec.unknown_key(given, codec.store(given, "it").value, "it"))
+
+
 @pytest.fixture
 def purged():
     return []

@@ -6,7 +6,7 @@ validator runs a second time.
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, ValuesView
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -90,7 +90,7 @@ class KeyCheck:
                 if type(item) not in _ATOMS:
                     inner = part.inner(item, _at(results, [n]), key)
                     yield from self._find(schema["values_schema"], inner)
-        elif (items := schema.get("items_schema")) and isinstance(given, _SEQUENCES):
+        elif (items := schema.get("items_schema")) and isinstance(given, (*_SEQUENCES, ValuesView)):
             each = items if isinstance(items, list) else [items]
             for n, item in enumerate(given):
                 if type(item) not in _ATOMS:
@@ -177,6 +177,7 @@ class KeyCheck:
         for computed in body.get("computed_fields", ()):  # which `model_dump` includes
             keys |= {computed["property_name"], computed.get("alias")}
         says = config.get("extra_fields_behavior") or body.get("extra_behavior") == "allow"
+        says = says or "fields" not in body  # pydantic refuses them itself, or never sees them
         return _Class(
             inputs, None if says else keys, is_rewritten or schema.get("custom_init", False)
         )
