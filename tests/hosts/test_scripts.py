@@ -4,7 +4,6 @@ import multiprocessing
 import threading
 import uuid
 from contextlib import closing
-from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
@@ -72,15 +71,6 @@ def test_the_environment_is_read_on_first_use(url, monkeypatch):
             app.invoke("task")
         monkeypatch.setenv("DURABLE_DATABASE_URL", url)
         assert app.invoke("task").created
-
-
-def test_a_worker_refuses_a_python_whose_threads_inherit_contexts(app, monkeypatch):
-    app.task(lambda ctx: None, name="note")
-    python = SimpleNamespace(flags=SimpleNamespace(thread_inherit_context=1), modules={})
-    monkeypatch.setattr("durable.runtime.worker.worker.sys", python)
-
-    with pytest.raises(ConfigurationError, match="PYTHON_THREAD_INHERIT_CONTEXT=0"):
-        Worker(app).start()
 
 
 def test_psycopg2_gets_a_message_that_names_the_fix_and_its_transaction_lives(app, url):

@@ -44,7 +44,6 @@ class Child:
                 env={
                     **os.environ,
                     **launch.variables,
-                    "PYTHON_THREAD_INHERIT_CONTEXT": "0",  # a worker refuses to run otherwise
                     link.VARIABLE: f"{its_orders},{its_reports}",
                 },
                 pass_fds=(its_orders, its_reports),

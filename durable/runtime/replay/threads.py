@@ -1,15 +1,38 @@
 """Threads for steps that run beside the handler's own: branches, and steps with a timeout."""
 
-import threading
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from contextvars import copy_context
+from contextvars import Context, copy_context
+from functools import wraps
+from threading import Thread
 from typing import TypeVar
 
 from durable.runtime.hooks import Hooks
+from durable.runtime.replay.run import CURRENT_RUN
 
 T = TypeVar("T")
+
+
+def without_inheritance(start: Callable[[Thread], None]) -> Callable[[Thread], None]:
+    """Wraps `Thread.start`, so that a run's threads and ours begin with no context variables.
+
+    Free-threaded Python gives a thread a copy of its starter's. One in a pool that runs share would
+    then act for good for the run that had happened to start it, in that run's cell and transaction.
+    """
+
+    @wraps(start)
+    def wrapper(thread: Thread) -> None:
+        if CURRENT_RUN.get(None) or thread.name.startswith("durable-"):
+            return Context().run(start, thread)
+        start(thread)
+
+    return wrapper
+
+
+if getattr(sys.flags, "thread_inherit_context", False):
+    Thread.start = without_inheritance(Thread.start)  # type: ignore[assignment]
 
 
 class StepThreads:
@@ -23,9 +46,7 @@ class StepThreads:
         future: Future[T] = Future()
         # As a daemon, since one that has timed out must not keep the process alive.
         args = (self._run, work, future)
-        threading.Thread(
-            target=copy_context().run, args=args, name="durable-step", daemon=True
-        ).start()
+        Thread(target=copy_context().run, args=args, name="durable-step", daemon=True).start()
         return future
 
     def _run(self, work: Callable[[], T], future: Future[T]) -> None:

@@ -148,7 +148,6 @@ class Worker:
 
     def _new_lifecycle(self) -> Lifecycle | Cells:
         _refuse_a_late_patch()
-        _refuse_inherited_contexts()
         if not self._app.tasks:
             raise ConfigurationError(
                 "the app has no tasks: import the modules that declare them first"
@@ -170,16 +169,6 @@ class Worker:
 
     def _prepare(self, lifecycle: Lifecycle) -> None:
         """Called for each cell before it is served."""
-
-
-def _refuse_inherited_contexts() -> None:
-    """A pool's thread would belong for good to the run that started it, and to that run's cell."""
-    if getattr(sys.flags, "thread_inherit_context", False):
-        raise ConfigurationError(
-            "in this Python a new thread inherits context variables, so one that runs share would "
-            "act for the wrong execution: set PYTHON_THREAD_INHERIT_CONTEXT=0, or use "
-            "`durable worker`, which sets it"
-        )
 
 
 def _refuse_a_late_patch() -> None:
