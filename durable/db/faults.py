@@ -1,6 +1,7 @@
 """Telling the server's trouble from a function's own, in an error that the function let out."""
 
 import re
+import time
 from collections.abc import Iterator
 from enum import Enum, auto
 
@@ -20,6 +21,23 @@ _OUT_OF_SERVICE = ("53000", "53100", "53200", "57P01", "57P02", "57P03", "58030"
 class ServerFault(Enum):
     NO_CONNECTION = auto()  # none was free, which cannot be the function's doing
     OUT_OF_SERVICE = auto()  # a full disk or a restart, which a function may also bring about
+
+
+class Shortage:
+    """Whether this process has lately been refused a connection, and so should keep none idle."""
+
+    _LASTS = 120.0  # seconds, which is longer than any pause before a rerun
+    _until = 0.0
+
+    def note(self, error: BaseException) -> None:
+        if server_fault(error) is ServerFault.NO_CONNECTION:
+            self._until = time.monotonic() + self._LASTS
+
+    def __bool__(self) -> bool:
+        return time.monotonic() < self._until
+
+
+SHORTAGE = Shortage()
 
 
 def server_fault(error: BaseException) -> ServerFault | None:

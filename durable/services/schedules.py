@@ -334,7 +334,7 @@ def _start(
     runs: list[dict[str, Any]] = [
         shared
         | {"id": new_id(), "run_at": at, "origin": {"scheduled_for": at}}
-        | {"key_seed": derived(seed, int(at.timestamp()), row.task, payload)}
+        | {"key_seed": derived(seed, int(at.timestamp()), row.task, payload=payload)}
         for at in ticks
     ]
     insert_executions(conn, runs)

@@ -5,14 +5,18 @@ from whatever started it, so its steps get the keys that they had, and a provide
 """
 
 import json
+import re
 from hashlib import blake2b
 from uuid import UUID
 
 from durable.values.encoding.secrets import without_secrets
 
+_PUNCTUATION = re.compile(r"[\[\]{},]")
 
-def derived(seed: UUID, *parts: str | int | None) -> UUID:
-    """Stored seeds depend on this, so it must give the same for ever."""
-    # A secret is encrypted differently each time.
-    text = without_secrets(json.dumps(parts))
+
+def derived(seed: UUID, *parts: str | int | None, payload: str | None = None) -> UUID:
+    """Copies of a database must agree on it whatever releases they run, so it may never change."""
+    # A secret is encrypted differently each time, and each process orders a set in its own way.
+    pieces = sorted(_PUNCTUATION.split(without_secrets(payload or "")))
+    text = json.dumps([parts, pieces])
     return UUID(bytes=blake2b(text.encode(), digest_size=16, key=seed.bytes).digest())

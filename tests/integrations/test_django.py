@@ -81,3 +81,40 @@ def test_another_alias_its_options_and_its_role_are_used(manage, empty_url):
     with psycopg.connect(empty_url) as conn:
         owners = "SELECT DISTINCT tableowner FROM pg_tables WHERE schemaname = 'durable'"
         assert conn.execute(owners).fetchall() == [(role,)]
+
+
+def test_sixteen_threads_get_their_work_done_with_room_for_a_few_connections(empty_url):
+    script = """
+        import threading
+        from django.db import connection
+        from durable import Retry
+        from durable.integrations.django import app
+        from durable.testing import drain
+
+        all_have_begun = threading.Barrier(16, timeout=60)
+
+        def read(*_):
+            connection.cursor().execute("SELECT 1")
+
+        @app.task(retry=Retry(attempts=1))
+        def job(ctx, n):
+            if ctx.run_number == 1:
+                all_have_begun.wait()
+            # The branch needs a connection besides those that idle threads have kept.
+            (ctx.step if n % 2 else ctx.transaction)("read", read)
+            if n == 0:
+                ctx.parallel("more", [read, read])
+
+        app.migrate()
+        handles = app.invoke_many(job, range(16))
+        drain(app, skip_ahead="1h", concurrency=16)
+        ended = [app.get_execution(each) for each in handles]
+        print({each.status.value for each in ended}, max(each.runs for each in ended) > 1)
+    """
+    with psycopg.connect(empty_url, autocommit=True) as conn:
+        name = conn.info.dbname
+        conn.execute(f"CREATE ROLE few_{name} LOGIN CONNECTION LIMIT 12")
+        conn.execute(f"GRANT ALL ON DATABASE {name} TO few_{name}")
+    variables = libpq_variables(empty_url) | {"PGUSER": f"few_{name}"}
+    command = ("-m", "django", "shell", "-c", dedent(script), "--settings=settings")
+    assert "{'completed'} True" in python(*command, cwd=SITE, **variables)

@@ -37,7 +37,7 @@ USUAL = [
     ["limited branches"],
     ["fail once"],
     ["charge", "fail once"],
-    ["tip", "fail once"],
+    *[["tip", "fail once"]] * 2,
     ["charge or not", "charge"],
     ["charge", "continue", "charge", "fail once"],
 ]

@@ -249,3 +249,23 @@ def test_a_thread_of_a_step_that_timed_out_does_not_get_the_next_steps_key(app, 
     app.invoke(job)
     drain()
     assert keys == [None]
+
+
+def test_a_set_in_a_payload_gives_one_key_in_whatever_order_it_is_kept(empty_url, copy_of):
+    keys = []
+    for_each_copy = [{0, 8}, {8, 0}]
+    assert list(for_each_copy[0]) != list(for_each_copy[1])
+
+    def build(url, seats):
+        (app := Durable(url)).migrate()
+        app.task(lambda ctx, _: keys.append(ctx.step("key", lambda: ctx.idempotency_key)), name="a")
+        app.task(lambda ctx: ctx.invoke_and_wait("book", "a", seats), name="order")
+        return closing(app)
+
+    with build(empty_url, None) as app:
+        app.invoke("order")
+    with copy_of(empty_url) as copy:
+        for url, seats in zip((empty_url, copy), for_each_copy, strict=True):
+            with build(url, seats) as app:
+                run_all(app)
+    assert keys == [keys[0]] * 2

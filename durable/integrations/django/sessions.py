@@ -12,6 +12,7 @@ from django.db import connections
 from django.db.backends.signals import connection_created
 
 from durable.db import session_state
+from durable.db.faults import SHORTAGE
 from durable.db.session_state import Settings, State
 from durable.db.step_transaction import ask
 from durable.errors import UsageError
@@ -82,6 +83,8 @@ def _for_the_run(inherited: Mapping[str, State]) -> Iterator[None]:
         for each in _on_postgres():
             _close_if_changed(each)
         db.close_old_connections()
+        if SHORTAGE:  # or idle threads would keep them, while runs on other threads go without
+            connections.close_all()
 
 
 def _prepare(connection: Any, state: State | None) -> None:

@@ -32,7 +32,7 @@ def with_origin(app: Application, event: dict[str, Any], step: UUID | None) -> d
     if (run := CURRENT_RUN.get(None)) and not run.task.limits.batching:  # or it is no one member's
         own[EMITTED_BY] = str(run.claim.id)  # so that erasing the emitter finds the event
     if step:
-        own[EVENT_SEED] = str(derived(step, event["name"], event["payload"]))
+        own[EVENT_SEED] = str(derived(step, event["name"], payload=event["payload"]))
     return event | {"origin": own} if own else event
 
 
@@ -42,7 +42,7 @@ def tie_to(run: Run, wanted: Sequence[Request], step: UUID | None) -> None:
         row = request.row
         if step:
             row["key_seed"] = derived(
-                step, place, row["task"], row.get("entity_id"), row["payload"]
+                step, place, row["task"], row.get("entity_id"), payload=row["payload"]
             )
         if request.supersede:
             row["invoker"] = run.claim.id

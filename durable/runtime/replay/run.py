@@ -11,7 +11,7 @@ from uuid import UUID, uuid5
 
 import sqlalchemy as sa
 
-from durable.db.faults import ServerFault, server_fault
+from durable.db.faults import SHORTAGE, ServerFault, server_fault
 from durable.db.lease import Lease
 from durable.errors import InvalidValue, UsageError
 from durable.models import NOTES, BlockedBy, Status, StepKind, StepStatus
@@ -571,6 +571,7 @@ class Run:
 
     def rerun_after(self, error: BaseException, step_key: str | None) -> Transition | None:
         """If the server was at fault. The pauses grow, as the code may have effects each time."""
+        SHORTAGE.note(error)
         fault = server_fault(error)
         if fault is None or (fault is ServerFault.OUT_OF_SERVICE and self.reruns >= MAX_RERUNS):
             return None

@@ -21,7 +21,7 @@ from psycopg.errors import DeadlockDetected, SerializationFailure
 
 from durable.db.compiled import OnDriver
 from durable.db.database import Database
-from durable.db.faults import server_fault
+from durable.db.faults import SHORTAGE, server_fault
 from durable.db.liveness import Raw
 from durable.db.sessions import on_engine
 from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, driver_errors
@@ -203,6 +203,7 @@ class _Try:
         elif is_lost or isinstance(error, TransactionLost):
             why = " ".join(str(causes[0] if causes and is_lost else error).split())
             if not self._has_called:
+                SHORTAGE.note(error)
                 self._await_database(TransactionLost(f"it could not begin: {why}"))
             lost = TransactionLost(f"it lost its connection: {why}")
             if run.reruns >= MAX_RERUNS:

@@ -74,7 +74,9 @@ def _followup(
         "priority": source.priority,
         "group": source.group,
         "meta": source.meta,
-        "key_seed": derived(source.seed, role, source.generation, *which, task, source.payload),
+        "key_seed": derived(
+            source.seed, role, source.generation, *which, task, payload=source.payload
+        ),
         "origin": inherited | origin,
         "parent_id": source.id,
         "role": role,
