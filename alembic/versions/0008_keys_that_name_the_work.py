@@ -1,4 +1,7 @@
-"""Give executions and schedules a seed for idempotency keys, which outlives a restore."""
+"""Give executions and schedules a seed for idempotency keys, which outlives a restore. Mark the
+payloads that were stored while unknown keys were ignored."""
+
+from uuid import uuid4
 
 import sqlalchemy as sa
 from alembic.operations import Operations
@@ -14,9 +17,11 @@ def upgrade(op: Operations, schema: str) -> None:
     op.add_column("executions", sa.Column("key_seed", sa.Uuid), schema=schema)
     retries = sa.Column("retries", sa.Integer, nullable=False, server_default="0")
     op.add_column("executions", retries, schema=schema)
-    random = sa.text("gen_random_uuid()")
-    seed = sa.Column("key_seed", sa.Uuid, nullable=False, server_default=random)
+    # One value for those that exist, since a default that varies would rewrite the table.
+    seed = sa.Column("key_seed", sa.Uuid, nullable=False, server_default=str(uuid4()))
     op.add_column("schedules", seed, schema=schema)
+    random = sa.text("gen_random_uuid()")
+    op.alter_column("schedules", "key_seed", server_default=random, schema=schema)
     for table in ("executions", "schedules"):
         # Only the rows that exist get the default, and none of them is rewritten.
         lenient = sa.Column("payload_lenient", sa.Boolean, server_default=sa.true())

@@ -32,7 +32,7 @@ class Schedule(Base):
     blocked_reason: Mapped[str | None]  # why its ticks are not being fired
     paused: Mapped[bool] = mapped_column(server_default=sa.false())  # its ticks are skipped
     last_run_id: Mapped[UUID | None]  # retention may have removed that execution
-    # With a tick's time, it gives that run its idempotency keys.
+    # With its name and a tick's time, it gives that run its idempotency keys.
     key_seed: Mapped[UUID] = mapped_column(server_default=sa.text("gen_random_uuid()"))
 
     __table_args__ = (sa.Index("schedules_due", "next_at"),)

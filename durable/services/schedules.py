@@ -330,11 +330,11 @@ def _start(
 ) -> list[UUID]:
     shared = {"task": row.task, "queue": row.queue, "payload": payload}
     shared["checked"] = row.queue is not None  # its caller had the task, and so validated it
-    shared["dedupe_key"] = tick_key(row.name, row.declared)
+    shared["dedupe_key"] = key = tick_key(row.name, row.declared)
     runs: list[dict[str, Any]] = [
         shared
         | {"id": new_id(), "run_at": at, "origin": {"scheduled_for": at}}
-        | {"key_seed": derived(seed, int(at.timestamp()), row.task, payload=payload)}
+        | {"key_seed": derived(seed, key, int(at.timestamp()), row.task, payload=payload)}
         for at in ticks
     ]
     insert_executions(conn, runs)

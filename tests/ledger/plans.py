@@ -1,7 +1,5 @@
 """The workflows and the faults that are drawn."""
 
-from hypothesis import strategies as st
-
 BRANCHES = {
     "branches": ["charge", "limited", "charge"],
     "limited branches": ["limited"] * 3,
@@ -55,21 +53,7 @@ def tree(rng, depth=2):
     return [*before, (rng.choice(FAMILIES), children), *(after or ["nap"] * rng.randrange(2))]
 
 
-# Evenly, where Hypothesis's own strategies would seldom get past the first few moves of a list.
-randoms = st.randoms(use_true_random=True)
-leaf_plans, trees = randoms.map(leaf_plan), randoms.map(tree)
-faults = st.sampled_from(
-    [
-        None,
-        None,
-        "raise",
-        "lost reply",
-        "lost replies",
-        "lost before",
-        "lost",
-        "timeout",
-        "step timeout",
-        "cancel",
-        "lost, then cancel",
-    ]
-)
+FAULTS = [
+    *(None, None, "raise", "lost reply", "lost replies", "lost before", "lost"),
+    *("timeout", "step timeout", "cancel", "lost, then cancel"),
+]

@@ -2,30 +2,29 @@
 
 When a tree has ended, each compensable effect stands once under a completed execution, or has been
 undone once, or is shown as a failed compensation. Meanwhile no finished step runs again, no limit
-is exceeded, and one call at a time has the entity. LEDGER_RUNS and LEDGER_SEED lengthen the run.
+is exceeded, and one call at a time has the entity. LEDGER_RUNS sequences are run, with the seeds
+from LEDGER_SEED up, so each can be run again alone.
 """
 
 import logging
 import os
+import random
 from collections import Counter
 from contextlib import closing, suppress
 from copy import deepcopy
 from datetime import timedelta
 
 import sqlalchemy as sa
-from hypothesis import HealthCheck, Phase, seed, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from durable import NotRetryable
 from durable.runtime.worker.maintenance import pruner
 from durable.services import actions, clock
 from tests.ledger.backup import Backup
-from tests.ledger.plans import faults, leaf_plans, trees
+from tests.ledger.plans import FAULTS, leaf_plan, tree
 from tests.ledger.shop import PERIOD, RATE, TILL, Shop, Till
 from tests.support.invariants import broken_invariants
 
-RUNS = int(os.environ.get("LEDGER_RUNS", "24"))
+RUNS = int(os.environ.get("LEDGER_RUNS", "40"))
 SEED = int(os.environ.get("LEDGER_SEED", "1"))
 OPEN, UNSUCCESSFUL = ("pending", "waiting"), ("failed", "cancelled")
 ROWS = sa.text("""
@@ -37,12 +36,9 @@ ROWS = sa.text("""
     FROM durable.executions e ORDER BY id
 """)
 
-choices = st.integers(0, 50)
 
-
-class Operations(RuleBasedStateMachine):
+class Operations:
     def __init__(self, shop, backup):
-        super().__init__()
         self.shop, self.app, self.pool = shop, shop.app, shop.worker.pool
         self.backup, self.last_seen, self.orders = backup, {}, 0
         self.undoes, self.dismissed = {}, set()  # the charge of each compensation, if there was one
@@ -93,17 +89,10 @@ class Operations(RuleBasedStateMachine):
         job = (self.orders,), plan
         self.app.invoke("node", job, dedupe_key="order", supersede=True, deadline=deadline)
 
-    @initialize(plan=trees, fault=faults, deadline=st.sampled_from([None, None, "30m", "90m"]))
     def invoke(self, plan, fault, deadline):
         self.start(plan, deadline)
         self.work(fault, refunds=False)
 
-    @rule(plan=leaf_plans, really=st.integers(0, 3))
-    def supersede(self, plan, really):
-        if really == 3:  # or most trees would be gone before anything else had happened to them
-            self.start(plan)
-
-    @rule(plans=st.lists(leaf_plans, min_size=1, max_size=2), fault=faults)
     def call_the_entity(self, plans, fault):
         for plan in plans[: 4 - len(self.sent)]:
             self.orders += 1
@@ -111,13 +100,11 @@ class Operations(RuleBasedStateMachine):
             self.sent.append(self.app.invoke("till.ring", job, entity_id=TILL).id)
         self.work(fault, refunds=False)
 
-    @rule(choice=choices, fault=faults)
     def run_one(self, choice, fault):
         if row := self.pick(choice, lambda row: row.ready):
             self.shop.fault = fault
             self.shop.worker.run(row.id)
 
-    @rule(fault=faults, refunds=st.booleans())
     def work(self, fault, refunds):
         self.shop.fault = fault
         while True:
@@ -126,20 +113,17 @@ class Operations(RuleBasedStateMachine):
             elif not self.shop.worker.do_chores():
                 return
 
-    @rule(hours=st.sampled_from([0.6, 1.1]))
     def let_time_pass(self, hours):
         with self.pool.transaction() as conn:
             clock.advance(conn, timedelta(hours=hours))
         self.shop.worker.do_chores()
 
-    @rule(choice=st.just(0) | choices, then_work=st.booleans())
     def cancel(self, choice, then_work):
         if row := self.pick(choice, lambda row: row.status in OPEN):
             self.app.cancel(row.id)
         if then_work:
             self.work(None, refunds=True)
 
-    @rule(choice=st.just(0) | choices, then_work=st.booleans())
     def retry(self, choice, then_work):
         if row := self.pick(choice, lambda row: row.status in UNSUCCESSFUL):
             with suppress(NotRetryable):
@@ -148,13 +132,11 @@ class Operations(RuleBasedStateMachine):
         if then_work:
             self.work(None, refunds=False)
 
-    @rule()
     def change_of_mind(self):
         """The oldest is cancelled, and retried once its tree's refunds have run."""
         self.cancel(0, then_work=True)
         self.retry(0, then_work=True)
 
-    @rule(choice=choices)
     def cancel_retry_and_cancel(self, choice):
         """What is reopened may be out of turn, or behind a sibling, when it ends again."""
         if row := self.pick(choice, lambda row: row.status in OPEN and row.keys):
@@ -165,7 +147,6 @@ class Operations(RuleBasedStateMachine):
                 self.shop.worker.do_chores()
                 self.app.cancel(row.id)
 
-    @rule(choice=choices, step=choices)
     def retry_from_step(self, choice, step):
         if row := self.pick(choice, lambda row: row.status in UNSUCCESSFUL and row.keys):
             with suppress(NotRetryable):
@@ -173,7 +154,6 @@ class Operations(RuleBasedStateMachine):
                 self.retried.add(row.id)
                 self.has_redone = True
 
-    @rule(then_work=st.booleans())
     def retry_all(self, then_work):
         """As `durable retry --all` does."""
         with self.pool.transaction() as conn:
@@ -183,7 +163,6 @@ class Operations(RuleBasedStateMachine):
         if then_work:
             self.work(None, refunds=True)
 
-    @rule(choice=choices)
     def refund_by_hand(self, choice):
         self.work(None, refunds=True)
         if row := self.pick(choice, lambda row: self.is_shown(row) and row.status == "failed"):
@@ -197,7 +176,6 @@ class Operations(RuleBasedStateMachine):
         is_owed = row.role == "compensation" and row.status in UNSUCCESSFUL
         return is_owed and row.id not in self.dismissed
 
-    @rule(then_retry=st.booleans())
     def prune(self, then_retry):
         self.rows()
         self.let_time_pass(4)
@@ -205,7 +183,6 @@ class Operations(RuleBasedStateMachine):
         if then_retry:
             self.retry(0, then_work=True)
 
-    @rule(first=st.sampled_from(["nothing", "order", "cancel"]), plan=trees)
     def restore_a_copy(self, first, plan):
         """The provider remembers what the database has lost, and must be asked under those keys."""
         if first == "order":
@@ -231,7 +208,7 @@ class Operations(RuleBasedStateMachine):
         self.let_time_pass(1.1)
         self.work(None, refunds=True)
 
-    def teardown(self):
+    def finish(self):
         for _ in range(100):
             self.work(None, refunds=True)
             if all(row.status not in OPEN for row in self.rows()):
@@ -286,17 +263,48 @@ class Operations(RuleBasedStateMachine):
         assert [id_ for id_ in calls if id_ in in_order] == in_order
 
 
+def moves(rng):
+    """The name and the arguments of each operation in a sequence."""
+
+    def one_of(*values):
+        return rng.choice(values)
+
+    def any_move():
+        fault, then, choice = one_of(*FAULTS), one_of(False, True), rng.randrange(50)
+        mostly_the_oldest = one_of(0, choice)
+        return one_of(
+            # Seldom, or most trees would be gone before anything else had happened to them.
+            ("start", leaf_plan(rng)) if rng.random() < 0.25 else ("work", fault, then),
+            ("call_the_entity", [leaf_plan(rng) for _ in range(one_of(1, 2))], fault),
+            ("run_one", choice, fault),
+            ("work", fault, then),
+            ("let_time_pass", one_of(0.6, 1.1)),
+            ("cancel", mostly_the_oldest, then),
+            ("retry", mostly_the_oldest, then),
+            ("change_of_mind",),
+            ("cancel_retry_and_cancel", choice),
+            ("retry_from_step", choice, rng.randrange(50)),
+            ("retry_all", then),
+            ("refund_by_hand", choice),
+            ("prune", then),
+            ("restore_a_copy", one_of("nothing", "order", "cancel"), tree(rng)),
+        )
+
+    first = "invoke", tree(rng), one_of(*FAULTS), one_of(None, None, "30m", "90m")
+    return [first, *(any_move() for _ in range(rng.randint(1, 13))), ("finish",)]
+
+
 def test_no_sequence_of_operations_loses_or_repeats_an_effect(app, drain, caplog):
     caplog.set_level(logging.CRITICAL, "durable")
     shop = Shop(app)
     drain()  # registers the tasks
     backup = Backup(shop.worker.pool)
-    options = settings(
-        max_examples=RUNS,
-        stateful_step_count=14,
-        derandomize=False,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
     with closing(shop.worker):
-        run_state_machine_as_test(seed(SEED)(lambda: Operations(shop, backup)), settings=options)
+        for seed in range(SEED, SEED + RUNS):
+            operations, sequence = Operations(shop, backup), moves(random.Random(seed))
+            try:
+                for name, *arguments in sequence:
+                    getattr(operations, name)(*arguments)
+            except Exception as error:
+                error.add_note("\n".join([f"LEDGER_SEED={seed}", *map(repr, sequence)]))
+                raise
