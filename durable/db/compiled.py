@@ -7,23 +7,25 @@ from typing import Any
 import sqlalchemy as sa
 from psycopg.rows import tuple_row
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
-from sqlalchemy.util import LRUCache
 
 from durable.db.liveness import Raw
 from durable.models import SCHEMA
 from durable.sql.cursors import RawCursor
 
 _ANY_SCHEMA = "durable_any_schema"
+_MOST_STATEMENTS = 1500
 _DIALECT = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
-class _StatementCache(LRUCache[Any, Any]):
+class _StatementCache(dict[Any, Any]):
     """For all of our engines, whose dialects are alike. Compiling is most of a worker's start."""
 
     def get(self, key: Any, default: Any = None) -> Any:
         return super().get(_without_dialect(key), default)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if len(self) >= _MOST_STATEMENTS:
+            self.clear()
         super().__setitem__(_without_dialect(key), value)
 
 
@@ -31,7 +33,7 @@ def _without_dialect(key: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([part for part in key if not isinstance(part, sa.Dialect)])
 
 
-STATEMENT_CACHE = _StatementCache(1000)
+STATEMENT_CACHE = _StatementCache()
 
 
 class Rows(list[Any]):

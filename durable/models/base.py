@@ -52,13 +52,13 @@ class TextEnum(TypeDecorator[Any]):
 
     def __init__(self, enum: type[StrEnum]) -> None:
         super().__init__()
-        self.enum = enum
+        self.enum, self._members = enum, {member.value: member for member in enum}
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
         return None if value is None else str(value)
 
     def process_result_value(self, value: Any, dialect: sa.Dialect) -> Any:
-        return self.enum._value2member_map_.get(value, value)
+        return self._members.get(value, value)
 
 
 class UtcDateTime(TypeDecorator[datetime]):

@@ -17,6 +17,7 @@ from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
+from dateutil.tz import gettz
 from pydantic import AfterValidator, AliasPath, BaseModel, ConfigDict, Field, PrivateAttr
 from typing_extensions import TypedDict
 
@@ -173,6 +174,27 @@ def test_what_validation_made_is_kept(annotation, given, valid):
 )
 def test_an_annotation_does_not_make_a_result_worse(annotation, value):
     assert anatomy(reload(codec_for(annotation), value, classes=True)) == anatomy(value)
+
+
+def test_a_pydantic_dataclass_is_stored_by_its_aliases():
+    @pydantic.dataclasses.dataclass(config=ConfigDict(alias_generator=str.upper))
+    class Price:
+        cents: int
+
+    assert json.loads(codec_for(Price).store(Price(CENTS=5), "it").text)["CENTS"] == 5
+
+
+def test_a_typed_dict_that_has_a_config_is_validated_by_it():
+    @pydantic.with_config(ConfigDict(str_to_upper=True))
+    class Coupon(TypedDict):
+        code: str
+
+    assert reload(codec_for(Coupon), {"code": "tea"}) == {"code": "TEA"}
+
+
+def test_a_zone_of_dateutil_comes_back_by_its_name():
+    moment = datetime(2030, 7, 1, tzinfo=gettz("Europe/Berlin"))
+    assert reload(codec_for(datetime), moment).tzinfo == ZoneInfo("Europe/Berlin")
 
 
 def test_attributes_beside_the_fields_come_back():

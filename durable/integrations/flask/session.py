@@ -195,6 +195,6 @@ def _began(session: Session, transaction: SessionTransaction, conn: sa.Connectio
 def _steps_or_new(db: "SQLAlchemy", create: Callable[[], Any]) -> Any:
     """A new app context inside a step, or `db.session.remove()`, does not lead out of it."""
     step = OPEN_TRANSACTION.get()
-    if step and getattr(step.transaction.session, "_db", None) is db:
+    if step and isinstance(step.transaction.session, db.session.session_factory.class_):
         return step.transaction.session if db.engine is step.database.engine else create()
     return create()

@@ -125,6 +125,16 @@ def test_leaving_the_steps_transaction_is_refused_and_keeps_nothing(perform, mis
     assert message in workflow.error
 
 
+def test_a_caught_error_of_the_orm_fails_the_step_and_is_no_misuse(perform):
+    def write(_):
+        with suppress(TypeError):
+            Note.objects.create(text="unfit", details=object())
+
+    failed = perform(lambda ctx: ctx.transaction("write", write), attempts=1)
+
+    assert "TransactionManagementError" in failed.error
+
+
 def test_a_step_may_choose_its_isolation_and_is_rerun_after_a_conflict(perform):
     levels = []
 
