@@ -45,7 +45,8 @@ def server_fault(error: BaseException) -> ServerFault | None:
         if isinstance(cause, sa.exc.TimeoutError):  # of an Engine's pool
             return ServerFault.NO_CONNECTION
         # By module, as a host may use psycopg2 or psycopg_pool, which we do not import.
-        if type(cause).__module__.startswith("psycopg") or isinstance(cause, DatabaseUnavailable):
+        is_drivers = str(type(cause).__module__).startswith("psycopg")
+        if is_drivers or isinstance(cause, DatabaseUnavailable):
             if type(cause).__name__ == "PoolTimeout":
                 return ServerFault.NO_CONNECTION
             state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
