@@ -177,9 +177,9 @@ def test_an_annotation_does_not_make_a_result_worse(annotation, value):
 
 
 def test_a_pydantic_dataclass_is_stored_by_its_aliases():
-    @pydantic.dataclasses.dataclass(config=ConfigDict(alias_generator=str.upper))
+    @pydantic.dataclasses.dataclass
     class Price:
-        cents: int
+        cents: int = Field(alias="CENTS")
 
     assert json.loads(codec_for(Price).store(Price(CENTS=5), "it").text)["CENTS"] == 5
 
