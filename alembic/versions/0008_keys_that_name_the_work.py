@@ -1,5 +1,6 @@
 """Give executions and schedules a seed for idempotency keys, which outlives a restore. Mark the
-payloads that were stored while unknown keys were ignored."""
+payloads that were stored while unknown keys were ignored. Count the items that a step has published
+by its progress."""
 
 from uuid import uuid4
 
@@ -9,7 +10,7 @@ from alembic.util import CommandError
 
 revision = "0008"
 down_revision = "0007"
-locks = ("executions", "schedules")
+locks = ("executions", "step_progress", "schedules")
 
 
 def upgrade(op: Operations, schema: str) -> None:
@@ -17,6 +18,7 @@ def upgrade(op: Operations, schema: str) -> None:
     op.add_column("executions", sa.Column("key_seed", sa.Uuid), schema=schema)
     retries = sa.Column("retries", sa.Integer, nullable=False, server_default="0")
     op.add_column("executions", retries, schema=schema)
+    op.add_column("step_progress", sa.Column("published", sa.Integer), schema=schema)
     # One value for those that exist, since a default that varies would rewrite the table.
     seed = sa.Column("key_seed", sa.Uuid, nullable=False, server_default=str(uuid4()))
     op.add_column("schedules", seed, schema=schema)
@@ -43,6 +45,7 @@ def downgrade(op: Operations, schema: str) -> None:
         )
     for table in ("executions", "schedules"):
         op.drop_column(table, "payload_lenient", schema=schema)
+    op.drop_column("step_progress", "published", schema=schema)
     op.drop_column("schedules", "key_seed", schema=schema)
     for column in ("retries", "key_seed"):
         op.drop_column("executions", column, schema=schema)

@@ -1,6 +1,7 @@
 """Telling the server's trouble from a function's own, in an error that the function let out."""
 
 import re
+import sys
 import time
 from collections.abc import Iterator
 from enum import Enum, auto
@@ -14,13 +15,12 @@ _NO_ROOM = re.compile(
     "too many clients already|remaining connection slots are reserved"
     "|too many connections for (role|database)|no more connections allowed"
 )
-_NOT_READY = re.compile("the database system is (starting up|shutting down|in recovery|not yet)")
 _OUT_OF_SERVICE = ("53000", "53100", "53200", "57P01", "57P02", "57P03", "58030")
 
 
 class ServerFault(Enum):
-    NO_CONNECTION = auto()  # none was free, which cannot be the function's doing
-    OUT_OF_SERVICE = auto()  # a full disk or a restart, which a function may also bring about
+    NO_CONNECTION = auto()  # the server is full, which is hardly one function's doing
+    OUT_OF_SERVICE = auto()  # a full disk or pool, or a lost server, which a function may cause
 
 
 class Shortage:
@@ -41,19 +41,17 @@ SHORTAGE = Shortage()
 
 
 def server_fault(error: BaseException) -> ServerFault | None:
+    drivers = filter(None, map(sys.modules.get, ("psycopg", "psycopg2")))  # a host may use either
+    operational = tuple(driver.OperationalError for driver in drivers)
     for cause in causes(error):
-        if isinstance(cause, sa.exc.TimeoutError):  # of an Engine's pool
-            return ServerFault.NO_CONNECTION
-        # By module, as a host may use psycopg2 or psycopg_pool, which we do not import.
-        is_drivers = str(type(cause).__module__).startswith("psycopg")
-        if is_drivers or isinstance(cause, DatabaseUnavailable):
-            if type(cause).__name__ == "PoolTimeout":
-                return ServerFault.NO_CONNECTION
+        if issubclass(type(cause), (*operational, DatabaseUnavailable)):
             state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
             if state is None and _NO_ROOM.search(str(cause)):
                 return ServerFault.NO_CONNECTION
-            if state in _OUT_OF_SERVICE or (state is None and _NOT_READY.search(str(cause))):
+            if state is None or state in _OUT_OF_SERVICE:
                 return ServerFault.OUT_OF_SERVICE
+        elif issubclass(type(cause), sa.exc.TimeoutError):  # of an Engine's pool
+            return ServerFault.OUT_OF_SERVICE
     return None
 
 

@@ -109,7 +109,7 @@ class Execution(Base):
     payload_lenient: Mapped[bool | None]
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     # Where it came from: "scheduled_for", "dead_letter", "dead_letters", "compensates",
-    # "lacks", "dismissed", "event", "trace", "under_a_turn", "map".
+    # "lacks", "dismissed", "event", "trace", "under_a_turn", "map", "passed_key".
     origin: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     dedupe_key: Mapped[str | None] = mapped_column(Name)
     # True or None, never False: the unique index lets any number of Nones share a key.
@@ -136,7 +136,7 @@ class Execution(Base):
     losses: Mapped[int] = mapped_column(server_default="0")  # workers lost in a row
     reruns: Mapped[int] = mapped_column(server_default="0")  # transactions lost in a row
     retries: Mapped[int] = mapped_column(server_default="0")  # by an operator
-    redos: Mapped[int] = mapped_column(server_default="0")  # retries that had work done anew
+    redos: Mapped[int] = mapped_column(server_default="0")  # retries that named a `from_step`
     step_key: Mapped[str | None] = mapped_column(Name)  # where it waits, backs off or failed
     backoff_key: Mapped[str | None] = mapped_column(Name)  # the step that `attempts` were spent on
     awaiting: Mapped[int | None]  # outcomes that the wait at step_key still needs

@@ -39,3 +39,4 @@ class StepProgress(Base):
     execution_id: Mapped[UUID] = execution_key()
     step_key: Mapped[str] = mapped_column(Name, primary_key=True)
     value: Mapped[Any] = mapped_column(Value, nullable=False)
+    published: Mapped[int | None]  # how many stream items that try had published by then

@@ -14,7 +14,7 @@ from durable.runtime.application import Application
 from durable.runtime.replay.app_calls import AppCall, AppCalls, Within, digest_of
 from durable.runtime.replay.context import Context, Middleware
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.origins import origin, refuse_own_key, tie_to
+from durable.runtime.replay.origins import origin, tied_to
 from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.transactions import OPEN_TRANSACTION, next_seed
 from durable.services.events.emit import publish, publish_at_once
@@ -105,23 +105,17 @@ class Caller(Application):
             wanted = requests(task, payloads, options, origin(self))
         finally:
             CURRENT_KEYS.reset(token)
+        if run := CURRENT_RUN.get(None):
+            wanted = tied_to(run, wanted, next_seed())
         if replayed_run() and not all(each.row.get("dedupe_key") for each in wanted):
             started = self._once(
                 f'app.invoke("{task_name(task)}")',
                 same_call or [each.row["payload"] for each in wanted],
                 session,
-                lambda: [(str(each.id), each.created) for each in self._start(wanted, session)],
+                lambda: [(str(each.id), each.created) for each in self._submit(wanted, session)],
             )
             return [Handle(UUID(id_), created, self, task) for id_, created in started]
-        return [Handle(each.id, each.created, self, task) for each in self._start(wanted, session)]
-
-    def _start(self, wanted: Sequence[Request], session: SessionLike | None) -> list[Invoked]:
-        if (run := CURRENT_RUN.get(None)) is None:
-            return self._submit(wanted, session)
-        tie_to(run, wanted, next_seed())
-        invoked = self._submit(wanted, session)
-        refuse_own_key(run, wanted, invoked)
-        return invoked
+        return [Handle(each.id, each.created, self, task) for each in self._submit(wanted, session)]
 
     def _submit(self, wanted: Sequence[Request], session: SessionLike | None) -> list[Invoked]:
         rows = [request.row for request in wanted]
@@ -129,9 +123,7 @@ class Caller(Application):
             return [Invoked(row["id"], False) for row in rows]
         # A timer, a supersede or an unknown queue concerns more than one queue's claims.
         topics = {
-            ANYTHING
-            if request.supersede or request.debounce or "delay" in row or "run_at" in row
-            else row.get("queue", ANYTHING)
+            ANYTHING if request.supersede or request.is_for_later else row.get("queue", ANYTHING)
             for request, row in zip(wanted, rows, strict=True)
         }
         database = self.database

@@ -5,18 +5,27 @@ from whatever started it, so its steps get the keys that they had, and a provide
 """
 
 import json
-import re
+from contextlib import suppress
 from hashlib import blake2b
 from uuid import UUID
 
 from durable.values.encoding.secrets import without_secrets
 
-_PUNCTUATION = re.compile(r"[\[\]{},]")
-
 
 def derived(seed: UUID, *parts: str | int | None, payload: str | None = None) -> UUID:
     """Copies of a database must agree on it whatever releases they run, so it may never change."""
-    # A secret is encrypted differently each time, and each process orders a set in its own way.
-    pieces = sorted(_PUNCTUATION.split(without_secrets(payload or "")))
-    text = json.dumps([parts, pieces])
-    return UUID(bytes=blake2b(text.encode(), digest_size=16, key=seed.bytes).digest())
+    text = without_secrets(payload or "")  # a secret is encrypted differently each time
+    with suppress(ValueError, RecursionError):  # SQL can store JSON that Python cannot read
+        text = _in_any_order(json.loads(text))
+    digest = blake2b(f"{json.dumps(parts)}{text}".encode(), digest_size=16, key=seed.bytes)
+    return UUID(bytes=digest.digest())
+
+
+def _in_any_order(value: object) -> str:
+    """A set is stored as a list, in an order that differs from process to process."""
+    if isinstance(value, list):
+        return f"[{','.join(sorted(map(_in_any_order, value)))}]"
+    if isinstance(value, dict):
+        fields = (f"{json.dumps(key)}:{_in_any_order(item)}" for key, item in value.items())
+        return f"{{{','.join(sorted(fields))}}}"
+    return json.dumps(value)

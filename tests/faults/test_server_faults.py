@@ -101,6 +101,43 @@ def test_a_step_waits_for_a_connection_of_its_engines_pool(app, url, rounds):
     assert app.get_execution(handle).status == "completed"
 
 
+@pytest.mark.parametrize("unless", [(), (sa.exc.TimeoutError,)])
+def test_a_function_that_exhausts_its_own_pool_fails_in_the_end(app, url, rounds, unless):
+    engine = sa.create_engine(parse_url(url), pool_size=1, max_overflow=0, pool_timeout=0.01)
+
+    def needs_two():
+        with engine.connect(), engine.connect():
+            pass
+
+    task = app.task(lambda ctx: ctx.step("a", needs_two), name="a", retry=Retry(1, unless=unless))
+    handle = app.invoke(task)
+    rounds(MAX_RERUNS + 1)
+    engine.dispose()
+    execution = app.get_execution(handle)
+    assert (execution.status, execution.runs) == ("failed", 1 if unless else MAX_RERUNS + 1)
+
+
+def test_a_cancel_ends_a_step_that_never_gets_a_connection(app, rounds, full):
+    task = app.task(lambda ctx: ctx.step("a", full.connect, compensate="refund"), name="pay")
+    handle = app.invoke(task)
+    rounds(1)
+    app.cancel(handle)
+    rounds(MAX_RERUNS + 1)
+    assert app.get_execution(handle).status == "cancelled"
+    assert len(app.list_executions(owed=True)) == 1
+
+
+def test_a_server_that_is_down_spends_no_attempt(app, url, rounds, tmp_path):
+    places = [{"host": str(tmp_path)}, {}]
+
+    def read():
+        psycopg.connect(url, **places.pop(0)).close()
+
+    handle = app.invoke(app.task(lambda ctx: ctx.step("read", read), name="job", retry=ONCE))
+    rounds(2)
+    assert (app.get_execution(handle).status, places) == ("completed", [])
+
+
 @pytest.mark.parametrize(
     "message",
     [

@@ -6,7 +6,6 @@ BRANCHES = {
     "failing branches": ["fail once", "charge"],
 }
 FAMILIES = [
-    *["await"] * 2,
     *(
         "await",
         "await briefly",
@@ -35,7 +34,7 @@ USUAL = [
     ["limited branches"],
     ["fail once"],
     ["charge", "fail once"],
-    *[["tip", "fail once"]] * 2,
+    ["tip", "fail once"],
     ["charge or not", "charge"],
     ["charge", "continue", "charge", "fail once"],
 ]
@@ -46,6 +45,8 @@ def leaf_plan(rng):
 
 
 def tree(rng, depth=2):
+    if rng.random() < 0.05:  # a child that is soon removed, and has done what cannot be undone
+        return [("await", [["tip", "fail once"]])]
     children = [
         tree(rng, depth - 1) if depth > 1 and rng.random() < 0.2 else leaf_plan(rng) for _ in "ab"
     ]

@@ -1,19 +1,24 @@
 """An idempotency key names the work: a copy of the database gives it the same, and no other."""
 
+import json
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from contextvars import copy_context
+from uuid import UUID
 
 import pytest
+import sqlalchemy as sa
 from cryptography.fernet import Fernet
 from pydantic import SecretStr
 
 from durable import Call, Durable, PermanentError, Retry, StepFailed
+from durable.models import Execution, Step
 from durable.testing import Clock
 from durable.testing import drain as run_all
-from tests.support.barriers import PATIENCE
+from durable.values.seeds import derived
+from tests.support.barriers import PATIENCE, eventually
 
 SECRET_KEY = Fernet.generate_key().decode()
 
@@ -160,18 +165,19 @@ def test_a_failed_branch_keeps_its_key_when_a_later_one_is_redone(app):
     def job(ctx):
         def charge(who):
             keys[who].append(ctx.idempotency_key)
-            return 1 / (who != "a" or len(keys[who]) > 1)
+            return 1 / (who != "a" or len(keys[who]) > 2)
 
         ctx.parallel("all", {who: Call(charge, who) for who in "ab"})
 
     handle = app.invoke(job)
     run_all(app)
-    app.retry(handle, from_step="all/b")
-    run_all(app)
+    for from_step in ("all/b", None):
+        app.retry(handle, from_step=from_step)
+        run_all(app)
 
     assert app.get_execution(handle).status == "completed"
     assert {who: (len(its), len(set(its))) for who, its in keys.items()} == {
-        "a": (2, 1),
+        "a": (3, 1),
         "b": (2, 2),
     }
 
@@ -181,6 +187,33 @@ def on_a_thread(fn):
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(fn)
     return None if future.exception() else future.result()
+
+
+def test_a_child_that_the_last_release_has_replaced_gets_new_keys(url, engine):
+    """Its `retry` drops the step of a child that was undone, and counts nothing."""
+    with shop_on(url) as shop:
+
+        @shop.app.task
+        def doomed(ctx):
+            ctx.invoke_and_wait("pay", "charge", "child")
+            raise PermanentError
+
+        handle = shop.app.invoke(doomed)
+        run_all(shop.app)
+        shop.app.retry(handle)
+        with engine.begin() as conn:
+            conn.execute(sa.delete(Step).filter_by(key="pay"))
+            conn.execute(sa.update(Execution).values(retries=0))
+        run_all(shop.app)
+    assert len(set(shop.keys["child"])) == 2
+
+
+def test_payloads_that_differ_only_in_who_gets_what_have_other_seeds():
+    def seed(*cents):
+        payouts = [{"to": who, "cents": each} for who, each in zip("ab", cents, strict=True)]
+        return derived(UUID(int=1), payload=json.dumps(payouts))
+
+    assert seed(100, 900) != seed(900, 100)
 
 
 @pytest.mark.parametrize(
@@ -269,3 +302,18 @@ def test_a_set_in_a_payload_gives_one_key_in_whatever_order_it_is_kept(empty_url
             with build(url, seats) as app:
                 run_all(app)
     assert keys == [keys[0]] * 2
+
+
+def test_once_that_step_has_returned_a_thread_can_only_be_the_next_steps(app):
+    @app.task(retry=Retry(attempts=1))
+    def job(ctx):
+        with pytest.raises(StepFailed):
+            ctx.step("card", lambda: ctx.cancel_event.wait(PATIENCE), timeout="10ms")
+        eventually(lambda: all(each.name != "durable-step" for each in threading.enumerate()))
+        return ctx.step(
+            "invoice", lambda: on_a_thread(lambda: ctx.idempotency_key) == ctx.idempotency_key
+        )
+
+    handle = app.invoke(job)
+    run_all(app)
+    assert handle.result(0) is True

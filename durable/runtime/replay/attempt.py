@@ -211,11 +211,13 @@ class Attempt:
             raise error
         if run.outcome or run.misuse:  # the function may have turned it into an error of its own
             raise Interrupt from error
-        if not is_permanent(error, unless) and signals.may_have_caused(error):
-            run.release(Requeue())  # its mark stays, as it was cut short
         # A transaction that has timed out fails as if the server had shut down, as we end it.
-        if not self.step.is_abandoned and (rerun := run.rerun_after(error, self.key)):
-            run.release(rerun)  # its mark stays, as it may have had its effect first
+        if not (is_permanent(error, unless) or self.step.is_abandoned):
+            # Its mark stays, as it may have had its effect before it was cut short.
+            if signals.may_have_caused(error):
+                run.release(Requeue())
+            if rerun := run.rerun_after(error, self.key):
+                run.release(rerun)
         if not self._policy.had_no_effect(error):
             self._keep_mark()
         attempts = self.step.attempt

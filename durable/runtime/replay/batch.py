@@ -31,6 +31,10 @@ from durable.values.durations import Duration
 class _Lead(Run):
     """Stands for the whole batch, which has no steps of its own."""
 
+    def __init__(self, members: Sequence[Run]) -> None:
+        super().__init__(members[0].writer, members[0].task, members[0].claim, {})
+        self.own_ids = tuple(run.claim.id for run in members)
+
     def enter(self, key: str, kind: Any) -> None:
         raise UsageError(
             f"a batch task cannot call ctx.{kind}, as its members are not always retried "
@@ -50,8 +54,7 @@ class BatchContext(Context):
     __slots__ = ("_members",)
 
     def __init__(self, members: Sequence[Run]) -> None:
-        first = members[0]
-        super().__init__(_Lead(first.writer, first.task, first.claim, {}))
+        super().__init__(_Lead(members))
         self._members = members
         for run in members:
             run.on_stop = self._stop_with_the_last
@@ -69,7 +72,7 @@ class BatchContext(Context):
     @property
     def execution_ids(self) -> list[UUID]:
         """The id of each payload's execution, in order."""
-        return [run.claim.id for run in self._members]
+        return list(self._run.own_ids)
 
     @property
     def meta(self) -> dict[str, Any]:

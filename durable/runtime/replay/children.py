@@ -12,7 +12,7 @@ from durable.errors import UsageError
 from durable.models import Role, StepKind, StepStatus
 from durable.runtime.replay.commands import commit_with_step
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.origins import origin, refuse_own_key, tie_to
+from durable.runtime.replay.origins import origin, tied_to
 from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.waits import (
     apply_answer,
@@ -56,10 +56,8 @@ class _Children:
     ) -> None:
         role = Role.LINKED if linked else Role.CHILD
         inherited = {"parent_id": run.claim.id, "role": role.value, "meta": run.claim.meta}
-        self._wanted = requests(
-            run.app.resolve(task), payloads, options, inherited | origin(run.app)
-        )
-        tie_to(run, self._wanted, run.seed_of(key))
+        wanted = requests(run.app.resolve(task), payloads, options, inherited | origin(run.app))
+        self._wanted = tied_to(run, wanted, run.seed_of(key))
         self._run, self.rows = run, [request.row for request in self._wanted]
         self.can_attach = len(self.rows) <= _FEW and all(each.is_plain for each in self._wanted)
         run.check_time()
@@ -72,9 +70,7 @@ class _Children:
         return Attachment(insert_executions, self.rows)
 
     def submit(self, conn: sa.Connection) -> list[Invoked]:
-        invoked = try_submit(conn, self._wanted)
-        refuse_own_key(self._run, self._wanted, invoked)
-        return invoked
+        return try_submit(conn, self._wanted)
 
     def hold_back(self, key: str, wait_key: str, concurrency: int) -> StoredStep:
         """Store them for the wait to start, a few at a time."""

@@ -42,14 +42,13 @@ def reassigned(captured: Iterable[Captured]) -> Iterator[str]:
             yield each.name
 
 
-def left_by_a_loop(functions: Iterable[object]) -> Iterator[str]:
-    """The same for bare functions, whose variables nobody saw when the loop made them."""
+def left_by_a_loop(captured: Iterable[Captured]) -> Iterator[str]:
+    """The same for functions that a loop had finished making before we first saw them."""
     first: dict[tuple[CodeType, int], FunctionType] = {}
-    for given in functions:
-        for name, cell, _, fn in captured_by(given):
-            is_shared = first.setdefault((fn.__code__, id(cell)), fn) is not fn
-            if is_shared and name in _loop_variables(fn.__code__):
-                yield name
+    for name, cell, _, fn in captured:
+        is_shared = first.setdefault((fn.__code__, id(cell)), fn) is not fn
+        if is_shared and name in _loop_variables(fn.__code__):
+            yield name
 
 
 def are_all_alike(functions: Iterable[object]) -> bool:

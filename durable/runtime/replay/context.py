@@ -147,8 +147,9 @@ class Context:
 
     @property
     def cancelled(self) -> bool:
-        """Whether this run should stop: it was cancelled, superseded, timed out or taken over."""
+        """Whether this run should stop: it was cancelled, superseded or taken over, or is late."""
         step = self._run.known_step
+        self._run.stop_if_overdue()
         return self._run.stopped or self._run.gone or bool(step and step.is_abandoned)
 
     @property

@@ -200,13 +200,12 @@ def failed(run: Run, error: BaseException) -> Outcome:
         run.note_misuse(error)
     if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, error.__cause__ if isinstance(error, Interrupt) else None)
-    if not (
-        run.has_stored(error) or is_permanent(error, run.task.retry.unless)
-    ) and signals.may_have_caused(error):
-        return run.released(Requeue())
-    if not run.has_stored(error) and (rerun := run.rerun_after(error, None)):
-        run.outcome = run.released(rerun)
-        return _interrupted(run, error)
+    if not (run.has_stored(error) or is_permanent(error, run.task.retry.unless)):
+        if signals.may_have_caused(error):
+            return run.released(Requeue())
+        if rerun := run.rerun_after(error, None):
+            run.outcome = run.released(rerun)
+            return _interrupted(run, error)
     return after_failure(run, error)
 
 

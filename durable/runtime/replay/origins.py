@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
-from durable.errors import UsageError
 from durable.runtime.application import Application
 from durable.runtime.replay.run import CURRENT_RUN, UNDER_A_TURN, Run
 from durable.services.erasure.survey import EMITTED_BY
 from durable.services.events.triggers import EVENT_SEED
-from durable.services.executions.options import Invoked, Request
+from durable.services.executions.options import Request
 from durable.values.seeds import derived
 
 
@@ -36,25 +35,10 @@ def with_origin(app: Application, event: dict[str, Any], step: UUID | None) -> d
     return event | {"origin": own} if own else event
 
 
-def tie_to(run: Run, wanted: Sequence[Request], step: UUID | None) -> None:
+def tied_to(run: Run, wanted: Sequence[Request], step: UUID | None) -> list[Request]:
     """`step` is the seed of the step that these commit with, if there is one."""
-    for place, request in enumerate(wanted):
-        row = request.row
-        if step:
-            row["key_seed"] = derived(
-                step, place, row["task"], row.get("entity_id"), payload=row["payload"]
-            )
-        if request.supersede:
-            row["invoker"] = run.claim.id
-
-
-def refuse_own_key(run: Run, wanted: Sequence[Request], invoked: Sequence[Invoked]) -> None:
-    """A run that is given itself as its next turn would end its own chain, and never know."""
-    for request, each in zip(wanted, invoked, strict=True):
-        if each.id == run.claim.id and request.row.keys() & {"delay", "run_at", "entity"}:
-            key = request.row.get("dedupe_key", "")
-            raise UsageError(
-                f'this execution itself holds the dedupe_key "{key}", so invoking '
-                f'"{request.row["task"]}" with it starts nothing: add supersede=True to pass the '
-                "key on, or give each turn a key of its own"
-            )
+    if step:
+        for place, row in enumerate(each.row for each in wanted):
+            named = (place, row["task"], row.get("entity_id"))
+            row["key_seed"] = derived(step, *named, payload=row["payload"])
+    return [each if each.is_plain else each._replace(invokers=run.own_ids) for each in wanted]

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from collections.abc import Sequence
 
 from durable.services.executions.fence import Fence
 from durable.services.runs.claim import Claim
@@ -16,6 +17,7 @@ class Outbox:
         self.streamed: int | None = None  # the number of the last entry that this run has stored
         self.step_progress: dict[str, str | None] = {}  # as far as this run knows it
         self.held_back: dict[str, Progress] = {}  # to commit with a transactional step
+        self.resumable: dict[str, Sequence[str]] = {}  # the items behind each step's progress
         # What the handler has shown since its last keyed call, and was taken for a replay.
         self.skipped_items: list[str] = []
         self.skipped_progress: Progress | None = None
@@ -28,7 +30,7 @@ class Outbox:
         self._entries: list[Entry] = []
         self._progress: dict[str | None, Progress] = {}
         self._may_have_published = bool(self._length)  # in an earlier run, under any key
-        self._publishers: set[str] = set()
+        self._published: Counter[str] = Counter()  # by each step's latest try
         self._restarting: set[str] = set()
         self._is_scheduled = False
         self._lock = threading.Lock()
@@ -62,25 +64,32 @@ class Outbox:
 
     def begin_try(self, key: str) -> None:
         self.held_back.pop(key, None)
-        if self._may_have_published or key in self._publishers:
+        if self._published.pop(key, 0) or self._may_have_published:
             self._restarting.add(key)
 
+    def is_restarting(self, key: str) -> bool:
+        """An earlier try's items may be stored, and its next item or its end removes them."""
+        return key in self._restarting
+
     def end_try(self, key: str) -> None:
+        self.resumable.pop(key, None)
         with self._lock:
             self._restart(key)
 
     def add_item(self, step_key: str | None, text: str) -> bool:
         """True if the writer must be told, as it is not about to look anyway."""
         with self._lock:
-            if step_key is not None:
-                self._publishers.add(step_key)
-                self._restart(step_key)
-            self._append(step_key, text)
+            self._publish(step_key, text)
             was_scheduled, self._is_scheduled = self._is_scheduled, True
             return not was_scheduled
 
-    def add_progress(self, progress: Progress) -> None:
+    def add_progress(self, progress: Progress, items: Sequence[str] = ()) -> None:
+        """`items` are its step's, and commit with it."""
         with self._lock:
+            for text in items:
+                self._publish(progress.step_key, text)
+            if progress.step_key is not None:
+                progress = progress._replace(published=self._published[progress.step_key])
             self.skipped_progress = None
             self._progress.pop(progress.step_key, None)  # so that the latest comes last
             self._progress[progress.step_key] = progress
@@ -102,6 +111,12 @@ class Outbox:
             for each in output.progress:
                 if self._progress.get(each.step_key) is each:
                     del self._progress[each.step_key]
+
+    def _publish(self, step_key: str | None, text: str) -> None:
+        if step_key is not None:
+            self._published[step_key] += 1
+            self._restart(step_key)
+        self._append(step_key, text)
 
     def _restart(self, key: str) -> None:
         # Not sooner, so that the first item after it is the new try's own.

@@ -6,7 +6,7 @@ from typing import Any
 from durable.errors import InvalidValue, UsageError
 from durable.runtime.replay.run import Interrupt, Run
 from durable.runtime.replay.transactions import OPEN_TRANSACTION
-from durable.services.steps.output import Progress, progress_of_step
+from durable.services.steps.output import Progress, items_behind_progress, progress_of_step
 from durable.values.codec import PLAIN
 
 MAX_ITEM_BYTES, MAX_PROGRESS_BYTES = 64 * 1024, 8 * 1024
@@ -23,6 +23,8 @@ def publish(run: Run, value: Any) -> None:
         if not outbox.mark("stream", run.position_reached):
             return outbox.skip(text)
         run.show_skipped()
+    else:
+        _load_resumable(run, step.key)
     if outbox.add_item(step.key if step else None, text):
         run.writer.send_output(outbox)
     if outbox.weight > _MOST_UNSTORED:
@@ -59,7 +61,23 @@ def progress(run: Run) -> Any:
             run, lambda conn: progress_of_step(conn, run.claim.id, key)
         )
     text = held.value if (held := outbox.held_back.get(key)) else outbox.step_progress.get(key)
-    return None if text is None else run.decode(key, PLAIN, text).value
+    if text is None:
+        return None
+    _load_resumable(run, key)
+    if items := outbox.resumable.get(key):  # it resumes, so what it published up to there stands
+        outbox.resumable[key] = ()
+        outbox.add_progress(Progress(text, key), items)
+        run.flush_output()
+    return run.decode(key, PLAIN, text).value
+
+
+def _load_resumable(run: Run, key: str) -> None:
+    """Before this try's first item removes them, as it may only then read its progress."""
+    outbox, claim = run.open_outbox(), run.claim
+    if outbox.is_restarting(key) and key not in outbox.resumable:
+        outbox.resumable[key] = run.writer.alone(
+            run, lambda conn: items_behind_progress(conn, claim.id, claim.generation, key)
+        )
 
 
 def _encoded(run: Run, value: Any, what: str, most: int) -> str:

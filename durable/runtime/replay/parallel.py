@@ -3,7 +3,7 @@
 import json
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -50,8 +50,8 @@ def parallel(run: Run, key: str, calls: Branches, concurrency: int, return_excep
     stored = run.begin(key, StepKind.PARALLEL)
     most = names.whole_number(concurrency, "concurrency")
     named = _named(key, calls)
-    _refuse_late_binding(key, named.values())
     branches = [_branch(key, name, call) for name, call in named.items()]
+    _refuse_late_binding(key, [each.call for each in branches])
     for each in branches:
         if each.key not in run.steps:  # a mistake in its options must show before any branch runs
             Attempt(run, each.key, each.call, each.codec, 0, key)
@@ -92,12 +92,11 @@ def _branch(key: str, name: object, given: Any) -> _Branch:
     return _Branch(own, call, codec_of_call(own, call))
 
 
-def _refuse_late_binding(key: str, given: Collection[Any]) -> None:
+def _refuse_late_binding(key: str, calls: list[Call[Any]]) -> None:
     """Functions that a loop has made share its variable, so each would get its last value."""
-    calls = [each for each in given if isinstance(each, Call)]
-    bare = [each for each in given if not isinstance(each, Call)]
-    names = [*reassigned(it for call in calls for it in call.captured), *left_by_a_loop(bare)]
-    if names or are_all_alike(bare):
+    captured = [it for call in calls for it in call.captured]
+    names = [*reassigned(captured), *left_by_a_loop(captured)]
+    if names or are_all_alike(call.fn for call in calls if not call.args):
         shared = f'its variable "{names[0]}"' if names else "its variables"
         raise UsageError(
             f'the branches of parallel "{key}" were made in a loop and share {shared}, so all '

@@ -4,8 +4,10 @@ import json
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from contextvars import ContextVar
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, Unpack
 from uuid import UUID, uuid5
 
@@ -154,6 +156,10 @@ class OpenStep:
             event.set()
         return event
 
+    @property
+    def is_watching(self) -> bool:
+        return self._event is not None
+
     def abandon(self) -> None:
         self.is_abandoned = True
         self.tell()
@@ -170,6 +176,7 @@ class Run:
     # Class-level defaults keep a run that takes no step cheap.
     outcome: Outcome | None = None  # set by an interrupt; it overrides what the handler does
     stopped = False  # cancelled or superseded
+    is_overdue = False  # its deadline has passed, which stops it only if it asks
     gone = False  # the claim is no longer ours
     on_stop: Callable[[], object] | None = None
     misuse: Misuse | None = None  # it overrides even the outcome
@@ -188,7 +195,7 @@ class Run:
     behind: Promise[Saved] | None = None  # the last step, if that may still be committing
     position_reached = -1  # of the step that was begun last
     thread: int | None = None  # the handler's, the only one that may make keyed calls
-    has_left_a_step = False  # one that timed out may still be running
+    left_behind: tuple[Future[Any], ...] = ()  # the functions of steps that have timed out
     is_dry = False  # it only checks that the code can replay, and writes nothing
     _position = -1
     _event: threading.Event | None = None
@@ -215,8 +222,10 @@ class Run:
     def known_step(self) -> OpenStep | None:
         """The current step, unless this thread could as well belong to another."""
         step = self.current_step
-        is_a_guess = step and not CURRENT_STEP.get() and (step.is_branch or self.has_left_a_step)
-        return None if is_a_guess else step
+        if step is None or CURRENT_STEP.get():
+            return step
+        has_rivals = step.is_branch or not all(each.done() for each in self.left_behind)
+        return None if has_rivals else step
 
     def step_for(self, what: str) -> OpenStep | None:
         """The current step, for something that would go wrong if it were given another's."""
@@ -333,8 +342,14 @@ class Run:
         """It is a call to an entity, or descends from one."""
         return bool(self.claim.turn or UNDER_A_TURN in (self.claim.origin or ()))
 
-    def seed_of(self, key: str) -> UUID:
+    @cached_property
+    def own_ids(self) -> tuple[UUID, ...]:
+        return (self.claim.id,)
+
+    def seed_of(self, key: str) -> UUID | None:
         """For a keyed call that starts other work."""
+        if self.claim.may_replace_children:
+            return None  # or a new child would get the keys of one that has been refunded
         return step_seed(self.claim, key, self.claim.redos)
 
     def refuse_own_line(
@@ -373,9 +388,12 @@ class Run:
             self.release(Requeue())
 
     def check_deadline(self) -> None:
-        """No work starts after it. Nothing else stops a run for that, so one may complete late."""
-        if (deadline := self.claim.deadline) and deadline <= self.now and not self.claim.last_try:
+        """No work starts after it. A run that has none left to start may complete late."""
+        if self.is_past_its_deadline(self.now):
             self.interrupt(self.failure(MISSED, self.attempts, None))
+
+    def is_past_its_deadline(self, now: datetime) -> bool:
+        return bool(self.claim.deadline and self.claim.deadline <= now and not self.claim.last_try)
 
     def check_time(self) -> None:
         """The window and the deadline, for work whose own write checks the claim."""
@@ -409,6 +427,18 @@ class Run:
             step.tell()
         if self.on_stop:
             self.on_stop()
+
+    def note_overdue(self) -> None:
+        """Called from another thread, again and again."""
+        self.is_overdue = True
+        if self._event or any(step.is_watching for step in self.open_steps.copy()):
+            self.stop_if_overdue()
+
+    def stop_if_overdue(self) -> None:
+        """Code that hears of its deadline may return with half of its work done, so it fails."""
+        if self.is_overdue:
+            self.outcome = self.outcome or self.failure(MISSED, self.attempts, None)
+            self.stop(gone=False)
 
     @property
     def stop_event(self) -> threading.Event:
@@ -569,14 +599,14 @@ class Run:
         self.stored_failures.append(self.last_failure)
         return error
 
-    def rerun_after(self, error: BaseException, step_key: str | None) -> Transition | None:
+    def rerun_after(self, error: BaseException, step_key: str | None) -> Rerun | None:
         """If the server was at fault. The pauses grow, as the code may have effects each time."""
         SHORTAGE.note(error)
-        fault = server_fault(error)
-        if fault is None or (fault is ServerFault.OUT_OF_SERVICE and self.reruns >= MAX_RERUNS):
+        if (fault := server_fault(error)) is None:
             return None
-        if self.claim.last_try and fault is ServerFault.NO_CONNECTION:
-            return Requeue(_LAST_TRY_POLL)  # a Rerun would use up its one try
+        is_endless = fault is ServerFault.NO_CONNECTION and not self.claim.last_try
+        if self.reruns >= MAX_RERUNS and not is_endless:
+            return None
         return Rerun(_RERUNS.backoff(self.reruns + 1).total_seconds(), describe(error), step_key)
 
     def unreadable(self, why: str) -> NoReturn:
@@ -605,7 +635,7 @@ class Run:
         raise Interrupt from cause
 
     def released(self, transition: Transition) -> Release:
-        if self.claim.last_try and isinstance(transition, Suspend | Park | Backoff | Rerun | Block):
+        if self.claim.last_try and isinstance(transition, Suspend | Park | Backoff | Block):
             transition = as_stop(transition)  # it has had its one try
         claim, policy = self.claim, self.task.end_policy
         return Release(claim.id, claim.token, transition, policy, self.last_stored, self.streamed)

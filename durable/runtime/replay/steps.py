@@ -92,7 +92,7 @@ def _call_on_a_thread(attempt: Attempt) -> Any:
         future = threads.start(lambda: _call_in_the_host(attempt, nullcontext()))
         if wait([future], attempt.timeout.total_seconds()).done:
             return future.result()
-        attempt.run.has_left_a_step = True
+        attempt.run.left_behind += (future,)
         attempt.step.abandon()
         future.add_done_callback(lambda _: attempt.give_back_permit())
         raise attempt.timed_out()

@@ -48,7 +48,12 @@ def _dismiss(conn: sa.Connection, execution_id: UUID) -> None:
     # Its children too, or a bulk retry would run the one that was to make the refund.
     pending = [row]
     while pending:
-        if (each := pending.pop()).status in UNSUCCESSFUL:
+        if not (each := pending.pop()).ended_at:
+            raise NotDismissable(
+                f"execution {each.id}, which compensation {execution_id} started, may yet undo "
+                "the step: dismiss it once that has ended"
+            )
+        if each.status in UNSUCCESSFUL:
             conn.execute(_DISMISS, {"p_id": each.id})
         its = sa.select(_e.id).where(_e.parent_id == each.id, _is_child)
         pending += filter(None, (lock_one(conn, child) for child in conn.scalars(its).all()))

@@ -380,6 +380,7 @@ _GRANT_LAST_TRY = _FLAG.values(
     ready=executions.c.line_at.is_(None) & executions.c.after_id.is_(None),
     status=inline(Status.PENDING),
     run_at=NOW,
+    reruns=ZERO,
 )
 
 

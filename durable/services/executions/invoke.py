@@ -11,6 +11,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from durable.models import Cause, Role, Status
 from durable.models.execution import key_scope
+from durable.services.executions import chains
 from durable.services.executions.finish import Ending, end_or_raise
 from durable.services.executions.insert import (
     chunks,
@@ -89,7 +90,8 @@ def _held(conn: Executor, request: Request) -> list[Invoked]:
 
 
 def _has_one_key(wanted: Sequence[Request]) -> bool:
-    return len(wanted) == 1 and _way(wanted[0]) is _deduplicate
+    """A handler's call goes the long way, where the key's holder may turn out to be itself."""
+    return len(wanted) == 1 and _way(wanted[0]) is _deduplicate and not wanted[0].invokers
 
 
 def try_submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
@@ -97,6 +99,9 @@ def try_submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
     invoked: list[Invoked] = []
     for way, run in groupby(wanted, _way):
         invoked += way(conn, list(run))
+    for request, each in zip(wanted, invoked, strict=True):
+        if request.invokers and not each.created:
+            chains.refuse_a_dead_end(conn, request, each.id)
     return invoked
 
 
@@ -191,9 +196,9 @@ def _replace_one(conn: sa.Connection, request: Request) -> Invoked:
         return invoked
     conn.execute(_RELEASE_KEY, {"p_id": holder.id})
     row = request.row
-    if holder.id == row.get("invoker"):  # it passes its key on to its next turn, and goes on
-        if request.supersede and "entity" not in row and row.get("role") != Role.LINKED:
-            row = row | {"after_id": _hold_what_is_still_stopping(conn, holder.id)}
+    if chains.is_next_turn(conn, request, holder.id):  # it passes its key on, and goes on
+        if "key_seed" in row:  # this commits with a step, so a retry would not pass it on again
+            chains.note_passing(conn, holder.id)
     elif request.supersede:
         ending = Ending(
             holder.id, Status.FAILED, failure=Failure(SUPERSEDED), cause=Cause.SUPERSEDE

@@ -139,6 +139,7 @@ _MORE = (
     "line_at",
     "state_seen",
     "generation",
+    "redos",
 )
 _LOCK_ONE = skip_locked(sa.select(*(executions.c[name] for name in (*_STATE, *_MORE)))).where(_this)
 _EXISTS = sa.select(found(sa.select(ONE).where(_this)))

@@ -5,14 +5,16 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import NOTES, UNSUCCESSFUL, Cause, Role, Status, StepKind, StepStatus
-from durable.models.execution import KEPT, is_owed, key_scope, was_dismissed
+from durable.models import NOTES, OPEN, UNSUCCESSFUL, Cause, Role, Status, StepKind, StepStatus
+from durable.models.execution import KEPT, key_scope, was_dismissed
+from durable.services.executions.chains import PASSED_KEY
 from durable.services.executions.followups import UNSTORABLE
 from durable.services.executions.lock import lock_one
 from durable.services.executions.turns import is_stale
 from durable.sql.expressions import ONE, Query, Row, among, found, inline, lateral, packed_ids
 from durable.sql.tables import executions, steps, subscriptions
 
+AFRESH = ". Invoke it afresh"  # advice that suits a root, and not a child that is awaited
 _e, _s, _w = executions.c, steps.c, subscriptions.c
 _took_effect_unstored = _s.detail[UNSTORABLE].astext.is_not(None)
 
@@ -59,14 +61,11 @@ def _to_its_state(conn: sa.Connection, row: Row, from_step: str | None) -> str |
 
 
 def _holder_of_its_key(conn: sa.Connection, row: Row) -> UUID | None:
-    if row.dedupe_key is None or row.holds_key:
+    if row.dedupe_key is None or row.holds_key or PASSED_KEY in (row.origin or ()):
         return None
     same_key = (_e.dedupe_key == row.dedupe_key) & (_e.task == row.task)
     same_key &= key_scope(_e.entity_id) == (row.entity_id or "")
-    is_rival = _e.holds_key & _e.parent_id.is_distinct_from(
-        row.id
-    )  # or it passed the key on itself
-    holder: UUID | None = conn.scalar(sa.select(_e.id).where(same_key, is_rival))
+    holder: UUID | None = conn.scalar(sa.select(_e.id).where(same_key, _e.holds_key))
     return holder
 
 
@@ -82,7 +81,7 @@ def _to_its_effects(conn: sa.Connection, row: Row, from_step: str | None) -> str
     latest = {each.origin["compensates"]: each for each in compensations(conn, row)}
     for step in effects:
         if step.compensate and (why := _why_undone(step, latest.get(step.key))):
-            return f"{why}. Invoke it afresh"
+            return why + AFRESH
     done = [step for step in effects if step.status == StepStatus.COMPLETED]
     for step in effects:
         if step.is_unstored and step.key != from_step:
@@ -120,60 +119,43 @@ def compensations(conn: sa.Connection, execution: Row) -> list[Row]:
     return [row for row in rows if row and row.origin.get("generation", present) == present]
 
 
-def removed_children(conn: sa.Connection, parent: UUID) -> dict[UUID, Row]:
+def removed_children(conn: sa.Connection, parent: UUID, ids: Collection[UUID]) -> dict[UUID, Row]:
     """The `status` of those whose outcome retention has kept, and whether each `has_effect`."""
     kept = sa.select(_w.source_id, _w.status, _w.tags.is_not(None).label("has_effect"))
-    rows = conn.execute(kept.where(_w.execution_id == parent, _w.key == KEPT))
+    kept = kept.where(_w.execution_id == parent, _w.key == KEPT, among(_w.source_id))
+    rows = conn.execute(kept, packed_ids(ids))
     return {row.source_id: row for row in rows}
 
 
 def _trees() -> Query:
-    columns = (_e.id, _e.status, _e.role, _e.generation, is_owed(_e).label("is_owed"))
+    columns = (_e.id, _e.status, _e.role)
     tree = sa.select(*columns).where(among(_e.id)).cte("tree", recursive=True)
-    is_part = (_e.role != inline(Role.DEAD_LETTER)) & (tree.c.role != inline(Role.COMPENSATION))
+    is_part = _e.role.in_([inline(Role.CHILD), inline(Role.LINKED)])
     child = lateral(sa.select(*columns).where(_e.parent_id == tree.c.id, is_part))
     tree = tree.union_all(sa.select(child).join_from(tree, child, sa.true()))
-    its_step = sa.select(ONE).where(_s.execution_id == tree.c.id)
-    its_removed = sa.select(ONE).where(_w.execution_id == tree.c.id, _w.key == inline(KEPT))
-    acts = (StepKind.STEP, StepKind.EMIT, StepKind.CANCEL, StepKind.CALLS)
-    stands = _s.kind.in_(acts) & (_s.status == StepStatus.COMPLETED) & _s.compensate.is_(None)
+    its_effect = (_s.execution_id == tree.c.id) & _s.compensate.is_not(None)
+    its_removed = (_w.execution_id == tree.c.id) & (_w.key == inline(KEPT))
     may_stand = (_w.status == Status.COMPLETED) & _w.tags.is_not(None)
     return sa.select(
         tree,
-        found(its_step.where(_s.compensate.is_not(None))).label("has_effect"),
-        found(its_step.where(_took_effect_unstored)).label("has_unstored"),
-        found(its_removed.where(may_stand)).label("has_removed_effect"),
-        (found(its_step.where(stands)) | found(its_removed)).label("has_done_more"),
+        found(sa.select(ONE).where(its_effect)).label("has_effect"),
+        found(sa.select(ONE).where(its_removed, may_stand)).label("has_removed_effect"),
     )
 
 
 _TREES = _trees()
 
 
-def to_replacing(conn: sa.Connection, children: Collection[UUID], *, is_asked: bool) -> str | None:
-    """What speaks against starting new children in the place of these.
+def to_replacing(conn: sa.Connection, children: Collection[UUID]) -> str | None:
+    """What speaks against starting new children in the place of these, as an operator has asked.
 
-    Unasked, that is done only if all their work has been undone. An operator who asks is the judge
-    of work that has no compensation, and of an effect that is shown as a failure.
+    They are the judge of work that has no compensation, and of one that is shown as failed.
     """
     for row in conn.execute(_TREES, packed_ids(children)).all():
-        if row.role == Role.COMPENSATION:
-            if row.status in UNSUCCESSFUL and row.is_owed and not is_asked:
-                return f"compensation {row.id} has not undone its step. Retry or dismiss that first"
-        elif row.status not in (Status.COMPLETED, *UNSUCCESSFUL):
+        if row.status in OPEN:
             return f"execution {row.id} is {row.status}, so both would run. Cancel that one first"
-        elif row.status == Status.COMPLETED and row.has_effect:
+        if row.status == Status.COMPLETED and row.has_effect:
             return f"execution {row.id} has completed, and its effects would be repeated"
-        elif row.has_removed_effect:
+        if row.has_removed_effect:
             return f"a child of execution {row.id} has completed, and its effects would be repeated"
-        elif is_asked:
-            continue
-        elif row.has_unstored:
-            return f"a step of execution {row.id} took effect, and would be repeated"
-        elif row.generation > 1 or row.status == Status.COMPLETED or row.has_done_more:
-            did = "continued as new" if row.generation > 1 else "done work that has no compensation"
-            return (
-                f"execution {row.id} has {did}, and what it did stands. "
-                "To repeat that too, name the step in from_step"
-            )
     return None

@@ -62,6 +62,11 @@ class Request(NamedTuple):
     supersede: bool = False
     throttle: timedelta | None = None
     debounce: bool = False
+    invokers: tuple[UUID, ...] = ()  # the execution whose handler asks, or the members of a batch
+
+    @property
+    def is_for_later(self) -> bool:
+        return "delay" in self.row or "run_at" in self.row
 
     @property
     def is_plain(self) -> bool:

@@ -128,16 +128,20 @@ class _Retry:
             # Another outcome may lead another way, past none of the steps that followed.
             _unbind(conn, row.id, _s.position > first)
             _show_anew(conn, row.id, first)
+        redos = row.redos + (from_step is not None)
         for step, is_asked in to_forget:
-            # A step that is merely tried again keeps its idempotency key, which `from_step` renews.
-            if step.is_in_doubt or (from_step and not is_asked and step.kind == StepKind.STEP):
+            # Only its row remembers the idempotency key that a step had before a `from_step`.
+            has_older_key = (
+                step.kind == StepKind.STEP and (step.detail or {}).get("redos", 0) < redos
+            )
+            if step.is_in_doubt or (has_older_key and not is_asked):
                 _undecide(conn, row.id, step.key, StepStatus.STARTED)
             elif not is_asked and (child := self._child_to_await_again(step)):
                 needed.add(child)
                 _undecide(conn, row.id, step.key, StepStatus.WAITING)
             else:
                 forgotten.append(step)
-                replaced.update(self._give_up_children(row, step, is_asked, from_step))
+                replaced.update(self._give_up_children(row, step, from_step))
                 needed.update(_cancelled_by_its_timeout(conn, row.id, step))
         for step in forgotten:
             if step.key in (row.step_key, from_step):
@@ -151,8 +155,7 @@ class _Retry:
             .where(_e.id == row.id)
             .values(status=Status.PENDING, ready=not row.entity, resuming=False, run_at=NOW)
             .values(has_dependents=True, line_at=NOW if row.entity else None)
-            # What is done anew needs new idempotency keys, and so does a child that replaces one.
-            .values(redos=_e.redos + int(bool(from_step or replaced)), retries=_e.retries + 1)
+            .values(redos=redos, retries=_e.retries + 1)
             .values(attempts=0, losses=0, reruns=0, discarded=False, **dict.fromkeys(_CLEARED))
         )
         children = [self._needed_child(each) for each in sorted(needed - replaced)]
@@ -201,7 +204,7 @@ class _Retry:
         ]
 
     def _child_to_await_again(self, step: Row) -> UUID | None:
-        """Of an `invoke_and_wait`. With none, the step is forgotten and starts another."""
+        """Of an `invoke_and_wait`. With none, the step is forgotten and looks its key up again."""
         detail = step.detail or {}
         if step.kind != StepKind.INVOKE_AND_WAIT or "execution" not in detail:
             return None
@@ -210,8 +213,14 @@ class _Retry:
             self._refuse_removed(step)
         if not detail["linked"]:
             return None
-        is_spent = child.status in UNSUCCESSFUL and objections.to_reopening(self._conn, child)
-        return None if is_spent else UUID(detail["execution"])
+        if child.status in UNSUCCESSFUL and (why := objections.to_reopening(self._conn, child)):
+            named = f'its child "{child.task}" {child.id}'
+            named += ", which has continued as new," * (child.generation > 1)
+            self._refuse(
+                f"{named} cannot run again: {why.removesuffix(objections.AFRESH)}. To start another, "
+                f"which repeats whatever has not been undone, pass from_step={step.key!r}"
+            )
+        return UUID(detail["execution"])
 
     def _refuse_removed(self, step: Row) -> NoReturn:
         self._refuse(
@@ -219,19 +228,18 @@ class _Retry:
             f"To run it again all the same, pass from_step={step.key!r}"
         )
 
-    def _give_up_children(
-        self, parent: Row, step: Row, is_asked: bool, from_step: str | None
-    ) -> list[UUID]:
+    def _give_up_children(self, parent: Row, step: Row, from_step: str | None) -> list[UUID]:
         """Those that a forgotten step started. New ones will take their place."""
         conn, started = self._conn, _started_by(step)
         rows = [row for each in started if (row := lock_one(conn, each))]
         if (gone := set(started) - {row.id for row in rows}) and step.key != from_step:
-            kept = objections.removed_children(conn, parent.id)
+            gone -= maps.unstarted(conn, parent.id, f"{step.key}{MAP_WAIT}")
+            kept = objections.removed_children(conn, parent.id, gone)
             if any(each not in kept or _may_stand(kept[each]) for each in gone):
                 self._refuse_removed(step)
         # One that goes on or has completed is found again by its key.
         old = [r.id for r in rows if not r.holds_key or r.stop_status or r.status in UNSUCCESSFUL]
-        if old and (objection := objections.to_replacing(conn, old, is_asked=is_asked)):
+        if old and (objection := objections.to_replacing(conn, old)):
             self._refuse(f"step {step.key!r} would start its children anew, but {objection}")
         if old:
             spent = sa.update(executions).where(_e.id.in_(old), _e.status.in_(UNSUCCESSFUL))
@@ -247,8 +255,9 @@ class _Retry:
             return set()
         ids = {UUID(each) for each in awaited if each} - replaced
         stored = conn.execute(_ROLES, packed_ids(ids)).all()
-        kept = objections.removed_children(conn, parent.id)
-        for gone in ids - {row.id for row in stored}:
+        removed = ids - {row.id for row in stored}
+        kept = objections.removed_children(conn, parent.id, removed)
+        for gone in removed:
             if gone not in kept or kept[gone].status != Status.COMPLETED:
                 self._refuse(f"step {step.key!r} awaits execution {gone}, which has been removed")
         return {row.id for row in stored if (row.parent_id, row.role) == (parent.id, Role.LINKED)}

@@ -85,6 +85,8 @@ class Claim(NamedTuple):
     generation: int = 1
     retries: int = 0
     redos: int = 0
+    # A caller of release 0.2.0 has just retried it, and may have dropped a child without a redo.
+    may_replace_children: bool = False
     deadline: datetime | None = None
     turn: Turn | None = None
     shown: Shown = Shown()

@@ -39,10 +39,12 @@ TURN_COLUMNS = (
     as_text(_STATE).label("state"),
     is_stale(executions).label("is_stale"),
 )
+_is_retried_uncounted = (_e.runs > ONE) & ~_e.resuming & (_e.attempts + _e.retries == ZERO)
 _OWN = (
     as_text(_e.payload).label("payload"),
     _e.meta,
     *(_e.generation, _e.retries, _e.redos, _e.deadline),
+    _is_retried_uncounted.label("may_replace_children"),
     *TURN_COLUMNS,
     *(_e[name] for name in Shown._fields),
 )
@@ -123,7 +125,7 @@ _LOAD_RESULT = sa.select(sa.func.coalesce(as_text(_s.result), inline("null"))).w
 
 
 def _whole(claim: Claim, values: Sequence[Any]) -> Claim:
-    payload, meta, generation, retries, redos, deadline, *rest = values
+    payload, meta, generation, retries, redos, deadline, may_replace_children, *rest = values
     turn, shown = Turn(*rest[: len(TURN_COLUMNS)]), Shown(*rest[len(TURN_COLUMNS) :])
     return claim._replace(
         payload=payload,
@@ -132,6 +134,7 @@ def _whole(claim: Claim, values: Sequence[Any]) -> Claim:
         retries=retries,
         redos=redos,
         deadline=deadline,
+        may_replace_children=may_replace_children,
         turn=turn if turn.entity else None,
         shown=shown,
     )

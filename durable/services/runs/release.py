@@ -130,7 +130,7 @@ def _release() -> Query:
     t = timed.offset(ZERO).subquery("timed").c
     is_due = (t.due_at <= t.now).is_(True)
     waits, never_began = t.waits.is_(True), t.unstarted.is_(True)
-    has_failed = t.error.is_not(None)
+    has_failed = t.error.is_not(None) & ~e.last_try  # whose error says why it is stopping
     released = (
         sa.update(executions)
         .where(looked_up(e.id, t.id))

@@ -37,6 +37,7 @@ class Progress(NamedTuple):
     value: str
     step_key: str | None
     mark: list[int] | None = None
+    published: int | None = None  # by its step's try so far
 
     def row(self, execution_id: UUID) -> dict[str, Any]:
         return {"id": execution_id, **self._asdict()}
@@ -88,16 +89,24 @@ def _restart() -> sa.Insert:
 
 def _store_progress() -> sa.Update:
     columns = batch(
-        id=sa.Uuid, value=sa.Text, step_key=sa.Text, mark=ARRAY(sa.Integer), is_latest=sa.Boolean
+        id=sa.Uuid,
+        value=sa.Text,
+        step_key=sa.Text,
+        mark=ARRAY(sa.Integer),
+        published=sa.Integer,
+        is_latest=sa.Boolean,
     )
     new = materialized(sa.select(columns), "new").c
     of_steps = insert_from(
         step_progress,
-        ["execution_id", "step_key", "value"],
-        sa.select(new.id, new.step_key, as_json(new.value)).where(new.step_key.is_not(None)),
+        ["execution_id", "step_key", "value", "published"],
+        sa.select(new.id, new.step_key, as_json(new.value), new.published).where(
+            new.step_key.is_not(None)
+        ),
     )
     kept = of_steps.on_conflict_do_update(
-        step_progress.primary_key, set_={"value": of_steps.excluded.value}
+        step_progress.primary_key,
+        set_={name: of_steps.excluded[name] for name in ("value", "published")},
     )
     return (
         sa.update(executions)
@@ -110,8 +119,15 @@ def _store_progress() -> sa.Update:
 
 
 _STORE_ENTRIES, _RESTART, _STORE_PROGRESS = _store_entries(), _restart(), _store_progress()
-_PROGRESS_OF_STEP = sa.select(as_text(_p.value)).where(
-    _p.execution_id == parameter("id", sa.Uuid), _p.step_key == parameter("key")
+_its_progress = (_p.execution_id == parameter("id", sa.Uuid)) & (_p.step_key == parameter("key"))
+_PROGRESS_OF_STEP = sa.select(as_text(_p.value)).where(_its_progress)
+_published = sa.select(_p.published).where(_its_progress).scalar_subquery()
+_ITEMS_BEHIND_PROGRESS = (
+    sa.select(as_text(_i.value))
+    .where(_i.execution_id == parameter("id", sa.Uuid), _i.step_key == parameter("key"))
+    .where(_i.generation == parameter("generation", sa.Integer), _i.value.is_not(None))
+    .order_by(_i.number)
+    .limit(sa.func.coalesce(_published, 0))
 )
 _HANDLERS_ITEMS = (
     sa.select(_i.number, as_text(_i.value))
@@ -159,6 +175,14 @@ def store_progress(conn: Executor, rows: Sequence[Mapping[str, Any]]) -> None:
 
 def progress_of_step(conn: sa.Connection, execution_id: UUID, key: str) -> str | None:
     return conn.execute(_PROGRESS_OF_STEP, {"p_id": execution_id, "p_key": key}).scalar()
+
+
+def items_behind_progress(
+    conn: sa.Connection, execution_id: UUID, generation: int, key: str
+) -> Sequence[str]:
+    """What a step had published when it last stored its progress."""
+    asked = {"p_id": execution_id, "p_generation": generation, "p_key": key}
+    return conn.scalars(_ITEMS_BEHIND_PROGRESS, asked).all()
 
 
 def from_first_new(

@@ -73,6 +73,7 @@ MISTAKES = [
     branches(lambda ctx: made_elsewhere()),
     lambda ctx: ctx.parallel("all", [partial(lambda n: charge(who, n), 900) for who in "abc"]),
     lambda ctx: ctx.parallel("all", [lambda n=n: charge(who, n) for n, who in enumerate("abc")]),
+    lambda ctx: ctx.parallel("all", list(map(Call, [lambda: charge(who) for who in "abc"]))),
     with_one_function,
     with_a_default_for_another,
 ]

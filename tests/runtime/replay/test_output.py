@@ -82,3 +82,27 @@ def test_a_value_that_varies_is_still_not_published_by_a_replay(app, drain, cloc
     app.retry(handle)
     drain()
     assert [item.value for item in app.stream(handle)] == [1, 2]
+
+
+@pytest.mark.parametrize("is_branch", [False, True])
+@pytest.mark.parametrize("way", ["resumes", "greets and resumes", "starts again"])
+def test_a_step_that_resumes_keeps_the_items_behind_its_progress(app, drain, way, is_branch):
+    broken = {2, 4}
+
+    @app.task(retry=Retry(delay=0))
+    def export(ctx):
+        def pages():
+            if way == "greets and resumes":
+                ctx.publish("hello")
+            for page in range(0 if way == "starts again" else ctx.progress or 0, 6):
+                ctx.publish(page)
+                if page in broken:
+                    broken.remove(page)
+                    raise ConnectionError
+                ctx.set_progress(page + 1)
+
+        ctx.parallel("all", [pages]) if is_branch else ctx.step("pages", pages)
+
+    handle = app.invoke(export)
+    drain()
+    assert [item.value for item in app.stream(handle) if item.value != "hello"] == [*range(6)]

@@ -2,7 +2,9 @@
 
 import pytest
 
+from durable import ExecutionFailed
 from durable.services.executions.deadlines import fail_overdue, overdue
+from tests.support.barriers import PATIENCE, eventually
 
 
 @pytest.fixture
@@ -68,3 +70,21 @@ def test_what_was_claimed_in_time_does_not_start_late(app, drain, clock, size):
 
     assert len(ran) == len(app.list_executions(status="completed")) == 10
     assert len(app.list_executions(status="failed")) == 40
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [lambda ctx: ctx.cancel_event.wait(PATIENCE), lambda ctx: eventually(lambda: ctx.cancelled)],
+    ids=["the event", "the flag"],
+)
+def test_a_step_that_watches_hears_of_it_and_does_not_pass_for_complete(
+    app, start_worker, clock, watch
+):
+    @app.task
+    def export(ctx):
+        ctx.step("pages", lambda: clock.advance("2h") or watch(ctx))
+
+    handle = app.invoke(export, deadline="1h")
+    start_worker()
+    with pytest.raises(ExecutionFailed, match="DeadlineExceeded"):
+        handle.result(f"{PATIENCE / 2}s")

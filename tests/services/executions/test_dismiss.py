@@ -60,24 +60,15 @@ def test_nothing_runs_it_or_what_it_undoes_again(app, drain, clock, order, refun
     assert refunds == ["by hand"]
 
 
-def test_a_child_whose_doubt_was_dismissed_is_replaced_with_new_keys(app, drain, order):
-    keys = []
-
-    @app.task(retry=Retry(attempts=1))
-    def child(ctx):
-        def charge():
-            keys.append(ctx.idempotency_key)
-            return 1 / (len(keys) - 1)
-
-        ctx.step("charge", charge, compensate="refund")
-
-    handle = app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("pay", child), name="parent"))
+def test_not_while_a_child_of_it_may_yet_make_the_refund(app, drain, order, refunds):
+    app.invoke(order, "failed refund")
     drain()
-    app.dismiss(*app.list_executions(owed=True))
-    app.retry(handle)
-    drain()
-
-    assert (app.get_execution(handle).status, len(set(keys))) == ("completed", 2)
+    [owed] = app.list_executions(owed=True)
+    [child] = app.list_executions(parent=owed)
+    app.retry(child)
+    with pytest.raises(NotDismissable, match="may yet undo the step"):
+        app.dismiss(owed)
+    assert not app.get_execution(owed).is_dismissed
 
 
 def test_only_a_compensation_that_has_not_run_and_will_not_can_be(app, drain, order):

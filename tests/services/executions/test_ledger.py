@@ -163,7 +163,7 @@ class Operations:
         if then_work:
             self.work(None, refunds=True)
 
-    def refund_by_hand(self, choice):
+    def refund_by_hand(self, choice, then_retry):
         self.work(None, refunds=True)
         if row := self.pick(choice, lambda row: self.is_shown(row) and row.status == "failed"):
             provider, charge = self.shop.provider, self.undoes[row.id]
@@ -171,6 +171,8 @@ class Operations:
                 provider.act(f"by hand {row.id}", "refund", charge)
             self.app.dismiss(row.id)
             self.dismissed.add(row.id)
+        if then_retry:
+            self.retry_all(then_work=True)
 
     def is_shown(self, row):
         is_owed = row.role == "compensation" and row.status in UNSUCCESSFUL
@@ -178,6 +180,7 @@ class Operations:
 
     def prune(self, then_retry):
         self.rows()
+        self.work(None, refunds=True)
         self.let_time_pass(4)
         pruner.prune(self.pool, None)
         if then_retry:
@@ -285,7 +288,7 @@ def moves(rng):
             ("cancel_retry_and_cancel", choice),
             ("retry_from_step", choice, rng.randrange(50)),
             ("retry_all", then),
-            ("refund_by_hand", choice),
+            ("refund_by_hand", choice, then),
             ("prune", then),
             ("restore_a_copy", one_of("nothing", "order", "cancel"), tree(rng)),
         )

@@ -327,30 +327,37 @@ def test_a_failed_child_that_has_been_removed_is_not_run_again_unasked(app, drai
         app.retry(handle)
 
 
-@pytest.mark.parametrize("has_more", [False, True])
-def test_an_undone_child_is_replaced_unasked_only_if_nothing_of_it_stands(
-    app, drain, supplier, shop, has_more
-):
+def test_a_child_that_has_been_undone_is_replaced_only_if_asked(app, drain, supplier, shop):
     keys = []
 
     @app.task
     def child(ctx):
         ctx.step("charge", lambda: keys.append(ctx.idempotency_key), compensate="refund")
-        if has_more:
-            ctx.step("tip", supplier.call, "tip")
-        ctx.step("ship", supplier.call, "flaky")
+        ctx.step("tip", supplier.call, "flaky")  # which may have been paid, and is not undone
 
     handle = app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("pay", child), name="parent"))
     drain()
     supplier.is_up = True
-    if has_more:
-        with pytest.raises(NotRetryable, match=r"work that has no compensation.*from_step"):
-            app.retry(handle)
-    app.retry(handle, from_step="pay" if has_more else None)
+    with pytest.raises(NotRetryable, match=r"cannot run again.*from_step='pay'"):
+        app.retry(handle)
+    app.retry(handle, from_step="pay")
     drain()
 
     assert app.get_execution(handle).status == "completed"
     assert len(set(keys)) == 2, "the provider would answer with the charge that it has refunded"
+
+
+def test_a_maps_unstarted_children_are_not_taken_for_removed_ones(app, drain, shop):
+    @app.task
+    def parent(ctx):
+        ctx.map("all", shop, ctx.step("list", lambda: ["1h"] * 3), concurrency=1)
+
+    handle = app.invoke(parent)
+    drain()
+    app.cancel(handle)
+    drain()
+    app.retry(handle, from_step="list")
+    assert app.get_execution(handle).steps == []
 
 
 WAITS = {

@@ -17,6 +17,7 @@ from durable.runtime.worker.maintenance.schedules import BlockedSchedules, Crons
 from durable.runtime.worker.maintenance.timers import Lines, Routing, Timers
 from durable.runtime.worker.thread_pool import ThreadPool
 from durable.runtime.worker.writer import Writer
+from durable.services import clock
 from durable.services.runs.claim import Claimant, held_by
 from durable.services.runs.outcomes import (
     HandBack,
@@ -123,7 +124,7 @@ class Maintenance:
         return done
 
     def _watch_claims(self) -> None:
-        """Tell handlers of a cancel or a takeover, and free claims that we know nothing of."""
+        """Tell handlers of a cancel, a deadline or a takeover. Free claims that we do not know."""
         settled_in = time.monotonic() - _BREATH
         jobs = [
             job
@@ -135,8 +136,12 @@ class Maintenance:
             return
         with self._pool.statement() as conn:
             held = held_by(conn, self._claimant.worker_id)
+            runs = [run for job in jobs for run in job.runs]
+            now = clock.now(conn) if any(run.claim.deadline for run in runs) else None
         self._watched_at = time.monotonic()
-        for run in (run for job in jobs for run in job.runs):
+        for run in runs:
+            if now and run.is_past_its_deadline(now):
+                run.note_overdue()
             is_flagged = held.get((run.claim.id, run.claim.token))
             if is_flagged is not False:
                 run.stop(gone=is_flagged is None)
