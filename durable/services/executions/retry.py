@@ -217,8 +217,8 @@ class _Retry:
             named = f'its child "{child.task}" {child.id}'
             named += ", which has continued as new," * (child.generation > 1)
             self._refuse(
-                f"{named} cannot run again: {why.removesuffix(objections.AFRESH)}. To start another, "
-                f"which repeats whatever has not been undone, pass from_step={step.key!r}"
+                f"{named} cannot run again: {why.removesuffix(objections.AFRESH)}. To start "
+                f"another, which repeats whatever has not been undone, pass from_step={step.key!r}"
             )
         return UUID(detail["execution"])
 
