@@ -1,3 +1,4 @@
+import io
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -263,3 +264,22 @@ def test_mistakes_in_setting_up_name_their_fix(durable, url):
         durable.init_app(site)
     with pytest.raises(ConfigurationError, match="app factory"):
         durable.database = durable.database
+
+
+def test_a_branch_has_the_handlers_g_but_not_its_connections(durable, site):
+    torn_down = []
+    site.teardown_appcontext(lambda error: torn_down.append(g.pop("tenant", None)))
+
+    @durable.task
+    def report(ctx):
+        def look():
+            return [g.get("tenant"), "file" in g]
+
+        g.tenant, g.file = "acme", io.StringIO()
+        return [ctx.step("timed", look, timeout="1m"), *ctx.parallel("all", [look])]
+
+    handle = durable.invoke(report)
+    torn_down.clear()
+    drain(durable)
+    assert handle.result(0) == [["acme", False]] * 2
+    assert torn_down.count("acme") == 1

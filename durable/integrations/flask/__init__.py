@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 import sqlalchemy as sa
-from flask import Flask, current_app, has_app_context
+from flask import Flask, current_app, g, has_app_context
 from flask.cli import ScriptInfo
 
 from durable import cli
@@ -128,7 +128,7 @@ class FlaskDurable(Durable):
             hooks.around_thread.append(session.for_threads)
             hooks.step_transaction = lambda guard: session.for_step(pinned.home.engine, guard)
         hooks.around_run.insert(0, partial(_in_app_context, app))
-        hooks.around_thread.insert(0, lambda: partial(_app_context, app))
+        hooks.around_thread.insert(0, lambda: partial(_context_of_a_thread, app, dict(vars(g))))
         return pinned
 
     def _pinned_to(self, app: Flask) -> "FlaskDurable":
@@ -183,6 +183,19 @@ def _app_context(app: Flask) -> Iterator[None]:
         context.pop(error if isinstance(error, Exception) else None)
         raise
     context.pop(None)
+
+
+@contextmanager
+def _context_of_a_thread(app: Flask, handlers_g: dict[str, Any]) -> Iterator[None]:
+    """Its `g` has the handler's values, such as a tenant, but it opens connections of its own."""
+    lent = {name: value for name, value in handlers_g.items() if not hasattr(value, "close")}
+    with _app_context(app):
+        vars(g).update(lent)
+        try:
+            yield
+        finally:  # they are the handler's, so this context's teardown must leave them alone
+            for name in [name for name, value in lent.items() if g.get(name) is value]:
+                g.pop(name, None)
 
 
 class _Commands(click.Command):
