@@ -6,6 +6,7 @@ from functools import cached_property
 import sqlalchemy as sa
 
 from durable.models import Entity, Execution, Step, Subscription
+from durable.models.execution import KEPT
 from tests.chaos import bank
 
 
@@ -38,7 +39,10 @@ class Evidence:
             ended.add_columns(s.result).where(s.kind == "patched")
         ):
             self.patches[id_, int(key.rpartition("#")[2]) - 1] = answer
-        self.subscriptions += conn.scalars(sa.select(Subscription.execution_id))
+        # One that may be retried keeps the outcomes of its children that have been removed.
+        is_kept = (Subscription.key == KEPT) & (Execution.status != "completed")
+        left = sa.select(Subscription.execution_id).join(Subscription.execution).where(~is_kept)
+        self.subscriptions += conn.scalars(left)
         for branch, state in conn.execute(sa.select(Entity.id, Entity.state)):
             self.tallies[cell, branch] = state["entries"]
 

@@ -21,6 +21,7 @@ from durable import (
     Worker,
 )
 from durable.models import OPEN, Execution, Subscription
+from durable.models.execution import KEPT
 from durable.services.runs.outcomes import Lost, Release
 from durable.services.runs.settle import settle
 from durable.sql.contention import PATIENCE
@@ -179,7 +180,7 @@ def test_random_trees_keep_the_invariants(app, engine, start_worker, threads, ca
         check()
 
     with engine.connect() as conn:
-        assert conn.execute(sa.select(Subscription)).all() == []
+        assert conn.execute(sa.select(Subscription).where(Subscription.key != KEPT)).all() == []
         endings = conn.execute(sa.select(Execution.status, Execution.error_type)).all()
         errors = set(conn.scalars(sa.select(Execution.error)))
     check_the_counters(app, counters, sent, retried)
