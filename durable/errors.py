@@ -179,6 +179,10 @@ class ScheduleNotFound(DurableError, LookupError):
     """No schedule has this name."""
 
 
+class LimitNotFound(DurableError, LookupError):
+    """No task or shared limit has this name."""
+
+
 class NotAwaited(DurableError):
     """An operator sent an execution an event that it is no longer waiting for."""
 

@@ -1,4 +1,4 @@
-"""Limits that steps share, across tasks and workers."""
+"""A limit: the name of an allowance, and its figures."""
 
 import json
 from dataclasses import dataclass, replace
@@ -29,6 +29,7 @@ class Limit:
     rate: Rate | None
     concurrency: int | None
     key: str | None = None
+    of_task: bool = False  # it counts the runs of the task of that name, and `key` is a group
 
     def per(self, key: str | int | UUID) -> "Limit":
         """The same limit, with an allowance of its own for this key, such as a tenant's id."""
@@ -41,4 +42,4 @@ class Limit:
     @cached_property
     def id(self) -> UUID:
         """Names its allowance in the database."""
-        return uuid5(UUID(int=0), json.dumps([self.name, self.key]))
+        return uuid5(UUID(int=self.of_task), json.dumps([self.name, self.key]))

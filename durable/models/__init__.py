@@ -5,9 +5,9 @@ from durable.models.entity import Entity, OpenTurn
 from durable.models.event import Bookmark, Event, EventTerm, Firing, Receipt, Trigger
 from durable.models.execution import Execution, MapItem, Step, Subscription
 from durable.models.lease import LeaseCounter, LeaseRecord, LostWorker, WorkerRecord
-from durable.models.limit import LimitRecord, LimitStart, Permit
+from durable.models.limit import LimitRecord, LimitSetting, LimitStart, Permit, SharedLimit, Start
 from durable.models.output import StepProgress, StreamEntry
-from durable.models.registry import Queue, RegisteredTask, Start, Throttle
+from durable.models.registry import Queue, RegisteredTask, Throttle
 from durable.models.retention import EventRetention, RetentionChange, WorkerRetention
 from durable.models.schedule import Schedule
 from durable.models.settings import Settings
@@ -45,6 +45,7 @@ __all__ = [
     "LeaseCounter",
     "LeaseRecord",
     "LimitRecord",
+    "LimitSetting",
     "LimitStart",
     "LostWorker",
     "MapItem",
@@ -57,6 +58,7 @@ __all__ = [
     "Role",
     "Schedule",
     "Settings",
+    "SharedLimit",
     "Start",
     "Status",
     "Step",

@@ -1,18 +1,46 @@
-"""Limits that steps share: who holds a permit, who waits for one, and what has started lately."""
+"""Limits: their figures, who holds a permit, who waits for one, and what has started lately."""
 
 from datetime import datetime, timedelta
 from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy import Index
+from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import Mapped, mapped_column
 
 from durable.models.base import Base, Name
 from durable.models.execution import Execution, is_set
 
 
+class SharedLimit(Base):
+    """The figures that the code gives a shared limit. Those of a task are in `tasks`."""
+
+    __tablename__ = "shared_limits"
+
+    name: Mapped[str] = mapped_column(Name, primary_key=True)
+    concurrency: Mapped[int | None]
+    rate_count: Mapped[int | None]
+    rate_period: Mapped[timedelta | None]
+    # Of the worker that declared it. None if it is known only from a step that asked for it.
+    lease_name: Mapped[str | None] = mapped_column(Name)
+
+
+class LimitSetting(Base):
+    """Figures that an operator has put in place of the code's. None leaves one as it is."""
+
+    __tablename__ = "limit_settings"
+
+    of_task: Mapped[bool] = mapped_column(primary_key=True)  # or else of a shared limit
+    name: Mapped[str] = mapped_column(Name, primary_key=True)
+    key: Mapped[str] = mapped_column(Name, primary_key=True)  # a group or a key, or empty
+    concurrency: Mapped[int | None]
+    rate_count: Mapped[int | None]
+    rate_period: Mapped[timedelta | None]
+    group_concurrency: Mapped[int | None]
+
+
 class LimitRecord(Base):
-    """One allowance of a limit, as it was last declared. It is stored only while steps wait."""
+    """The line of steps that wait for a shared limit, and the figures it was last judged by."""
 
     __tablename__ = "limits"
 
@@ -23,6 +51,7 @@ class LimitRecord(Base):
     rate_count: Mapped[int | None]
     rate_period: Mapped[timedelta | None]
     check_at: Mapped[datetime]  # when there may be room, though no step has said so
+    last_served: Mapped[int | None] = mapped_column(sa.BigInteger)  # the id of a permit
 
     __table_args__ = (Index("limits_due", "check_at"),)
 
@@ -38,6 +67,7 @@ class Permit(Base):
     execution_id: Mapped[UUID] = mapped_column(sa.ForeignKey(Execution.id, ondelete="CASCADE"))
     step_key: Mapped[str] = mapped_column(Name)
     wait_key: Mapped[str] = mapped_column(Name)  # where its execution is suspended meanwhile
+    due_at: Mapped[datetime | None]  # its execution's place in the queue, kept for when it is woken
     offered_at: Mapped[datetime | None]
     # It counts only while its execution has this claim, so a lost worker's permits come back.
     claim_token: Mapped[int | None] = mapped_column(sa.BigInteger)
@@ -55,8 +85,28 @@ class Permit(Base):
     )
 
 
+class Start(Base):
+    """Runs or tries that started together, until they no longer count against a rate."""
+
+    __tablename__ = "starts"
+
+    # A task's name, or else the id of a group's allowance or of a shared limit's.
+    task: Mapped[str] = mapped_column(Name, primary_key=True)
+    started_at: Mapped[datetime] = mapped_column(primary_key=True)
+    count: Mapped[int]
+    counts_until: Mapped[datetime | None]
+    # The claim and its executions, so that one which is handed back can be taken off the count.
+    claim_token: Mapped[int | None] = mapped_column(sa.BigInteger)
+    claimed: Mapped[list[UUID] | None] = mapped_column(ARRAY(sa.Uuid))
+
+    __table_args__ = (
+        Index("starts_expiry", "counts_until"),
+        Index("starts_claimed", "claim_token", postgresql_where=is_set("claim_token")),
+    )
+
+
 class LimitStart(Base):
-    """Tries that have started, until they no longer count against a rate."""
+    """No longer used. It stays for the callers of release 0.2.0, which read it."""
 
     __tablename__ = "limit_starts"
 

@@ -40,16 +40,6 @@ class RegisteredTask(Base):
     batch_wait: Mapped[timedelta | None]
 
 
-class Start(Base):
-    """Recent starts of a task that has a rate limit."""
-
-    __tablename__ = "starts"
-
-    task: Mapped[str] = mapped_column(Name, primary_key=True)
-    started_at: Mapped[datetime] = mapped_column(primary_key=True)
-    count: Mapped[int]
-
-
 class Throttle(Base):
     """A throttle's current period. It outlives the execution that opened it."""
 

@@ -6,6 +6,7 @@ from durable.services.executions.dismiss import dismiss
 from durable.services.executions.invoke import invoke, invoke_many
 from durable.services.executions.options import Invocation, Invoked
 from durable.services.executions.retry import retry
+from durable.services.limit_settings import reset_limit, set_limit
 from durable.services.queries.executions import get_execution, list_executions
 from durable.services.queries.explain import explain
 from durable.services.queries.overview import (
@@ -44,10 +45,12 @@ __all__ = [
     "pause_queue",
     "pause_schedule",
     "queue_stats",
+    "reset_limit",
     "resume_queue",
     "resume_schedule",
     "retry",
     "run_schedule",
     "schedule",
+    "set_limit",
     "unschedule",
 ]

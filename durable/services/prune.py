@@ -39,9 +39,9 @@ from durable.sql.tables import (
     executions,
     firings,
     leases,
-    limit_starts,
     receipts,
     retention_changes,
+    starts,
     subscriptions,
     throttles,
 )
@@ -131,7 +131,7 @@ def _remove_some(table: sa.Table, condition: Column) -> sa.Delete:
 
 _REMOVE_LAPSED = {
     throttles.name: _remove_some(throttles, throttles.c.until <= NOW),
-    limit_starts.name: _remove_some(limit_starts, limit_starts.c.counts_until <= NOW),
+    starts.name: _remove_some(starts, starts.c.counts_until <= NOW),
     leases.name: _remove_some(leases, _is_abandoned),
 }
 
@@ -146,7 +146,7 @@ _ANYTHING_EXPIRED = sa.select(
     | (_oldest(_v.emitted_at, _is_broadcast) <= _event_cutoff)
     | (_oldest(_v.emitted_at, ~_is_broadcast) <= _event_cutoff)
     | (_oldest(throttles.c.until) <= NOW)
-    | (_oldest(limit_starts.c.counts_until) <= NOW)
+    | (_oldest(starts.c.counts_until) <= NOW)
     | sa.select(ONE).where(_is_abandoned).exists()
     | sa.select(retention_changes).exists()
 )

@@ -8,7 +8,8 @@ from durable.models import Base, Status, StepKind
 from durable.services.executions.deadlines import NEXT_DEADLINE
 from durable.services.executions.wake import HAS_TIMER
 from durable.services.permits.grant import NEXT_CHECK
-from durable.sql.tables import executions, settings, steps
+from durable.services.queries.limits import held_by_task_limits
+from durable.sql.tables import executions, limits, settings, steps
 
 _e = executions.c
 _is_asleep = sa.exists().where(
@@ -18,17 +19,25 @@ _is_asleep = sa.exists().where(
 )
 _TIMERS = sa.select(_e.run_at).where(HAS_TIMER, _e.run_at.is_not(None), _e.blocked_reason.is_(None))
 _PAUSES = _TIMERS.where((_e.status == Status.PENDING) | _is_asleep)
+# No amount of time frees a line that a setting has paused.
+_NEXT_CHECK = NEXT_CHECK.where(limits.c.concurrency.is_distinct_from(0))
+
+
+def _ends_of_rates(conn: sa.Connection) -> list[datetime]:
+    return [held.until for held in held_by_task_limits(conn) if held.until]
 
 
 def next_timer(conn: sa.Connection) -> datetime | None:
     """When the next sleep, backoff, delay, timeout, deadline or wait for a limit is over."""
-    firsts = (_TIMERS.order_by(_e.run_at).limit(1), NEXT_DEADLINE, NEXT_CHECK)
-    return min(filter(None, map(conn.scalar, firsts)), default=None)
+    firsts = (_TIMERS.order_by(_e.run_at).limit(1), NEXT_DEADLINE, _NEXT_CHECK)
+    return min([*filter(None, map(conn.scalar, firsts)), *_ends_of_rates(conn)], default=None)
 
 
 def is_any_pausing(conn: sa.Connection) -> bool:
     """Some execution needs only time to go on: it sleeps, backs off, is delayed or limited."""
-    return bool(conn.scalar(sa.select(_PAUSES.exists() | NEXT_CHECK.exists())))
+    return bool(
+        conn.scalar(sa.select(_PAUSES.exists() | _NEXT_CHECK.exists())) or _ends_of_rates(conn)
+    )
 
 
 def empty(conn: sa.Connection) -> None:

@@ -10,6 +10,8 @@ from sqlalchemy.dialects.postgresql import Insert
 from durable.sql.expressions import LEASE_NOW, ZERO, Column, Query, as_text, inline, insert_from
 from durable.sql.tables import open_turns
 
+LAST_ID = 2**63 - 1
+GROUP_SPAN = 2**42  # tickets whose ids are this close, as they are for 50 days, are of one group
 _MICROSECONDS = sa.cast(sa.extract("epoch", LEASE_NOW) * inline(1_000_000), sa.BigInteger)
 
 
@@ -18,10 +20,12 @@ def _hash(text: Column, bits: int) -> Column:
     return whole.bitwise_and(inline(2**bits - 1))
 
 
-def ticket_id(limit_id: Column, place: Column) -> Column:
-    """Each limit counts microseconds from a point of its own. One statement at a time may ask for
-    a limit, and it takes more than a microsecond for each `place` in its batch."""
-    return _hash(as_text(limit_id), 62) + _MICROSECONDS + place
+def ticket_id(limit_id: Column, group_key: Column, place: Column) -> Column:
+    """Each group in a limit's line counts microseconds from a point of its own, so an index of
+    ids holds each group's tickets together, oldest first. One statement at a time may ask for a
+    limit, and it takes more than a microsecond for each `place` in its batch."""
+    its_line = as_text(limit_id) + sa.func.coalesce(as_text(group_key), inline(""))
+    return _hash(its_line, 62) + _MICROSECONDS + place
 
 
 def insert_open_turns(lines: Query) -> Insert:

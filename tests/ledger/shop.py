@@ -157,7 +157,7 @@ class Shop:
     def _note_limited(self):
         with self.worker.pool.statement() as conn:
             self.limited.append(clock.now(conn))
-            if read_rooms(conn, [self._bank])[self._bank.id].slots < 0:
+            if read_rooms(conn, [self._bank])[self._bank.id].allowance.slots < 0:
                 self.mistakes.append("more steps held the limit than it allows")
 
     def _fail_once(self, place):

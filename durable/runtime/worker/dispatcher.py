@@ -23,7 +23,7 @@ from durable.services.runs.outcomes import (
     HandBack,
     Release,
 )
-from durable.tasks import NO_LIMITS, Declared
+from durable.tasks import Declared
 
 log = logging.getLogger("durable")
 
@@ -57,9 +57,7 @@ class Dispatcher:
         self._pool, self._writer, self._thread_pool = pool, writer, thread_pool
         self._claimant, self._tasks = claimant, tasks
         self._concurrency, self._poll_interval = concurrency, poll_interval
-        limited = {name: task.limits for name, task in tasks.items() if task.limits != NO_LIMITS}
-        self._unlimited = [name for name in tasks if name not in limited]
-        self._limiter = Limiter(claimant.queues, limited) if limited else None
+        self._limiter = Limiter(claimant.queues, {name: it.limits for name, it in tasks.items()})
         self._tokens = random.Random()  # of our own, as a handler may seed the shared one
         self._wake = threading.Event()
         self._hinted = self._may_have_more = True
@@ -88,6 +86,7 @@ class Dispatcher:
         """There may be new work."""
         if thorough:
             self._limiter_at = 0
+            self._limiter.doubt_settings()
         self._hinted = True
         self.wake()
 
@@ -188,8 +187,8 @@ class Dispatcher:
             self._writer.settle(run.released(HandBack()))
         if self._intake.has_loaded:  # as it has for any that ran before
             jobs = self._quarantine.screen(jobs)
-        if self._limiter and jobs:
-            limited = [job for job in jobs if job.runs[0].task.limits != NO_LIMITS]
+        if self._limiter.limited and jobs:
+            limited = [job for job in jobs if job.runs[0].task.name in self._limiter.limited]
             self._limited_jobs += limited
             if any(job.runs[0].task.limits.batching for job in limited):
                 self._hinted = True  # a task offers one batch at a time
@@ -199,25 +198,24 @@ class Dispatcher:
 
     def _claim_groups(self, token: int, room: int, now: float) -> list[Group]:
         claimant, limiter, skipped = self._claimant, self._limiter, self._culprits.skipped
-        threads = self._threads_for_limited(now, room) if limiter else 0
-        if not (limiter and threads):
-            self._may_have_more = limiter is not None
-            claims = claim(
-                self._pool, claimant, token, self._unlimited, room, (), skipped, self._cursors
-            )
+        limiter.look_for_settings(self._pool)
+        unlimited = limiter.unlimited
+        if not (limiter.limited and (threads := self._threads_for_limited(now, room))):
+            self._may_have_more = bool(limiter.limited)
+            claims = claim(self._pool, claimant, token, unlimited, room, (), skipped, self._cursors)
             return [[each] for each in claims]
         with self._pool.transaction() as conn:
             admission = limiter.admit(conn, threads, skipped)
             self._admitted = list(admission.singles)
             claims = claim(
-                conn, claimant, token, self._unlimited, room, self._admitted, skipped, self._cursors
+                conn, claimant, token, unlimited, room, self._admitted, skipped, self._cursors
             )
             groups = [[each] for each in claims]
             for group in groups:
                 if others := admission.batches.get(group[0].id):
                     self._admitted += others
                     group += claim(conn, claimant, token, [], len(others), others)
-            limiter.record_starts(conn, admission, claims)
+            limiter.record_starts(conn, admission, [it for group in groups for it in group])
         self._may_have_more = admission.contended or admission.awaits_a_run
         if admission.contended:
             self._repoll = _FIRST_REPOLL / 2

@@ -112,7 +112,8 @@ def _give_turns() -> Query:
     given = (
         sa.update(executions)
         .where(looked_up(_e.id, heads.c.id))
-        .values(ready=sa.true(), run_at=NOW, line_at=sa.null())
+        # It keeps its place in the queue, or each turn would wait for the whole backlog again.
+        .values(ready=sa.true(), run_at=_e.line_at, line_at=sa.null())
         .values(queue=sa.func.coalesce(_e.queue, its_queue))
     )
     promoted = sa.select(heads.c.id).where(heads.c.id.is_not(None))

@@ -48,17 +48,20 @@ def came_in_time(at: Column, deadline: Column) -> sa.ColumnElement[bool]:
     return (at > deadline).is_not(True)
 
 
-def count_down(arrivals: sa.FromClause) -> sa.Update:
+def count_down(arrivals: sa.FromClause, due_at: Column | None = None) -> sa.Update:
     """Count each (`execution_id`, `wait_key`) against that wait, and wake those satisfied.
 
     The caller holds the waiters' locks. One that is still running finds the count at zero
-    when it suspends.
+    when it suspends. A waiter joins the back of the queue, unless the arrivals have a `due_at`.
     """
+    places = [] if due_at is None else [sa.func.min(due_at).label("due_at")]
     counts = materialized(
         sa.select(arrivals.c.execution_id, arrivals.c.wait_key, sa.func.count().label("arrived"))
+        .add_columns(*places)
         .group_by(arrivals.c.execution_id, arrivals.c.wait_key),
         "arrival_counts",
     )  # fmt: skip
+    place = NOW if due_at is None else sa.func.least(counts.c.due_at, NOW)
     wakes = (_e.status == inline(Status.WAITING)) & (_e.awaiting <= counts.c.arrived)
     return (
         sa.update(executions)
@@ -71,7 +74,7 @@ def count_down(arrivals: sa.FromClause) -> sa.Update:
             awaiting=sa.func.greatest(_e.awaiting - counts.c.arrived, ZERO),
             status=sa.case((wakes, inline(Status.PENDING)), else_=_e.status),
             ready=_e.ready | wakes,
-            run_at=subselect(sa.case((wakes, NOW), else_=_e.run_at)),
+            run_at=subselect(sa.case((wakes, place), else_=_e.run_at)),
         )
     )
 

@@ -1,7 +1,7 @@
-"""Granting permits in the order that they were asked for.
+"""Granting the permits of shared limits: to groups in rotation, and oldest first within a group.
 
 A step that finds no room keeps its ticket, and its execution is suspended. When there is room, the
-first ticket is offered: its execution is woken, and the place is kept until it asks again. One
+next ticket is offered: its execution is woken, and the room is kept until it asks again. One
 transaction at a time decides for a limit, under an advisory lock that nobody waits for.
 """
 
@@ -20,36 +20,36 @@ from durable.services.executions.fence import Fence, Verdict
 from durable.services.executions.lock import lock_ids
 from durable.services.executions.remove import remove_unlocked
 from durable.services.executions.wake import count_down
+from durable.services.limits.allowance import as_start, recording_starts
+from durable.services.limits.figures import FIGURES, as_member, declared, declaring, limit_batch
 from durable.services.permits.room import IS_LIVE, Room, read_rooms
 from durable.services.steps.save import LockClaim, save_steps
 from durable.sql.expressions import (
     NOW,
     ONE,
     Query,
-    Row,
     Timestamp,
     among,
     batch,
     cell_key,
     inline,
     insert_from,
-    interval,
     lateral,
     looked_up,
     materialized,
     packed,
     packed_ids,
     parameter,
-    seconds,
     unindexed,
 )
 from durable.sql.ids import ticket_id
-from durable.sql.tables import executions, limit_starts, limits, permits
+from durable.sql.tables import executions, limits, permits
 
 # For room that nobody announces: a holder's worker was lost, or an offer was not taken up.
 _CHECK_EVERY = timedelta(seconds=1)
 _SOON = timedelta(milliseconds=10)
-_LIMITS_AT_ONCE = 200
+_WHILE_PAUSED = timedelta(hours=1)  # only to clear away the tickets of executions that have ended
+LINES_AT_ONCE = 200
 _SPARE = 32  # tickets that a check looks past, if their executions are locked, paused or over
 _e, _l, _p = executions.c, limits.c, permits.c
 
@@ -102,21 +102,27 @@ def _tickets() -> Query:
         ).outerjoin_from(a, old, sa.true()),
         "known",
     )
-    missing = sa.select(
-        ticket_id(k.c.limit_id, k.c.n), k.c.limit_id, k.c.id, k.c.step_key, k.c.wait_key
-    ).where(k.c.ticket.is_(None))
+    asker = lateral(sa.select(_e.turn_key, _e.run_at).where(_e.id == k.c.id))
+    missing = (
+        sa.select(ticket_id(k.c.limit_id, asker.c.turn_key, k.c.n), k.c.limit_id, k.c.id)
+        .add_columns(k.c.step_key, k.c.wait_key, asker.c.run_at)
+        .join_from(k, asker, k.c.ticket.is_(None))
+    )
+    columns = ["id", "limit_id", "execution_id", "step_key", "wait_key", "due_at"]
     new = (
-        insert_from(permits, ["id", "limit_id", "execution_id", "step_key", "wait_key"], missing)
+        insert_from(permits, columns, missing)
         .returning(_p.id, _p.execution_id, _p.step_key)
         .cte("new")
     )
     is_its = (new.c.execution_id == k.c.id) & (new.c.step_key == k.c.step_key)
-    return sa.select(
+    tickets = sa.select(
         k.c.n,
         sa.func.coalesce(k.c.ticket, new.c.id),
         k.c.offered_at.is_not(None),
         k.c.held_by.is_not(None),
     ).outerjoin_from(k, new, is_its)
+    # A step may name a limit that no worker has declared, such as one made inside its handler.
+    return tickets.add_cte(declaring(sa.cast(sa.null(), sa.Text), sa.false()).cte("declaration"))
 
 
 def _record() -> sa.Update:
@@ -126,31 +132,14 @@ def _record() -> sa.Update:
         .where(looked_up(_p.id, t.id))
         .values(offered_at=sa.case((t.is_offered, NOW)), claim_token=t.token, try_id=t.try_id)
     )
-    s = batch("starts", id=sa.Uuid, period=sa.Double, count=sa.Integer).c
-    started = insert_from(
-        limit_starts, limit_starts.c, sa.select(s.id, NOW + interval(s.period), s["count"])
-    )
-    added = {"count": limit_starts.c["count"] + started.excluded["count"]}
-    c = batch(
-        "checks",
-        id=sa.Uuid,
-        name=sa.Text,
-        key=sa.Text,
-        concurrency=sa.Integer,
-        rate=sa.Integer,
-        period=sa.Double,
-        at=Timestamp,
-    ).c
-    checks = insert_from(
-        limits, _l, sa.select(c.id, c.name, c.key, c.concurrency, c.rate, interval(c.period), c.at)
-    )
-    renewed = {
-        name: checks.excluded[name]
-        for name in ("concurrency", "rate_count", "rate_period", "check_at")
-    }
+    c = limit_batch("checks", check_at=Timestamp, last_served=sa.BigInteger).c
+    judged = (*FIGURES, "check_at", "last_served")
+    columns = ("id", "name", "key", *judged)
+    checks = insert_from(limits, columns, sa.select(*(c[name] for name in columns)))
+    renewed = {name: checks.excluded[name] for name in judged}
     is_dead = _p.id == sa.any_(parameter("dead", ARRAY(sa.BigInteger)))
     return changed.add_cte(
-        started.on_conflict_do_update(limit_starts.primary_key, set_=added).cte("started"),
+        recording_starts().cte("started"),
         checks.on_conflict_do_update(limits.primary_key, set_=renewed).cte("checked"),
         sa.delete(limits).where(among(_l.id, "idle")).cte("idle"),
         remove_unlocked(permits, is_dead).cte("dead"),
@@ -179,25 +168,22 @@ _GIVE_BACK = remove_unlocked(
     _p.try_id == _tries.try_id,
 )
 _FORGET_LOST = remove_unlocked(permits, among(_p.limit_id), _p.claim_token.is_not(None), ~IS_LIVE)
-_offers = sa.select(_p.execution_id, _p.wait_key).where(
-    _p.id == sa.any_(parameter("tickets", ARRAY(sa.BigInteger)))
-)
-_WAKE = count_down(_offers.subquery("offers"))
+_is_offered = _p.id == sa.any_(parameter("tickets", ARRAY(sa.BigInteger)))
+_offers = sa.select(_p.execution_id, _p.wait_key, _p.due_at).where(_is_offered).subquery("offers")
+# At the back of a long queue, its offer would lapse before any worker reached it.
+_WAKE = count_down(_offers, _offers.c.due_at)
 _TICKETS, _RECORD, _LEAVE_WAITING = _tickets(), _record(), _leave_waiting()
 _DUE = (
-    sa.select(limits).where(_l.check_at <= NOW).order_by(_l.check_at).limit(inline(_LIMITS_AT_ONCE))
+    sa.select(_l.name, _l.key)
+    .where(_l.check_at <= NOW)
+    .order_by(_l.check_at)
+    .limit(inline(LINES_AT_ONCE))
 )
 _OFFERED = sa.select(_p.step_key, _p.limit_id).where(
     _p.execution_id == parameter("id", sa.Uuid),
     unindexed(_p.offered_at.is_not(None) & _p.claim_token.is_(None)),
 )
 NEXT_CHECK = sa.select(_l.check_at).order_by(_l.check_at).limit(ONE)
-
-
-def as_limit(row: Row) -> Limit:
-    return Limit(
-        row.name, row.rate_count and (row.rate_count, row.rate_period), row.concurrency, row.key
-    )
 
 
 def _lock(conn: sa.Connection, wanted: Collection[Limit]) -> set[UUID]:
@@ -235,14 +221,24 @@ def offered_steps(conn: sa.Connection, execution_id: UUID) -> set[tuple[str, UUI
     return {(key, limit) for key, limit in conn.execute(_OFFERED, {"p_id": execution_id})}
 
 
-def check_due(conn: sa.Connection) -> int:
-    """Make offers at the limits that may have room by now. Returns how many."""
-    due = list(map(as_limit, conn.execute(_DUE)))
-    locked = _lock(conn, due)
+class Checked(NamedTuple):
+    lines: int  # that no other transaction was deciding for
+    tickets: int  # that were offered or cleared away
+
+
+def check_lines(conn: sa.Connection, lines: Sequence[Limit]) -> Checked:
+    """Make offers wherever these have room."""
+    locked = _lock(conn, lines)
     conn.execute(_FORGET_LOST, packed_ids(locked))
     plan = _Plan(conn, {})
-    plan.carry_out([limit for limit in due if limit.id in locked], _SPARE)
-    return len(plan.offers) + len(plan.dead) + (len(locked) == _LIMITS_AT_ONCE)
+    plan.carry_out([limit for limit in lines if limit.id in locked], _SPARE)
+    return Checked(len(locked), len(plan.offers) + len(plan.dead))
+
+
+def check_due(conn: sa.Connection) -> int:
+    """Check the lines that may have room by now. Returns more than zero if it got somewhere."""
+    checked = check_lines(conn, [Limit(name, None, None, key) for name, key in conn.execute(_DUE)])
+    return checked.tickets + (checked.lines == LINES_AT_ONCE)
 
 
 class _Plan:
@@ -282,9 +278,10 @@ class _Plan:
             | {"step_key": ask.step_key, "wait_key": ask.wait_key}
             for n, ask in self._asks.items()
         ]
-        for n, ticket, was_offered, is_held in (
-            self._conn.execute(_TICKETS, packed(members)) if members else ()
-        ):
+        if not members:
+            return
+        given = packed(members) | declared(ask.limit for ask in self._asks.values())
+        for n, ticket, was_offered, is_held in self._conn.execute(_TICKETS, given):
             self._askers[ticket] = n
             if is_held:  # it was granted before, and the reply was lost
                 self.granted.add(n)
@@ -294,9 +291,11 @@ class _Plan:
     def _serve_returning(self, room: Room) -> None:
         for ticket in sorted(self._returning[room.limit.id]):
             room.offered.discard(ticket)
-            if room.unpromised > 0:
+            # Even if its offer has lapsed, and the room is now kept for another. Where workers are
+            # slow to come, each would otherwise arrive to find that, and none would ever run.
+            if room.allowance.room() > 0:
                 self._grant(room, ticket)
-            else:  # its offer has lapsed, so it waits again, in its old place
+            else:  # it waits again, in its old place
                 self._changes[ticket] = {"id": ticket}
 
     def _serve_waiting(self, room: Room, wakeable: set[UUID]) -> datetime | None:
@@ -308,9 +307,11 @@ class _Plan:
                 break
             elif ticket.id in self._askers:
                 self._grant(room, ticket.id)
+                room.last_served = ticket.id
             elif ticket.execution_id in wakeable:
                 if ticket.may_run:  # or it only steps aside, and asks again when it is resumed
                     room.offered.add(ticket.id)
+                    room.last_served = ticket.id
                 self.offers.append(ticket.id)
                 self._changes[ticket.id] = {"id": ticket.id, "is_offered": True}
         refused = (a for n, a in self._asks.items() if n not in self.granted)
@@ -319,8 +320,10 @@ class _Plan:
             return None
         if room.unpromised > 0:
             return room.now if any(not t.may_run for t in room.waiting) else room.now + _SOON
-        if room.starts <= 0 and room.limit.rate:
-            return room.next_start_at or room.now + room.limit.rate[1]
+        if room.limit.concurrency == 0:
+            return room.now + _WHILE_PAUSED
+        if room.allowance.starts <= 0 and room.limit.rate:
+            return room.allowance.next_start_at or room.now + room.limit.rate[1]
         return room.now + min(_CHECK_EVERY, room.limit.rate[1] if room.limit.rate else _CHECK_EVERY)
 
     def _grant(self, room: Room, ticket: int) -> None:
@@ -333,15 +336,19 @@ class _Plan:
             "try_id": ask.try_id,
         }
         self._starts[room.limit.id] += 1
-        room.held, room.started = room.held + 1, room.started + 1
+        room.allowance.take()
 
     def _write(self, rooms: dict[UUID, Room], checks: dict[UUID, datetime | None]) -> None:
         starts = [
-            {"id": id_, "period": seconds(rate[1]), "count": count}
+            as_start(rooms[id_].limit, count)
             for id_, count in self._starts.items()
-            if (rate := rooms[id_].limit.rate)
+            if rooms[id_].limit.rate
         ]
-        due = [_as_row(rooms[id_].limit) | {"at": at} for id_, at in checks.items() if at]
+        due = [
+            as_member(rooms[id_].limit) | {"check_at": at, "last_served": rooms[id_].last_served}
+            for id_, at in checks.items()
+            if at
+        ]
         given = (
             packed(list(self._changes.values())) | packed(starts, "starts") | packed(due, "checks")
         )
@@ -355,9 +362,3 @@ class _Plan:
             self._conn.execute(_LEAVE_WAITING, packed(waits))
         if self.offers:
             self._conn.execute(_WAKE, {"p_tickets": self.offers})
-
-
-def _as_row(limit: Limit) -> dict[str, Any]:
-    count, period = limit.rate or (None, None)
-    names = {"id": limit.id, "name": limit.name, "key": limit.key}
-    return names | {"concurrency": limit.concurrency, "rate": count, "period": seconds(period)}

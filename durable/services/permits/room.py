@@ -1,4 +1,4 @@
-"""How much room each limit has, and who is first in line for it. Nothing here writes."""
+"""How much room each shared limit has, and who is next in its line. Nothing here writes."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -9,26 +9,26 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.limits import Limit
+from durable.services.limits.allowance import Allowance, allowances, as_allowance, asking
 from durable.sql.expressions import (
     NOW,
     ONE,
     ZERO,
     Column,
     Query,
-    batch,
     found,
     inline,
     interval,
     lateral,
-    packed,
     parameter,
     unindexed,
 )
-from durable.sql.tables import executions, limit_starts, permits, queues
+from durable.sql.ids import GROUP_SPAN, LAST_ID
+from durable.sql.tables import executions, limits, permits, queues
 
-OFFER_LASTS = 10  # seconds for which a step that has been woken keeps others out
+OFFER_LASTS = 10  # seconds for which a step that has been woken keeps newcomers out
 MOST_WOKEN = 1000
-_e, _p, _s = executions.c, permits.c, limit_starts.c
+_e, _p = executions.c, permits.c
 
 IS_FRESH = _p.offered_at > NOW - interval(inline(OFFER_LASTS))
 
@@ -42,103 +42,144 @@ class Ticket(NamedTuple):
 
 @dataclass
 class Room:
-    limit: Limit
+    allowance: Allowance
     now: datetime
-    held: int
-    started: int
-    next_start_at: datetime | None
     offered: set[int]  # tickets that have a place kept for them
-    waiting: list[Ticket] = field(default_factory=list)  # the first few
+    last_served: int | None  # the ticket from which the rotation between groups goes on
+    waiting: list[Ticket] = field(default_factory=list)  # the next few
     may_have_more: bool = False  # behind those
 
     @property
-    def slots(self) -> float:
-        return (self.limit.concurrency or float("inf")) - self.held
-
-    @property
-    def starts(self) -> float:
-        return (self.limit.rate[0] if self.limit.rate else float("inf")) - self.started
-
-    @property
-    def free(self) -> float:
-        return min(self.slots, self.starts)
+    def limit(self) -> Limit:
+        return self.allowance.limit
 
     @property
     def unpromised(self) -> float:
-        return self.free - len(self.offered)
+        return self.allowance.room() - len(self.offered)
 
 
-def its_execution(*conditions: Column) -> sa.ColumnElement[bool]:
-    its = sa.select(ONE).where(_e.id == _p.execution_id, *conditions)
+def its_execution(ticket: sa.FromClause, *conditions: Column) -> sa.ColumnElement[bool]:
+    its = sa.select(ONE).where(_e.id == ticket.c.execution_id, *conditions)
     return found(its.correlate_except(executions))
 
 
-IS_LIVE = its_execution(_e.claim_token == _p.claim_token)
+IS_LIVE = its_execution(permits, _e.claim_token == _p.claim_token)
+IS_OPEN = unindexed(_e.ended_at.is_(None))
+
+
+def _last_served(limit_id: Column) -> Column:
+    its = sa.select(limits.c.last_served).where(limits.c.id == limit_id)
+    return its.correlate_except(limits).scalar_subquery()
+
+
+def _next_in_line(asked: sa.FromClause) -> Query:
+    """The next `listed` tickets of a limit, each with its `place`. Groups are served in rotation.
+
+    A group's tickets have ids that lie together (see `ticket_id`), so this hops from one group's
+    oldest ticket to the next group's. It starts after `last_served`, and goes round once.
+    """
+    a, span = asked.c, inline(GROUP_SPAN)
+    start = sa.func.coalesce(a.last_served + span, ZERO)
+    waiting = sa.select(_p.id).where(_p.limit_id == a.id, _p.offered_at.is_(None))
+    waiting = waiting.order_by(_p.id).correlate_except(permits)
+
+    def first_of(*searches: Query) -> sa.FromClause:
+        return sa.union_all(*(each.limit(ONE) for each in searches)).limit(ONE).lateral()
+
+    def end_of_the_lap(ticket: Column) -> Column:
+        return sa.case((ticket > start, inline(LAST_ID)), else_=start)
+
+    first = first_of(waiting.where(_p.id > start), waiting)
+    walk = sa.select(first, ONE.label("hop")).correlate(asked)
+    heads = walk.cte("heads", recursive=True, nesting=True)
+    following = first_of(
+        waiting.where(_p.id > heads.c.id + span, _p.id <= end_of_the_lap(heads.c.id)),
+        waiting.where(heads.c.id > start, _p.id <= start),
+    )
+    heads = heads.union_all(
+        sa.select(following, heads.c.hop + ONE)
+        .join_from(heads, following, sa.true())
+        .where(heads.c.hop < a.listed)
+        .correlate(asked)
+    )
+    most = (a.listed - sa.func.count().over() + ONE).label("most")  # every other group has one
+    groups = sa.select(heads, most).correlate(asked).subquery("groups")
+    g = groups.c
+    of_group = (
+        waiting.add_columns(_p.execution_id)
+        .where(_p.id.between(g.id, sa.func.least(g.id + span, end_of_the_lap(g.id))))
+        .limit(g.most)
+        .lateral("of_group")
+    )
+    nth = sa.func.row_number().over(partition_by=g.hop, order_by=of_group.c.id).label("nth")
+    every = sa.select(of_group, nth, g.hop).join_from(groups, of_group, sa.true())
+    t = every.correlate(asked).subquery("tickets").c
+    place = sa.func.row_number().over(order_by=(t.nth, t.hop)).label("place")
+    return sa.select(t.id, t.execution_id, place).order_by(place).limit(a.listed).correlate(asked)
+
+
+def _may_run(ticket: sa.FromClause) -> sa.ColumnElement[bool]:
+    paused = sa.select(ONE).where(queues.c.name == _e.queue, queues.c.paused)
+    return its_execution(ticket, IS_OPEN, ~found(paused.correlate_except(queues)))
 
 
 def _rooms() -> Query:
-    asked = batch(id=sa.Uuid, concurrency=sa.Integer, rate=sa.Integer)
-    ours = _p.limit_id == asked.c.id
-    is_open = unindexed(_e.ended_at.is_(None))
-    is_paused = found(
-        sa.select(ONE).where(queues.c.name == _e.queue, queues.c.paused).correlate_except(queues)
-    )
-    may_run = its_execution(is_open, ~is_paused)
+    each = allowances()
+    a, ours = each.c, _p.limit_id == each.c.id
     held = lateral(
         sa.select(sa.func.count().label("held")).where(ours, _p.claim_token.is_not(None), IS_LIVE)
     )
-    recent = lateral(
-        sa.select(
-            sa.func.coalesce(sa.func.sum(_s["count"]), ZERO).label("started"),
-            sa.func.min(_s.counts_until),
-        ).where(_s.limit_id == asked.c.id, _s.counts_until > NOW)
-    )
     offered = lateral(
-        sa.select(sa.func.array_agg(_p.id)).where(ours, IS_FRESH, _p.claim_token.is_(None), may_run)
-    )
-    free = sa.func.least(
-        asked.c.concurrency - held.c.held, asked.c.rate - recent.c.started, inline(MOST_WOKEN)
-    )
-    listed = sa.func.greatest(free, ZERO) + parameter("spare", sa.Integer)
-    waiting = (
-        sa.select(
-            _p.id,
-            _p.execution_id,
-            its_execution(is_open).label("is_open"),
-            may_run.label("may_run"),
+        sa.select(sa.func.array_agg(_p.id).label("offered")).where(
+            ours, IS_FRESH, _p.claim_token.is_(None), _may_run(permits)
         )
-        .where(ours, _p.offered_at.is_(None))
-        .order_by(_p.id)
-        .limit(listed)
-        .lateral("waiting")
     )
-    return (
-        sa.select(asked.c.id, NOW, listed, held, recent, offered, waiting)
-        .join_from(asked, held, sa.true())
-        .join(recent, sa.true())
+    free = sa.func.least(a.concurrency - held.c.held, a.rate_count - a.started, inline(MOST_WOKEN))
+    listed = (sa.func.greatest(free, ZERO) + parameter("spare", sa.Integer)).label("listed")
+    rooms = (
+        sa.select(each, held, offered, listed, _last_served(a.id).label("last_served"))
+        .join_from(each, held, sa.true())
         .join(offered, sa.true())
-        .outerjoin(waiting, sa.true())
-        .order_by(waiting.c.id)
+        .offset(ZERO)
+        .subquery("rooms")
+    )
+    line = _next_in_line(rooms).lateral("line")
+    ticket = (line.c.id.label("ticket"), line.c.execution_id)
+    standing = (its_execution(line, IS_OPEN).label("is_open"), _may_run(line).label("may_run"))
+    return (
+        sa.select(rooms, NOW.label("now"), *ticket, *standing)
+        .outerjoin_from(rooms, line, sa.true())
+        .order_by(line.c.place)
     )
 
 
-_ROOMS = _rooms()
+def _place() -> Query:
+    limit_id, most = parameter("limit", sa.Uuid), parameter("most", sa.Integer)
+    asked = sa.select(
+        limit_id.label("id"), most.label("listed"), _last_served(limit_id).label("last_served")
+    ).subquery("asked")
+    line = _next_in_line(asked).lateral("line")
+    place = sa.select(line.c.place).join_from(asked, line, sa.true())
+    return place.where(line.c.id == parameter("ticket", sa.BigInteger))
 
 
-def read_rooms(conn: sa.Connection, limits: Collection[Limit], spare: int = 1) -> dict[UUID, Room]:
+_ROOMS, _PLACE = _rooms(), _place()
+
+
+def read_rooms(conn: sa.Connection, wanted: Collection[Limit], spare: int = 1) -> dict[UUID, Room]:
     """Each lists `spare` more tickets than it has room for. To act, lock the limits first."""
-    by_id = {limit.id: limit for limit in limits}
-    asked = [
-        {"id": id_, "concurrency": limit.concurrency, "rate": limit.rate and limit.rate[0]}
-        for id_, limit in by_id.items()
-    ]
     rooms: dict[UUID, Room] = {}
-    for id_, now, listed, held, started, next_start_at, offered, *ticket in conn.execute(
-        _ROOMS, packed(asked) | {"p_spare": spare}
-    ):
-        if id_ not in rooms:
-            rooms[id_] = Room(by_id[id_], now, held, started, next_start_at, set(offered or ()))
-        if ticket[0] is not None:
-            rooms[id_].waiting.append(Ticket(*ticket))
-            rooms[id_].may_have_more = len(rooms[id_].waiting) == listed
+    for row in conn.execute(_ROOMS, asking(wanted) | {"p_spare": spare}):
+        if (room := rooms.get(row.id)) is None:
+            allowance, offered = as_allowance(row, row.held), set(row.offered or ())
+            room = rooms[row.id] = Room(allowance, row.now, offered, row.last_served)
+        if row.ticket is not None:
+            room.waiting.append(Ticket(row.ticket, row.execution_id, row.is_open, row.may_run))
+            room.may_have_more = len(room.waiting) == row.listed
     return rooms
+
+
+def count_ahead(conn: sa.Connection, limit_id: UUID, ticket: int, most: int) -> int:
+    """How many tickets will be served before this one, as the line stands."""
+    place = conn.scalar(_PLACE, {"p_limit": limit_id, "p_ticket": ticket, "p_most": most})
+    return most if place is None else int(place) - 1

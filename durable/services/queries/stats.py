@@ -1,18 +1,16 @@
 """Counting the open executions of each queue."""
 
 from collections import Counter, defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from zoneinfo import ZoneInfoNotFoundError
 
 import sqlalchemy as sa
 
 from durable.models import Status
 from durable.services.executions.wake import HAS_TIMER
 from durable.services.queries.executions import HAS_LIVE_WORKER, IS_BLOCKED, IS_DUE, IS_IN_TURN
+from durable.services.queries.limits import held_by_task_limits
 from durable.services.queries.overview import list_workers
-from durable.services.runs.allowance import read_allowances, registered_limits
 from durable.sql.expressions import (
     NOW,
     Column,
@@ -21,7 +19,7 @@ from durable.sql.expressions import (
     inline,
     now,
 )
-from durable.sql.tables import executions, permits, queues, tasks
+from durable.sql.tables import executions, permits, queues
 from durable.sql.transaction import SessionLike, joined
 
 _e = executions.c
@@ -115,30 +113,6 @@ _AWAITING_PERMITS = (
 )
 
 
-def _held_by_task_limits(conn: sa.Connection) -> Counter[str | None]:
-    t = tasks.c
-    is_limited = (
-        sa.func.num_nonnulls(t.concurrency, t.group_concurrency, t.rate_count, t.window_opens) > 0
-    )
-    limited = {
-        row.name: registered_limits(row) for row in conn.execute(sa.select(tasks).where(is_limited))
-    }
-    held: Counter[str | None] = Counter()
-    if not limited:
-        return held
-    allowances, moment = read_allowances(conn, limited), now(conn)
-    by_group = [name for name, limits in limited.items() if limits.group_concurrency]
-    group = sa.case((_e.task.in_(by_group), _e.group)).label("limited_group")
-    alike = (_e.queue, _e.task, group, _e.resuming)
-    ready = sa.select(*alike, sa.func.count()).where(_e.ready, _e.task.in_(list(limited)))
-    for queue, task, its_group, resuming, count in conn.execute(ready.group_by(*alike)):
-        with suppress(ZoneInfoNotFoundError):  # then its workers alone know
-            if (window := limited[task].window) and not window.is_open(moment):
-                allowances[task].slots = 0
-        held[queue] += count - allowances[task].takes_of(count, its_group, resuming)
-    return held
-
-
 def queue_stats(session: SessionLike) -> dict[str | None, QueueStats]:
     """Every queue that is registered or has open executions, by name."""
     counts: dict[str | None, Counter[str]] = defaultdict(Counter)
@@ -152,7 +126,9 @@ def queue_stats(session: SessionLike) -> dict[str | None, QueueStats]:
                 by_task[name][task] += count
             if kind == "ready" and count > 0:
                 due_since[name].append(oldest)
-        held, moment = _held_by_task_limits(conn), now(conn)
+        for each in held_by_task_limits(conn):
+            counts[each.queue]["held"] += each.executions
+        moment = now(conn)
         awaiting = {name: count for name, count in conn.execute(_AWAITING_PERMITS)}  # noqa: C416
         alive = [worker for worker in list_workers(conn) if worker.alive]
 
@@ -161,7 +137,7 @@ def queue_stats(session: SessionLike) -> dict[str | None, QueueStats]:
         serving = [worker for worker in alive if name in worker.queues]
         served = {task for worker in serving for task in worker.tasks}
         strays = {task: n for task, n in by_task[name].items() if n and task not in served}
-        limited = min(held[name], its["ready"])
+        limited = min(its["held"], its["ready"])
         return QueueStats(
             name,
             is_paused,

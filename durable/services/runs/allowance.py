@@ -1,38 +1,32 @@
-"""How much room a task's limits leave. Admission acts on it, and `explain` reports it."""
+"""How much room a task and its groups have. Admission acts on it, and `explain` reports it."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from enum import Enum, auto
 
 import sqlalchemy as sa
 
-from durable.sql.expressions import (
-    NOW,
-    Query,
-    Row,
-    among_names,
-    batch,
-    interval,
-    lateral,
-    packed,
-)
-from durable.sql.tables import executions, starts
+from durable.limits import Limit
+from durable.services.limits.allowance import Allowance, allowances, as_allowance, asking
+from durable.services.limits.figures import WHOLE, settings_of_task
+from durable.sql.expressions import Query, Row, among_names, inline
+from durable.sql.tables import executions, limit_settings
 from durable.tasks import Batching, Limits
 from durable.values.calendar import Window
 
+_MOST_COUNTED = 100
 _e = executions.c
 
 
-def _recent_starts() -> Query:
-    rates = batch(task=sa.Text, period=sa.Double)
-    is_recent = starts.c.started_at > NOW - interval(rates.c.period)
-    totals = sa.select(sa.func.sum(starts.c.count), sa.func.min(starts.c.started_at))
-    recent = lateral(totals.where(starts.c.task == rates.c.task, is_recent))
-    return sa.select(rates.c.task, recent).join_from(rates, recent, sa.true())
+def _of_tasks() -> Query:
+    each = allowances()
+    of_groups = settings_of_task(each.c.name).where(limit_settings.c.key > inline(WHOLE))
+    some = of_groups.limit(inline(_MOST_COUNTED)).subquery()
+    count = sa.select(sa.func.count()).select_from(some).scalar_subquery()
+    return sa.select(each, count.label("group_settings"))
 
 
-_RECENT_STARTS = _recent_starts()
+_OF_TASKS, _OF_GROUPS = _of_tasks(), sa.select(allowances())
 _RUNNING = (
     sa.select(_e.task, _e.group, sa.func.count())
     .where(_e.worker_id.is_not(None), among_names(_e.task, "tasks"))
@@ -40,48 +34,75 @@ _RUNNING = (
 )
 
 
-class Full(Enum):
-    """The limit that holds an execution back."""
+class TaskRoom:
+    """An execution needs room in its task's allowance, and in that of its group if it has one."""
 
-    CONCURRENCY = auto()
-    GROUP = auto()
-    RATE = auto()
-
-
-class Allowance:
-    """The room that one task has left."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.limits, self.running = limits, Counter[str | None]()
-        self.slots = limits.concurrency or float("inf")
-        self.starts = limits.rate[0] if limits.rate else float("inf")
-        self.next_start_at: datetime | None = None  # when its oldest recent start stops counting
+    def __init__(
+        self, conn: sa.Connection, row: Row, limits: Limits, running: Counter[str | None]
+    ) -> None:
+        self.whole = as_allowance(row, running.total())
+        self.group_concurrency: int | None = (
+            limits.group_concurrency if row.group_concurrency is None else row.group_concurrency
+        )
+        self.group_settings: int = row.group_settings  # how many groups have one, up to a bound
         self.met_full_group = False
+        self._conn, self._name, self._running = conn, row.name, running
+        self._groups: dict[str, Allowance] = {}
 
-    def obstacle(self, row: Row) -> Full | None:
-        if self.slots <= 0:
-            return Full.CONCURRENCY
-        if self.starts <= 0 and not row.resuming:
-            return Full.RATE
-        most = self.limits.group_concurrency
-        is_full = most and row.group is not None and self.running[row.group] >= most
-        return Full.GROUP if is_full else None
+    @property
+    def limits_groups(self) -> bool:
+        return self.group_concurrency is not None or bool(self.group_settings)
 
-    def takes_of(self, count: int, group: str | None, resuming: bool) -> int:
-        """How many of these alike executions may start, which it then counts as running."""
-        most = self.limits.group_concurrency
-        in_group = most - self.running[group] if most and group is not None else count
-        taken = int(max(min(count, self.slots, in_group, count if resuming else self.starts), 0))
-        self.slots -= taken
-        self.starts -= 0 if resuming else taken
-        self.running[group] += taken
+    @property
+    def most_full_groups(self) -> int:
+        """A group can be full only if it is running, or if a setting holds it."""
+        return len(self._running) + self.group_settings
+
+    def read_groups(self, groups: Iterable[str | None]) -> None:
+        """Reads in one statement the allowances that would otherwise be read one by one."""
+        new = [
+            Limit(self._name, None, self.group_concurrency, group, of_task=True)
+            for group in set(groups)
+            if group is not None and group not in self._groups
+        ]
+        if new and self.group_settings:
+            rows = self._conn.execute(_OF_GROUPS, asking(new))
+            self._groups |= {row.key: as_allowance(row, self._running[row.key]) for row in rows}
+        else:
+            self._groups |= {it.key: Allowance(it, self._running[it.key]) for it in new if it.key}
+
+    def of_group(self, group: str) -> Allowance:
+        self.read_groups([group])
+        return self._groups[group]
+
+    def needed_by(self, group: str | None) -> list[Allowance]:
+        if group is None or not self.limits_groups:
+            return [self.whole]
+        return [self.whole, self.of_group(group)]
+
+    def obstacle(self, group: str | None, resuming: bool) -> Allowance | None:
+        return next((it for it in self.needed_by(group) if it.room(resuming=resuming) <= 0), None)
+
+    def take(self, count: int, group: str | None, resuming: bool) -> int:
+        """How many of these alike executions may start. They then count as running."""
+        needed = self.needed_by(group)
+        taken = int(max(min(count, *(it.room(resuming=resuming) for it in needed)), 0))
+        for allowance in needed:
+            allowance.take(taken, resuming=resuming)
         return taken
 
-    def takes(self, row: Row) -> bool:
-        if obstacle := self.obstacle(row):
-            self.met_full_group |= obstacle is Full.GROUP
-            return False
-        return bool(self.takes_of(1, row.group, row.resuming))
+    def admit(self, rows: Sequence[Row], most: int) -> list[Row]:
+        """The first of these that there is room for."""
+        self.read_groups(row.group for row in rows if self.limits_groups)
+        admitted: list[Row] = []
+        for row in rows:
+            if len(admitted) == most:
+                break
+            if self.take(1, row.group, row.resuming):
+                admitted.append(row)
+            elif self.obstacle(row.group, row.resuming) is not self.whole:
+                self.met_full_group = True
+        return admitted
 
 
 def registered_limits(task: Row) -> Limits:
@@ -96,19 +117,18 @@ def registered_limits(task: Row) -> Limits:
     )
 
 
-def read_allowances(conn: sa.Connection, limits: Mapping[str, Limits]) -> dict[str, Allowance]:
-    """To act on them, lock the tasks' rows first."""
-    allowances = {name: Allowance(its) for name, its in limits.items()}
+def read_task_rooms(conn: sa.Connection, limits: Mapping[str, Limits]) -> dict[str, TaskRoom]:
+    """`limits` are what the code says. To act on the answer, lock the tasks' rows first."""
+    if not limits:
+        return {}
+    running: dict[str, Counter[str | None]] = defaultdict(Counter)
     for name, group, count in conn.execute(_RUNNING, {"p_tasks": list(limits)}):
-        allowances[name].running[group] = count
-        allowances[name].slots -= count
-    periods = {name: its.rate[1] for name, its in limits.items() if its.rate}
-    rates = [{"task": name, "period": period.total_seconds()} for name, period in periods.items()]
-    for name, count, oldest in conn.execute(_RECENT_STARTS, packed(rates)) if rates else ():
-        if count:
-            allowances[name].starts -= count
-            allowances[name].next_start_at = oldest + periods[name]
-    return allowances
+        running[name][group] = count
+    wholes = (Limit(name, its.rate, its.concurrency, of_task=True) for name, its in limits.items())
+    return {
+        row.name: TaskRoom(conn, row, limits[row.name], running[row.name])
+        for row in conn.execute(_OF_TASKS, asking(wholes)).all()
+    }
 
 
 def gathers_until(batching: Batching, members: Sequence[Row], now: datetime) -> datetime | None:

@@ -192,7 +192,7 @@ def _is_light(value: Column) -> Column:
 
 
 def _claim(*, takes_turns: bool) -> Query:
-    lanes = open_lanes()
+    lanes = open_lanes(unless_set=True)
     wanted = _next_in_turn(lanes) if takes_turns else _next_in_line(lanes)
     # Turns jump about the table. In the order of ids, neighbours share their pages.
     by_id = sa.select(wanted.c.id).order_by(wanted.c.id).offset(ZERO).subquery("by_id")

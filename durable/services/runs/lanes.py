@@ -6,6 +6,7 @@ from sqlalchemy.sql.expression import Grouping
 
 from durable.models.execution import lane_kind
 from durable.services.executions.wake import NOT_SKIPPED
+from durable.services.limits.figures import settings_of_task
 from durable.sql.expressions import (
     ONE,
     ZERO,
@@ -46,10 +47,11 @@ def _past(lane: sa.FromClause) -> sa.Tuple:
     )
 
 
-def open_lanes() -> sa.CTE:
+def open_lanes(*, unless_set: bool = False) -> sa.CTE:
     """The head of each lane that has ready rows and may be claimed from.
 
     It hops through the ready index, so idle queues, idle tasks and other tasks cost nothing.
+    `unless_set` leaves out tasks that an operator has limited, which the worker may not know yet.
     """
     lane = (_e.queue, _e.task, _KIND)
     is_wanted = among_names(_e.queue, "queues") & among_names(_e.task, "tasks")
@@ -66,9 +68,10 @@ def open_lanes() -> sa.CTE:
     following = head.where(sa.tuple_(*lane) >= _past(walk)).lateral()
     lanes = walk.union_all(sa.select(following).join_from(walk, following, sa.true()))
     is_paused = found(sa.select(ONE).where(queues.c.name == lanes.c.queue, queues.c.paused))
+    is_limited = found(settings_of_task(lanes.c.task)) if unless_set else sa.false()
     return materialized(
         sa.select(lanes)
-        .where(lanes.c.is_wanted, ~is_paused)
+        .where(lanes.c.is_wanted, ~is_paused, ~is_limited)
         .order_by(lanes.c.rank, lanes.c.run_at),
         "open_lanes",
     )

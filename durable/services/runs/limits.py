@@ -1,6 +1,6 @@
 """Which executions of limited tasks may start now.
 
-Claimers of one task take turns on its row in `tasks`, and count what runs only after locking it.
+A claimer locks the task's row in `tasks` before it counts what runs, so no two take the same room.
 What is held back is never touched, so it spends no attempt, no thread and no write.
 """
 
@@ -9,37 +9,40 @@ import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
 
+from durable.limits import Limit
 from durable.models.execution import has_indexed_group
 from durable.services.executions.wake import NOT_SKIPPED, skipping
-from durable.services.runs.allowance import Allowance, gathers_until, read_allowances
+from durable.services.limits.allowance import as_start, recording_starts
+from durable.services.limits.figures import settings_of_task
+from durable.services.runs.allowance import TaskRoom, gathers_until, read_task_rooms
 from durable.services.runs.claim import Claim
 from durable.services.runs.fairness import Cursors, in_turn
 from durable.services.runs.lanes import PLACE, PLACE_COLUMNS, front_of, open_lanes
 from durable.sql.expressions import (
     NOW,
     ONE,
+    Executor,
     Query,
     Row,
     among,
-    batch,
-    from_now,
-    insert_from,
+    found,
     lateral,
     packed,
     packed_ids,
     parameter,
     skip_locked,
 )
-from durable.sql.tables import executions, starts, tasks
-from durable.tasks import Limits
+from durable.sql.tables import executions, tasks
+from durable.tasks import NO_LIMITS, Limits
 
 _FEW = 16  # tasks that are looked at together
+_SETTINGS_LAST = 0.5  # seconds for which we go by the last look at which tasks have a setting
 _e = executions.c
 _has_indexed_group = has_indexed_group(_e.task, _e.queue, _e.group)
 Place = tuple[Any, ...]
@@ -48,6 +51,7 @@ Place = tuple[Any, ...]
 class Admission(NamedTuple):
     singles: dict[UUID, Row]  # with one member of each batch, which stands in line for it
     batches: dict[UUID, list[UUID]]  # by that member: the others, to claim if it is claimed
+    rates: dict[UUID, list[Limit]]  # by execution: those that claiming it would spend
     contended: bool  # some tasks could not be looked at, so ask again soon
     has_backlog: bool
     awaits_a_run: bool  # one of the backlogged tasks is running, and its end may make room
@@ -100,23 +104,12 @@ def _group_fronts() -> Query:
     return sa.select(front).join_from(groups, front, sa.true())
 
 
-def _record_starts() -> sa.Insert:
-    new = sa.select(batch(task=sa.Text, count=sa.Integer, period=sa.Double)).cte("new")
-    forgotten = sa.delete(starts).where(
-        starts.c.task == new.c.task, starts.c.started_at <= from_now(-new.c.period)
-    )
-    rows = sa.select(new.c.task, NOW, new.c["count"])
-    recorded = insert_from(starts, ["task", "started_at", "count"], rows)
-    return recorded.on_conflict_do_update(
-        index_elements=["task", "started_at"],
-        set_={"count": starts.c["count"] + recorded.excluded["count"]},
-    ).add_cte(forgotten.cte("forgotten"))
-
-
 _LOCK_BACKLOGGED, _FRONTS, _GROUP_FRONTS = _lock_backlogged(), _fronts(), _group_fronts()
 _HEADS, _UNGROUPED_FRONTS = _heads(), _fronts(_has_indexed_group.is_not(True))
 _FIRST_FREE = skip_locked(sa.select(_e.id).where(among(_e.id)).order_by(*PLACE).limit(ONE))
-_RECORD_STARTS, _FRONTS_IN_TURN = _record_starts(), _fronts_in_turn()
+_RECORD_STARTS, _FRONTS_IN_TURN = recording_starts(), _fronts_in_turn()
+_names = sa.func.unnest(parameter("tasks", ARRAY(sa.Text))).table_valued("name").render_derived()
+_WITH_A_SETTING = sa.select(_names.c.name).where(found(settings_of_task(_names.c.name)))
 
 
 class _Line:
@@ -158,33 +151,58 @@ class Limiter:
     """One worker's admissions. It remembers only how far it is through the tasks and groups."""
 
     def __init__(self, queues: list[str], limits: Mapping[str, Limits]) -> None:
+        """`limits` are what the code says of each of the worker's tasks."""
         self._queues, self._limits = queues, limits
-        self._line = _Line(queues, list(limits))
+        self._in_code = {name for name, its in limits.items() if its != NO_LIMITS}
+        self._divide(self._in_code)
+        self._settings_good_until = 0.0
         self._skipping = skipping(())
         self._cursors = Cursors()
         self._last_group: dict[tuple[str, str], str] = {}
         self._next_full_scan: dict[tuple[str, str], float] = {}
 
+    def _divide(self, limited: set[str]) -> None:
+        self.limited = limited  # these must be admitted, and the others may just be claimed
+        self.unlimited = [name for name in self._limits if name not in limited]
+        self._line = _Line(self._queues, list(limited))
+
+    def doubt_settings(self) -> None:
+        """Have the next claim look at them again. Any thread may call this."""
+        self._settings_good_until = 0.0
+
+    def look_for_settings(self, conn: Executor) -> None:
+        """Learn which other tasks an operator has limited. Until then, claims pass them over."""
+        if time.monotonic() < self._settings_good_until:
+            return
+        self._settings_good_until = time.monotonic() + _SETTINGS_LAST
+        others = [name for name in self._limits if name not in self._in_code]
+        rows = conn.execute(_WITH_A_SETTING, {"p_tasks": others}).all() if others else ()
+        if (limited := self._in_code | {name for (name,) in rows}) != self.limited:
+            self._divide(limited)
+
     def admit(self, conn: sa.Connection, threads: int, skipped: Collection[UUID] = ()) -> Admission:
         """Claim what this returns in the same transaction, then call `record_starts`."""
         self._skipping = skipping(skipped)
         is_complete = self._line.refresh(conn)
-        offers: list[Row] = []
+        admitted: list[Row] = []
         batches: dict[UUID, list[UUID]] = {}
+        rates: dict[UUID, list[Limit]] = {}
         contended = has_backlog = awaits_a_run = False
         count, last = max(threads, _FEW), None
         while names := self._line.take(count, before=last):
             some = self._admit_from(conn, names, threads)
-            offers = _in_order([*offers, *some.singles.values()])
+            admitted = _in_order([*admitted, *some.singles.values()])
             batches |= some.batches
+            rates |= some.rates
             contended |= some.contended
             has_backlog |= some.has_backlog
             awaits_a_run |= some.awaits_a_run
-            count, last = count * 2, _place(offers[threads - 1]) if len(offers) >= threads else None
-        self._line.put_back(offers)
-        singles = {row.id: row for row in offers[:threads]}
+            count *= 2
+            last = _place(admitted[threads - 1]) if len(admitted) >= threads else None
+        self._line.put_back(admitted)
+        singles = {row.id: row for row in admitted[:threads]}
         contended |= not is_complete and len(singles) < threads
-        return Admission(singles, batches, contended, has_backlog, awaits_a_run)
+        return Admission(singles, batches, rates, contended, has_backlog, awaits_a_run)
 
     def _admit_from(self, conn: sa.Connection, names: list[str], threads: int) -> Admission:
         backlogs = conn.execute(
@@ -196,42 +214,53 @@ class Limiter:
             if row.locked
             and (not (window := self._limits[row.task].window) or window.is_open(row.now))
         )
-        limits = {name: self._limits[name] for name in lanes}
-        allowances = read_allowances(conn, limits) if lanes else {}
+        rooms = read_task_rooms(conn, {name: self._limits[name] for name in lanes})
         admission = Admission(
             singles={},
             batches={},
+            rates={},
             contended=not all(row.locked for row in backlogs),
             has_backlog=bool(backlogs),
-            awaits_a_run=any(allowance.running for allowance in allowances.values()),
+            awaits_a_run=any(room.whole.running for room in rooms.values()),
         )
-        with_room = {name: each for name, each in allowances.items() if each.slots > 0}
+        with_room = {name: room for name, room in rooms.items() if room.whole.slots > 0}
         for name, front in self._fronts(conn, with_room, threads).items():
-            allowance = allowances[name]
-            if batching := allowance.limits.batching:
-                members = {row.id: row for row in front[: batching.size]}
-                is_due = gathers_until(batching, front, backlogs[0].now) is None
-                if is_due and (first := conn.scalar(_FIRST_FREE, packed_ids(members))):
-                    admission.singles[first] = members.pop(first)
-                    admission.batches[first] = list(members)
+            room, batching = rooms[name], self._limits[name].batching
+            if batching and gathers_until(batching, front[: batching.size], backlogs[0].now):
                 continue
-            if any(row.turn_key is not None for row in front):
-                front = self._taking_turns(conn, name, front, threads)
-            taken = {row.id: row for row in islice(filter(allowance.takes, front), threads)}
-            for lane in lanes[name]:
-                if allowance.met_full_group and len(taken) < threads:
-                    further = self._further_groups(conn, lane, allowance, threads)
-                    taken |= {r.id: r for r in further if r.id not in taken and allowance.takes(r)}
-            admission.singles.update(taken)
+            if not batching and any(row.turn_key is not None for row in front):
+                front = self._in_rotation(conn, name, front, threads)
+            taken = self._take(
+                conn, room, front, lanes[name], batching.size if batching else threads
+            )
+            for row in taken.values():
+                needed = () if row.resuming else room.needed_by(row.group)
+                admission.rates[row.id] = [each.limit for each in needed if each.limit.rate]
+            if not batching:
+                admission.singles.update(taken)
+            elif first := conn.scalar(_FIRST_FREE, packed_ids(taken)):
+                admission.singles[first] = taken.pop(first)
+                admission.batches[first] = list(taken)
         return admission
 
+    def _take(
+        self, conn: sa.Connection, room: TaskRoom, front: list[Row], lanes: list[Row], most: int
+    ) -> dict[UUID, Row]:
+        taken = {row.id: row for row in room.admit(front, most)}
+        for lane in lanes:
+            if room.met_full_group and len(taken) < most:
+                rows = self._further_groups(conn, lane, room, most)
+                further = [row for row in rows if row.id not in taken]
+                taken |= {row.id: row for row in room.admit(further, most - len(taken))}
+        return taken
+
     def _fronts(
-        self, conn: sa.Connection, allowances: Mapping[str, Allowance], threads: int
+        self, conn: sa.Connection, rooms: Mapping[str, TaskRoom], threads: int
     ) -> dict[str, list[Row]]:
         by_depth = defaultdict(list)
-        most = int(min(threads, max((each.slots for each in allowances.values()), default=0)))
-        for name, allowance in allowances.items():
-            batching = allowance.limits.batching
+        most = int(min(threads, max((room.whole.slots for room in rooms.values()), default=0)))
+        for name in rooms:
+            batching = self._limits[name].batching
             by_depth[batching.size if batching else most].append(name)
         rows: list[Row] = []
         for depth, names in by_depth.items():
@@ -239,7 +268,7 @@ class Limiter:
             rows += conn.execute(_FRONTS, asked | self._skipping)
         return _by_task(_in_order(rows))
 
-    def _taking_turns(
+    def _in_rotation(
         self, conn: sa.Connection, name: str, oldest: list[Row], threads: int
     ) -> list[Row]:
         """In the order that a claim gives the executions of a task with no limit."""
@@ -248,33 +277,37 @@ class Limiter:
         served: Counter[tuple[int, int | None]] = Counter()
         lots: dict[str | None, float] = defaultdict(random.random)
 
-        def turn(row: Row) -> Place:
+        def order(row: Row) -> Place:
             served[row.rank, row.turn_key] += 1
             hop = 1 if row.turn_key is None else getattr(row, "hop", threads + 1)
             return row.rank, served[row.rank, row.turn_key], hop, lots[getattr(row, "lane", None)]
 
-        return sorted(_in_order({row.id: row for row in (*oldest, *walked)}.values()), key=turn)
+        return sorted(_in_order({row.id: row for row in (*oldest, *walked)}.values()), key=order)
 
     def record_starts(
         self, conn: sa.Connection, admission: Admission, claims: Sequence[Claim]
     ) -> None:
         rows = [row for claim in claims if (row := admission.singles.get(claim.id))]
         self._cursors.advance((r.lane, r.hop, r.turn_key) for r in rows if hasattr(r, "hop"))
+        spenders: dict[Limit, list[UUID]] = defaultdict(list)
+        for claim in claims:
+            for limit in admission.rates.get(claim.id, ()):
+                spenders[limit].append(claim.id)
         started = [
-            {"task": name, "count": count, "period": rate[1].total_seconds()}
-            for name, count in Counter(row.task for row in rows if not row.resuming).items()
-            if (rate := self._limits[name].rate)
+            as_start(limit, len(ids)) | {"token": claims[0].token, "claimed": ids}
+            for limit, ids in spenders.items()
         ]
         if started:
-            conn.execute(_RECORD_STARTS, packed(started))
+            conn.execute(_RECORD_STARTS, packed(started, "starts"))
 
     def _further_groups(
-        self, conn: sa.Connection, lane: Row, allowance: Allowance, threads: int
+        self, conn: sa.Connection, lane: Row, room: TaskRoom, threads: int
     ) -> list[Row]:
-        """Look past a full group's backlog, going round the groups so that each gets its turn."""
-        wanted = threads + len(allowance.running)  # every full group is among the running
+        """Look past a full group's backlog, going round the groups so that none is left out."""
+        wanted = threads + room.most_full_groups
         asked = {"p_task": lane.task, "p_queue": lane.queue, "p_groups": wanted} | self._skipping
-        asked["p_limit"] = min(threads, allowance.limits.group_concurrency or threads)
+        each = threads if room.group_settings else room.group_concurrency or 0
+        asked["p_limit"] = min(threads, each)
         after = self._last_group.get((lane.task, lane.queue), "")
         rows = list(conn.execute(_GROUP_FRONTS, asked | {"p_after": after}))
         groups = sorted({row.group for row in rows})

@@ -1,5 +1,6 @@
 """The one statement that releases claims, whatever their transitions."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypedDict, assert_never
 
@@ -7,6 +8,7 @@ import sqlalchemy as sa
 
 from durable.models import Status, StepKind
 from durable.services.executions.fence import VERDICTS, Verdict, claims, fenced, may_go_on
+from durable.services.limits.allowance import refund_starts
 from durable.services.runs.outcomes import (
     Backoff,
     Block,
@@ -119,12 +121,13 @@ def _release() -> Query:
         steps.c.execution_id == m.id, steps.c.key == m.step_key
     )
     its_sleep = deadline.where(steps.c.kind == inline(StepKind.SLEEP)).correlate_except(steps)
+    its_place = sa.func.least(m.row_run_at, m.now)  # in the queue, which it keeps
     run_at = sa.case(
         (waits & awaiting.is_(None) & ~found(its_sleep), m.now),  # a failover has lost the wait
-        (waits & (awaiting == ZERO), m.now),  # the outcome came while the handler was unwinding
+        (waits & (awaiting == ZERO), its_place),  # the outcome came while the handler unwound
         (waits, sa.func.least(deadline.scalar_subquery(), m.now + interval(m.delay))),
         (m.delay.is_not(None), m.now + interval(m.delay)),
-        else_=sa.func.least(m.row_run_at, m.now),  # it keeps its place in the queue
+        else_=its_place,
     )
     timed = sa.select(members, run_at.label("due_at")).where(is_released)
     t = timed.offset(ZERO).subquery("timed").c
@@ -170,5 +173,11 @@ def release(conn: sa.Connection, releases: Mapping[int, Release]) -> dict[int, V
         {"n": n, "id": each.id, "token": each.token, **_change(each.transition)}
         for n, each in releases.items()
     ]
+    unstarted = defaultdict(list)
+    for each in releases.values():
+        if isinstance(each.transition, HandBack):
+            unstarted[each.token].append(each.id)
+    for token in sorted(unstarted):
+        refund_starts(conn, token, unstarted[token])
     refused = conn.execute(_RELEASE, packed(members)) if members else ()
     return {n: VERDICTS[verdict] for n, verdict in refused}

@@ -10,6 +10,7 @@ from durable.services.events.deliver import FIRINGS_FOR_TASKS, UNDELIVERED
 from durable.services.events.index import UNINDEXED
 from durable.services.executions.deadlines import NEXT_DEADLINE
 from durable.services.executions.wake import NEXT_TIMER
+from durable.services.permits.changes import CHANGED
 from durable.services.permits.grant import NEXT_CHECK
 from durable.services.runs.lanes import open_lanes
 from durable.services.schedules import BLOCKED_SCHEDULES, DUE_SCHEDULES
@@ -54,12 +55,13 @@ _is_served = among_names(_e.task, "served") & among_names(_e.queue, "queues")
 _ACTIVITY = sa.select(
     found(sa.select(ONE).where(_e.worker_id.is_not(None), _is_served)),
     sa.or_(
-        found(sa.select(ONE).select_from(open_lanes())),
+        found(sa.select(ONE).select_from(open_lanes(unless_set=True))),
         found(UNDELIVERED),
         found(sa.select(ONE).where(among_names(firings.c.task, "triggered"))),
         found(DUE_SCHEDULES),
         lines.HAS_WORK,
         found(UNINDEXED),
+        found(CHANGED),
         *(at.scalar_subquery() <= NOW for at in (NEXT_TIMER, NEXT_DEADLINE, NEXT_CHECK)),
     ),
 )

@@ -1,13 +1,21 @@
 """Chores that enforce deadlines, and wake the steps that wait for a limit."""
 
+import time
 from datetime import datetime
 
+import sqlalchemy as sa
+
 from durable.db.pool import Pool
+from durable.runtime.application import Application
 from durable.runtime.worker.containment import Culprits
 from durable.runtime.worker.maintenance.chore import Chore
 from durable.services.executions.deadlines import fail_overdue, overdue
+from durable.services.limits.figures import declare_limits
+from durable.services.permits.changes import check_changed, forget_removed
 from durable.services.permits.grant import check_due
 from durable.services.workers.poll import PendingWork
+
+_LEAST_PAUSE = 0.25
 
 
 class Deadlines(Chore):
@@ -44,3 +52,33 @@ class Permits(Chore):
 
     def run(self, state: PendingWork) -> int:
         return self._commit(check_due)
+
+
+class Figures(Chore):
+    """Publishes the code's shared limits, and brings any change of figures to the waiting steps."""
+
+    doing = "applying the figures of limits"
+
+    def __init__(self, pool: Pool, app: Application, lease_name: str) -> None:
+        super().__init__(pool)
+        self._app, self._lease_name = app, lease_name
+        self._is_starting, self._next_look = True, 0.0
+
+    def is_due(self, state: PendingWork) -> bool:
+        has_lines = state.next_limit_check is not None
+        return self._is_starting or (has_lines and time.monotonic() >= self._next_look)
+
+    def run(self, state: PendingWork) -> int:
+        began = time.monotonic()
+        self._commit(self._declare)
+        self._is_starting = False
+        if not (changed := self._commit(check_changed)):
+            # Looking reads every line, so it is done less often where there are many.
+            self._next_look = began + max(_LEAST_PAUSE, min(50 * (time.monotonic() - began), 5))
+        return changed
+
+    def _declare(self, conn: sa.Connection) -> int:
+        limits = self._app.limits.copy()
+        declare_limits(conn, limits.values(), self._lease_name, is_starting=self._is_starting)
+        forget_removed(conn, limits, self._app.tasks)
+        return 0

@@ -10,7 +10,7 @@ from durable.runtime.worker.containment import release_claims
 from durable.runtime.worker.dispatcher import Dispatcher
 from durable.runtime.worker.heartbeat import Heartbeat
 from durable.runtime.worker.maintenance.events import Delivery, Indexing, Triggers
-from durable.runtime.worker.maintenance.limits import Deadlines, Permits
+from durable.runtime.worker.maintenance.limits import Deadlines, Figures, Permits
 from durable.runtime.worker.maintenance.registration import Registration
 from durable.runtime.worker.maintenance.rescuer import Rescuer
 from durable.runtime.worker.maintenance.schedules import BlockedSchedules, Crons, Schedules
@@ -54,6 +54,7 @@ class Maintenance:
             self._registration,
             Deadlines(pool),
             self._timers,
+            Figures(pool, writer.app, claimant.lease_name),
             Permits(pool),
             Schedules(pool),
             BlockedSchedules(pool),

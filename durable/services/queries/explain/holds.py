@@ -5,11 +5,12 @@ from zoneinfo import ZoneInfoNotFoundError
 
 import sqlalchemy as sa
 
-from durable.services.permits.grant import as_limit
-from durable.services.permits.room import read_rooms
+from durable.limits import Limit
+from durable.services.limits.allowance import Allowance
+from durable.services.permits.room import count_ahead, read_rooms
 from durable.services.queries.explain.wording import limit_name, nearest, quoted
 from durable.services.queries.overview import WorkerInfo, task_names
-from durable.services.runs.allowance import Full, gathers_until, read_allowances, registered_limits
+from durable.services.runs.allowance import gathers_until, read_task_rooms, registered_limits
 from durable.sql.expressions import Row
 from durable.sql.tables import executions, permits, queues, tasks
 from durable.sql.tables import limits as limit_records
@@ -64,20 +65,23 @@ def _outside_window(limits: Limits, now: datetime) -> str | None:
 
 
 def _at_limit(conn: sa.Connection, row: Row, limits: Limits, now: datetime) -> str | None:
-    allowance = read_allowances(conn, {row.task: limits})[row.task]
-    match allowance.obstacle(row):
-        case Full.CONCURRENCY:
-            return f"its task is at its concurrency limit of {limits.concurrency}"
-        case Full.GROUP:
-            most = limits.group_concurrency
-            return f"group {quoted(row.group)} is at its concurrency limit of {most}"
-        case Full.RATE:
-            assert limits.rate is not None
-            assert allowance.next_start_at is not None
-            rate = f"{counted(limits.rate[0], 'start')} in {spell(limits.rate[1])}"
-            until = stamp(allowance.next_start_at, now)
-            return f"its task is at its rate limit of {rate} until {until}"
-    return None
+    room = read_task_rooms(conn, {row.task: limits})[row.task]
+    if (full := room.obstacle(row.group, row.resuming)) is None:
+        return None
+    whose = "its task" if full is room.whole else f"group {quoted(row.group)}"
+    return f"{whose} is {_standing(full, ' limit', now)}"
+
+
+def _standing(full: Allowance, noun: str, now: datetime) -> str:
+    limit = full.limit
+    if limit.concurrency == 0:
+        return "paused by a setting, which `durable limits` shows"
+    if full.slots <= 0:
+        return f"at its concurrency{noun} of {limit.concurrency}"
+    assert limit.rate is not None
+    assert full.next_start_at is not None
+    rate = f"{counted(limit.rate[0], 'start')} in {spell(limit.rate[1])}"
+    return f"at its rate{noun} of {rate} until {stamp(full.next_start_at, now)}"
 
 
 def _gathering(
@@ -123,18 +127,11 @@ def why_limited(conn: sa.Connection, row: Row, now: datetime) -> str | None:
     its = its.where(p.execution_id == row.id, p.wait_key == row.step_key, p.offered_at.is_(None))
     if (first := conn.execute(its.order_by(p.id).limit(1)).first()) is None:
         return None
-    room = read_rooms(conn, [limit := as_limit(first)])[limit.id]
+    limit = Limit(first.name, None, None, first.key)
+    allowance = read_rooms(conn, [limit])[limit.id].allowance
     text = f"at step {quoted(first.step_key)} for {limit_name(limit.name, limit.key)}"
-    if room.slots <= 0:
-        text += f", which is at its concurrency of {limit.concurrency}"
-    elif limit.rate and room.starts <= 0 and room.next_start_at:
-        rate = f"{counted(limit.rate[0], 'start')} in {spell(limit.rate[1])}"
-        text += f", which is at its rate of {rate} until {stamp(room.next_start_at, now)}"
-    earlier = sa.select(p.id).where(
-        p.limit_id == limit.id, p.offered_at.is_(None), p.id < first.ticket
-    )
-    ahead = conn.execute(
-        sa.select(sa.func.count()).select_from(earlier.limit(_MOST_COUNTED).subquery())
-    ).scalar_one()
+    if allowance.room() <= 0:
+        text += f", which is {_standing(allowance, '', now)}"
+    ahead = count_ahead(conn, limit.id, first.ticket, _MOST_COUNTED)
     at_least = "at least " if ahead == _MOST_COUNTED else ""
     return f"{text}, with {at_least}{counted(ahead, 'step')} ahead of it" if ahead else text

@@ -1,0 +1,100 @@
+"""Store the figures of shared limits, and operators' settings. Count all starts in one table. Let a
+step that waits for a limit keep its place in the queue, and serve its line's groups in rotation."""
+
+import sqlalchemy as sa
+from alembic.operations import Operations
+from alembic.util import CommandError
+
+revision = "0010"
+down_revision = "0009"
+locks = ("permits", "limits", "starts")
+
+NAME = sa.Text(collation="C")
+MOMENT = sa.DateTime(timezone=True)
+NEW_COLUMNS = (
+    ("permits", "due_at", MOMENT),
+    ("limits", "last_served", sa.BigInteger),
+    ("starts", "counts_until", MOMENT),
+    ("starts", "claim_token", sa.BigInteger),
+    ("starts", "claimed", sa.ARRAY(sa.Uuid)),
+)
+
+
+def _figures() -> list[sa.Column]:
+    return [
+        sa.Column("concurrency", sa.Integer),
+        sa.Column("rate_count", sa.Integer),
+        sa.Column("rate_period", sa.Interval),
+    ]
+
+
+def upgrade(op: Operations, schema: str) -> None:
+    for table, name, kind in NEW_COLUMNS:
+        op.add_column(table, sa.Column(name, kind), schema=schema)
+    op.create_table(
+        "shared_limits",
+        sa.Column("name", NAME, primary_key=True),
+        *_figures(),
+        sa.Column("lease_name", NAME),
+        schema=schema,
+    )
+    op.create_table(
+        "limit_settings",
+        sa.Column("of_task", sa.Boolean, primary_key=True),
+        sa.Column("name", NAME, primary_key=True),
+        sa.Column("key", NAME, primary_key=True),
+        *_figures(),
+        sa.Column("group_concurrency", sa.Integer),
+        schema=schema,
+    )
+    # The empty name is no live worker's, so the first worker to start declares its own figures.
+    op.execute(f"""
+        INSERT INTO "{schema}".shared_limits
+        SELECT DISTINCT ON (name) name, concurrency, rate_count, rate_period, ''
+        FROM "{schema}".limits ORDER BY name
+    """)
+    _merge_starts(op, schema)
+
+
+def _merge_starts(op: Operations, schema: str) -> None:
+    """So that the upgrade gives no rate a fresh allowance. Each table holds one period's starts."""
+    op.execute(f"""
+        UPDATE "{schema}".starts s SET counts_until = s.started_at + t.rate_period
+        FROM "{schema}".tasks t WHERE t.name = s.task
+    """)
+    op.execute(f'DELETE FROM "{schema}".starts WHERE counts_until IS NULL')
+    # When these began was not stored. A later time leaves it to `counts_until` to end them.
+    op.execute(f"""
+        INSERT INTO "{schema}".starts (task, started_at, counts_until, count)
+        SELECT CAST(limit_id AS text), counts_until, counts_until, count
+        FROM "{schema}".limit_starts
+    """)
+    op.create_index("starts_expiry", "starts", ["counts_until"], schema=schema)
+    is_claimed = sa.text("claim_token IS NOT NULL")
+    op.create_index(
+        "starts_claimed", "starts", ["claim_token"], schema=schema, postgresql_where=is_claimed
+    )
+    op.execute(f"""
+        ALTER TABLE "{schema}".starts SET (autovacuum_vacuum_scale_factor = 0.01,
+            autovacuum_vacuum_threshold = 2000, autovacuum_vacuum_cost_delay = 0)
+    """)
+
+
+def downgrade(op: Operations, schema: str) -> None:
+    if count := op.get_bind().scalar(sa.text(f'SELECT count(*) FROM "{schema}".limit_settings')):
+        raise CommandError(
+            f"{count} limits have a setting, which revision 0009 would ignore. See them with "
+            "`durable limits`, and reset them first."
+        )
+    is_not_a_tasks = f'task NOT IN (SELECT name FROM "{schema}".tasks)'
+    op.execute(f"""
+        INSERT INTO "{schema}".limit_starts
+        SELECT CAST(task AS uuid), counts_until, sum(count) FROM "{schema}".starts
+        WHERE {is_not_a_tasks} AND task ~ '^[0-9a-f-]{{36}}$' GROUP BY task, counts_until
+        ON CONFLICT DO NOTHING
+    """)
+    op.execute(f'DELETE FROM "{schema}".starts WHERE {is_not_a_tasks}')
+    for table in ("limit_settings", "shared_limits"):
+        op.drop_table(table, schema=schema)
+    for table, name, _ in NEW_COLUMNS:
+        op.drop_column(table, name, schema=schema)
