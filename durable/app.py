@@ -32,6 +32,7 @@ from durable.services.entities.state import read_state
 from durable.services.events.emit import new_event
 from durable.services.executions.options import Invocation, InvokeOptions
 from durable.services.leases import RESERVED_PREFIX
+from durable.services.limit_settings import LimitRef, find_limit, names_of
 from durable.services.queries.executions import Filters, read_outcome
 from durable.services.queries.stats import QueueStats
 from durable.services.queues import drop_in_batches
@@ -193,7 +194,7 @@ class Durable(Caller):
         """Declare a limit for steps to share, in any task and on any worker.
 
         `rate` is how many tries may start in a period, such as `(4, "1s")`. `concurrency` is how
-        many may run at once. A step that must wait holds no thread, and keeps its turn.
+        many may run at once. A step that must wait holds no thread, and keeps its place.
         """
         if rate is None and concurrency is None:
             raise ConfigurationError(
@@ -204,6 +205,50 @@ class Durable(Caller):
         if self.limits.setdefault(name, limit) != limit:
             raise ConfigurationError(f'there is already another limit named "{name}": import it')
         return limit
+
+    def set_limit(
+        self,
+        limit: LimitRef,
+        *,
+        group: str | None = None,
+        concurrency: int | None = None,
+        group_concurrency: int | None = None,
+        rate: tuple[int, Duration] | None = None,
+        session: SessionLike | None = None,
+    ) -> None:
+        """Change the figures of a task, of one `group` of it, of a shared limit or of one key.
+
+        This replaces any earlier setting of it, and outlasts deploys. Figures that are left out
+        stay as the code has them. `concurrency=0` pauses. An unknown name raises LimitNotFound.
+        """
+
+        def change(conn: sa.Connection) -> None:
+            services.set_limit(
+                conn,
+                self._limit_of(conn, limit),
+                group=group,
+                concurrency=concurrency,
+                group_concurrency=group_concurrency,
+                rate=rate,
+            )
+
+        what = (*names_of(limit), group, concurrency, group_concurrency, repr(rate))
+        self._write("app.set_limit", what, session, change)
+
+    def reset_limit(
+        self, limit: LimitRef, *, group: str | None = None, session: SessionLike | None = None
+    ) -> bool:
+        """Undo a `set_limit`, and go back to what the code says. False if there was no setting."""
+
+        def reset(conn: sa.Connection) -> bool:
+            return services.reset_limit(conn, self._limit_of(conn, limit), group=group)
+
+        return self._write("app.reset_limit", (*names_of(limit), group), session, reset)
+
+    def _limit_of(self, conn: sa.Connection, limit: LimitRef) -> LimitRef:
+        """A name may be that of a task or limit of ours which no worker has declared yet."""
+        ours: list[LimitRef] = [*self.tasks.values(), *self.limits.values()]
+        return find_limit(conn, limit, ours) if isinstance(limit, str) else limit
 
     def middleware(self, middleware: M) -> M:
         """Wrap each run in `middleware(ctx, call_next)`, which must return `call_next()`."""
