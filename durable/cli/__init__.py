@@ -18,6 +18,7 @@ from durable.cli.commands.erase import erase
 from durable.cli.commands.explain import explain
 from durable.cli.commands.failures import failures
 from durable.cli.commands.invoke import invoke
+from durable.cli.commands.limits import limits
 from durable.cli.commands.list import list_
 from durable.cli.commands.migrate import migrate
 from durable.cli.commands.prune import prune
@@ -42,7 +43,7 @@ __all__ = ["Host", "main"]
         *(status, failures, list_, show, explain, entity),
         *(erase, rotate_secrets),
         *(invoke, emit, cancel, retry, dismiss),
-        *(queues, workers, schedules),
+        *(queues, limits, workers, schedules),
         *(dashboard, dev, demo.demo),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -34,6 +34,7 @@ _EXITS = {
     errors.ExecutionNotFound: Exit.NOT_FOUND,
     errors.EntityNotFound: Exit.NOT_FOUND,
     errors.ScheduleNotFound: Exit.NOT_FOUND,
+    errors.LimitNotFound: Exit.NOT_FOUND,
     errors.DatabaseUnavailable: Exit.NO_DATABASE,
     errors.SchemaError: Exit.NO_DATABASE,
     errors.WaitTimeout: Exit.TIMED_OUT,

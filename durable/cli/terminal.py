@@ -31,6 +31,7 @@ _STYLES = {
     "timed_out": "red",
     "blocked": "red",
     "paused": "yellow",
+    "full": "yellow",
     "alive": "green",
     "late": "yellow",
     **dict.fromkeys(("lost", "no worker", "overdue", "failing", "not started"), "red"),

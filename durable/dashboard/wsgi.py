@@ -27,6 +27,7 @@ from durable.dashboard import choices, formatting, guards
 from durable.dashboard.bulk import Bulk
 from durable.dashboard.cells import Cells
 from durable.dashboard.guards import Authorize
+from durable.dashboard.limits import Limits
 from durable.dashboard.pages import Pages
 from durable.dashboard.steering import Steering
 from durable.dashboard.visits import Visits, cell_path
@@ -42,6 +43,7 @@ _ANSWERS: dict[type[errors.DurableError], type[HTTPException]] = {
     errors.EntityNotFound: NotFound,
     errors.QueueNotFound: NotFound,
     errors.ScheduleNotFound: NotFound,
+    errors.LimitNotFound: NotFound,
     errors.ExecutionEnded: Conflict,
     errors.NotAwaited: Conflict,
     errors.ExecutionBusy: Conflict,
@@ -126,7 +128,7 @@ def _site(
         LINKED=choices.LINKED,
         TIMES=choices.TIMES,
     )
-    for part in (Pages(visits), Steering(visits), Bulk(visits)):
+    for part in (Pages(visits), Steering(visits), Bulk(visits), Limits(visits)):
         part.add_to(site)
     if not schemas.only:
         Cells(visits, schemas).add_to(site)

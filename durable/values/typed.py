@@ -1,13 +1,14 @@
-"""Times and payloads as operators type them, on the command line or in the dashboard."""
+"""Times, figures and payloads as operators type them, on the command line or in the dashboard."""
 
 import json
 import math
 from collections import Counter
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from durable.values.durations import duration
+from durable.values.durations import duration, spell
 
 
 def length(text: str) -> timedelta:
@@ -17,6 +18,27 @@ def length(text: str) -> timedelta:
         raise ValueError(
             f"{text!r} is not a duration: give it a unit, like 30s, 1h30m or 2d"
         ) from None
+
+
+def figure(text: str) -> int:
+    """A limit's concurrency, which may be zero."""
+    digits = text.strip().replace(",", "").replace("_", "")
+    if not digits.isdecimal() or int(digits) >= 2**31:
+        raise ValueError(f"{text!r} is not a whole number from 0 to {2**31 - 1:,}")
+    return int(digits)
+
+
+def rate(text: str) -> tuple[int, timedelta]:
+    """`100/1m`, or `100/m`."""
+    count, _, period = (part.strip() for part in text.partition("/"))
+    with suppress(ValueError):
+        if all(read := (figure(count), length(f"1{period}" if period.isalpha() else period))):
+            return read
+    raise ValueError(f"{text!r} is not a rate: write a count and a period above zero, like 100/1m")
+
+
+def rate_text(its: tuple[int, timedelta]) -> str:
+    return f"{its[0]}/{spell(its[1])}"
 
 
 def moment(text: str) -> datetime:

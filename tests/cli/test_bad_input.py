@@ -163,6 +163,6 @@ def test_a_host_supplies_the_app_to_every_command(cli, app):
     execution = cli("invoke", "mail", **hosted).stdout.strip()
     cli("worker", "--drain", **hosted)
     assert cli.json("show", execution, **hosted)["result"] == 7
-    for name in ("migrate", "list", "queues", "workers", "schedules", "prune"):
+    for name in ("migrate", "list", "queues", "limits", "workers", "schedules", "prune"):
         cli(name, **hosted)
     assert "leave out --app" in cli("worker", "other:app", code=2, **hosted).stderr

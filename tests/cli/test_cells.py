@@ -81,7 +81,7 @@ def test_commands_cover_the_cells_that_the_app_lists(app, cli, monkeypatch):
     cli("check", "shop", "--schema", "north")
     cli("queues", "pause", "default", "--app", "shop")
     assert all(app.using(schema).queue_stats()["default"].paused for schema in SCHEMAS)
-    for command in ("list", "failures", "queues", "workers", "schedules", "prune"):
+    for command in ("list", "failures", "queues", "limits", "workers", "schedules", "prune"):
         assert list(cli.json(command, "--app", "shop")) == SCHEMAS
 
 

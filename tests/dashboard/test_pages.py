@@ -45,6 +45,7 @@ def divide(app):
         ("/failures", "No failures"),
         ("/workers", "No worker is running"),
         ("/schedules", "No schedules"),
+        ("/limits", "No limits"),
     ],
 )
 def test_an_empty_page_says_so(operator, path, says):
