@@ -31,14 +31,17 @@ def why_held(conn: sa.Connection, row: Row, workers: list[WorkerInfo], now: date
     queue = row.queue or task.queue
     if conn.scalar(sa.select(queues.c.paused).where(queues.c.name == queue)):
         return f"queue {quoted(queue)} is paused"
+    limits = registered_limits(task)
+    full = read_task_rooms(conn, {row.task: limits})[row.task].obstacle(row.group, row.resuming)
+    if full and full.limit.concurrency == 0:  # as with a paused queue, no worker would help
+        return _at_limit(full, now)
     alive = [worker for worker in workers if worker.alive]
     able = [worker for worker in alive if queue in worker.queues and row.task in worker.tasks]
     if not able:
         return _unserved(conn, row.task, queue, alive)
-    limits = registered_limits(task)
     return (
         _outside_window(limits, now)
-        or _at_limit(conn, row, limits, now)
+        or (full and _at_limit(full, now))
         or _gathering(conn, row, limits, queue, now)
         or _behind_others(conn, row, queue, able)
     )
@@ -64,11 +67,8 @@ def _outside_window(limits: Limits, now: datetime) -> str | None:
         return f"{only}, a time zone that this machine lacks"
 
 
-def _at_limit(conn: sa.Connection, row: Row, limits: Limits, now: datetime) -> str | None:
-    room = read_task_rooms(conn, {row.task: limits})[row.task]
-    if (full := room.obstacle(row.group, row.resuming)) is None:
-        return None
-    whose = "its task" if full is room.whole else f"group {quoted(row.group)}"
+def _at_limit(full: Allowance, now: datetime) -> str:
+    whose = "its task" if full.limit.key is None else f"group {quoted(full.limit.key)}"
     return f"{whose} is {_standing(full, ' limit', now)}"
 
 
