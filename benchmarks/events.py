@@ -15,7 +15,7 @@ from benchmarks.support.stage import Stage, stage
 from benchmarks.support.workers import RunFailed
 from durable import Context, Worker
 from durable.local import LocalPostgres
-from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.connections import worker_pool
 from durable.services.events.deliver import deliver_events
 from durable.services.events.emit import insert_events, new_event
 from durable.services.executions.options import new_id

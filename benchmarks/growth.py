@@ -13,7 +13,7 @@ from benchmarks.support.stage import Stage, stage
 from benchmarks.support.workers import RunFailed
 from durable.local import LocalPostgres
 from durable.models import Status
-from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.connections import worker_pool
 from durable.services import leases
 from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import Ending

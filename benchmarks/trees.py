@@ -9,7 +9,7 @@ from benchmarks.support.sections import command, milliseconds, ratio, summary
 from benchmarks.support.stage import Stage, stage
 from benchmarks.support.workers import RunFailed, wait_for_count
 from durable.local import LocalPostgres
-from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.connections import worker_pool
 from durable.services.events.deliver import deliver_events
 from durable.values.durations import duration
 

@@ -16,7 +16,6 @@ from durable.db.liveness import Raw, network_timeouts
 from durable.db.notifier import Notifier
 from durable.db.pool import Pool, Timeouts, look_after
 from durable.db.schemas import Schemas
-from durable.db.shared_pool import SharedPool
 from durable.db.watcher import Watcher
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA
@@ -87,7 +86,7 @@ class Database:
         if schema not in cells:
             cell = copy(self)
             cell.schema, cell._schema_is_checked = schema, False
-            cell._pool = SharedPool(self._server.pool, schema)
+            cell._pool = self._server.pool.using(schema)
             cell.start_afresh()
             cells.setdefault(schema, cell)
         return cells[schema]

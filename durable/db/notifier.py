@@ -155,21 +155,25 @@ def _pay(holder: Session | sa.Connection) -> None:
 
 
 class Listener:
-    """Passes on the topics that are notified, from a connection of its own."""
+    """Passes on the topics that are notified, from a connection and a thread of its own."""
 
-    def __init__(self, connect: Callable[[], Raw]) -> None:
-        self._connect = connect
+    def __init__(
+        self, connect: Callable[[], Raw], start_thread: Callable[[Callable[[], None]], object]
+    ) -> None:
+        self._connect, self._start_thread = connect, start_thread
         self._hearers: dict[str, Callable[[str], Any]] = {}  # by channel
         self._stopping = threading.Event()
         self._guard = threading.Lock()
         self._raw: Raw | None = None
 
     def listen(self, schema: str, heard: Callable[[str], Any]) -> None:
-        """It may be called while the listener runs, and replaces the schema's last `heard`."""
+        """It replaces the schema's last `heard`. The first call starts the thread."""
         with self._guard:
-            self._hearers = self._hearers | {_channel(schema): heard}
+            is_first, self._hearers = not self._hearers, self._hearers | {_channel(schema): heard}
+        if is_first:
+            self._start_thread(self._run)
 
-    def run(self) -> None:
+    def _run(self) -> None:
         while not self._stopping.is_set():
             try:
                 with closing(self._connect()) as raw:

@@ -5,8 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, cast
 from weakref import WeakSet
@@ -15,6 +16,7 @@ import psycopg
 import sqlalchemy as sa
 
 from durable.db.compiled import STATEMENT_CACHE, Rows, compiled
+from durable.db.gate import Gate
 from durable.db.liveness import Raw, ReplyTimeout, is_readable
 from durable.errors import DatabaseUnavailable
 from durable.models import SCHEMA
@@ -119,7 +121,10 @@ def _close_if_connected(arrival: Future[sa.Connection]) -> None:
 
 
 class Pool:
-    """`hot` suits a worker: a few statements, planned once and always by index."""
+    """`hot` suits a worker: a few statements, planned once and always by index.
+
+    With `overflow=None` it has no ceiling, but goes beyond `size` only as far as its users hang.
+    """
 
     def __init__(
         self,
@@ -127,12 +132,15 @@ class Pool:
         schema: str,
         *,
         size: int,
-        overflow: int = 0,
+        overflow: int | None = 0,
         timeouts: Timeouts = Timeouts(),  # noqa: B008
         hot: bool = False,
     ) -> None:
         self._schema, self._timeouts, self._hot = schema, timeouts, hot
         self.is_citus = False  # known once it has been used
+        self._admitted: Callable[[], AbstractContextManager[None]] = (
+            Gate(size).passing if overflow is None else nullcontext
+        )
         options: dict[str, Any] = {OWN: True, PATIENCE: 30.0, "compiled_cache": STATEMENT_CACHE}
         if schema != SCHEMA:
             options["schema_translate_map"] = {SCHEMA: schema}
@@ -141,7 +149,7 @@ class Pool:
                 "postgresql+psycopg://",
                 creator=partial(_connect_if_allowed, connect),
                 pool_size=size,
-                max_overflow=overflow,
+                max_overflow=-1 if overflow is None else overflow,
                 pool_use_lifo=True,
                 pool_reset_on_return=None,  # closing a Connection rolls back by itself
                 hide_parameters=True,  # they hold payloads
@@ -149,6 +157,15 @@ class Pool:
                 execution_options=options,
             )
         )
+
+    def using(self, schema: str) -> "Pool":
+        """The same connections, for another schema."""
+        if schema == self._schema:
+            return self
+        other = copy(self)
+        other._schema = schema
+        other.engine = self.engine.execution_options(schema_translate_map={SCHEMA: schema})
+        return other
 
     @property
     def is_quiet(self) -> bool:
@@ -158,10 +175,14 @@ class Pool:
 
     def statement(self) -> AbstractContextManager[sa.Connection]:
         """For statements that each stand alone. It spares the round trips of BEGIN and COMMIT."""
-        return self._use(self.engine.connect(), None, atomic=False)
+        return self._use(None, atomic=False)
 
     def execute(self, statement: Any, parameters: Mapping[str, Any], /) -> Rows:
         """One of the hottest statements, by itself. A Connection would double its cost to us."""
+        with self._admitted():
+            return self._execute(statement, parameters)
+
+    def _execute(self, statement: Any, parameters: Mapping[str, Any]) -> Rows:
         lent = self.engine.raw_connection()
         raw: Any = lent.dbapi_connection
         try:
@@ -191,22 +212,20 @@ class Pool:
         self, timeouts: Timeouts | None = None
     ) -> AbstractContextManager[sa.Connection]:
         """Commits when the block ends, or rolls back; only then is the connection released."""
-        within = timeouts and timeouts.connect
-        conn = self._connect_within(within) if within else self.engine.connect()
-        return self._use(conn, timeouts, atomic=True)
+        return self._use(timeouts, atomic=True)
 
     def snapshot(self) -> AbstractContextManager[sa.Connection]:
         """A transaction that only reads, and sees one moment throughout."""
-        return self._use(self.engine.connect(), None, atomic=True, first=_ONE_SNAPSHOT)
+        return self._use(None, atomic=True, first=_ONE_SNAPSHOT)
 
     def close(self) -> None:
         self.engine.dispose()
 
     @contextmanager
     def _use(
-        self, conn: sa.Connection, timeouts: Timeouts | None, *, atomic: bool, first: str = ""
+        self, timeouts: Timeouts | None, *, atomic: bool, first: str = ""
     ) -> Iterator[sa.Connection]:
-        with conn:
+        with self._admitted(), self._connect(timeouts.connect if timeouts else None) as conn:
             try:
                 self._prepare(conn, timeouts, atomic, first)
                 yield conn
@@ -216,7 +235,9 @@ class Pool:
                     conn.invalidate()  # it leads to a standby: connect afresh
                 raise
 
-    def _connect_within(self, seconds: float) -> sa.Connection:
+    def _connect(self, seconds: float | None) -> sa.Connection:
+        if not seconds:
+            return self.engine.connect()
         token = _only_idle.set(True)
         try:
             with suppress(_WouldConnect):  # the idle one may turn out to be dead

@@ -51,7 +51,7 @@ class Application:
         self.limits: dict[str, Limit] = {}
         self._dead_letter: str | None = None
         self.hooks = Hooks()
-        self.served: dict[object, str] = {}  # the schema of each lifecycle in this process
+        self.served: dict[object, str] = {}  # the schema of each cell's worker in this process
 
     def using(self, schema: str) -> Self:
         """The same app on another schema, with the same tasks, hooks and connections.

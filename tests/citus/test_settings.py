@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from durable import ExecutionBusy, LeaseHeld
 from durable.db.notifier import Listener
 from durable.db.pool import Timeouts
-from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.connections import worker_pool
 from durable.services import leases
 from durable.services.events.deliver import deliver_events
 from durable.services.executions.lock import lock_ids

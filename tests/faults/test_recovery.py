@@ -191,9 +191,7 @@ def test_a_renewal_that_comes_late_counts_as_an_outage(app, monkeypatch):
     skipped = 0
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + skipped)
     monkeypatch.setattr(heartbeat_module, "time", clock)
-    heartbeat = Heartbeat(
-        app.database.new_pool(size=1), "beat", HOUR, lambda conn: None, pytest.fail
-    )
+    heartbeat = Heartbeat(app.database.pool, "beat", HOUR, lambda conn: None, pytest.fail)
     heartbeat.begin()
     assert heartbeat.connected_for is None
 

@@ -15,9 +15,10 @@ from durable import Status, Worker, WorkerFailed
 from durable.db.lease import Lease
 from durable.db.notifier import Listener
 from durable.models import Execution, LeaseRecord, WorkerRecord
-from durable.runtime.worker import dispatcher, lifecycle, lookahead, thread_pool, writer
+from durable.runtime.worker import cell_worker, dispatcher, lookahead, thread_pool, writer
 from durable.runtime.worker.lifecycle import Lifecycle
 from durable.runtime.worker.maintenance import loop, pruner
+from durable.runtime.worker.workload import Workload
 from tests.faults import shop as shops
 from tests.faults.shop import await_serving, claimed, pids, scalars
 from tests.support.barriers import PATIENCE, eventually
@@ -33,14 +34,14 @@ def assert_nothing_is_held_or_spent(engine):
 
 
 def announcing_its_stop(url, journal, pauses):
-    hand_back = thread_pool.ThreadPool.hand_back
+    hand_back = Workload.hand_back
 
     def announce(handlers):
         if handlers._writer.stopping.is_set():
             journal.note("stopping")
         hand_back(handlers)
 
-    thread_pool.ThreadPool.hand_back = announce
+    Workload.hand_back = announce
     return shops.build(url, journal, pauses)
 
 
@@ -126,7 +127,7 @@ def test_a_worker_stops_in_time_while_the_database_is_unreachable(
 
 
 def in_a_hurry(url, journal, pauses):
-    lifecycle._FLUSH = 0.1
+    cell_worker._FLUSH = 0.1
     return shops.build(url, journal, pauses)
 
 
@@ -172,14 +173,14 @@ def broken(*args, **kwargs):
         ("settling", writer, "settle"),
         ("listening", Listener, "_relay"),
         ("pruning", pruner, "keep_pruning"),
-        ("handler", thread_pool.ThreadPool, "_settle"),
+        ("handler", Workload, "_settle"),
         ("supervising", thread_pool.ThreadPool, "fail_overdue"),
     ],
 )
 def test_the_death_of_any_of_its_threads_stops_the_worker_with_the_reason(
     shop, monkeypatch, thread, owner, function
 ):
-    monkeypatch.setattr(lifecycle, "_FLUSH", 0.2)
+    monkeypatch.setattr(cell_worker, "_FLUSH", 0.2)
     monkeypatch.setattr(owner, function, broken)
     shop.invoke("fulfil")
     with pytest.raises(WorkerFailed, match=f"its {thread} thread died.*a bug") as raised:

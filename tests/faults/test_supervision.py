@@ -13,11 +13,12 @@ from durable import ExecutionFailed, Retry, Worker, WorkerFailed
 from durable.cli import main
 from durable.cli.supervisor.freezes import TimedRun, Usage, suspects
 from durable.dashboard import create_dashboard
-from durable.runtime.worker import lifecycle, lookahead, stalls, thread_pool
+from durable.runtime.worker import cell_worker, lookahead, stalls, thread_pool
 from durable.runtime.worker.takeover import DeadWorker
 from durable.services import list_workers
 from durable.services.workers.rescue import MAX_LOSSES
 from tests.support.barriers import eventually
+from tests.support.workers import in_its_cell
 
 ONCE = Retry(attempts=1)
 IDLE, WANTS_THE_GIL, COMPUTES = Usage(0, 0), Usage(2, 200), Usage(90, 0)
@@ -52,10 +53,10 @@ def kill(app):
             (each.id, token or each.claim_token): TimeoutError("too long")
             for each in map(app.get_execution, culprits)
         }
-        successor = Worker(app)._new_lifecycle()
+        successor = Worker(app)
+        successor._prepare = lambda worker: worker.take_over(DeadWorker(worker_id, timeouts))
         app.pause_queue("default")
-        successor.take_over(DeadWorker(worker_id, timeouts))
-        successor.close()
+        successor._new_lifecycle().only_prepare([app.schema])
 
     return kill
 
@@ -126,7 +127,7 @@ def test_an_error_that_escapes_a_run_is_its_own_failure(app, drain, monkeypatch)
 
 def test_an_execution_that_kills_a_workers_thread_is_counted_until_it_fails(app, monkeypatch):
     handle = app.invoke(app.task(lambda ctx: ctx.step("save", int), name="poison"))
-    monkeypatch.setattr(lifecycle, "_FLUSH", 0.5)
+    monkeypatch.setattr(cell_worker, "_FLUSH", 0.5)
     monkeypatch.setattr(lookahead, "save_steps", broken)
     for _ in range(MAX_LOSSES):
         with pytest.raises(WorkerFailed):
@@ -146,10 +147,10 @@ def test_a_worker_whose_threads_are_all_stuck_says_where(
 
     pay = app.task(lambda ctx: ctx.step("<b>\x1b", call_the_bank), name="pay")
     monkeypatch.setattr(stalls, "STUCK_AFTER", 0.3)
-    watch = start_worker(concurrency=2, lease="1h")._lifecycle._stalls
+    watch = in_its_cell(start_worker(concurrency=2, lease="1h"))._stalls
     app.invoke(pay)
     gate.await_arrival()
-    [job] = watch._thread_pool.jobs
+    [job] = watch._thread_pool.workloads[0].jobs
     job.started_at = job.runs[0].verified_at = job.runs[0].active_at = job.started_at - 1
     assert watch._stuck_jobs() == []  # a thread is free
 
@@ -193,7 +194,7 @@ def test_a_run_that_shows_signs_of_life_or_has_time_left_is_not_stuck(
         return len(watch._stuck_jobs())
 
     task = app.task(lambda ctx: handler(ctx, look), name="long")
-    watch = start_worker(concurrency=1)._lifecycle._stalls
+    watch = in_its_cell(start_worker(concurrency=1))._stalls
     watch._heartbeat = SimpleNamespace(connected_for=None)
     assert app.invoke(task).result("30s")[::2] == stuck
 

@@ -15,6 +15,7 @@ from durable.services.workers import rescue
 from tests.faults import shop as shops
 from tests.faults.shop import bury, claimed, pids, reservations, scalars, take_over
 from tests.support.barriers import PATIENCE, eventually
+from tests.support.workers import in_its_cell
 
 SOON = timedelta(seconds=PATIENCE)
 
@@ -198,10 +199,10 @@ def test_an_answer_from_before_a_takeover_starts_no_step(
     order.result(SOON)
     eventually(lambda: lease.token > token and lease.is_proved)
     # The chores would soon tell the run that it is gone. The step must not depend on that.
-    for job in stale._lifecycle._thread_pool.jobs:
+    for job in in_its_cell(stale)._workload.jobs:
         monkeypatch.setattr(job.runs[0], "gone", False)
     gate.open()
-    eventually(lambda: not stale._lifecycle._thread_pool.jobs)
+    eventually(lambda: not in_its_cell(stale)._workload.jobs)
     assert calls == [order.id]
 
 

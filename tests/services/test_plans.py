@@ -11,7 +11,7 @@ from sqlalchemy.dialects.postgresql import psycopg
 
 from durable import services
 from durable.models import StepKind
-from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.connections import worker_pool
 from durable.services.executions.fence import Verdict
 from durable.services.runs.claim import claim
 from durable.services.steps.wait import Undecided, evaluate_waits

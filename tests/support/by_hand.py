@@ -10,7 +10,7 @@ from durable.db.lease import Lease
 from durable.runtime.replay.executor import after_failure, execute
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.background import BackgroundThreads
-from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.connections import worker_pool
 from durable.runtime.worker.writer import Writer
 from durable.services.entities.lines import advance, lines_to_advance
 from durable.services.executions.deadlines import fail_overdue, overdue

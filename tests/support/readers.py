@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from durable.models import Execution, StepKind
-from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.connections import worker_pool
 from durable.services.events.consume import Interest
 from durable.services.events.deliver import UNDELIVERED, deliver_events
 from durable.services.events.emit import insert_events, new_event

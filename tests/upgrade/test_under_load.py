@@ -11,6 +11,7 @@ from durable import Durable, SchemaError, Worker, WorkerFailed
 from durable.db import migrations
 from durable.services.workers.rescue import dead_workers
 from tests.support.barriers import PATIENCE, backend_pid, blocked_by, eventually
+from tests.support.workers import in_its_cell
 from tests.upgrade.saved import restore
 
 SOON = f"{PATIENCE}s"
@@ -125,7 +126,7 @@ def test_an_outdated_worker_saves_its_step_and_stops_while_callers_go_on(url, ap
 def test_an_outdated_worker_claims_nothing_before_its_next_heartbeat(app, engine, start_worker):
     job = app.task(lambda ctx: None, name="job", queue="jobs")
     app.migrate()
-    dispatcher = start_worker(lease="1h")._lifecycle._dispatcher
+    dispatcher = in_its_cell(start_worker(lease="1h"))._dispatcher
     run(engine, "UPDATE durable.settings SET oldest_supported = '9999'")
     handle = app.invoke(job)
     invoked_at = time.monotonic()

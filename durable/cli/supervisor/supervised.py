@@ -16,12 +16,11 @@ from durable.db.pool import is_transient
 from durable.errors import LeaseError
 from durable.runtime.signals import stopping_on_signals
 from durable.runtime.worker.background import Outage
-from durable.runtime.worker.cells import Cells
-from durable.runtime.worker.containment import is_outage
+from durable.runtime.worker.cell_worker import CellWorker
 from durable.runtime.worker.lifecycle import Lifecycle
 from durable.runtime.worker.takeover import DeadWorker
-from durable.runtime.worker.thread_pool import Job
 from durable.runtime.worker.worker import Worker
+from durable.runtime.worker.workload import Job
 from durable.values.durations import spell
 
 log = logging.getLogger("durable")
@@ -38,7 +37,8 @@ class SupervisedWorker(Worker):
     _supervisor: Parent
     _limits: Limits
     _orders: link.Orders
-    _current: Lifecycle | Cells
+    _current: Lifecycle
+    _has_started = False
     _runs = 0
     _has_begun = False
 
@@ -63,6 +63,7 @@ class SupervisedWorker(Worker):
                 if lifecycle := self._start_once_able(
                     lambda: bool(signals) or supervisor.has_let_go()
                 ):
+                    self._has_started = True
                     supervisor.tell("ready")
                     if signals:
                         lifecycle.request_stop()
@@ -93,12 +94,13 @@ class SupervisedWorker(Worker):
         if self._limits.runs and self._runs >= self._limits.runs:
             self._current.retire("it has reached --max-runs")
 
-    def _start_once_able(self, is_stopped: Callable[[], bool]) -> Lifecycle | Cells | None:
+    def _start_once_able(self, is_stopped: Callable[[], bool]) -> Lifecycle | None:
         outage = Outage("starting")
         while True:
             try:
                 if self._orders["only_settle"] or is_stopped():
-                    self._only_settle()
+                    schemas = {death["schema"] for death in self._orders["deaths"]}
+                    self._new_lifecycle().only_prepare(schemas)
                     return None
                 return self.start()._lifecycle
             except Exception as error:
@@ -112,33 +114,17 @@ class SupervisedWorker(Worker):
                     link.BEAT if isinstance(error, LeaseError) else outage.pause_after(error)
                 )
 
-    def _only_settle(self) -> None:
-        errors = []
-        for schema in {death["schema"] for death in self._orders["deaths"]}:
-            try:
-                self._lifecycle_alone(self._app.for_worker().using(schema)).close()
-            except Exception as error:
-                if not is_outage(error):
-                    raise
-                errors.append(error)  # the other cells still get their turn
-        if errors:
-            raise errors[0]
-
-    def _new_lifecycle(self) -> Lifecycle | Cells:
+    def _new_lifecycle(self) -> Lifecycle:
         self._current = super()._new_lifecycle()
         return self._current
 
-    def _prepare(self, lifecycle: Lifecycle) -> None:
-        self._supervisor.tell("worker", lifecycle.schema, str(lifecycle.claimant.worker_id))
+    def _prepare(self, worker: CellWorker) -> None:
+        self._supervisor.tell("worker", worker.schema, str(worker.id))
         deaths = self._orders["deaths"]
-        try:
-            for death in [each for each in deaths.copy() if each["schema"] == lifecycle.schema]:
-                _take_over(lifecycle, death)
-                deaths.remove(death)
-                self._supervisor.tell("settled", death["worker"])
-        except BaseException:
-            lifecycle.close()
-            raise
+        for death in [each for each in deaths.copy() if each["schema"] == worker.schema]:
+            _take_over(worker, death)
+            deaths.remove(death)
+            self._supervisor.tell("settled", death["worker"])
 
     def _beat(self, done: threading.Event) -> None:
         supervisor, wound_at = self._supervisor, 0.0
@@ -156,15 +142,14 @@ class SupervisedWorker(Worker):
             done.wait(link.BEAT)
 
     def _report(self) -> None:
-        lifecycle = (
-            self._lifecycle
-        )  # without one it is waiting for the database, as a fresh worker would
+        # Until it has started it is waiting for the database, as a fresh worker would.
+        lifecycle = self._lifecycle if self._has_started else None
         self._supervisor.tell(
             "beat", not lifecycle or lifecycle.can_claim, bool(lifecycle and lifecycle.is_retiring)
         )
 
 
-def _take_over(lifecycle: Lifecycle, death: link.Death) -> None:
+def _take_over(worker: CellWorker, death: link.Death) -> None:
     timeouts: dict[tuple[UUID, int], TimeoutError] = {}
     for timeout in death["timeouts"]:
         error = TimeoutError(timeout["message"])
@@ -172,7 +157,7 @@ def _take_over(lifecycle: Lifecycle, death: link.Death) -> None:
             error.add_note(f"Where it was (most recent call last):\n{timeout['stack']}")
         timeouts |= {(UUID(id_), token): error for id_, token in timeout["claims"]}
     try:
-        lifecycle.take_over(DeadWorker(UUID(death["worker"]), timeouts))
+        worker.take_over(DeadWorker(UUID(death["worker"]), timeouts))
     except Exception as error:
         if is_transient(error):
             raise

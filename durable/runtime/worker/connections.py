@@ -1,51 +1,49 @@
-"""The connections that the cells of a worker share."""
+"""A worker's own connections, which its cells share."""
 
-from collections import Counter
+from collections import deque
 from datetime import timedelta
 from typing import NamedTuple
 
-from durable.db.database import Database
 from durable.db.pool import Pool, Timeouts
-from durable.db.shared_pool import Gate, GatedPool
+from durable.runtime.application import Application
+from durable.runtime.worker.writer import LONE_WRITERS
 
-POOL_SIZE = 6
+_POOL_SIZE = 6
+_OVERFLOW = LONE_WRITERS + 6  # room for every thread of a cell that is likely to use it at once
 # A connection plans each statement again for each schema, so a few cells get a pool each.
-_MOST_GROUPS = 4
+_MOST_POOLS = 4
 _SHORTEST_STATEMENT = 10.0  # seconds that a statement is given, however short the lease
-_UNLIMITED = -1
 
 
-def timeouts_under(lease: timedelta) -> Timeouts:
+def worker_pool(app: Application, lease: timedelta, overflow: int | None = _OVERFLOW) -> Pool:
     seconds = lease.total_seconds()
-    return Timeouts(statement=max(seconds, _SHORTEST_STATEMENT), idle=max(seconds, 2))
+    timeouts = Timeouts(statement=max(seconds, _SHORTEST_STATEMENT), idle=max(seconds, 2))
+    return app.database.new_pool(size=_POOL_SIZE, overflow=overflow, timeouts=timeouts, hot=True)
 
 
 class CellPools(NamedTuple):
-    group: int
     work: Pool
-    heartbeat: Pool
+    heartbeat: Pool  # apart, so that nothing else that the worker does can starve it
 
 
-class SharedConnections:
-    def __init__(self, database: Database, lease: timedelta) -> None:
-        timeouts = timeouts_under(lease)
-        self._work = [
-            database.new_pool(size=POOL_SIZE, overflow=_UNLIMITED, timeouts=timeouts, hot=True)
-            for _ in range(_MOST_GROUPS)
-        ]
-        self._heartbeats = [database.new_pool(size=1, overflow=_UNLIMITED) for _ in self._work]
-        self._gates = [(Gate(POOL_SIZE), Gate(1)) for _ in self._work]
+class Connections:
+    """Among several cells the pools have no ceiling, or one that hangs might fill them."""
 
-    def for_cell(self, schema: str, others: list[CellPools]) -> CellPools:
-        members = Counter(each.group for each in others)
-        group = min(range(_MOST_GROUPS), key=members.__getitem__)
-        work, heartbeat = self._gates[group]
-        return CellPools(
-            group,
-            GatedPool(self._work[group], schema, work),
-            GatedPool(self._heartbeats[group], schema, heartbeat),
-        )
+    def __init__(self, lease: timedelta, *, for_several: bool) -> None:
+        self._lease = lease
+        self._overflows = (None, None) if for_several else (_OVERFLOW, 0)
+        self._pools: deque[CellPools] = deque()
+
+    def for_cell(self, app: Application) -> CellPools:
+        if len(self._pools) < _MOST_POOLS:
+            work = worker_pool(app, self._lease, self._overflows[0])
+            heartbeat = app.database.new_pool(size=1, overflow=self._overflows[1])
+            self._pools.append(CellPools(work, heartbeat))
+        else:
+            self._pools.rotate(-1)
+        return CellPools(*(pool.using(app.schema) for pool in self._pools[-1]))
 
     def close(self) -> None:
-        for pool in (*self._work, *self._heartbeats):
-            pool.close()
+        for work, heartbeat in self._pools:
+            work.close()
+            heartbeat.close()

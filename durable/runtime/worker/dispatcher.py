@@ -11,8 +11,9 @@ from durable.runtime.worker.background import Outage
 from durable.runtime.worker.containment import Culprits, is_refusal, reason, release_claims, sift
 from durable.runtime.worker.intake import Group, Intake
 from durable.runtime.worker.quarantine import Quarantine
-from durable.runtime.worker.thread_pool import QUICK, Job, ThreadPool
+from durable.runtime.worker.thread_pool import RESERVED_FOR, ThreadPool
 from durable.runtime.worker.turns import Turns
+from durable.runtime.worker.workload import QUICK, Job, Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.entities import lines
 from durable.services.runs.claim import Claimant, claim, claimable, held_by
@@ -31,6 +32,7 @@ _FIRST_REPOLL = 0.01
 _HELD_REPOLL = 0.05
 _STALE = 2 * QUICK  # claimed work that waits this long for a thread is handed back
 _FURTHEST = 4 * QUICK  # seconds that we claim ahead, when claims are slow
+_FURTHEST_AMONG_CELLS = 1.0
 _LARGEST_CLAIM = 800  # beyond our threads. One runs while the server works on the next
 _MAX_UNSETTLED = 3000
 _AFTER_A_RIDDLE = 1.0  # seconds to hold back after a failed claim that had no culprit
@@ -42,9 +44,9 @@ class Dispatcher:
         pool: Pool,
         writer: Writer,
         thread_pool: ThreadPool,
+        workload: Workload,
         claimant: Claimant,
         tasks: Declared,
-        concurrency: int,
         poll_interval: float,
     ) -> None:
         self.claimed = 0
@@ -55,24 +57,24 @@ class Dispatcher:
         self.turns = Turns(pool)
         self._serves_entities = any(task.entity for task in tasks.values())
         self._pool, self._writer, self._thread_pool = pool, writer, thread_pool
-        self._claimant, self._tasks = claimant, tasks
-        self._concurrency, self._poll_interval = concurrency, poll_interval
+        self._workload, self._claimant, self._tasks = workload, claimant, tasks
+        self._poll_interval = poll_interval
         self._limiter = Limiter(claimant.queues, {name: it.limits for name, it in tasks.items()})
         self._tokens = random.Random()  # of our own, as a handler may seed the shared one
         self._wake = threading.Event()
         self._hinted = self._may_have_more = True
-        self._poll_at = self._limiter_at = self._filled_at = 0.0
+        self._poll_at = self._limiter_at = 0.0
         self._repoll = _FIRST_REPOLL
         self._used = 0.5  # of what was claimed ahead, when the next claim begins
         self._cursors = Cursors()
-        self._quarantine = Quarantine(writer, thread_pool)
-        self._intake = Intake(pool, writer, thread_pool, tasks)
+        self._quarantine = Quarantine(writer, thread_pool, workload)
+        self._intake = Intake(pool, writer, workload, tasks)
         self._culprits = Culprits(pool, "claiming it")
         self._admitted: list[UUID] = []  # by the gate, for the latest claim
         self._limited_jobs: list[Job] = []
-        self._threads = concurrency  # or our share of them, where there are other cells
-        thread_pool.on_low_water = self.wake
-        thread_pool.unsettled = lambda: self.claimed - writer.settled
+        self._threads = thread_pool.concurrency  # or our share, where there are other cells
+        workload.on_low_water = self.wake
+        workload.unsettled = lambda: self.claimed - writer.settled
 
     @property
     def is_idle(self) -> bool:
@@ -95,44 +97,45 @@ class Dispatcher:
         while not self._writer.stopping.is_set():
             self._wake.clear()
             try:
-                pause = self._turn()
+                pause = self._claim_if_due()
                 outage.over()
             except Exception as error:
-                self._thread_pool.allowance(0, wants=False)  # other cells can use the threads
+                # Meanwhile other cells can use the threads.
+                self._thread_pool.allowance(self._workload, 0, wants=False)
                 self._writer.stopping.wait(outage.pause_after(error))
                 continue
-            if self._thread_pool.backlog:
+            if self._workload.waiting:
                 pause = min(pause, _STALE)
             if pause > 0:
                 self._wake.wait(pause)
         self._quarantine.close()
-        self._thread_pool.hand_back()
+        self._workload.hand_back()
 
-    def _turn(self) -> float:
+    def _claim_if_due(self) -> float:
         """Claim if there is room and reason to. Returns for how long there is nothing to do."""
-        thread_pool, now = self._thread_pool, time.monotonic()
+        workload, now = self._workload, time.monotonic()
         if self._quarantine.keeps_worker_clear(self.claimed - self._writer.settled):
             return QUICK
         self._intake.forget_started()
         due_in, is_held_up = 0 if self._hinted else self._poll_at - now, self._is_held_up()
-        ahead = min(thread_pool.starts_soon(), self._intake.most_ahead)
+        ahead = min(workload.starts_soon(), self._intake.most_ahead)
         wants = due_in <= 0 and not is_held_up
-        self._threads, ahead, may_claim = thread_pool.allowance(ahead, wants)
-        excess = len(thread_pool.jobs) - self._threads
-        if excess > 0 and not ahead and now - self._filled_at > _STALE:
-            thread_pool.hand_back()
+        self._threads, ahead, may_claim = self._thread_pool.allowance(workload, ahead, wants)
+        excess = len(workload.jobs) - self._threads
+        if excess > 0 and not ahead and now - workload.filled_at > _STALE:
+            workload.hand_back()
             self._writer.on_progress(True)
-        thread_pool.low_water = self._threads + ahead - max(int(ahead * self._used), 1)
-        is_full = not may_claim or len(thread_pool.jobs) > thread_pool.low_water
+        workload.low_water = self._threads + ahead - max(int(ahead * self._used), 1)
+        is_full = not may_claim or len(workload.jobs) > workload.low_water
         if is_held_up or (is_full and excess > 0):
             return _STALE
         if due_in > 0:
             return due_in
         if is_full:
-            return self._poll_interval
+            return RESERVED_FOR  # by when threads that are kept for another cell may be ours
 
         was_hinted, self._hinted = self._hinted, False
-        room = min(self._threads + ahead - len(thread_pool.jobs), self._threads + _LARGEST_CLAIM)
+        room = min(self._threads + ahead - len(workload.jobs), self._threads + _LARGEST_CLAIM)
         if self._serves_entities:
             was_hinted |= self._give_turns()
         found = self._claim(room, now)
@@ -140,7 +143,8 @@ class Dispatcher:
         # A very slow one begins sooner, or the threads would run dry.
         took = time.monotonic() - now
         self._used = 0.5 if took < _FURTHEST / 4 else 0.25
-        thread_pool.horizon = min(max(20 * took, QUICK), _FURTHEST) if found >= room else QUICK
+        horizon = min(20 * took, _FURTHEST) if found >= room else 0
+        workload.horizon = max(horizon, self._least_horizon(now))
         if found >= room:
             self._hinted = True
         elif not found and not self._may_have_more:
@@ -152,6 +156,12 @@ class Dispatcher:
         self._poll_at = time.monotonic() + self._repoll
         return 0
 
+    def _least_horizon(self, now: float) -> float:
+        """Among many busy cells, each gets to claim that much less often."""
+        lately = now - _FURTHEST_AMONG_CELLS
+        busy = sum(each.filled_at > lately for each in self._thread_pool.workloads)
+        return min(QUICK * max(busy, 1), _FURTHEST_AMONG_CELLS)
+
     def _give_turns(self) -> bool:
         """Here as well as in a chore, so that a call starts at once. True if more may follow."""
         advance = self.turns.give()
@@ -162,15 +172,15 @@ class Dispatcher:
 
     def _is_held_up(self) -> bool:
         unsettled = self.claimed - self._writer.settled
-        is_behind = unsettled > _MAX_UNSETTLED + self._concurrency or self._writer.is_congested
-        return is_behind or not self._writer.lease.is_proved
+        is_behind = unsettled > _MAX_UNSETTLED + self._thread_pool.concurrency
+        return is_behind or self._writer.is_congested or not self._writer.lease.is_proved
 
     def _claim(self, room: int, now: float) -> int:
         token, lease_token = self._tokens.getrandbits(63), self._writer.lease.token
         self.under_way = token
         try:
             groups = self._claim_groups(token, room, now)
-            free_threads = max(self._threads - len(self._thread_pool.jobs), 0)
+            free_threads = max(self._threads - len(self._workload.jobs), 0)
             jobs, surplus = self._intake.jobs(groups, free_threads, lease_token)
         except Exception as error:
             try:
@@ -192,8 +202,7 @@ class Dispatcher:
             self._limited_jobs += limited
             if any(job.runs[0].task.limits.batching for job in limited):
                 self._hinted = True  # a task offers one batch at a time
-        self._thread_pool.add(jobs)
-        self._filled_at = time.monotonic() if jobs else self._filled_at
+        self._thread_pool.add(self._workload, jobs)
         return len(groups)
 
     def _claim_groups(self, token: int, room: int, now: float) -> list[Group]:
@@ -251,7 +260,7 @@ class Dispatcher:
 
     def _threads_for_limited(self, now: float, room: int) -> int:
         """Limited work is hardly claimed ahead, where it would idle in a slot that others want."""
-        under_way = [job for job in self._limited_jobs if job in self._thread_pool.jobs]
+        under_way = [job for job in self._limited_jobs if job in self._workload.jobs]
         if len(under_way) < len(self._limited_jobs):
             self._limiter_at = 0
         self._limited_jobs = under_way

@@ -20,8 +20,6 @@ _FIRST_TRIES = 5
 
 
 class Heartbeat:
-    """It is given a pool of its own, so that nothing else the worker does can starve it."""
-
     def __init__(
         self,
         pool: Pool,
@@ -85,7 +83,6 @@ class Heartbeat:
         """`farewell` removes the lease. Whatever we still hold is then free to be recovered."""
         with suppress(Exception), self._pool.transaction(self._timeouts) as conn:
             farewell(conn)
-        self._pool.close()
 
     def _is_late(self) -> bool:
         return time.monotonic() - self._beat_at > 2 * self.lease.renew_every

@@ -9,7 +9,7 @@ from durable.db.pool import Pool
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.containment import is_refusal
 from durable.runtime.worker.quarantine import is_suspect
-from durable.runtime.worker.thread_pool import Job, ThreadPool
+from durable.runtime.worker.workload import Job, Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.runs import load
 from durable.services.runs.claim import DEFERRED, Claim
@@ -45,12 +45,10 @@ class _DeferredSteps(dict[str, StoredStep]):
 
 
 class Intake:
-    def __init__(
-        self, pool: Pool, writer: Writer, thread_pool: ThreadPool, tasks: Declared
-    ) -> None:
+    def __init__(self, pool: Pool, writer: Writer, workload: Workload, tasks: Declared) -> None:
         self.most_ahead = sys.maxsize  # claiming further ahead would only hand more back
         self.has_loaded = False  # anything, for the latest jobs
-        self._pool, self._writer, self._thread_pool, self._tasks = pool, writer, thread_pool, tasks
+        self._pool, self._writer, self._workload, self._tasks = pool, writer, workload, tasks
         self._sizes: dict[Job, int] = {}  # of loaded jobs that no thread had started
 
     def jobs(
@@ -89,7 +87,7 @@ class Intake:
     def forget_started(self) -> None:
         """Or their values would stay in memory."""
         if self._sizes:
-            held = self._thread_pool.jobs
+            held = self._workload.jobs
             self._sizes = {j: n for j, n in self._sizes.items() if not j.started_at and j in held}
 
     def _load(self, groups: list[Group], free_threads: int) -> dict[UUID, Loaded]:

@@ -1,277 +1,272 @@
-"""A worker from one start to its stop: wiring its threads together, and winding them down."""
+"""A worker from one start to its stop: its cells, what they share, and the fate of them all."""
 
 import logging
 import math
 import threading
 import time
-import uuid
-from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
 
-from durable.db.notifier import ANYTHING, Listener
-from durable.db.pool import Pool, Timeouts
-from durable.errors import LeaseError, SchemaError, WorkerFailed
+from durable.db.notifier import Listener
+from durable.db.schemas import Schemas
+from durable.errors import WorkerFailed
 from durable.runtime.application import Application
 from durable.runtime.worker.background import BackgroundThreads
-from durable.runtime.worker.connections import POOL_SIZE, timeouts_under
-from durable.runtime.worker.containment import is_outage, probe
-from durable.runtime.worker.dispatcher import Dispatcher
-from durable.runtime.worker.drain import Drain
-from durable.runtime.worker.heartbeat import Heartbeat
-from durable.runtime.worker.maintenance import pruner
-from durable.runtime.worker.maintenance.loop import Maintenance
-from durable.runtime.worker.shared_threads import SharedThreads, ThreadShare
-from durable.runtime.worker.stalls import StallWatch
-from durable.runtime.worker.takeover import DeadWorker, take_over
+from durable.runtime.worker.cell import Cell
+from durable.runtime.worker.cell_worker import TICK, CellWorker, Options
+from durable.runtime.worker.connections import CellPools, Connections
+from durable.runtime.worker.containment import is_outage, reason
+from durable.runtime.worker.logs import CELL
 from durable.runtime.worker.thread_pool import Supervision, ThreadPool
-from durable.runtime.worker.writer import LONE_WRITERS, Writer
-from durable.services.runs.claim import Claimant
-from durable.services.workers import rescue
-from durable.services.workers.register import register_worker
-from durable.services.workers.supervise import recover_now
-from durable.sql.fitness import check_worker_grants, check_worker_revision
+from durable.sql.fitness import check_schema
 
 log = logging.getLogger("durable")
 
-_FLUSH = 5.0  # seconds for the last outcomes to commit
+LIST_EVERY = 10.0  # seconds between calls of a function that gives the schemas
+_STRAGGLERS = 2.0  # seconds that a start waits for the other cells, once one is served
 _GRACE = 1.0  # seconds for a run that has been told of its timeout to return
-_PROBE = Timeouts(statement=0.5, connect=2)  # a cell that takes longer is away
-
-
-class Options(NamedTuple):
-    queues: list[str] | None
-    concurrency: int
-    lease: timedelta
-    shutdown_timeout: timedelta
-    poll_interval: timedelta
-
-
-class Shared(NamedTuple):
-    """What a cell has from a worker that serves several."""
-
-    threads: SharedThreads
-    heartbeat_pool: Pool
-    listen: Callable[[str, Callable[[str], None]], None]
-    retire: Callable[[str], None]
-
-
-def worker_pool(app: Application, lease: timedelta) -> Pool:
-    # With room for every thread that can use it at once, so that none waits for another.
-    overflow, timeouts = LONE_WRITERS + 6, timeouts_under(lease)
-    return app.database.new_pool(size=POOL_SIZE, overflow=overflow, timeouts=timeouts, hot=True)
+_CLEANUP = 5.0
 
 
 class Lifecycle:
+    """`prepare` is called with each cell's worker, before that starts."""
+
     def __init__(
         self,
         app: Application,
-        pool: Pool,
+        schemas: Schemas,
         options: Options,
-        supervision: Supervision | None = None,
-        shared: Shared | None = None,
+        supervision: Supervision | None,
+        prepare: Callable[[CellWorker], None],
     ) -> None:
-        self.schema, self._shared = app.schema, shared
         self.failure: WorkerFailed | None = None
         self.is_retiring = False  # it is stopping so that a fresh process can take its place
-        self._is_supervised = supervision is not None
-        self._must_stop = self._has_crashed = self._is_outdated = False
         self.ended = threading.Event()
-        self._app, self._pool, self._options = app, pool, options
-        self._tasks = tasks = dict(app.tasks)
-        self._requests: SimpleQueue[None] = SimpleQueue()
-        worker_id = uuid.uuid4()
-        queues = options.queues or sorted({task.queue for task in tasks.values()})
-        self.claimant = claimant = Claimant(worker_id, rescue.worker_lease(worker_id), queues)
-        self._heartbeat = Heartbeat(
-            shared.heartbeat_pool if shared else app.database.new_pool(size=1),
-            claimant.lease_name,
-            options.lease,
-            lambda conn: register_worker(conn, claimant, tasks, options.concurrency),
-            self._stop_as_outdated,
+        self._app, self._schemas, self._options, self._prepare = app, schemas, options, prepare
+        self._is_supervised, self._has_several = supervision is not None, schemas.only is None
+        self._must_stop = False
+        self._started = threading.Event()
+        self._wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a signal handler
+        # These two are replaced and never changed, as many threads read them.
+        self._listed: dict[str, Cell] = {}
+        self._cells: list[Cell] = []  # also those that are no longer listed, until they have ended
+        self._changing = threading.Lock()
+        self._background = background = BackgroundThreads(self._crash)
+        self._connections = Connections(options.lease, for_several=self._has_several)
+        self._listener = Listener(app.home.connect, partial(background.start, "listening"))
+        self._thread_pool = ThreadPool(
+            background, options.concurrency, app.hooks.thread_ended, supervision
         )
-        self._background = background = BackgroundThreads(self._crash, app.cell)
-        self._writer = writer = Writer(app, pool, self._heartbeat.lease, background)
-        self._thread_pool = (
-            ThreadShare(shared.threads, writer, background, supervision)
-            if shared
-            else ThreadPool(writer, background, options.concurrency, supervision)
-        )
-        self._stalls = StallWatch(pool, self._heartbeat, self._thread_pool, worker_id)
-        poll = options.poll_interval.total_seconds()
-        self._dispatcher = Dispatcher(
-            pool, writer, self._thread_pool, claimant, tasks, options.concurrency, poll
-        )
-        self._maintenance = Maintenance(
-            pool,
-            writer,
-            self._heartbeat,
-            self._thread_pool,
-            self._dispatcher,
-            claimant,
-            tasks,
-            poll,
-        )
-        self._listener = Listener(app.database.connect)
-        self._can_listen = False
-        writer.on_progress = self._spread
+
+    @property
+    def workers(self) -> list[CellWorker]:
+        return [worker for cell in self._cells if (worker := cell.worker)]
+
+    @property
+    def held(self) -> int:
+        return sum(each.held for each in self.workers)
 
     @property
     def can_claim(self) -> bool:
         """As far as it is up to this process: the database may be away."""
-        return not (self._writer.stopping.is_set() or self.is_stuck)
-
-    @property
-    def is_stuck(self) -> bool:
-        return self._stalls.is_stuck
-
-    @property
-    def claimed(self) -> int:
-        return self._dispatcher.claimed
-
-    @property
-    def held(self) -> int:
-        """Runs that are claimed, and not yet settled."""
-        return len(self._writer.unsettled)
-
-    def take_over(self, dead: DeadWorker) -> None:
-        """Before starting, or our own chores might count its claims as lost."""
-        take_over(self._pool, self._writer, dead)
+        return not (self._is_stopping or any(each.is_stuck for each in self.workers))
 
     def start(self) -> None:
-        self.register()
-        self.start_threads()
-
-    def register(self) -> None:
+        """It raises if there are cells, and none of them can be served."""
+        self._background.start("supervising", self._supervise, joined=False)
         try:
-            with self._pool.statement() as conn:
-                check_worker_revision(conn)
-                check_worker_grants(conn, self.schema)
-                self._can_listen = not conn.info["pooler"]
-            self._maintenance.register()
-            self._heartbeat.begin()
+            _ = self._app.home.engine  # a function that gives it may need its caller's context
+            self._follow(self._schemas.names())
+            self._await_first_tries()
         except BaseException:
-            self.close()
+            self._stop()
+            self._started.set()
+            self.ended.wait()
             raise
+        self._started.set()
+        if self._schemas.may_change:
+            self._background.start("listing cells", self._keep_listing, joined=False)
 
-    def start_threads(self) -> None:
-        self._app.served[self] = self.schema
-        log.info("worker %s serves %r", self.claimant.worker_id, self.claimant.queues)
-        background, stopping = self._background, self._writer.stopping
-        background.start("heartbeat", self._heartbeat.run)
-        background.start("maintenance", self._maintenance.run)
-        background.start("watching for stalls", self._stalls.run)
-        background.start(
-            "pruning", lambda: pruner.keep_pruning(self._pool, self._app.event_retention, stopping)
-        )
-        if self._can_listen and self._shared:
-            self._shared.listen(self.schema, self._hear)
-        elif self._can_listen:
-            self._listener.listen(self.schema, self._hear)
-            background.start("listening", self._listener.run)
-        claiming = background.start("claiming", self._dispatcher.run)
-        background.start("supervising", lambda: self._supervise(claiming), joined=False)
+    def only_prepare(self, schemas: Iterable[str]) -> None:
+        """In place of `start`. It prepares the cells that it can, and then raises for the rest."""
+        errors = []
+        try:
+            for app in map(self._app.using, schemas):
+                try:
+                    with closing(self._new_worker(app, self._connections.for_cell(app))) as worker:
+                        self._prepare(worker)
+                except Exception as error:
+                    if not is_outage(error):
+                        raise
+                    errors.append(error)
+        finally:
+            self._close()
+        if errors:
+            raise errors[0]
 
     def request_stop(self) -> None:
         """Safe in a signal handler."""
-        self._must_stop, self._writer.is_retiring = True, False
-        self._requests.put(None)
+        self._must_stop = True
+        self._wake.put(None)
 
     def retire(self, why: str) -> None:
         """Stop, but give steps all the time that they need, or a long one might never finish."""
-        if self._shared:
-            self._shared.retire(why)
-        elif not self.is_retiring and not self._must_stop:
+        if not self._is_stopping:
+            self.is_retiring = True
             log.info("the worker is making way for a fresh one, because %s", why)
-            self.make_way()
-
-    def make_way(self) -> None:
-        self.is_retiring, self._writer.is_retiring = True, not self._must_stop
-        self._writer.stopping.set()
-        self._requests.put(None)
-
-    def check_presence(self) -> None:
-        """Among several cells: runs that wait for this one must not keep the others' threads."""
-        share, long_ago = self._thread_pool, time.monotonic() - _PROBE.statement
-        assert isinstance(share, ThreadShare)
-        may_be_waiting = any(
-            share.is_away
-            or (job.started_at and max(job.started_at, job.runs[0].verified_at) < long_ago)
-            for job in list(share.running)
-        )
-        is_away = may_be_waiting and not self._is_answering()
-        if is_away and not share.is_away:
-            log.warning("the cell does not answer, so its runs no longer hold threads back")
-        share.set_away(is_away)
-
-    def _is_answering(self) -> bool:
-        try:
-            probe(self._pool, _PROBE)
-        except Exception as error:
-            if not is_outage(error):
-                raise
-            return False
-        return self._heartbeat.lease.is_proved
+            self._leave_cells()
 
     def drain(self) -> None:
-        """Returns when nothing of ours is due, and no worker is running any of it."""
-        queues, stopping = self.claimant.queues, self._writer.stopping
-        if Drain(
-            self._pool, self._dispatcher, self._maintenance, queues, self._tasks, stopping
-        ).wait():
-            with suppress(LeaseError):
-                pruner.prune(self._pool, self._app.event_retention)
+        """Drains the cells that it can, and then raises if one could not be."""
+        if self._schemas.may_change:
+            self._follow(self._schemas.names())
+        seen: dict[Cell, int] = {}
+        troubles: dict[str, BaseException] = {}
+        # A handler may invoke in a cell that has been drained already.
+        while any(seen.get(cell) != self._settled_beside(cell) for cell in self._listed.values()):
+            troubles.clear()
+            for schema, cell in self._listed.items():
+                seen[cell] = self._settled_beside(cell)
+                if error := self._drain(cell):
+                    troubles[schema] = error
+        if troubles and not self._is_stopping:
+            schema, error = next(iter(troubles.items()))
+            why = reason(f'draining cell "{schema}"', error)
+            raise WorkerFailed(f"{why}. Not drained: {', '.join(troubles)}") from error
 
-    def _hear(self, topic: str) -> None:
-        if topic == ANYTHING:
-            self._maintenance.hint()
-        if topic == ANYTHING or topic in self.claimant.queues:
-            self._dispatcher.hint()
+    @property
+    def _is_stopping(self) -> bool:
+        return self._must_stop or self.is_retiring
 
-    def _spread(self, may_have_made_work: bool) -> None:
-        self._dispatcher.hint()
-        if may_have_made_work:
-            self._maintenance.hint()
-            self._app.database.notifier.notify()
+    def _outlasts(self, error: BaseException) -> bool:
+        """With other cells to serve, trouble with one cell's schema or server ends nothing."""
+        return self._has_several and is_outage(error)
 
-    def _stop_as_outdated(self, error: SchemaError) -> None:
-        if self.failure is None:
-            self._is_outdated = True
-            self._fail(str(error), error)
+    def _settled_beside(self, cell: Cell) -> int:
+        return sum(each.settled for each in self.workers if each is not cell.worker)
+
+    def _drain(self, cell: Cell) -> BaseException | None:
+        while not (cell.has_tried.wait(TICK) or self._is_stopping):
+            pass
+        if (worker := cell.worker) is None:
+            return cell.trouble
+        try:
+            worker.drain()
+        except Exception as error:
+            if not self._outlasts(error):
+                raise
+            return error
+        return worker.failure
+
+    def _follow(self, schemas: list[str]) -> None:
+        with self._changing:
+            if self._is_stopping:
+                return
+            for schema in self._listed.keys() - schemas:
+                log.info("cell %r is no longer listed, so it is left", schema)
+                self._listed[schema].leave(self._options.shutdown_timeout.total_seconds())
+            self._cells = [it for it in self._cells if it.worker or it in self._listed.values()]
+            self._listed = {it: self._listed.get(it) or self._join(it) for it in schemas}
+
+    def _join(self, schema: str) -> Cell:
+        # An app that has no cells is served as it is, so that its logs and spans name none.
+        own = self._app.home.schemas
+        is_plain = self._schemas is own and own.default and not self._has_several
+        app = self._app if is_plain else self._app.using(schema)
+        cell = Cell(partial(self._new_worker, app, self._connections.for_cell(app)), self._prepare)
+        self._cells = [*self._cells, cell]
+
+        def serve() -> None:
+            CELL.set(app.cell)
+            try:
+                cell.run(self._listener, self._started)
+            finally:
+                self._wake.put(None)
+
+        self._background.start(f"cell {schema}", serve, joined=False)
+        return cell
+
+    def _new_worker(self, app: Application, pools: CellPools) -> CellWorker:
+        with pools.work.transaction() as conn:
+            check_schema(conn, app.schema)
+        return CellWorker(app, pools, self._thread_pool, self._options, self._cell_failed)
+
+    def _keep_listing(self) -> None:
+        while not self.ended.wait(LIST_EVERY):
+            try:
+                schemas = self._schemas.names()
+            except Exception as error:
+                log.error("%r; the same cells are served", reason("listing the schemas", error))
+            else:
+                self._follow(schemas)
+            finally:
+                for cleanup in self._app.hooks.thread_ended:
+                    cleanup()
+
+    def _await_first_tries(self) -> None:
+        cells, give_up = self._cells, math.inf
+        while time.monotonic() < give_up and (
+            untried := [cell for cell in cells if not cell.has_tried.is_set()]
+        ):
+            untried[0].has_tried.wait(0.05)
+            if self.workers or self._must_stop:
+                give_up = min(give_up, time.monotonic() + _STRAGGLERS)
+        troubles = [cell.trouble for cell in cells if cell.trouble]
+        for trouble in troubles:
+            if len(troubles) == len(cells) or not is_outage(trouble):
+                raise self.failure or trouble
+
+    def _cell_failed(self, why: str, cause: BaseException) -> None:
+        if not self._outlasts(cause):
+            self._fail(why, cause)
 
     def _crash(self, why: str, cause: BaseException) -> None:
-        self._has_crashed = True
+        for worker in self.workers:
+            worker.has_crashed = True
         self._fail(why, cause)
 
     def _fail(self, why: str, cause: BaseException | None = None) -> None:
-        if not (self._shared and is_outage(cause)):  # which its `Cell` reports, and outlasts
-            log.critical("the worker is stopping, because %s", why, exc_info=cause)
+        log.critical("the worker is stopping, because %s", why, exc_info=cause)
         if self.failure is None:
             self.failure = WorkerFailed(f"the worker stopped, because {why}")
             self.failure.__cause__ = cause
-        self.request_stop()
+        self._stop()
 
-    def _supervise(self, claiming: threading.Thread) -> None:
+    def _stop(self) -> None:
+        self.request_stop()
+        self._leave_cells()
+
+    def _leave_cells(self) -> None:
+        patience = self._options.shutdown_timeout.total_seconds() if self._must_stop else math.inf
+        with self._changing:
+            for cell in self._cells:
+                cell.leave(patience)
+
+    def _supervise(self) -> None:
+        tick = 0.05 if any(task.timeout for task in self._app.tasks.values()) else TICK
         try:
-            self._enforce_timeouts_until_stopped()
-            self._wind_down(claiming)
+            while not self._is_over():
+                with suppress(Empty):
+                    self._wake.get(timeout=tick)
+                self._enforce_timeouts()
         except BaseException as error:  # before the end is announced, or it would pass for clean
             self._crash(f"its supervising thread died: {error!r}", error)
+            while not self._is_over():
+                time.sleep(tick)
         finally:
-            self.close()
+            self._close()
 
-    def _enforce_timeouts_until_stopped(self) -> None:
-        tick = 0.05 if any(task.timeout for task in self._tasks.values()) else None
-        while True:
-            with suppress(Empty):
-                return self._requests.get(timeout=tick)
-            self._enforce_timeouts()
+    def _is_over(self) -> bool:
+        if not self._is_stopping:
+            return False
+        self._leave_cells()  # here, as a signal handler may take no lock
+        return self._started.is_set() and not self.workers
 
     def _enforce_timeouts(self) -> None:
         self._thread_pool.fail_overdue()
-        stuck = [job for job in list(self._thread_pool.stuck) if job.is_overdue(_GRACE)]
+        stuck = [job for job in self._thread_pool.stuck.copy() if job.is_overdue(_GRACE)]
         if not stuck or self._must_stop:
             return
         if self._is_supervised:
@@ -280,44 +275,12 @@ class Lifecycle:
         elif len(stuck) >= max(self._options.concurrency, 2):
             self._fail(f"{len(stuck)} threads are stuck in runs that have timed out")
 
-    def _wind_down(self, claiming: threading.Thread) -> None:
-        self._writer.stopping.set()
-        self._dispatcher.wake()
-        self._thread_pool.hand_back()
-        give_up = self._end_of_patience()
-        claiming.join(_FLUSH)
-        while self._thread_pool.jobs and time.monotonic() < give_up:
-            self._enforce_timeouts()
-            time.sleep(0.005 if self._must_stop else 0.05)
-            give_up = min(give_up, self._end_of_patience())
-        # One of them may be what killed the thread, and would go on to kill every worker's.
-        lost = self._thread_pool.drop_started() if self._has_crashed else 0
-        self._thread_pool.close()
-        give_up = time.monotonic() + _FLUSH
-        while self._dispatcher.claimed > self._writer.settled + lost and time.monotonic() < give_up:
-            time.sleep(0.002)
-
-    def _end_of_patience(self) -> float:
-        grace = self._options.shutdown_timeout.total_seconds() if self._must_stop else math.inf
-        # After a thread's death steps may never be saved, so there is less to wait for.
-        is_broken = self._has_crashed or (self.failure and not self._is_outdated)
-        return time.monotonic() + (min(grace, _FLUSH) if is_broken else grace)
-
-    def close(self) -> None:
+    def _close(self) -> None:
         try:
-            self._writer.stopping.set()
-            for stop in (self._writer.close, self._maintenance.close, self._listener.stop):
-                stop()
-            self._stalls.close()
-            self._app.served.pop(self, None)
-            if isinstance(self._thread_pool, ThreadShare):
-                self._thread_pool.leave()
-            self._heartbeat.stop()
-            self._background.join(_FLUSH)
-            farewell = recover_now if self._has_crashed else rescue.forget_worker
-            self._heartbeat.end(lambda conn: farewell(conn, self.claimant.worker_id))
-            self._pool.close()
-            if not self._shared:
-                self._app.database.close()
+            self._listener.stop()
+            self._thread_pool.close()
+            self._background.join(_CLEANUP)
+            self._connections.close()
+            self._app.home.close()
         finally:
             self.ended.set()

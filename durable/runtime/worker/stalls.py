@@ -12,7 +12,8 @@ from uuid import UUID
 from durable.db.pool import Pool
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.heartbeat import Heartbeat
-from durable.runtime.worker.thread_pool import Job, ThreadPool
+from durable.runtime.worker.thread_pool import ThreadPool
+from durable.runtime.worker.workload import Job
 from durable.services.workers.supervise import report_stuck
 from durable.values.display import counted, inert
 from durable.values.names import storable_text
@@ -67,7 +68,7 @@ class StallWatch:
             return []  # they may only have been waiting for the database
         stuck = [
             job
-            for each in (self._thread_pool, *self._thread_pool.neighbours())
+            for each in self._thread_pool.present
             for job in list(each.jobs)
             if job.started_at and max(job.started_at, *map(_alive_until, job.runs)) < long_ago
             if job.runs[0].task.timeout is None  # with one, it may take that long

@@ -1,57 +1,27 @@
-"""The threads that run handlers, and the claimed work that is waiting for one."""
+"""The threads that run handlers, and how a worker divides them among its cells."""
 
 import contextvars
+import heapq
+import math
 import sys
 import threading
 import time
-from bisect import bisect
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from queue import Empty, SimpleQueue
-from traceback import format_tb, walk_stack
-from types import TracebackType
+from collections.abc import Callable, Iterable, Sequence
+from queue import SimpleQueue
+from traceback import format_tb
 from typing import NamedTuple, Protocol
 
 from durable.runtime.forks import call_unforked
 from durable.runtime.replay.batch import execute_batch
-from durable.runtime.replay.executor import after_failure, announce, execute
+from durable.runtime.replay.executor import after_failure, execute
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.background import BackgroundThreads
-from durable.runtime.worker.writer import Writer
-from durable.services.runs.outcomes import (
-    HandBack,
-    Outcome,
-    Requeue,
-)
-from durable.values.durations import spell
+from durable.runtime.worker.logs import CELL
+from durable.runtime.worker.workload import Job, Workload
+from durable.services.runs.outcomes import Outcome
 
-QUICK = 0.025  # seconds: how far ahead we claim, at the least
-_REMEMBERED = 2000  # ends of runs, which also bounds how many are claimed ahead
-
-
-class Job:
-    """What one thread does at a time: a run, or the runs of a batch."""
-
-    __slots__ = ("lease_token", "runs", "started_at", "thread")
-    thread: threading.Thread
-
-    def __init__(self, runs: tuple[Run, ...], lease_token: int) -> None:
-        self.runs, self.lease_token = runs, lease_token
-        self.started_at: float | None = None
-
-    def is_overdue(self, grace: float = 0) -> bool:
-        limit = self.runs[0].task.timeout
-        if limit is None or self.started_at is None:
-            return False
-        return time.monotonic() - self.started_at > limit.total_seconds() + grace
-
-    def whereabouts(self) -> TracebackType | None:
-        """The line that its thread has reached, as a traceback."""
-        innermost, trace = sys._current_frames().get(self.thread.ident or 0), None
-        for frame, line in walk_stack(innermost) if innermost else ():
-            trace = TracebackType(trace, frame, frame.f_lasti, line or 0)
-        return trace
+RESERVED_FOR = 0.5  # seconds for which free threads are kept for a cell, whose claim may hang
+_LOTS = 4  # few cells claim at once, as only the runs of one cell can share a statement
 
 
 class Supervision(Protocol):
@@ -63,187 +33,214 @@ class Supervision(Protocol):
 
 
 class Allowance(NamedTuple):
-    threads: int  # that it may hold jobs for
+    threads: int  # that a cell may hold jobs for
     ahead: int  # jobs beyond those
     may_claim: bool = True
 
 
 class ThreadPool:
+    """Threads take jobs without the lock, which would cost a quick job much of its speed."""
+
     def __init__(
         self,
-        writer: Writer,
         background: BackgroundThreads,
         concurrency: int,
-        supervision: Supervision | None = None,
+        cleanups: Iterable[Callable[[], object]],
+        supervision: Supervision | None,
     ) -> None:
-        self.concurrency, self._supervision = concurrency, supervision
-        # Whoever removes a job from here settles it: its thread, a timeout or the shutdown.
-        self.jobs: set[Job] = set()
-        self.stuck: set[Job] = set()
-        self.low_water = 0
-        self.horizon = QUICK  # seconds
-        self.on_low_water: Callable[[], None] = lambda: None
-        self.unsettled: Callable[[], int] = lambda: 0
-        self._writer, self._background, self._lookahead = writer, background, writer.lookahead
-        self._waiting: SimpleQueue[Job | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []  # without those that were replaced
-        self._quick_ends: deque[float] = deque(maxlen=_REMEMBERED)
-        self._slow_ends: deque[float] = deque(maxlen=_REMEMBERED)
-        # With work waiting for every thread, nothing gains by hearing of an outcome sooner.
-        writer.settle_in_larger_batches(while_=self._waiting.qsize)
+        self.concurrency = concurrency
+        self.stuck: set[Job] = set()  # they have timed out, and still run
+        self.workloads: tuple[Workload, ...] = ()
+        self.isolated: Workload | None = None  # the one that has the worker to itself
+        self._background, self._cleanups, self._supervision = background, cleanups, supervision
+        self._lock = threading.Lock()
+        self._admitted: tuple[Workload, ...] = ()  # those that may claim and begin jobs
+        # Those that would claim, and until when we believe it. One that got no thread stays.
+        self._wanting: dict[Workload, float] = {}
+        self._threads: set[threading.Thread] = set()  # a thread that is not in here exits
+        self._wake: SimpleQueue[None] = SimpleQueue()
 
     @property
-    def backlog(self) -> int:
-        return self._waiting.qsize()
+    def present(self) -> list[Workload]:
+        """The workloads of the cells that answer."""
+        return [each for each in self.workloads if not each.is_away]
 
-    def starts_soon(self) -> int:
-        """How many more runs the threads will start within the horizon, going by the last one."""
-        now, quick, slow = time.monotonic(), self._quick_ends, self._slow_ends
+    def enter(self, workload: Workload) -> None:
+        with self._lock:
+            self.workloads += (workload,)
+            self._readmit()
 
-        def within(seconds: float, ends: deque[float]) -> int:
-            count = min(len(ends), _REMEMBERED)  # without a GIL, it may be one over for a moment
-            return count - bisect(ends, now - seconds, hi=count)
+    def leave(self, workload: Workload) -> None:
+        """What it still runs is about to be given up, so other threads take over from those."""
+        with self._lock:
+            self.workloads = tuple(each for each in self.workloads if each is not workload)
+            self._readmit()
+        for job in workload.running.copy():
+            self._replace(job.thread)
 
-        # Slow runs that happen to end together promise nothing, so these must keep it up.
-        steadily = min(within(self.horizon, slow), within(10 * self.horizon, slow) // 10)
-        return within(self._horizon(), quick) + steadily
+    def set_away(self, workload: Workload, is_away: bool) -> None:
+        """While a cell does not answer, other threads stand in for those that wait for it."""
+        if is_away != workload.is_away:
+            with self._lock:
+                workload.is_away = is_away
+                self._readmit()
+        if is_away:
+            workload.hand_back()
+            for job in workload.running.copy():
+                self._replace(job.thread)
 
-    def allowance(self, ahead: int, wants: bool) -> Allowance:
-        """`wants` says that it would claim, if it had room."""
-        return Allowance(self.concurrency, ahead)
+    def isolate(self, workload: Workload) -> bool:
+        """Stop the other cells from starting work. False if one of them has done so first."""
+        with self._lock:
+            if self.isolated not in self.present:
+                self.isolated = workload
+                self._readmit()
+            return self.isolated is workload
 
-    def neighbours(self) -> Sequence["ThreadPool"]:
-        """Those of the other cells that run on the same threads."""
-        return ()
+    def end_isolation(self, workload: Workload) -> None:
+        with self._lock:
+            if self.isolated is workload:
+                self.isolated = None
+                self._readmit()
 
-    def isolate(self) -> bool:
-        """Stop the neighbours claiming. False if one of them has stopped us."""
-        return True
+    def allowance(self, workload: Workload, ahead: int, wants: bool) -> Allowance:
+        """What a cell may hold now. `wants` says that it would claim, if it had room."""
+        if self._admitted == (workload,):
+            return Allowance(self.concurrency, ahead)
+        with self._lock:
+            if workload not in self._admitted:
+                return Allowance(len(workload.running), 0, may_claim=False)
+            self._wanting[workload] = time.monotonic() + RESERVED_FOR if wants else 0
+            shares, reserved = self._divide()
+            if wants and workload not in reserved:
+                self._wanting[workload] = math.inf
+        others = sum(shares.values()) - shares[workload]
+        threads = max(self.concurrency - others, len(workload.running))
+        # What it claimed ahead might take a thread that is reserved for another cell.
+        return Allowance(threads, ahead, may_claim=workload in reserved or not reserved)
 
-    def end_isolation(self) -> None:
-        pass
-
-    def add(self, jobs: list[Job]) -> None:
-        self.jobs.update(jobs)
-        self._lookahead.waiting.extend([job.runs[0] for job in jobs])
-        for job in jobs:
-            self._waiting.put(job)
-        self._find_threads(len(jobs))
-
-    def hand_back(self) -> None:
-        """Release what no thread has started."""
-        with suppress(Empty):
-            while job := self._waiting.get_nowait():
-                self._lookahead.waiting.popleft()
-                self._abandon(job, _handed_back)
+    def add(self, workload: Workload, jobs: list[Job]) -> None:
+        if not jobs:
+            return
+        workload.add(jobs)
+        with self._lock:
+            self._rouse(len(jobs))
 
     def fail_overdue(self) -> None:
-        """Fence off runs past their task's timeout. A thread cannot be killed, so replace it.
-
-        Under a supervisor the whole process is replaced instead, and should take on no more work.
-        """
-        for job in list(self.jobs):
-            if job.is_overdue() and (limit := job.runs[0].task.timeout):
-                error = TimeoutError(f"the run lasted longer than its timeout of {spell(limit)}")
-                error.__traceback__ = job.whereabouts()
+        """Fence off runs past their task's timeout."""
+        for workload in self.workloads:
+            for job in [each for each in workload.running.copy() if each.is_overdue()]:
                 self.stuck.add(job)
-                if not self._abandon(job, lambda run: after_failure(run, error)):  # noqa: B023
+                named = CELL.set(workload.cell)
+                if workload.time_out(job):
+                    self._write_off(job)
+                else:
                     self.stuck.discard(job)
-                elif not self._supervision:
-                    self._replace_thread(job)
-
-    def drop_started(self) -> int:
-        """Leave the runs under way unsettled, to be counted as lost. Returns how many."""
-        dropped = [run for job in list(self.jobs) if self._drop(job) for run in job.runs]
-        for run in dropped:
-            run.stop(gone=True)
-        return len(dropped)
+                CELL.reset(named)
 
     def close(self) -> None:
-        """Release whatever is still running, and let the threads go."""
-        self.hand_back()
-        unfinished = list(self.jobs)
-        for job in unfinished:
-            self._abandon(job, lambda run: run.released(Requeue()))
-        for _ in self._threads:
-            self._waiting.put(None)
-        busy = {job.thread for job in (*unfinished, *self.stuck) if job.started_at}
-        self._background.expect_end_of(set(self._threads) - busy)  # so that their cleanups have run
+        with self._lock:
+            threads, self._threads = self._threads, set()
+        self._wake.put(None)
+        # So that their cleanups have run when the worker has stopped.
+        self._background.expect_end_of(threads - {job.thread for job in self.stuck.copy()})
 
-    def _take(self, job: Job) -> bool:
-        try:
-            self.jobs.remove(job)
-        except KeyError:
-            return False
-        if len(self.jobs) <= self.low_water:
-            self.on_low_water()
-        return True
+    def _readmit(self) -> None:
+        present = self.present
+        self._admitted = tuple([self.isolated] if self.isolated in present else present)
+        self._wanting.clear()
+        for workload in self.workloads:
+            workload.on_low_water()  # its allowance has changed
+        self._rouse(sum(len(each.waiting) for each in self._admitted))
 
-    def _drop(self, job: Job) -> bool:
-        if is_ours := job.started_at is not None and self._take(job):
-            self.stuck.add(job)
-        return is_ours
+    def _divide(self) -> tuple[dict[Workload, int], set[Workload]]:
+        """Each cell's share of the threads, and the cells whose share includes free ones.
 
-    def _abandon(self, job: Job, outcome_of: Callable[[Run], Outcome]) -> bool:
-        if is_ours := self._take(job):
-            for run in job.runs:
-                run.stop(gone=True)
-                self._settle(run, outcome_of(run))
-        return is_ours
+        Those go to the cells that want work, a lot at a time, and first to the one with the fewest.
+        """
+        now = time.monotonic()
+        shares = {each: each.threads_held() for each in self._admitted}
+        line = [
+            (shares[each], each.served_at, place, each)
+            for place, (each, until) in enumerate(self._wanting.items())
+            if until > now
+        ]
+        heapq.heapify(line)
+        free = self.concurrency - sum(shares.values()) if line else 0
+        lot, reserved = max(self.concurrency // _LOTS, 1), set()
+        for left in range(free, 0, -lot):
+            _, served_at, place, first = line[0]
+            shares[first] += min(lot, left)
+            heapq.heapreplace(line, (shares[first], served_at, place, first))
+            reserved.add(first)
+            if self._wanting[first] == math.inf:  # it sleeps, since it got none when it asked
+                self._wanting[first] = now + RESERVED_FOR
+                first.on_low_water()
+        return shares, reserved
 
-    def _settle(self, run: Run, outcome: Outcome) -> None:
-        announce(run, outcome)
-        self._writer.settle(outcome, run.behind)
+    def _rouse(self, count: int) -> None:
+        """Find threads for this many more jobs."""
+        needed = min(sum(len(each.jobs) for each in self.workloads), self.concurrency)
+        while len(self._threads) < needed:
+            self._start_thread()
+        for _ in range(min(count, self.concurrency - self._wake.qsize())):
+            self._wake.put(None)
 
-    def _horizon(self) -> float:
-        return self.horizon
+    def _write_off(self, job: Job) -> None:
+        """A thread cannot be killed, so replace it. A supervisor replaces the process instead."""
+        if not self._supervision:
+            self._replace(job.thread)
 
-    def _find_threads(self, count: int) -> None:
-        while len(self._threads) < min(len(self.jobs), self.concurrency):
-            self._threads.append(self._start_thread())
+    def _replace(self, thread: threading.Thread) -> None:
+        with self._lock:
+            if thread in self._threads:
+                self._threads.remove(thread)
+                self._start_thread()
 
-    def _replace_thread(self, job: Job) -> None:
-        self._threads[self._threads.index(job.thread)] = self._start_thread()
-
-    def _start_thread(self) -> threading.Thread:
-        return self._background.start("handler", self._serve, joined=False)
+    def _start_thread(self) -> None:
+        self._threads.add(self._background.start("handler", self._serve, joined=False))
 
     def _serve(self) -> None:
+        with self._lock:  # which its starter holds until it is among the threads
+            thread = threading.current_thread()
         try:
-            while (job := self._waiting.get()) and self._run(job):
-                del job  # or an idle thread would keep its values alive
+            while thread in self._threads:
+                if not self._run_next(thread):
+                    self._wake.get()
         finally:
-            for cleanup in self._writer.app.hooks.thread_ended:
+            self._wake.put(None)  # the call that woke it may have been meant for another
+            for cleanup in self._cleanups:
                 cleanup()
 
-    def _run(self, job: Job) -> bool:
-        """False if another thread has taken this one's place."""
-        writer, supervision, runs = self._writer, self._supervision, job.runs
-        lease, job.thread = writer.lease, threading.current_thread()
-        self._lookahead.waiting.popleft()
-        is_ours = lease.is_proved and lease.token == job.lease_token and not runs[0].gone
-        if not is_ours or writer.stopping.is_set():
-            self._abandon(job, _handed_back)
+    def _run_next(self, thread: threading.Thread) -> bool:
+        """Run a job of the cell that runs the fewest. False if no job is waiting."""
+        workload = None
+        for each in self._admitted:
+            if each.waiting and (workload is None or _rank(each) < _rank(workload)):
+                workload = each
+        if workload is None:
+            return False
+        try:
+            job = workload.waiting.popleft()
+        except IndexError:  # another thread was quicker
             return True
-        self._lookahead.run_starts(runs[0])
-        job.started_at = started_at = time.monotonic()
+        job.thread, supervision = thread, self._supervision
+        CELL.set(workload.cell)
+        if not workload.begin(job):
+            return True
         if supervision:
             supervision.job_starts(job)
-        outcomes = _outcomes(runs)
-        is_quick = (ended_at := time.monotonic()) - started_at < QUICK
-        (self._quick_ends if is_quick else self._slow_ends).append(ended_at)
+        outcomes = _outcomes(job.runs)
         if supervision:
             supervision.job_ended(job)
-        if not self._take(job):
+        if not workload.end(job, outcomes):
             self.stuck.discard(job)
-            return supervision is not None
-        for run, outcome in zip(runs, outcomes, strict=True):
-            self._settle(run, outcome)
+            self._write_off(job)  # at once, or it might take a job before it is replaced
         return True
 
 
-def _handed_back(run: Run) -> Outcome:
-    return run.released(HandBack())
+def _rank(workload: Workload) -> tuple[int, float]:
+    return len(workload.running), workload.served_at
 
 
 def _outcomes(runs: tuple[Run, ...]) -> Sequence[Outcome]:

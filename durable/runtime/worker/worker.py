@@ -11,15 +11,14 @@ from typing import Self
 
 import psycopg.waiting
 
-from durable.db.pool import Pool
 from durable.db.schemas import GivenSchemas, Schemas
 from durable.errors import ConfigurationError, UsageError
 from durable.runtime.application import Application
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.signals import stopping_on_signals
-from durable.runtime.worker.cells import Cells
+from durable.runtime.worker.cell_worker import CellWorker, Options
 from durable.runtime.worker.collector import tuned_collector
-from durable.runtime.worker.lifecycle import Lifecycle, Options, worker_pool
+from durable.runtime.worker.lifecycle import Lifecycle
 from durable.runtime.worker.thread_pool import Supervision
 from durable.values import names
 from durable.values.durations import Duration, duration, positive_duration
@@ -72,8 +71,7 @@ class Worker:
         )
         if self._options.lease < _SHORTEST_LEASE:
             raise ConfigurationError(f'lease={lease!r} is too short to renew: try "30s"')
-        self._lifecycle: Lifecycle | Cells | None = None
-        self._pool: tuple[object, Pool] | None = None
+        self._lifecycle: Lifecycle | None = None
 
     def __enter__(self) -> Self:
         return self.start()
@@ -85,6 +83,11 @@ class Worker:
         """Start working in the background. It raises if none of its cells can be used."""
         if self._lifecycle and not self._lifecycle.ended.is_set():
             raise UsageError("this worker is running already: stop it first, or make another")
+        _refuse_a_late_patch()
+        if not self._app.tasks:
+            raise ConfigurationError(
+                "the app has no tasks: import the modules that declare them first"
+            )
         self._lifecycle = self._new_lifecycle()  # first, as a handler or a signal may soon stop it
         try:
             self._lifecycle.start()
@@ -124,7 +127,7 @@ class Worker:
             if not was_running or lifecycle.failure:
                 self.stop()
 
-    def _await_end(self, lifecycle: Lifecycle | Cells, tell_held: _Tell | None = None) -> None:
+    def _await_end(self, lifecycle: Lifecycle, tell_held: _Tell | None = None) -> None:
         # In slices: a signal that another thread receives does not end this one's wait.
         while not lifecycle.ended.wait(0.2):
             if tell_held:
@@ -146,28 +149,11 @@ class Worker:
                 stack.enter_context(own.unimplied())
             yield stack.enter_context(tuned_collector()) if is_main else None
 
-    def _new_lifecycle(self) -> Lifecycle | Cells:
-        _refuse_a_late_patch()
-        if not self._app.tasks:
-            raise ConfigurationError(
-                "the app has no tasks: import the modules that declare them first"
-            )
+    def _new_lifecycle(self) -> Lifecycle:
         app, schemas = self._app.for_worker(), self._schemas or self._app.schemas
-        if (only := schemas.only) is None:
-            return Cells(app, schemas, self._options, self._supervision, self._prepare)
-        is_plain = schemas is app.home.schemas and schemas.default is not None
-        return self._lifecycle_alone(app if is_plain else app.using(only))
+        return Lifecycle(app, schemas, self._options, self._supervision, self._prepare)
 
-    def _lifecycle_alone(self, app: Application) -> Lifecycle:
-        database = app.database
-        database.checked_pool(None)
-        if self._pool is None or self._pool[0] is not database:
-            self._pool = database, worker_pool(app, self._options.lease)
-        lifecycle = Lifecycle(app, self._pool[1], self._options, self._supervision)
-        self._prepare(lifecycle)
-        return lifecycle
-
-    def _prepare(self, lifecycle: Lifecycle) -> None:
+    def _prepare(self, worker: CellWorker) -> None:
         """Called for each cell before it is served."""
 
 

@@ -1,3 +1,4 @@
+import math
 import threading
 import time
 from collections import Counter
@@ -7,10 +8,17 @@ import pytest
 import sqlalchemy as sa
 
 from durable import DatabaseUnavailable, Durable, Retry, SchemaError, Worker, WorkerFailed
-from durable.db import shared_pool
-from durable.runtime.worker import cells, dispatcher, lifecycle, shared_threads, stalls
+from durable.db import gate as gates
+from durable.runtime.worker import (
+    cell_worker,
+    connections,
+    dispatcher,
+    lifecycle,
+    stalls,
+    thread_pool,
+)
 from durable.runtime.worker.quarantine import SUSPECT_LOSSES
-from durable.runtime.worker.thread_pool import ThreadPool
+from durable.runtime.worker.workload import Workload
 from tests.support.barriers import PATIENCE, Gate, eventually
 from tests.support.cells import SCHEMAS, locked, rename, url  # noqa: F401
 
@@ -51,8 +59,8 @@ class Turnstile:
 
 @pytest.fixture
 def turnstile(app, start_worker, monkeypatch):
-    monkeypatch.setattr(ThreadPool, "starts_soon", lambda self: 0)  # however soon the test is done
-    monkeypatch.setattr(shared_threads, "_OFFER", PATIENCE)  # however slow a claim is
+    monkeypatch.setattr(Workload, "starts_soon", lambda self: 0)  # however soon the test is done
+    monkeypatch.setattr(thread_pool, "RESERVED_FOR", PATIENCE)  # however slow a claim is
     yield (turnstile := Turnstile(app))
     turnstile.open()
 
@@ -63,11 +71,12 @@ def echo(app):
 
 
 def served(worker):
-    return sorted(each.schema for each in worker._lifecycle._lifecycles())
+    return sorted(each.schema for each in worker._lifecycle.workers)
 
 
 def refused(worker):
-    return sorted(each._schema for each in worker._lifecycle._threads._refused.copy())
+    wanting = worker._lifecycle._thread_pool._wanting.copy()
+    return sorted(each.cell for each, until in wanting.items() if until == math.inf)
 
 
 def test_free_threads_go_to_the_cell_that_has_fewest(app, turnstile, start_worker):
@@ -91,7 +100,7 @@ def test_free_threads_go_to_the_cell_that_has_fewest(app, turnstile, start_worke
     )  # others may take the rest
 
 
-def test_more_cells_than_threads_take_turns(app, turnstile, start_worker):
+def test_more_cells_than_threads_are_served_in_rotation(app, turnstile, start_worker):
     schemas, order = ["durable", *SCHEMAS], []
     for schema in schemas:
         app.using(schema).invoke_many(turnstile.task, [None] * 5)
@@ -136,7 +145,7 @@ def test_a_flood_of_quick_work_does_not_hold_up_another_cell(app, start_worker):
 
 def test_each_cell_is_notified_on_one_connection(app, engine, echo, start_worker):
     worker = start_worker(schemas=SCHEMAS, poll_interval="1h")
-    for each in worker._lifecycle._lifecycles():
+    for each in worker._lifecycle.workers:
         eventually(lambda each=each: each._dispatcher._repoll > 0.1)
         each._dispatcher._poll_at = time.monotonic() + 3600
     assert [app.using(schema).invoke(echo).result(SOON) for schema in SCHEMAS] == SCHEMAS
@@ -166,7 +175,7 @@ def test_runs_that_wait_for_a_locked_cell_leave_their_threads_to_the_others(
 def test_a_cell_that_vanishes_is_left_and_joined_again(
     app, engine, gate, echo, start_worker, caplog, monkeypatch
 ):
-    monkeypatch.setattr(lifecycle, "_FLUSH", 0.2)
+    monkeypatch.setattr(cell_worker, "_FLUSH", 0.2)
     charges = []
 
     @app.task
@@ -192,7 +201,7 @@ def test_a_cell_that_vanishes_is_left_and_joined_again(
 def test_a_worker_starts_and_stops_without_the_cells_that_it_cannot_use(
     app, engine, echo, start_worker, monkeypatch
 ):
-    monkeypatch.setattr(cells, "_STRAGGLERS", 0)
+    monkeypatch.setattr(lifecycle, "_STRAGGLERS", 0)
     with locked(engine, "north.settings"):
         start_worker(schemas=SCHEMAS).stop()
         worker = start_worker(schemas=[*SCHEMAS, "east"])
@@ -227,10 +236,64 @@ def test_a_drain_follows_work_from_cell_to_cell_and_admits_what_it_missed(app):
     assert hops == ["south", "north", "south", "north", "south"]
 
 
+def test_a_drain_follows_work_from_a_run_that_began_before_it(
+    app, gate, echo, start_worker, monkeypatch
+):
+    @app.task
+    def refer(ctx):
+        gate.pass_through()
+        app.using("north").invoke(echo)
+
+    def drain_cell(self, drain=cell_worker.CellWorker.drain):
+        drained.append(self.schema)
+        if self.schema == "south":
+            gate.open()
+        drain(self)
+
+    drained = []
+    app.using("south").invoke(refer)
+    worker = start_worker(schemas=SCHEMAS)
+    gate.await_arrival()
+    monkeypatch.setattr(cell_worker.CellWorker, "drain", drain_cell)
+    worker.drain()
+    assert drained[:3] == ["north", "south", "north"]
+    assert [each.status for each in app.using("north").list_executions()] == ["completed"]
+
+
+@pytest.mark.parametrize("schemas", ["east", ["east", "west"]])
+def test_a_start_that_fails_logs_no_error_and_leaves_no_thread(app, echo, caplog, schemas):
+    before = set(threading.enumerate())
+    with pytest.raises(SchemaError, match="durable migrate --schema east"):
+        Worker(app, schemas=schemas).start()
+    eventually(lambda: set(threading.enumerate()) <= before)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("schemas", [None, SCHEMAS])
+def test_the_function_that_gives_the_engine_is_called_on_the_thread_that_starts(engine, schemas):
+    def give():
+        callers.append(threading.current_thread())
+        return engine
+
+    callers = []
+    with closing(Durable(give, schemas=schemas)) as app:
+        app.task(lambda ctx: None, name="any")
+        Worker(app).drain()
+    assert callers == [threading.current_thread()]
+
+
+def test_more_cells_than_pools_each_keep_to_their_own_tables(app, echo, monkeypatch):
+    monkeypatch.setattr(connections, "_MOST_POOLS", 1)
+    schemas = [*SCHEMAS, "durable"]
+    handles = [app.using(schema).invoke(echo) for schema in schemas]
+    Worker(app, schemas=schemas).drain()
+    assert [each.result(0) for each in handles] == schemas
+
+
 def test_a_worker_follows_a_function_that_lists_the_cells(
     app, echo, start_worker, monkeypatch, caplog
 ):
-    monkeypatch.setattr(cells, "LIST_EVERY", 0.01)
+    monkeypatch.setattr(lifecycle, "LIST_EVERY", 0.01)
     listed = []
     worker = start_worker(schemas=lambda: listed)
     listed += SCHEMAS
@@ -289,7 +352,7 @@ def test_an_execution_that_kills_workers_runs_with_no_other_cells_work(
     with engine.begin() as conn:
         north.invoke(turnstile.task, session=conn)
         conn.execute(sa.text(f"UPDATE north.executions SET losses = {SUSPECT_LOSSES}, runs = 3"))
-    eventually(lambda: worker._lifecycle._threads.isolated)
+    eventually(lambda: worker._lifecycle._thread_pool.isolated)
     south.invoke(turnstile.task)
     turnstile.let_out("south")
     turnstile.holds(north=1)
@@ -326,8 +389,8 @@ def test_a_gate_holds_a_crowd_back_but_not_behind_one_that_hangs(threads, monkey
             return held and held.pass_through()
 
     for slow, gets_by in ((PATIENCE, False), (0.01, True)):
-        monkeypatch.setattr(shared_pool, "_SLOW", slow)
-        gate, held = shared_pool.Gate(1), Gate()
+        monkeypatch.setattr(gates, "_SLOW", slow)
+        gate, held = gates.Gate(1), Gate()
         threads.submit(visit, held)
         held.await_arrival()
         second = threads.submit(visit)

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from durable import InvalidValue, Invocation
 from durable.runtime.worker import group_commit, intake
-from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.connections import worker_pool
 from durable.runtime.worker.writer import Writer
 from durable.services.runs import load
 from durable.services.runs.claim import DEFERRED, claim
@@ -55,7 +55,7 @@ def test_large_payloads_behind_quick_work_are_not_all_held_at_once(app, drain, m
         return made, surplus
 
     monkeypatch.setattr(intake.Intake, "jobs", watch)
-    monkeypatch.setattr(intake.ThreadPool, "starts_soon", lambda self: 500)
+    monkeypatch.setattr(intake.Workload, "starts_soon", lambda self: 500)
 
     @app.task
     def measure(ctx, text):
@@ -106,7 +106,7 @@ def test_large_step_results_are_fetched_as_the_replay_reaches_them(app, drain, c
 
 def test_large_results_wait_for_those_before_them_to_settle(app, start_worker, gate, monkeypatch):
     monkeypatch.setattr(group_commit, "MAX_WEIGHT", 100 * KB)
-    monkeypatch.setattr(intake.ThreadPool, "starts_soon", lambda self: 500)
+    monkeypatch.setattr(intake.Workload, "starts_soon", lambda self: 500)
     made, settle, at_first = [], Writer._settle, []
 
     def slowly(store, outcomes, *rest):

@@ -6,15 +6,16 @@ import sqlalchemy as sa
 from durable import ExecutionCancelled
 from durable.models import StepKind
 from durable.runtime.replay import run
-from durable.runtime.worker.thread_pool import ThreadPool
+from durable.runtime.worker.workload import Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.steps.save import StepWrite, VerifyClaim
 from tests.support.barriers import eventually
+from tests.support.workers import in_its_cell
 
 
 @pytest.fixture(autouse=True)
 def claims_far_ahead(monkeypatch):
-    monkeypatch.setattr(ThreadPool, "starts_soon", lambda self: 100)
+    monkeypatch.setattr(Workload, "starts_soon", lambda self: 100)
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_a_run_that_is_cancelled_after_its_check_starts_no_step(
     second = app.invoke(app.task(lambda ctx: ctx.step("charge", charges.append, 1), name="next"))
     worker = start_worker(concurrency=1)
     gate.await_arrival()
-    eventually(lambda: worker._lifecycle._writer.lookahead.waiting[0].checked)
+    eventually(lambda: in_its_cell(worker)._writer.lookahead.waiting[0].checked)
 
     assert app.cancel(second)
     gate.open()
@@ -92,11 +93,11 @@ def test_a_run_that_is_cancelled_after_its_check_starts_no_step(
 
 def test_work_that_is_handed_back_is_forgotten(app, start_worker, gate, monkeypatch):
     app.invoke_many(app.task(lambda ctx: gate.pass_through(), name="slow"), [None] * 5)
-    waiting = start_worker(concurrency=1)._lifecycle._writer.lookahead.waiting
+    waiting = in_its_cell(start_worker(concurrency=1))._writer.lookahead.waiting
     gate.await_arrival()
     assert len(waiting) == 4
 
-    monkeypatch.setattr(ThreadPool, "starts_soon", lambda self: 0)
+    monkeypatch.setattr(Workload, "starts_soon", lambda self: 0)
 
     eventually(lambda: not waiting)
     gate.open()

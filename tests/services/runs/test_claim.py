@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from durable.models import Execution
-from durable.runtime.worker.lifecycle import worker_pool
+from durable.runtime.worker.connections import worker_pool
 from durable.services.runs.claim import claim
 from tests.support.barriers import backend_pid, blocked_by, eventually
 from tests.support.claims import Puppeteer

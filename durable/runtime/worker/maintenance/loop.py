@@ -1,4 +1,4 @@
-"""The thread that gives each chore its turn, and watches this worker's claims."""
+"""The thread that runs the chores, and watches this worker's claims."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ from durable.runtime.worker.maintenance.registration import Registration
 from durable.runtime.worker.maintenance.rescuer import Rescuer
 from durable.runtime.worker.maintenance.schedules import BlockedSchedules, Crons, Schedules
 from durable.runtime.worker.maintenance.timers import Lines, Routing, Timers
-from durable.runtime.worker.thread_pool import ThreadPool
+from durable.runtime.worker.workload import Workload
 from durable.runtime.worker.writer import Writer
 from durable.services import clock
 from durable.services.runs.claim import Claimant, held_by
@@ -37,14 +37,14 @@ class Maintenance:
         pool: Pool,
         writer: Writer,
         heartbeat: Heartbeat,
-        thread_pool: ThreadPool,
+        workload: Workload,
         dispatcher: Dispatcher,
         claimant: Claimant,
         tasks: Declared,
         poll_interval: float,
     ) -> None:
         self._pool, self._writer, self._heartbeat = pool, writer, heartbeat
-        self._thread_pool, self._dispatcher = thread_pool, dispatcher
+        self._workload, self._dispatcher = workload, dispatcher
         self._claimant, self._tasks = claimant, tasks
         self._tick = min(poll_interval, TICK)
         self._triggered = [name for name, task in tasks.items() if task.trigger]
@@ -116,7 +116,7 @@ class Maintenance:
         for chore in self._chores:
             try:
                 done += chore.run_if_due(state)
-            except Exception as error:  # the rest still get their turn
+            except Exception as error:  # the rest still run
                 outages.append(error)
         if done:
             self._writer.on_progress(True)
@@ -128,9 +128,7 @@ class Maintenance:
         """Tell handlers of a cancel, a deadline or a takeover. Free claims that we do not know."""
         settled_in = time.monotonic() - _BREATH
         jobs = [
-            job
-            for job in list(self._thread_pool.jobs)
-            if (job.started_at or settled_in) < settled_in
+            job for job in list(self._workload.jobs) if (job.started_at or settled_in) < settled_in
         ]
         is_due = time.monotonic() > self._watched_at + self._heartbeat.lease.renew_every
         if not (jobs or self._dispatcher.unanswered or is_due):

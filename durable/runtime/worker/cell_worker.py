@@ -1,0 +1,227 @@
+"""The threads that work in one cell, under one worker id and one lease."""
+
+import logging
+import math
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+from durable.db.notifier import ANYTHING, Listener
+from durable.db.pool import Timeouts
+from durable.errors import LeaseError, SchemaError
+from durable.runtime.application import Application
+from durable.runtime.worker.background import BackgroundThreads
+from durable.runtime.worker.connections import CellPools
+from durable.runtime.worker.containment import is_outage, probe
+from durable.runtime.worker.dispatcher import Dispatcher
+from durable.runtime.worker.drain import Drain
+from durable.runtime.worker.heartbeat import Heartbeat
+from durable.runtime.worker.maintenance import pruner
+from durable.runtime.worker.maintenance.loop import Maintenance
+from durable.runtime.worker.stalls import StallWatch
+from durable.runtime.worker.takeover import DeadWorker, take_over
+from durable.runtime.worker.thread_pool import ThreadPool
+from durable.runtime.worker.workload import Workload
+from durable.runtime.worker.writer import Writer
+from durable.services.runs.claim import Claimant
+from durable.services.workers import rescue
+from durable.services.workers.register import register_worker
+from durable.services.workers.supervise import recover_now
+from durable.sql.fitness import check_worker_grants, check_worker_revision
+
+log = logging.getLogger("durable")
+
+TICK = 0.25
+_FLUSH = 5.0  # seconds for the last outcomes to commit
+_PROBE = Timeouts(statement=0.5, connect=2)  # a cell that takes longer is away
+
+
+class Options(NamedTuple):
+    queues: list[str] | None
+    concurrency: int
+    lease: timedelta
+    shutdown_timeout: timedelta
+    poll_interval: timedelta
+
+
+class CellWorker:
+    """What `durable workers` lists. Call `register`, `start`, `work` and, in any case, `close`."""
+
+    def __init__(
+        self,
+        app: Application,
+        pools: CellPools,
+        thread_pool: ThreadPool,
+        options: Options,
+        on_failure: Callable[[str, BaseException], None],
+    ) -> None:
+        self.schema, self.id = app.schema, uuid.uuid4()
+        self.failure: BaseException | None = None
+        self.has_crashed = False  # a thread that it depends on has died
+        self._app, self._thread_pool, self._on_failure = app, thread_pool, on_failure
+        self._pool = pool = pools.work
+        self._tasks = tasks = dict(app.tasks)
+        self._grace = options.shutdown_timeout.total_seconds()
+        self._give_up_at = math.inf  # on the steps that are under way
+        self._can_listen = False
+        self._queues = queues = options.queues or sorted({task.queue for task in tasks.values()})
+        claimant = Claimant(self.id, rescue.worker_lease(self.id), queues)
+        self._heartbeat = heartbeat = Heartbeat(
+            pools.heartbeat,
+            claimant.lease_name,
+            options.lease,
+            lambda conn: register_worker(conn, claimant, tasks, options.concurrency),
+            self._stop_as_outdated,
+        )
+        self._background = BackgroundThreads(self._crash, app.cell)
+        self._writer = writer = Writer(app, pool, heartbeat.lease, self._background)
+        self._workload = workload = Workload(writer)
+        self._stalls = StallWatch(pool, heartbeat, thread_pool, self.id)
+        poll = options.poll_interval.total_seconds()
+        self._dispatcher = Dispatcher(pool, writer, thread_pool, workload, claimant, tasks, poll)
+        self._maintenance = Maintenance(
+            pool, writer, heartbeat, workload, self._dispatcher, claimant, tasks, poll
+        )
+        writer.on_progress = self._spread
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._stalls.is_stuck
+
+    @property
+    def settled(self) -> int:
+        return self._writer.settled
+
+    @property
+    def held(self) -> int:
+        """Runs that are claimed, and not yet settled."""
+        return len(self._writer.unsettled)
+
+    def take_over(self, dead: DeadWorker) -> None:
+        """Before starting, or our own chores might count its claims as lost."""
+        take_over(self._pool, self._writer, dead)
+
+    def register(self) -> None:
+        with self._pool.statement() as conn:
+            check_worker_revision(conn)
+            check_worker_grants(conn, self.schema)
+            self._can_listen = not conn.info["pooler"]
+        self._maintenance.register()
+        self._heartbeat.begin()
+
+    def start(self, listener: Listener) -> None:
+        self._app.served[self] = self.schema
+        log.info("worker %s serves %r", self.id, self._queues)
+        self._thread_pool.enter(self._workload)
+        background, stopping = self._background, self._writer.stopping
+        background.start("heartbeat", self._heartbeat.run)
+        background.start("maintenance", self._maintenance.run)
+        background.start("watching for stalls", self._stalls.run)
+        background.start(
+            "pruning", lambda: pruner.keep_pruning(self._pool, self._app.event_retention, stopping)
+        )
+        if self._can_listen:
+            listener.listen(self.schema, self._hear)
+        self._claiming = background.start("claiming", self._dispatcher.run)
+
+    def work(self) -> None:
+        """Returns when it has been stopped, and has handed back what it could not finish."""
+        try:
+            while not self._writer.stopping.wait(TICK):
+                self._check_presence()
+            self._wind_down()
+        except BaseException as error:
+            self._crash(f"its cell {self.schema} thread died: {error!r}", error)
+
+    def drain(self) -> None:
+        """Returns when nothing of ours is due, and no worker is running any of it."""
+        queues, stopping = self._queues, self._writer.stopping
+        if Drain(
+            self._pool, self._dispatcher, self._maintenance, queues, self._tasks, stopping
+        ).wait():
+            with suppress(LeaseError):
+                pruner.prune(self._pool, self._app.event_retention)
+
+    def stop(self, patience: float) -> None:
+        """Claim no more, and give steps this many seconds. A later call can only shorten that."""
+        if self.has_crashed:  # steps may never be saved, so there is less to wait for
+            patience = min(patience, _FLUSH)
+        self._give_up_at = min(self._give_up_at, time.monotonic() + patience)
+        self._writer.is_retiring = self._give_up_at == math.inf
+        self._writer.stopping.set()
+        self._dispatcher.wake()
+
+    def close(self) -> None:
+        self._writer.stopping.set()
+        self._thread_pool.leave(self._workload)
+        self._writer.close()
+        self._maintenance.close()
+        self._stalls.close()
+        self._app.served.pop(self, None)
+        self._heartbeat.stop()
+        self._background.join(_FLUSH)
+        farewell = recover_now if self.has_crashed else rescue.forget_worker
+        self._heartbeat.end(lambda conn: farewell(conn, self.id))
+
+    def _hear(self, topic: str) -> None:
+        if topic == ANYTHING:
+            self._maintenance.hint()
+        if topic == ANYTHING or topic in self._queues:
+            self._dispatcher.hint()
+
+    def _spread(self, may_have_made_work: bool) -> None:
+        self._dispatcher.hint()
+        if may_have_made_work:
+            self._maintenance.hint()
+            self._app.database.notifier.notify()
+
+    def _stop_as_outdated(self, error: SchemaError) -> None:
+        if self.failure is None:
+            self._fail(str(error), error)
+
+    def _crash(self, why: str, cause: BaseException) -> None:
+        self.has_crashed = True
+        self._fail(why, cause)
+
+    def _fail(self, why: str, cause: BaseException) -> None:
+        self.failure = self.failure or cause
+        self._on_failure(why, cause)  # first, or the stop might pass for a clean one
+        self.stop(self._grace)
+
+    def _check_presence(self) -> None:
+        """Runs that wait for a cell which does not answer must not keep other cells' threads."""
+        workload, long_ago = self._workload, time.monotonic() - _PROBE.statement
+        may_be_in_the_way = len(self._thread_pool.workloads) > 1 and any(
+            workload.is_away or max(job.started_at or 0, job.runs[0].verified_at) < long_ago
+            for job in workload.running.copy()
+        )
+        is_away = may_be_in_the_way and not self._is_answering()
+        if is_away and not workload.is_away:
+            log.warning("the cell does not answer, so its runs no longer hold threads back")
+        self._thread_pool.set_away(workload, is_away)
+
+    def _is_answering(self) -> bool:
+        try:
+            probe(self._pool, _PROBE)
+        except Exception as error:
+            if not is_outage(error):
+                raise
+            return False
+        return self._heartbeat.lease.is_proved
+
+    def _wind_down(self) -> None:
+        workload = self._workload
+        workload.hand_back()
+        self._claiming.join(_FLUSH)
+        while workload.jobs and time.monotonic() < self._give_up_at:
+            time.sleep(0.05 if self._writer.is_retiring else 0.005)
+        self._thread_pool.leave(workload)
+        # One of them may be what killed the thread, and would go on to kill every worker's.
+        lost = workload.drop_running() if self.has_crashed else 0
+        workload.release_all()
+        give_up = time.monotonic() + _FLUSH
+        while workload.unsettled() > lost and time.monotonic() < give_up:
+            time.sleep(0.002)

@@ -1,0 +1,169 @@
+"""The work that one cell has claimed, from when it waits for a thread until it is settled."""
+
+import sys
+import threading
+import time
+from bisect import bisect
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from traceback import walk_stack
+from types import TracebackType
+
+from durable.runtime.replay.executor import after_failure, announce
+from durable.runtime.replay.run import Run
+from durable.runtime.worker.writer import Writer
+from durable.services.runs.outcomes import HandBack, Outcome, Requeue
+from durable.values.durations import spell
+
+QUICK = 0.025  # seconds: how far ahead we claim, at the least
+_REMEMBERED = 2000  # ends of runs, which also bounds how many are claimed ahead
+
+
+class Job:
+    """What one thread does at a time: a run, or the runs of a batch."""
+
+    __slots__ = ("lease_token", "runs", "started_at", "thread")
+    thread: threading.Thread
+
+    def __init__(self, runs: tuple[Run, ...], lease_token: int) -> None:
+        self.runs, self.lease_token = runs, lease_token
+        self.started_at: float | None = None
+
+    def is_overdue(self, grace: float = 0) -> bool:
+        limit = self.runs[0].task.timeout
+        if limit is None or self.started_at is None:
+            return False
+        return time.monotonic() - self.started_at > limit.total_seconds() + grace
+
+    def whereabouts(self) -> TracebackType | None:
+        """The line that its thread has reached, as a traceback."""
+        innermost, trace = sys._current_frames().get(self.thread.ident or 0), None
+        for frame, line in walk_stack(innermost) if innermost else ():
+            trace = TracebackType(trace, frame, frame.f_lasti, line or 0)
+        return trace
+
+
+class Workload:
+    """It runs nothing itself: whatever runs a job calls `begin` before, and `end` after."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.cell = writer.app.cell
+        # Whoever removes a job from here settles it: its thread, a timeout or the shutdown.
+        self.jobs: set[Job] = set()
+        self.waiting: deque[Job] = deque()
+        self.running: set[Job] = set()
+        self.is_away = False  # the cell does not answer
+        self.filled_at = self.served_at = 0.0  # when it last got jobs, and last began one
+        self.horizon = QUICK  # seconds that it claims ahead
+        self.low_water = 0  # with no more jobs than this, it is time to claim
+        self.on_low_water: Callable[[], None] = lambda: None
+        self.unsettled: Callable[[], int] = lambda: 0
+        self._writer, self._lookahead = writer, writer.lookahead
+        self._quick_ends: deque[float] = deque(maxlen=_REMEMBERED)
+        self._slow_ends: deque[float] = deque(maxlen=_REMEMBERED)
+        # With work waiting for every thread, nothing gains by hearing of an outcome sooner.
+        writer.settle_in_larger_batches(while_=self.waiting.__len__)
+
+    def starts_soon(self) -> int:
+        """How many more runs will start within the horizon, going by the last one."""
+        now, quick, slow = time.monotonic(), self._quick_ends, self._slow_ends
+
+        def within(seconds: float, ends: deque[float]) -> int:
+            count = min(len(ends), _REMEMBERED)  # without a GIL, it may be one over for a moment
+            return count - bisect(ends, now - seconds, hi=count)
+
+        # Slow runs that happen to end together promise nothing, so these must keep it up.
+        steadily = min(within(self.horizon, slow), within(10 * self.horizon, slow) // 10)
+        return within(self.horizon, quick) + steadily
+
+    def threads_held(self) -> int:
+        """Quick jobs do not count, since their threads will be free again in a moment."""
+        if not self.jobs:
+            return 0
+        long_ago = time.monotonic() - QUICK
+        slow = sum((job.started_at or long_ago) < long_ago for job in self.running.copy())
+        return max(len(self.jobs) - self.starts_soon(), slow)
+
+    def add(self, jobs: list[Job]) -> None:
+        self.jobs.update(jobs)
+        self._lookahead.waiting.extend([job.runs[0] for job in jobs])
+        self.waiting.extend(jobs)
+        self.filled_at = time.monotonic()
+
+    def begin(self, job: Job) -> bool:
+        """For a job taken from `waiting`. False if it may not run, and has been handed back."""
+        lease, first = self._writer.lease, job.runs[0]
+        self._lookahead.waiting.popleft()
+        is_ours = lease.is_proved and lease.token == job.lease_token and not first.gone
+        if not is_ours or self._writer.stopping.is_set():
+            self._abandon(job, _handed_back)
+            return False
+        self._lookahead.run_starts(first)
+        job.started_at = self.served_at = time.monotonic()
+        self.running.add(job)
+        return True
+
+    def end(self, job: Job, outcomes: Sequence[Outcome]) -> bool:
+        """False if the job was given up while it ran, so that these outcomes count for nothing."""
+        assert job.started_at is not None
+        is_quick = (ended_at := time.monotonic()) - job.started_at < QUICK
+        (self._quick_ends if is_quick else self._slow_ends).append(ended_at)
+        if not self._take(job):
+            return False
+        for run, outcome in zip(job.runs, outcomes, strict=True):
+            self._settle(run, outcome)
+        return True
+
+    def hand_back(self) -> None:
+        """Release what has not begun."""
+        while self.waiting:
+            with suppress(IndexError):  # a thread has just taken the last
+                job = self.waiting.popleft()
+                self._lookahead.waiting.popleft()
+                self._abandon(job, _handed_back)
+
+    def time_out(self, job: Job) -> bool:
+        """Fail a job that is past its task's timeout. False if it has just ended by itself."""
+        limit = job.runs[0].task.timeout
+        assert limit is not None
+        error = TimeoutError(f"the run lasted longer than its timeout of {spell(limit)}")
+        error.__traceback__ = job.whereabouts()
+        return self._abandon(job, lambda run: after_failure(run, error))
+
+    def drop_running(self) -> int:
+        """Leave the runs under way unsettled, to be counted as lost. Returns how many."""
+        dropped = [run for job in self.running.copy() if self._take(job) for run in job.runs]
+        for run in dropped:
+            run.stop(gone=True)
+        return len(dropped)
+
+    def release_all(self) -> None:
+        self.hand_back()
+        for job in self.jobs.copy():
+            self._abandon(job, lambda run: run.released(Requeue()))
+
+    def _take(self, job: Job) -> bool:
+        self.running.discard(job)
+        try:
+            self.jobs.remove(job)
+        except KeyError:
+            return False
+        if len(self.jobs) <= self.low_water:
+            self.on_low_water()
+        return True
+
+    def _abandon(self, job: Job, outcome_of: Callable[[Run], Outcome]) -> bool:
+        if is_ours := self._take(job):
+            for run in job.runs:
+                run.stop(gone=True)
+                self._settle(run, outcome_of(run))
+        return is_ours
+
+    def _settle(self, run: Run, outcome: Outcome) -> None:
+        announce(run, outcome)
+        self._writer.settle(outcome, run.behind)
+
+
+def _handed_back(run: Run) -> Outcome:
+    return run.released(HandBack())
