@@ -89,7 +89,8 @@ def _check(line: str) -> None:
 
 @lru_cache(maxsize=1024)
 def _for_cronsim(line: str) -> str:
-    if len(fields := line.split()) != len(_FIELDS):  # a stored line may start with seconds
+    # Release 0.1.0 stored lines that begin with seconds, and five fields cannot say the same.
+    if len(fields := line.split()) != len(_FIELDS):
         return line
     terms = (map(f.unwrapped, text.split(",")) for f, text in zip(_FIELDS, fields, strict=True))
     return " ".join(map(",".join, terms))

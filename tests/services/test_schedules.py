@@ -275,6 +275,14 @@ def rewrite(engine, name, **values):
         conn.execute(sa.update(Schedule).where(Schedule.name == name).values(values))
 
 
+def test_a_stored_line_that_begins_with_seconds_keeps_its_ticks(app, engine, drain, clock):
+    app.schedule("often", app.task(tell_tick), cron="* * * * *", catch_up="all")
+    rewrite(engine, "often", cron="*/30 * * * * *")  # which only release 0.1.0 accepted
+    clock.advance("2m")
+    drain()
+    assert ticks(app) == minutes(0.5, 1, 1.5, 2)
+
+
 @pytest.mark.parametrize(
     ("fault", "shown"),
     [({"timezone": "Mars/Olympus"}, "Mars/Olympus"), ({"cron": "61 * * * *"}, "Bad minute")],
