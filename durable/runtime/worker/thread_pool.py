@@ -117,7 +117,8 @@ class ThreadPool:
         others = sum(shares.values()) - shares[workload]
         threads = max(self.concurrency - others, len(workload.running))
         # What it claimed ahead might take a thread that is reserved for another cell.
-        return Allowance(threads, ahead, may_claim=workload in reserved or not reserved)
+        may_claim = workload in reserved or (ahead > 0 and not reserved)
+        return Allowance(threads, ahead, may_claim)
 
     def add(self, workload: Workload, jobs: list[Job]) -> None:
         if not jobs:

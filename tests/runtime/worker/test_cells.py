@@ -84,6 +84,7 @@ def test_free_threads_go_to_the_cell_that_has_fewest(app, turnstile, start_worke
     worker = start_worker(schemas=SCHEMAS, concurrency=4)
     north.invoke_many(turnstile.task, [None] * 30)
     turnstile.holds(north=4)  # an idle cell keeps none back
+    eventually(lambda: refused(worker) == SCHEMAS)  # so no claim of the south is under way
 
     south.invoke_many(turnstile.task, [None] * 30)
     for count in (1, 2):
