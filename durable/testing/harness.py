@@ -112,10 +112,11 @@ def _skips(cells: list[Durable], end: datetime | None) -> Iterator[None]:
                 waits.append(timer - clock.now(conn))
         if end is None and not is_pausing:
             return
+        wait = min(waits, default=timedelta(0))  # the worker may just have fired the last timer
         for conn in _each(cells):
-            clock.advance(conn, max(min(waits), timedelta(0)))
+            clock.advance(conn, max(wait, timedelta(0)))
         yield
-        if min(waits) == left:
+        if wait == left:
             return
     raise UsageError(
         f"there were still timers after skipping to {MAX_SKIPS} of them: for a workflow that "
