@@ -22,6 +22,7 @@ from durable.errors import (
     QueueNotFound,
 )
 from durable.models import OPEN, Execution, Role, Status
+from durable.models.execution import is_owed
 from durable.services.events.emit import new_event, publish
 from durable.services.executions.cancel import cancel, cancellation
 from durable.services.executions.fence import Verdict
@@ -269,8 +270,12 @@ def _ended_before(age: timedelta) -> sa.ColumnElement[bool]:
     return _e.ended_at < NOW - interval(sa.literal(age.total_seconds()))
 
 
-def ended_before(conn: sa.Connection, age: timedelta) -> list[UUID]:
-    return list(conn.scalars(sa.select(_e.id).where(_ended_before(age))))
+def ended_before(conn: sa.Connection, age: timedelta) -> dict[UUID, bool]:
+    """Each with whether it is a compensation that is still owed."""
+    rows = conn.execute(
+        sa.select(_e.id, is_owed(_e).is_(True).label("is_owed")).where(_ended_before(age))
+    )
+    return {row.id: row.is_owed for row in rows}
 
 
 def expire(conn: sa.Connection, ids: Sequence[UUID], age: timedelta) -> int:

@@ -21,6 +21,9 @@ def test_a_dismissed_refund_is_shown_as_such_and_no_bulk_retry_pays_it(app, drai
     drain()
     [owed] = cli.json("list", "--owed")
     assert "is no compensation" in cli("dismiss", handle.id, code=1).output
+    assert "take it from `durable list --owed`" in cli("dismiss", "order=2", code=2).output
+    asked = cli("prune", "--older-than", "0s", input="n\n", code=1).stderr
+    assert "with 1 compensation that `durable list --owed` shows" in asked
     paid.append("by hand")
     assert cli("dismiss", f" {owed['id'].upper()} ").stdout == "Dismissed 1 compensation.\n"
 

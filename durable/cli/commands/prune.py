@@ -60,8 +60,10 @@ def prune(
             ids = actions.ended_before(conn, older_than)
         if ids and not yes:
             old = f"{counted(len(ids), 'execution')} that ended over {spell(older_than)} ago"
+            if owed := sum(ids.values()):
+                old += f", with {counted(owed, 'compensation')} that `durable list --owed` shows"
             terminal.confirm(f"Remove {old}, and free their dedupe keys?")
-        for batch in terminal.in_batches("Removing", ids, BATCH):
+        for batch in terminal.in_batches("Removing", list(ids), BATCH):
             with begin() as conn:
                 removed["executions"] += actions.expire(conn, batch, older_than)
     for table, number in prune_batches(begin, event_retention):

@@ -6,7 +6,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import NOTES, OPEN, UNSUCCESSFUL, Cause, Role, Status, StepKind, StepStatus
-from durable.models.execution import KEPT, key_scope, was_dismissed
+from durable.models.execution import KEPT, is_owed, key_scope, was_dismissed
 from durable.services.executions.chains import PASSED_KEY
 from durable.services.executions.followups import UNSTORABLE
 from durable.services.executions.lock import lock_one
@@ -15,6 +15,7 @@ from durable.sql.expressions import ONE, Query, Row, among, found, inline, later
 from durable.sql.tables import executions, steps, subscriptions
 
 AFRESH = ". Invoke it afresh"  # advice that suits a root, and not a child that is awaited
+REPEATS = "execution {} has completed, and its effects would be repeated"
 _e, _s, _w = executions.c, steps.c, subscriptions.c
 _took_effect_unstored = _s.detail[UNSTORABLE].astext.is_not(None)
 
@@ -81,7 +82,8 @@ def _to_its_effects(conn: sa.Connection, row: Row, from_step: str | None) -> str
     latest = {each.origin["compensates"]: each for each in compensations(conn, row)}
     for step in effects:
         if step.compensate and (why := _why_undone(step, latest.get(step.key))):
-            return why + AFRESH
+            stands = to_replacing(conn, [row.id])
+            return f"{why}. Do not invoke it afresh either, as {stands}" if stands else why + AFRESH
     done = [step for step in effects if step.status == StepStatus.COMPLETED]
     for step in effects:
         if step.is_unstored and step.key != from_step:
@@ -136,8 +138,11 @@ def _trees() -> Query:
     its_effect = (_s.execution_id == tree.c.id) & _s.compensate.is_not(None)
     its_removed = (_w.execution_id == tree.c.id) & (_w.key == inline(KEPT))
     may_stand = (_w.status == Status.COMPLETED) & _w.tags.is_not(None)
+    undoing = executions.alias("undoing").c
+    has_failed = (undoing.parent_id == tree.c.id) & is_owed(undoing) & undoing.ended_at.is_not(None)
     return sa.select(
         tree,
+        sa.select(undoing.id).where(has_failed).limit(ONE).scalar_subquery().label("owed"),
         found(sa.select(ONE).where(its_effect)).label("has_effect"),
         found(sa.select(ONE).where(its_removed, may_stand)).label("has_removed_effect"),
     )
@@ -149,13 +154,18 @@ _TREES = _trees()
 def to_replacing(conn: sa.Connection, children: Collection[UUID]) -> str | None:
     """What speaks against starting new children in the place of these, as an operator has asked.
 
-    They are the judge of work that has no compensation, and of one that is shown as failed.
+    The operator is the judge of work that has no compensation.
     """
     for row in conn.execute(_TREES, packed_ids(children)).all():
         if row.status in OPEN:
             return f"execution {row.id} is {row.status}, so both would run. Cancel that one first"
         if row.status == Status.COMPLETED and row.has_effect:
-            return f"execution {row.id} has completed, and its effects would be repeated"
+            return REPEATS.format(row.id)
+        if row.owed:
+            return (
+                f"compensation {row.owed} has not undone its step, which would take effect twice. "
+                "Retry that compensation first, or settle it by hand and dismiss it"
+            )
         if row.has_removed_effect:
             return f"a child of execution {row.id} has completed, and its effects would be repeated"
     return None

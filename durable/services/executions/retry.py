@@ -53,6 +53,7 @@ from durable.values.names import ExecutionRef
 _e, _s = executions.c, steps.c
 _WAITS_FOR_ONE = (StepKind.WAIT_FOR_RESULT, StepKind.WAIT_FOR_ANY, StepKind.AS_COMPLETED)
 _ROLES = sa.select(_e.id, _e.parent_id, _e.role).where(among(_e.id))
+_ALONE = "Invoke only that child afresh, as a fresh parent would repeat what the others have done"
 _CLEARED = (
     *("ended_at", "remove_at", "stop_cause", "step_key", "after_id", "cancelled_children"),
     *("last_error", "backoff_key", "deadline", *Failure._fields),
@@ -222,6 +223,9 @@ class _Retry:
             )
         return UUID(detail["execution"])
 
+    def _refuse_to_replace(self, step: Row, why: str) -> NoReturn:
+        self._refuse(f"step {step.key!r} would start its children anew, but {why}")
+
     def _refuse_removed(self, step: Row) -> NoReturn:
         self._refuse(
             f"a child of step {step.key!r} has been removed, and may have had its effects. "
@@ -232,15 +236,17 @@ class _Retry:
         """Those that a forgotten step started. New ones will take their place."""
         conn, started = self._conn, _started_by(step)
         rows = [row for each in started if (row := lock_one(conn, each))]
-        if (gone := set(started) - {row.id for row in rows}) and step.key != from_step:
+        if gone := set(started) - {row.id for row in rows}:
             gone -= maps.unstarted(conn, parent.id, f"{step.key}{MAP_WAIT}")
             kept = objections.removed_children(conn, parent.id, gone)
-            if any(each not in kept or _may_stand(kept[each]) for each in gone):
+            if stands := [each for each, it in kept.items() if _may_stand(it)]:
+                self._refuse_to_replace(step, objections.REPEATS.format(min(stands)))
+            if gone - kept.keys() and step.key != from_step:
                 self._refuse_removed(step)
         # One that goes on or has completed is found again by its key.
         old = [r.id for r in rows if not r.holds_key or r.stop_status or r.status in UNSUCCESSFUL]
         if old and (objection := objections.to_replacing(conn, old)):
-            self._refuse(f"step {step.key!r} would start its children anew, but {objection}")
+            self._refuse_to_replace(step, objection)
         if old:
             spent = sa.update(executions).where(_e.id.in_(old), _e.status.in_(UNSUCCESSFUL))
             conn.execute(spent.values(holds_key=None, stop_cause=Cause.REPLACED))
@@ -259,19 +265,24 @@ class _Retry:
         kept = objections.removed_children(conn, parent.id, removed)
         for gone in removed:
             if gone not in kept or kept[gone].status != Status.COMPLETED:
-                self._refuse(f"step {step.key!r} awaits execution {gone}, which has been removed")
+                self._refuse(
+                    f"step {step.key!r} awaits execution {gone}, which has been removed. {_ALONE}"
+                )
         return {row.id for row in stored if (row.parent_id, row.role) == (parent.id, Role.LINKED)}
 
     def _needed_child(self, child_id: UUID) -> Row:
         conn = self._conn
         if (child := lock_one(conn, child_id)) is None:
-            self._refuse(f"its child {child_id} was cancelled with it, and has been removed")
+            self._refuse(
+                f"its child {child_id} was cancelled with it, and has been removed. {_ALONE}"
+            )
         named = f'its child "{child.task}" {child_id}'
         if child.last_try:
             self._refuse(f"{named} is still stopping. Retry once that has ended")
         if child.stop_status:
             raise Busy(f"execution {child_id}, which is still stopping,")
         if child.status in UNSUCCESSFUL and (objection := objections.to_reopening(conn, child)):
+            objection = objection.replace(objections.AFRESH, f". {_ALONE}")
             self._refuse(f"it needs {named}, which cannot run again: {objection}")
         if child.role != Role.LINKED:  # it was retried alone meanwhile
             conn.execute(sa.update(executions).where(_e.id == child_id).values(role=Role.LINKED))

@@ -3,7 +3,7 @@
 import pytest
 import sqlalchemy as sa
 
-from durable import NotRetryable, PermanentError, Retry, StepFailed
+from durable import NotRetryable, PermanentError, Retry, StepFailed, testing
 from durable.models import Execution
 from durable.runtime.worker.maintenance import pruner
 
@@ -415,9 +415,10 @@ def test_a_maps_failed_child_runs_again_and_the_others_do_not(
     assert sorted(supplier.calls) == ["a", "c", "flaky", "flaky"]
 
 
+@pytest.mark.parametrize("from_step", ["look up", "pay"])
 @pytest.mark.parametrize("compensate", [None, "refund"])
 def test_removing_a_child_does_not_make_its_effect_repeatable(
-    app, drain, supplier, shop, compensate
+    app, drain, supplier, shop, compensate, from_step
 ):
     @app.task(remove_on_complete=0)
     def child(ctx):
@@ -433,9 +434,43 @@ def test_removing_a_child_does_not_make_its_effect_repeatable(
     drain()
     prune(app)
     if compensate:
-        with pytest.raises(NotRetryable, match="may have had its effects"):
-            app.retry(handle, from_step="look up")
+        with pytest.raises(NotRetryable, match="its effects would be repeated"):
+            app.retry(handle, from_step=from_step)
     else:
-        app.retry(handle, from_step="look up")
+        app.retry(handle, from_step=from_step)
     drain()
     assert supplier.calls == ["charge"] * (1 if compensate else 2)
+
+
+@pytest.mark.parametrize("is_in_doubt", [True, False])
+def test_nothing_is_started_anew_while_a_refund_is_owed(app, drain, supplier, is_in_doubt):
+    app.task(lambda ctx, what: supplier.call("flaky"), name="refund")
+
+    @app.task(retry=Retry(attempts=1))
+    def child(ctx):
+        ctx.step("charge", lambda: 1 / (not is_in_doubt), compensate="refund")
+        raise PermanentError
+
+    handle = app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("pay", child), name="parent"))
+    drain()
+    [owed] = app.list_executions(owed=True)
+    with pytest.raises(NotRetryable, match=f"compensation {owed.id} has not undone its step"):
+        app.retry(handle, from_step="pay")
+    if not is_in_doubt:
+        with pytest.raises(NotRetryable, match=f"Do not invoke it afresh.*{owed.id}"):
+            app.retry(owed.parent_id)
+
+    app.dismiss(owed)
+    with pytest.raises(NotRetryable, match=r"Invoke it afresh$"):
+        app.retry(owed.parent_id)
+    app.retry(handle, from_step="pay")
+    drain()
+    assert len(app.list_executions(task=child)) == 2
+
+
+def test_a_refusal_does_not_advise_repeating_what_a_childs_siblings_did(app, drain, shop):
+    handle = app.invoke(app.task(lambda ctx: ctx.map("all", shop, ["1h", 0]), name="parent"))
+    testing.drain(app, skip_ahead=True)
+
+    with pytest.raises(NotRetryable, match=r"its steps are undone\. Invoke only that child"):
+        app.retry(handle)
