@@ -27,6 +27,7 @@ from durable.sql.expressions import (
     packed_ids,
     parameter,
     seconds,
+    unindexed,
 )
 from durable.sql.tables import starts
 
@@ -77,7 +78,7 @@ def allowances() -> sa.Subquery:
         ).where(
             _s.task == _counted_under(figures.c),
             _s.started_at > NOW - period,
-            _s.counts_until > NOW,
+            unindexed(_s.counts_until > NOW),  # its index holds the starts of every limit
         )
     )
     return sa.select(figures, recent).join_from(figures, recent, sa.true()).subquery("allowances")

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.limits import Limit
+from durable.models import Status
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.executions.lock import lock_ids
 from durable.services.executions.remove import remove_unlocked
@@ -157,6 +158,22 @@ def _leave_waiting() -> sa.Update:
     )
 
 
+def _wake() -> sa.Update:
+    """Each gets back its place in the queue. At the back of a long one, its offer would lapse."""
+    is_offered = _p.id == sa.any_(parameter("tickets", ARRAY(sa.BigInteger)))
+    offers = materialized(
+        sa.select(_p.execution_id, _p.wait_key, _p.due_at).where(is_offered), "offers"
+    )
+    # A last try is never suspended. It is pending, and asks again each time that it is claimed.
+    is_last_try = _e.last_try & _e.awaiting.is_(None) & (_e.status == inline(Status.PENDING))
+    hastened = (
+        sa.update(executions)
+        .where(looked_up(_e.id, offers.c.execution_id), unindexed(is_last_try))
+        .values(run_at=sa.func.least(_e.run_at, offers.c.due_at))
+    )
+    return count_down(offers, offers.c.due_at).add_cte(hastened.cte("hastened"))
+
+
 _keys = batch(id=sa.Uuid, lock=sa.BigInteger).c
 _LOCK = sa.select(_keys.id).where(sa.func.pg_try_advisory_xact_lock(cell_key(_keys.lock)))
 _tries = batch(id=sa.Uuid, step_key=sa.Text, try_id=sa.Uuid).c
@@ -168,11 +185,7 @@ _GIVE_BACK = remove_unlocked(
     _p.try_id == _tries.try_id,
 )
 _FORGET_LOST = remove_unlocked(permits, among(_p.limit_id), _p.claim_token.is_not(None), ~IS_LIVE)
-_is_offered = _p.id == sa.any_(parameter("tickets", ARRAY(sa.BigInteger)))
-_offers = sa.select(_p.execution_id, _p.wait_key, _p.due_at).where(_is_offered).subquery("offers")
-# At the back of a long queue, its offer would lapse before any worker reached it.
-_WAKE = count_down(_offers, _offers.c.due_at)
-_TICKETS, _RECORD, _LEAVE_WAITING = _tickets(), _record(), _leave_waiting()
+_TICKETS, _RECORD, _LEAVE_WAITING, _WAKE = _tickets(), _record(), _leave_waiting(), _wake()
 _DUE = (
     sa.select(_l.name, _l.key)
     .where(_l.check_at <= NOW)

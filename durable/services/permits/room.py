@@ -153,17 +153,18 @@ def _rooms() -> Query:
     )
 
 
-def _place() -> Query:
+def _ahead() -> Query:
     limit_id, most = parameter("limit", sa.Uuid), parameter("most", sa.Integer)
     asked = sa.select(
         limit_id.label("id"), most.label("listed"), _last_served(limit_id).label("last_served")
     ).subquery("asked")
     line = _next_in_line(asked).lateral("line")
-    place = sa.select(line.c.place).join_from(asked, line, sa.true())
-    return place.where(line.c.id == parameter("ticket", sa.BigInteger))
+    its_place = sa.func.min(line.c.place).filter(line.c.id == parameter("ticket", sa.BigInteger))
+    ahead = sa.func.coalesce(its_place - ONE, sa.func.count())
+    return sa.select(ahead).join_from(asked, line, sa.true())
 
 
-_ROOMS, _PLACE = _rooms(), _place()
+_ROOMS, _AHEAD = _rooms(), _ahead()
 
 
 def read_rooms(conn: sa.Connection, wanted: Collection[Limit], spare: int = 1) -> dict[UUID, Room]:
@@ -181,5 +182,5 @@ def read_rooms(conn: sa.Connection, wanted: Collection[Limit], spare: int = 1) -
 
 def count_ahead(conn: sa.Connection, limit_id: UUID, ticket: int, most: int) -> int:
     """How many tickets will be served before this one, as the line stands."""
-    place = conn.scalar(_PLACE, {"p_limit": limit_id, "p_ticket": ticket, "p_most": most})
-    return most if place is None else int(place) - 1
+    asked = {"p_limit": limit_id, "p_ticket": ticket, "p_most": most}
+    return int(conn.execute(_AHEAD, asked).scalar_one())

@@ -15,6 +15,7 @@ from durable.services.limits.allowance import Allowance
 from durable.services.limits.figures import settings_of_task
 from durable.services.permits.room import IS_OPEN, its_execution, read_rooms
 from durable.services.runs.allowance import read_task_rooms, registered_limits
+from durable.sql.contention import INDEX_PLANS, table_settings
 from durable.sql.expressions import Row, found, now
 from durable.sql.tables import executions, limit_settings, limits, permits, shared_limits, tasks
 from durable.tasks import NO_LIMITS, Limits
@@ -197,5 +198,6 @@ def _of_shared_limits(conn: sa.Connection, wanted: list[Limit]) -> list[_Counted
         _p.offered_at.is_(None), its_execution(permits, IS_OPEN)
     )
     waiting = {row.limit_id: row.steps for row in conn.execute(in_line.group_by(_p.limit_id))}
-    rooms = read_rooms(conn, wanted, spare=0)
+    with table_settings(conn, INDEX_PLANS):  # or the server would spend a second compiling it
+        rooms = read_rooms(conn, wanted, spare=0)
     return [_Counted(room.allowance, waiting.get(id_, 0)) for id_, room in rooms.items()]

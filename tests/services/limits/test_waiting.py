@@ -85,6 +85,29 @@ def test_a_step_whose_offer_has_lapsed_takes_room_that_is_still_unused(app, cloc
     assert statuses(app, handles) == ["completed", "completed", "waiting"]
 
 
+def test_a_last_try_that_is_offered_a_permit_passes_the_work_that_came_later(app, clock, drain):
+    api, order = app.limit("api", rate=(1, "1h")), []
+    undo = app.task(lambda ctx, result: None, name="undo")
+    other = app.task(lambda ctx: order.append("other"), name="other")
+
+    @app.task
+    def job(ctx):
+        def charge():
+            return worker.lose(ctx) if ctx.run_number == 1 else order.append("last try")
+
+        ctx.step("charge", charge, limit=api, compensate=undo)
+
+    with closing(worker := HandWorker(app)):
+        worker.run((handle := app.invoke(job)).id)
+        app.cancel(handle)
+        app.invoke_many(other, [None] * 5)
+        worker.run(handle.id)
+        clock.advance("1h")
+        worker.do_chores()
+    drain(concurrency=1)
+    assert order == ["last try", *["other"] * 5]
+
+
 def test_a_shared_limit_serves_groups_in_rotation(app):
     api, asked, order = app.limit("api", rate=(2, "1m")), {}, []
 

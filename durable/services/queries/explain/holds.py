@@ -11,6 +11,7 @@ from durable.services.permits.room import count_ahead, read_rooms
 from durable.services.queries.explain.wording import limit_name, nearest, quoted
 from durable.services.queries.overview import WorkerInfo, task_names
 from durable.services.runs.allowance import gathers_until, read_task_rooms, registered_limits
+from durable.sql.contention import INDEX_PLANS, table_settings
 from durable.sql.expressions import Row
 from durable.sql.tables import executions, permits, queues, tasks
 from durable.sql.tables import limits as limit_records
@@ -75,7 +76,7 @@ def _at_limit(full: Allowance, now: datetime) -> str:
 def _standing(full: Allowance, noun: str, now: datetime) -> str:
     limit = full.limit
     if limit.concurrency == 0:
-        return "paused by a setting, which `durable limits` shows"
+        return "paused by a setting (see `durable limits`)"
     if full.slots <= 0:
         return f"at its concurrency{noun} of {limit.concurrency}"
     assert limit.rate is not None
@@ -128,10 +129,11 @@ def why_limited(conn: sa.Connection, row: Row, now: datetime) -> str | None:
     if (first := conn.execute(its.order_by(p.id).limit(1)).first()) is None:
         return None
     limit = Limit(first.name, None, None, first.key)
-    allowance = read_rooms(conn, [limit])[limit.id].allowance
+    with table_settings(conn, INDEX_PLANS):  # or the server would spend a second compiling these
+        allowance = read_rooms(conn, [limit])[limit.id].allowance
+        ahead = count_ahead(conn, limit.id, first.ticket, _MOST_COUNTED)
     text = f"at step {quoted(first.step_key)} for {limit_name(limit.name, limit.key)}"
     if allowance.room() <= 0:
         text += f", which is {_standing(allowance, '', now)}"
-    ahead = count_ahead(conn, limit.id, first.ticket, _MOST_COUNTED)
     at_least = "at least " if ahead == _MOST_COUNTED else ""
     return f"{text}, with {at_least}{counted(ahead, 'step')} ahead of it" if ahead else text
