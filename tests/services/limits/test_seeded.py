@@ -92,8 +92,9 @@ class World:
                 return  # or they would take every thread
             with self.lock:
                 self.waiting[number] = job
-            task = "crm job" if name == "crm" else name
-            options = {"group": job.group, "run_at": self.long_ago}  # so ahead of the backlog
+            # The steps have no group, or fairness alone would let them past the backlog.
+            task, group = ("crm job", None) if name == "crm" else (name, job.group)
+            options = {"group": group, "run_at": self.long_ago}  # so ahead of the backlog
             self.handles[number] = self.app.invoke(task, number, **options)
 
     def open_jobs(self):
