@@ -284,7 +284,7 @@ class Pool:
             apply_settings(conn, local)
         if limits.connect:
             ReplyTimeout.set(raw, limits.statement + _GRACE)
-        # A migration waits its turn first, and must hold no table meanwhile.
+        # A migration first waits for any other, and must hold no table meanwhile.
         if server.is_citus and limits != Timeouts.for_migrations():
             # The cell's node steps in only if the one that we are connected to has gone silent.
             backstop = Timeouts(limits.statement + _GRACE, limits.idle + _GRACE).settings()

@@ -162,7 +162,7 @@ class Cron:
 
     def _ticks(self, after: datetime) -> Iterator[datetime]:
         for local in CronSim(_for_cronsim(self.line), after.astimezone(ZoneInfo(self.timezone))):
-            # Started inside a repeated hour, cronsim first offers a moment that has passed.
+            # Started inside a repeated hour, cronsim first gives a moment that has passed.
             if (tick := local.astimezone(UTC)) > after:
                 yield tick
 

@@ -101,7 +101,7 @@ class Supervisor:
         with suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 if any(child.pid == ended.si_pid for child in self._children):
-                    return  # the next turn reads its status
+                    return  # the next round reads its status
                 os.waitpid(ended.si_pid, 0)
 
     def _health(self) -> bool:

@@ -201,7 +201,7 @@ class Dispatcher:
             limited = [job for job in jobs if job.runs[0].task.name in self._limiter.limited]
             self._limited_jobs += limited
             if any(job.runs[0].task.limits.batching for job in limited):
-                self._hinted = True  # a task offers one batch at a time
+                self._hinted = True  # a claim takes only one batch of a task
         self._thread_pool.add(self._workload, jobs)
         return len(groups)
 
