@@ -1,7 +1,7 @@
 """A mistake in the code blocks an execution, or fails one that has not begun. Nothing hides it."""
 
 import logging
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -144,3 +144,13 @@ def test_a_sleep_or_wait_that_is_stored_replays_with_a_bare_number(app, drain, c
 def test_a_bare_number_is_refused_outside_a_handler(app):
     with pytest.raises(ValueError, match='"30s" for seconds, or "30ms"'):
         app.invoke("other").result(timeout=30)
+
+
+def test_a_sleep_for_the_time_left_replays_once_that_is_negative(app, drain, clock):
+    due = clock.now() + timedelta(hours=1)
+    handle = app.invoke(app.task(lambda ctx: ctx.sleep("nap", due - clock.now()), name="remind"))
+    drain()
+    clock.advance("2h")
+    drain()
+
+    assert app.get_execution(handle).status == "completed"
