@@ -44,7 +44,7 @@ def has_indexed_group(
     return size(task) + size(queue) + size(group) <= sa.literal_column("2600")
 
 
-GROUPED = 2  # a lane's kind is at least this if its executions take turns
+GROUPED = 2  # a lane's kind is at least this if its executions have groups
 
 
 def lane_kind(
@@ -100,7 +100,7 @@ class Execution(Base):
     status: Mapped[Status] = mapped_column(TextEnum(Status), server_default="pending")
     priority: Mapped[int] = mapped_column(server_default="0")
     group: Mapped[str | None] = mapped_column(Name)
-    # A hash of its group, or else its parent's. Workers take turns between these.
+    # A hash of its group, or else its parent's. Workers serve these in rotation.
     turn_key: Mapped[int | None] = mapped_column(sa.BigInteger)
     payload: Mapped[Any] = mapped_column(Value, nullable=True)
     # The invoker checked the payload, so a worker that cannot read it has the wrong code.

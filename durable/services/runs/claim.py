@@ -1,4 +1,4 @@
-"""Claiming ready executions, by priority, taking turns between queues and groups, oldest first."""
+"""Claiming ready executions, by priority, with queues and groups in rotation, oldest first."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -15,7 +15,7 @@ from durable.services.executions.fence import must_stop
 from durable.services.executions.senders import Sender
 from durable.services.executions.wake import skipping
 from durable.services.leases import is_live
-from durable.services.runs.fairness import Cursors, in_turn
+from durable.services.runs.fairness import Cursors, in_rotation
 from durable.services.runs.lanes import PLACE_COLUMNS, front_of, open_lanes
 from durable.sql.expressions import (
     NOW,
@@ -121,20 +121,20 @@ def _admitted(*columns: Column) -> Query:
     return sa.select(*columns).where(among(_e.id, "admitted"))
 
 
-def _by_queue_in_turn(c: Any, order: Sequence[Column], *columns: Column) -> sa.CTE:
-    turn = sa.func.row_number().over(partition_by=(c.queue, c.rank), order_by=order)
+def _by_queue_in_rotation(c: Any, order: Sequence[Column], *columns: Column) -> sa.CTE:
+    nth = sa.func.row_number().over(partition_by=(c.queue, c.rank), order_by=order)
     lot = sa.func.hashtextextended(c.queue, _TOKEN)  # breaks ties between queues anew each time
-    chosen = sa.select(c.id, *columns).order_by(c.rank, turn, lot).limit(_LIMIT)
+    chosen = sa.select(c.id, *columns).order_by(c.rank, nth, lot).limit(_LIMIT)
     return materialized(chosen, "next_in_line")
 
 
 def _next_in_line(lanes: sa.CTE) -> sa.CTE:
     columns = (_e.queue, *PLACE_COLUMNS)
     c = sa.union_all(_oldest(lanes, *columns), _admitted(*columns)).subquery("candidates").c
-    return _by_queue_in_turn(c, (c.run_at, c.id))
+    return _by_queue_in_rotation(c, (c.run_at, c.id))
 
 
-def _next_in_turn(lanes: sa.CTE) -> sa.CTE:
+def _next_in_rotation(lanes: sa.CTE) -> sa.CTE:
     """Within a queue, every group's first comes before any group's second. No group is one too."""
     columns = (_e.queue, *PLACE_COLUMNS)
     unwalked = (
@@ -146,7 +146,7 @@ def _next_in_turn(lanes: sa.CTE) -> sa.CTE:
     count = sa.func.count().over(partition_by=(lanes.c.queue, lanes.c.rank))
     share = ((_LIMIT - ONE).self_group().op("/")(count) + ONE).label("share")
     shared = sa.select(lanes, share).subquery("shared")
-    walk = in_turn(shared, shared.c.share, *columns).lateral("walk")
+    walk = in_rotation(shared, shared.c.share, *columns).lateral("walk")
     ungrouped = (
         front_of(shared, shared.c.share, *unwalked).where(shared.c.kind < inline(GROUPED)).lateral()
     )
@@ -167,7 +167,7 @@ def _next_in_turn(lanes: sa.CTE) -> sa.CTE:
     hop = sa.case((c.turn_key.is_(None), ONE), else_=c.hop)
     lot = sa.func.hashtextextended(sa.func.coalesce(c.lane, inline("")), _TOKEN)
     order = (c.nth, hop, lot, c.run_at, c.id)
-    return _by_queue_in_turn(c, order, c.lane, c.hop, c.turn_key)
+    return _by_queue_in_rotation(c, order, c.lane, c.hop, c.turn_key)
 
 
 def _locked(wanted: sa.FromClause) -> sa.CTE:
@@ -191,12 +191,12 @@ def _is_light(value: Column) -> Column:
     return (is_small & sa.func.pg_column_compression(value).is_(None)).is_not(False)
 
 
-def _claim(*, takes_turns: bool) -> Query:
+def _claim(*, rotates: bool) -> Query:
     lanes = open_lanes(unless_set=True)
-    wanted = _next_in_turn(lanes) if takes_turns else _next_in_line(lanes)
-    # Turns jump about the table. In the order of ids, neighbours share their pages.
+    wanted = _next_in_rotation(lanes) if rotates else _next_in_line(lanes)
+    # A rotation jumps about the table. In the order of ids, neighbours share their pages.
     by_id = sa.select(wanted.c.id).order_by(wanted.c.id).offset(ZERO).subquery("by_id")
-    locked = _locked(by_id if takes_turns else wanted)
+    locked = _locked(by_id if rotates else wanted)
     both = sa.union_all(sa.select(locked), sa.select(_substitutes(lanes, locked)))
     # Staged, because an UPDATE that rechecks a changed row reruns a bare UNION, and its CTEs too.
     picked = materialized(sa.select(both.subquery()), "picked")
@@ -227,17 +227,17 @@ def _claim(*, takes_turns: bool) -> Query:
         *(c.run_at, NOW, c.key_seed),
     )
     has_groups = sa.select(ONE).where(lanes.c.kind >= inline(GROUPED)).exists()
-    if not takes_turns:
+    if not rotates:
         return sa.select(*fields, has_groups).order_by(c.rank, c.run_at, c.id)
     w = wanted.c
     furthest = sa.func.max(array([w.hop, w.turn_key]), type_=ARRAY(sa.BigInteger))[inline(2)]
     of_lanes = sa.select(w.lane, furthest.label("key")).where(w.hop.is_not(None)).group_by(w.lane)
     reached = sa.select(as_text(sa.func.json_object_agg(*of_lanes.subquery().c)))
-    turns = (reached.scalar_subquery(), has_groups)
-    return sa.select(*fields, *turns).order_by(c.rank, c.run_at, c.id)
+    rotation = (reached.scalar_subquery(), has_groups)
+    return sa.select(*fields, *rotation).order_by(c.rank, c.run_at, c.id)
 
 
-_CLAIM, _CLAIM_IN_TURN = _claim(takes_turns=False), _claim(takes_turns=True)
+_CLAIM, _CLAIM_IN_ROTATION = _claim(rotates=False), _claim(rotates=True)
 
 
 def claim(
@@ -260,12 +260,12 @@ def claim(
         "p_limit": limit,
     }
     given |= packed_ids(admitted, "admitted") | skipping(skipped)
-    # Turns cost more to work out, so they are taken only while some lane has groups.
+    # A rotation costs more to work out, so it is used only while some lane has groups.
     if cursors is None or not cursors.has_groups:
         rows = conn.execute(_CLAIM, given).all()
         claims = [Claim(*row[:-1]) for row in rows]
     else:
-        rows = conn.execute(_CLAIM_IN_TURN, given | cursors.packed()).all()
+        rows = conn.execute(_CLAIM_IN_ROTATION, given | cursors.packed()).all()
         cursors.move_to(json.loads(rows[0][-2] or "{}") if rows else {})
         claims = [Claim(*row[:-2]) for row in rows]
     if cursors and rows:

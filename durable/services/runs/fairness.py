@@ -1,4 +1,4 @@
-"""Taking turns between groups. A worker goes round each lane's groups from where it left off."""
+"""Serving groups in rotation. A worker goes round each lane's groups from where it left off."""
 
 import json
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class Cursors:
         return {"p_cursors": json.dumps(self._last)}
 
     def advance(self, served: Iterable[tuple[str | None, int | None, int]]) -> None:
-        """By the `lane`, `hop` and `turn_key` of rows from `in_turn`."""
+        """By the `lane`, `hop` and `turn_key` of rows from `in_rotation`."""
         in_order = sorted((hop, lane, key) for lane, hop, key in served if lane and hop)
         self.move_to({lane: key for _, lane, key in in_order})
 
@@ -46,7 +46,7 @@ def _as_float(number: Column) -> Column:
     return sa.cast(number, sa.Double)
 
 
-def in_turn(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
+def in_rotation(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
     """About `share` rows of a lane's highest priority, spread over its next groups.
 
     Each has its `lane`, and the `hop` at which its group was reached. It is empty for a lane that

@@ -22,7 +22,7 @@ from durable.services.limits.allowance import as_start, recording_starts
 from durable.services.limits.figures import settings_of_task
 from durable.services.runs.allowance import TaskRoom, gathers_until, read_task_rooms
 from durable.services.runs.claim import Claim
-from durable.services.runs.fairness import Cursors, in_turn
+from durable.services.runs.fairness import Cursors, in_rotation
 from durable.services.runs.lanes import PLACE, PLACE_COLUMNS, front_of, open_lanes
 from durable.sql.expressions import (
     NOW,
@@ -78,10 +78,10 @@ def _fronts(*conditions: sa.ColumnElement[bool]) -> Query:
     return sa.select(front).join_from(lanes, front, sa.true())
 
 
-def _fronts_in_turn() -> Query:
+def _fronts_in_rotation() -> Query:
     lanes = open_lanes()
     columns = (_e.task, _e.group, _e.resuming, *PLACE_COLUMNS)
-    front = in_turn(lanes, parameter("limit", sa.Integer), *columns).lateral()
+    front = in_rotation(lanes, parameter("limit", sa.Integer), *columns).lateral()
     return sa.select(front).join_from(lanes, front, sa.true())
 
 
@@ -107,7 +107,7 @@ def _group_fronts() -> Query:
 _LOCK_BACKLOGGED, _FRONTS, _GROUP_FRONTS = _lock_backlogged(), _fronts(), _group_fronts()
 _HEADS, _UNGROUPED_FRONTS = _heads(), _fronts(_has_indexed_group.is_not(True))
 _FIRST_FREE = skip_locked(sa.select(_e.id).where(among(_e.id)).order_by(*PLACE).limit(ONE))
-_RECORD_STARTS, _FRONTS_IN_TURN = recording_starts(), _fronts_in_turn()
+_RECORD_STARTS, _FRONTS_IN_ROTATION = recording_starts(), _fronts_in_rotation()
 _names = sa.func.unnest(parameter("tasks", ARRAY(sa.Text))).table_valued("name").render_derived()
 _WITH_A_SETTING = sa.select(_names.c.name).where(found(settings_of_task(_names.c.name)))
 
@@ -273,7 +273,7 @@ class Limiter:
     ) -> list[Row]:
         """In the order that a claim gives the executions of a task with no limit."""
         asked = {"p_queues": self._queues, "p_tasks": [name], "p_limit": threads}
-        walked = conn.execute(_FRONTS_IN_TURN, asked | self._skipping | self._cursors.packed())
+        walked = conn.execute(_FRONTS_IN_ROTATION, asked | self._skipping | self._cursors.packed())
         served: Counter[tuple[int, int | None]] = Counter()
         lots: dict[str | None, float] = defaultdict(random.random)
 
