@@ -360,7 +360,7 @@ class Durable(Caller):
         Raises WaitTimeout if it has not ended within `timeout`, or ExecutionNotFound. It holds no
         connection while it waits.
         """
-        if (run := CURRENT_RUN.get(None)) and not run.current_step:
+        if (run := CURRENT_RUN.get(None)) and not run.open_steps.current:
             raise UsageError("a handler must not block on a stream: read it inside a ctx.step")
         reader = Reader(self.database, id_in(self, execution), timeout).after(after)
         return self.keys.for_each(reader.items())

@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 
 from durable import ExecutionCancelled
 from durable.runtime.replay import handle
+from durable.runtime.replay.writes import catch_up
 from durable.services.runs.settle import settle_standalone
 
 TRIES = 5
@@ -180,7 +181,7 @@ def test_completions_that_concern_nobody_else_settle_in_one_statement(app, engin
 
 def test_calls_on_the_context(app, drain, trips, key, monkeypatch):
     # A step that follows another within this time needs no check of its own.
-    monkeypatch.setattr("durable.runtime.replay.run._FRESH", 60)
+    monkeypatch.setattr("durable.runtime.replay.clearance._FRESH", 60)
 
     @app.task
     def measure(ctx):
@@ -205,7 +206,7 @@ def test_calls_on_the_context(app, drain, trips, key, monkeypatch):
 
     def to_its_commit(ctx, call):
         call()
-        ctx._run.catch_up()
+        ctx._run.drive(catch_up(ctx._run))
 
     ended = app.invoke(app.task(lambda ctx: None, name="ended"))
     doomed = app.invoke_many("ship", [None] * TRIES)

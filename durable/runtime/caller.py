@@ -10,13 +10,16 @@ import sqlalchemy as sa
 
 from durable.db.notifier import ANYTHING
 from durable.errors import UsageError
+from durable.models import StepKind
 from durable.runtime.application import Application
 from durable.runtime.replay.app_calls import AppCall, AppCalls, Within, digest_of
 from durable.runtime.replay.context import Context, Middleware
 from durable.runtime.replay.handle import Handle
+from durable.runtime.replay.keyed import admit, fetch
 from durable.runtime.replay.origins import origin, tied_to
 from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.transactions import OPEN_TRANSACTION, next_seed
+from durable.runtime.replay.writes import catch_up
 from durable.services.events.emit import publish, publish_at_once
 from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
@@ -36,16 +39,21 @@ def is_dry_run() -> bool:
 
 def _catch_up() -> None:
     """A handler's call on an app comes after its calls on `ctx`, and sees what they wrote."""
-    if run := CURRENT_RUN.get(None):
-        run.catch_up()
+    if (run := CURRENT_RUN.get(None)) and run.behind:
+        run.drive(catch_up(run))
 
 
 def replayed_run() -> Run | None:
     """The current run, if a replay of it would come to this line again."""
     run = CURRENT_RUN.get(None)
-    if run is None or run.current_step or run.outcome or _in_middleware.get():
+    if run is None or run.open_steps.current or run.outcome or _in_middleware.get():
         return None
     return run
+
+
+def _earlier_calls(run: Run) -> AppCalls:
+    keys = [key for key, step in run.journal.steps.items() if step.kind == StepKind.CALLS]
+    return AppCalls([run.drive(fetch(run, key)) for key in keys], run.journal.reached)
 
 
 def on_every_run(middleware: Middleware) -> Middleware:
@@ -172,11 +180,11 @@ class Caller(Application):
             return act()
         if self.cell and self.cell != run.app.schema:
             what = f'{what} in cell "{self.cell}"'
-        calls = run.app_calls = run.app_calls or AppCalls(run.steps, run.used)
+        calls = run.app_calls = run.app_calls or _earlier_calls(run)
         if replayed := calls.replay(what, digest := digest_of(arguments)):
             return cast(T, replayed.result)
         if what not in calls.left_open:
-            run.admit(what)
+            run.drive(admit(run, what))
         result = act()
         calls.unstored.append((AppCall(what, digest, result), self._joined_by(session)))
         return result

@@ -88,7 +88,7 @@ class Check:
         for run in self._replayer.replay(r for r in recordings if r.task in self._app.tasks):
             if run.finding:
                 self._note(run.task.name, run.claim.id, run.finding)
-            for name, answers in list(run.patches.items()):
+            for name, answers in list(run.journal.patches.items()):
                 self._needed[run.task.name, name] += not all(answers)
 
     def guards(self) -> list[Guard]:

@@ -20,7 +20,6 @@ from durable.services.queries.histories import Recording
 from durable.services.runs.outcomes import (
     Requeue,
 )
-from durable.services.steps.save import StepWrite, StoredStep
 from durable.values.failures import describe
 
 PATIENCE = 10.0  # seconds for one replay, before its handler counts as hanging
@@ -36,33 +35,18 @@ class DryRun(Run):
     is_dry = True
     finding: Finding | None = None
 
-    def admit(self, key: str, stored: StoredStep | None = None) -> None:
-        super().admit(key, stored)
-        self.finish()
-
     def block(self, cause: BlockedBy, reason: str) -> NoReturn:
         self.finding = self.finding or Finding(cause.value, reason)
-        self.finish()
-
-    def finish(self) -> NoReturn:
         self.release(Requeue())
-
-    def verify_claim(self) -> None:
-        pass
-
-    def save(self, write: StepWrite) -> None:
-        pass
-
-    def amend(self, change: object) -> None:
-        pass
 
     def replay(self) -> None:
         if self.claim.turn and self.claim.turn.is_stale:
             return  # it fails at its turn under any release
         try:
             # A handler that has made no keyed call may do its work in its body.
-            if self.history and not self.history.is_exhausted and not self.task.limits.batching:
-                self._call_handler(self.history)
+            history = self.journal.history
+            if history and not history.is_exhausted and not self.task.limits.batching:
+                self._call_handler(history)
             else:
                 read_payload(self)
                 read_state(self)
@@ -79,7 +63,7 @@ class DryRun(Run):
         try:
             call_handler(self)
         except BaseException as error:
-            if self.outcome or self.misuse or self.has_stored(error):
+            if self.outcome or self.misuse or self.journal.has_stored(error):
                 return
             if isinstance(error, CODE_FAULTS):
                 self.note_misuse(error)
@@ -91,8 +75,8 @@ class DryRun(Run):
 
 def _stop_once_exhausted() -> None:
     """What follows the last stored step has never run, and must not now."""
-    if isinstance(run := CURRENT_RUN.get(), DryRun) and run.history and run.history.is_exhausted:
-        run.finish()
+    if (history := (run := CURRENT_RUN.get()).journal.history) and history.is_exhausted:
+        run.release(Requeue())
 
 
 def _never_complete(ctx: object, call_next: Callable[[], Any]) -> NoReturn:
@@ -133,7 +117,7 @@ class Replayer:
                     where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                     why = f"its handler was still at {where} after {PATIENCE:g} s"
                     run.finding = Finding("handler hung", why)
-                    run.stop(gone=True)
+                    run.guard.stop(gone=True)
                     self._hangs.setdefault(run.task.name, []).append(run.finding)
                     return
 
@@ -146,7 +130,7 @@ class Replayer:
                     continue
                 current[:] = [(run, time.monotonic())]
                 contextvars.Context().run(run.replay)
-                if run.gone:
+                if run.guard.gone:
                     return
         finally:
             current.clear()

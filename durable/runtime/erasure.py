@@ -84,7 +84,7 @@ def subject_of(
 class Erasure:
     def __init__(self, app: Caller, subject: Subject) -> None:
         run = CURRENT_RUN.get(None)
-        if run and not run.current_step:
+        if run and not run.open_steps.current:
             raise UsageError("a replay would call app.erase again: call it inside a ctx.step")
         if OPEN_TRANSACTION.get() or (app.ambient and app.ambient.join()):
             raise UsageError(

@@ -92,7 +92,7 @@ def drain(
 
 
 def _start_over() -> None:
-    if (run := CURRENT_RUN.get()).last_stored is not None:
+    if (run := CURRENT_RUN.get()).journal.last_stored is not None:
         run.release(Requeue())
 
 
@@ -154,7 +154,7 @@ class _Crash:
         try:
             yield
         finally:
-            if key == run.last_stored:  # as a success or as a failure
+            if key == run.journal.last_stored:  # as a success or as a failure
                 self._stored.add(key)
                 if key == self._key:
                     # A worker that starts takes up whatever is blocked, however long for.

@@ -403,5 +403,5 @@ def build_unfenced(url, journal, release=NEW):
     fence.owns = lambda row, claim: row.c.id == claim.c.id
     fence.has_its_steps = lambda claim: sa.true()
     rescue.end_transactions = lambda conn, claims: None
-    save._SAVE = save._SAVE_BARE = save._save(is_bare=False)
+    save._SAVE = save._save()
     return build(url, journal, release)

@@ -47,7 +47,7 @@ def test_a_timeout_ends_the_transaction_of_a_stuck_run(
     handle = app.invoke(order)
     start_worker()
     gate.await_arrival()
-    monkeypatch.setattr(Job, "is_overdue", lambda job, grace=0: not job.runs[0].attempts)
+    monkeypatch.setattr(Job, "is_overdue", lambda job, grace=0: not job.runs[0].journal.attempts)
 
     handle.result("20s")
     assert orders() == {1: "try 2"}

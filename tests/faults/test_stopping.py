@@ -15,7 +15,7 @@ from durable import Status, Worker, WorkerFailed
 from durable.db.lease import Lease
 from durable.db.notifier import Listener
 from durable.models import Execution, LeaseRecord, WorkerRecord
-from durable.runtime.worker import cell_worker, dispatcher, lookahead, thread_pool, writer
+from durable.runtime.worker import cell_worker, dispatcher, lookahead, thread_pool, write_kinds
 from durable.runtime.worker.lifecycle import Lifecycle
 from durable.runtime.worker.maintenance import loop, pruner
 from durable.runtime.worker.workload import Workload
@@ -170,7 +170,7 @@ def broken(*args, **kwargs):
         ("maintenance", loop, "poll_work"),
         ("claiming", dispatcher, "claim"),
         ("saving steps", lookahead, "save_steps"),
-        ("settling", writer, "settle"),
+        ("settling", write_kinds, "settle"),
         ("listening", Listener, "_relay"),
         ("pruning", pruner, "keep_pruning"),
         ("handler", Workload, "_settle"),

@@ -173,7 +173,7 @@ def freezing_before_its_commit(url, journal, pauses):
 def test_an_answer_from_before_a_takeover_starts_no_step(
     app, engine, gate, start_worker, monkeypatch
 ):
-    calls, save = [], Writer.save
+    calls, save = [], Writer.commit
 
     def delay_the_first_answer(store, write):
         saved = save(store, write)
@@ -187,7 +187,7 @@ def test_an_answer_from_before_a_takeover_starts_no_step(
         ctx.step("charge", calls.append, ctx.execution_id)
 
     delayed = []
-    monkeypatch.setattr(Writer, "save", delay_the_first_answer)
+    monkeypatch.setattr(Writer, "commit", delay_the_first_answer)
     order = app.invoke(charge)
     stale = start_worker(lease="2s", concurrency=1)
     gate.await_arrival()
@@ -200,7 +200,7 @@ def test_an_answer_from_before_a_takeover_starts_no_step(
     eventually(lambda: lease.token > token and lease.is_proved)
     # The chores would soon tell the run that it is gone. The step must not depend on that.
     for job in in_its_cell(stale)._workload.jobs:
-        monkeypatch.setattr(job.runs[0], "gone", False)
+        monkeypatch.setattr(job.runs[0].guard, "gone", False)
     gate.open()
     eventually(lambda: not in_its_cell(stale)._workload.jobs)
     assert calls == [order.id]

@@ -114,7 +114,7 @@ class Shop:
                 if ctx.step(f"{key} got {n}", str, child) != str(child):
                     self.mistakes.append("as_completed gave another order on a replay")
             return
-        known = ctx._run.steps.get(f"{key} wait")
+        known = ctx._run.journal.steps.get(f"{key} wait")
         try:
             if way == "gather":
                 ctx.wait_for_all(f"{key} wait", started)
@@ -128,10 +128,10 @@ class Shop:
 
     def _charge(self, ctx, place, move):
         run = ctx._run
-        step = ctx.execution_id, run.claim.generation, run.current_step.key
+        step = ctx.execution_id, run.claim.generation, run.open_steps.current.key
         with self._one_charge:
             fault, self.fault = self.fault, "lost reply" if self.fault == "lost replies" else None
-            stored = run.steps.get(step[-1])
+            stored = run.journal.steps.get(step[-1])
             if step in self.finished or (stored and stored.status == "completed"):
                 self.mistakes.append(f"step {step} ran again after it had finished")
             if move == "limited":

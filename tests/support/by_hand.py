@@ -25,7 +25,7 @@ from durable.services.runs.outcomes import (
     Release,
 )
 from durable.services.runs.settle import settle
-from durable.services.steps.parking import find_offers
+from durable.services.steps.parking import load_events
 from tests.support.barriers import PATIENCE, eventually
 
 _LEASE = timedelta(hours=6)
@@ -50,7 +50,7 @@ class HandWorker:
             [claimed] = claim(conn, self._claimant, next(self._tokens), [], 1, [execution_id])
             claimed, steps, _ = load_claims(conn, [claimed])[0]
         run = Run(self._writer, self._app.tasks[claimed.task], claimed, steps)
-        run.offer = find_offers(self.pool, {claimed.id: steps}).get(claimed.id)
+        run.loaded_event = load_events(self.pool, {claimed.id: steps}).get(claimed.id)
         earlier = set(threading.enumerate())
         outcome = contextvars.Context().run(execute, run)
         for thread in set(threading.enumerate()) - earlier:
@@ -59,7 +59,7 @@ class HandWorker:
         if run.behind:
             run.behind.result()
         if isinstance(outcome, Release) and isinstance(outcome.transition, Park):
-            self._writer.save(outcome.transition.opening)
+            self._writer.commit(outcome.transition.opening)
         self._settle(outcome)
 
     def do_chores(self):
@@ -78,7 +78,7 @@ class HandWorker:
 
     def time_out(self, ctx):
         """From inside a run: what a worker does when its task's timeout has passed."""
-        ctx._run.stop(gone=True)
+        ctx._run.guard.stop(gone=True)
         self._settle(after_failure(ctx._run, TimeoutError("the run lasted too long")))
 
     def _settle(self, outcome):

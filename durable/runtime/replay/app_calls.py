@@ -7,13 +7,12 @@ that makes no keyed call after them stores nothing.
 import hashlib
 import json
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
 from durable.errors import UsageError
-from durable.models import StepKind
 from durable.services.steps.save import StoredStep
 from durable.values.encoding.secrets import without_secrets
 
@@ -34,15 +33,14 @@ def digest_of(arguments: object) -> str:
 class AppCalls:
     """One run's: those that earlier runs stored, and those that it has made since."""
 
-    def __init__(self, steps: Mapping[str, StoredStep], reached: set[str]) -> None:
+    def __init__(self, records: Iterable[StoredStep], reached: set[str]) -> None:
         self.unstored: list[tuple[AppCall, Within]] = []
         self._reached = reached  # the run's own set of keys, which grows
         # By what and digest: the key that each call came before, and its result.
         self._stored: dict[str, dict[str, deque[tuple[str, Any]]]] = defaultdict(dict)
         # Made before in a transaction that a suspension rolled back, so they are no new work.
         self.left_open: set[str] = set()
-        keys = [key for key, step in steps.items() if step.kind == StepKind.CALLS]
-        for step in sorted(map(steps.__getitem__, keys), key=lambda step: step.position):
+        for step in sorted(records, key=lambda step: step.position):
             record = json.loads(step.result)
             self.left_open.update(record["open"])
             for what, digest, result in record["calls"]:

@@ -1,12 +1,17 @@
-"""One try of a step: its start mark, its permit, its call, and what its failure leads to."""
+"""One try of a step: its permit, its start mark, its call, and what its failure leads to.
+
+A lone step, a timed step, a branch and a transaction all go through `Attempt.make`.
+"""
 
 import asyncio
 import inspect
 import json
 import time
 from collections.abc import Awaitable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from datetime import timedelta
+from functools import partial
 from types import CoroutineType
 from typing import Any, NoReturn, Unpack
 
@@ -16,12 +21,20 @@ from durable.models import StepKind, StepStatus
 from durable.runtime import signals
 from durable.runtime.forks import call_unforked
 from durable.runtime.hooks import StepTry
+from durable.runtime.replay import output
 from durable.runtime.replay.calls import StepCall, StepOptions
-from durable.runtime.replay.run import CURRENT_STEP, Interrupt, OpenStep, Run
+from durable.runtime.replay.clearance import require_claim, require_lease
+from durable.runtime.replay.driver import Blocking, reply_to
+from durable.runtime.replay.hosts import committing
+from durable.runtime.replay.keyed import load
+from durable.runtime.replay.open_steps import CURRENT_STEP, OpenStep
+from durable.runtime.replay.run import Interrupt, Run
+from durable.runtime.replay.threads import StepThreads
+from durable.runtime.replay.writes import amend, save
 from durable.services.executions.fence import Verdict
 from durable.services.executions.followups import UNSTORABLE
 from durable.services.executions.options import new_id
-from durable.services.permits.grant import Ask, Decision
+from durable.services.permits.grant import Ask, Decision, GiveBack
 from durable.services.runs.outcomes import Backoff, Requeue, Suspend
 from durable.services.steps.amend import remove_start_mark
 from durable.services.steps.save import NewStep, StepDetails, StepWrite, StoredStep
@@ -73,12 +86,12 @@ class Attempt:
         self.run, self.key, self._policy = run, key, run.task.retry
         self._call, self._codec, self._position, self._branch_of = call, codec, position, branch_of
         # A branch keeps its own count. A lone step's is the execution's, as nothing runs beside it.
-        spent, redos = 0 if branch_of else run.attempts, run.claim.redos
-        if stored := run.steps.get(key):
+        spent, redos = 0 if branch_of else run.journal.attempts, run.claim.redos
+        if stored := run.journal.steps.get(key):
             earlier, self._owed = stored.detail or {}, stored.compensate
             spent = earlier.get("attempts", 0) if branch_of else spent
             redos = earlier.get("redos", 0)  # so that it keeps its idempotency key
-        self.step = OpenStep(run.claim, key, spent + 1, redos, branch_of is not None)
+        self.step = OpenStep(key, spent + 1, redos, branch_of is not None)
         if call.options:
             self._read(**call.options)
         self._began = time.monotonic()
@@ -94,74 +107,133 @@ class Attempt:
         if not isinstance(self.limit, Limit | None):
             raise UsageError(f'the limit= of step "{self.key}" must come from app.limit()')
 
-    @property
-    def info(self) -> StepTry:
-        return StepTry(self.run.claim.id, self.run.task.name, self.key, self.step.attempt)
+    async def make(self) -> Any:
+        """Return the step's result, or raise its stored failure, or raise Later."""
+        if self.limit:
+            await self._take_permit(self.limit)
+        try:
+            if not (wrappers := self.run.app.hooks.around_step):
+                return await self.perform()
+            info = StepTry(self.run.claim.id, self.run.task.name, self.key, self.step.attempt)
+            with ExitStack() as stack:
+                for wrapper in wrappers:
+                    stack.enter_context(wrapper(info))
+                return await self.perform()
+        finally:
+            if self.limit and not self.step.is_abandoned:  # which keeps it until it really ends
+                await self.give_back_permit()
 
-    @property
-    def is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self._call.fn)
+    async def perform(self) -> Any:
+        run = self.run
+        try:
+            if self.compensate and not self._owed:
+                await self._mark()
+            await require_claim(run)
+        except Interrupt:
+            await self._unmark()
+            raise
+        result, error = await reply_to(Blocking(self._call_in_the_step))
+        if run.outbox:
+            await self.end_output()
+        if error is not None:
+            await self.fail(error)
+        try:
+            value, write = self.encode(result)
+        except _Unstorable as unstorable:
+            await self.fail(unstorable)
+        await save(run, write)
+        if run.misuse:  # the function caught it
+            raise Interrupt
+        return value
+
+    def _call_in_the_step(self) -> tuple[Any, BaseException | None]:
+        """The error is returned, as a coroutine would change a StopIteration on its way out."""
+        self.open()
+        try:
+            if self.timeout and not inspect.iscoroutinefunction(self._call.fn):
+                return self._call_on_a_thread(self.timeout), None
+            if self.run.state or self.run.app.hooks.orm:
+                return self._call_in_the_host(self.guarding_state()), None
+            return self.call(), None
+        except BaseException as error:
+            return None, error
+        finally:
+            self.close()
+
+    def _call_in_the_host(self, guard: AbstractContextManager[None]) -> Any:
+        orm = self.run.app.hooks.orm
+        with committing(orm, lambda: not self.step.is_abandoned) if orm else nullcontext(), guard:
+            return self.call()
+
+    def _call_on_a_thread(self, timeout: timedelta) -> Any:
+        """A thread cannot be killed, so one that is too slow is told, and left behind."""
+        run, threads = self.run, StepThreads(self.run.app.hooks)
+        # Not on that thread, as the handler may change the state once this is over.
+        with self.guarding_state():
+            future = threads.start(lambda: self._call_in_the_host(nullcontext()))
+            if wait([future], timeout.total_seconds()).done:
+                return future.result()
+            run.open_steps.left_behind += (future,)
+            self.abandon()
+            future.add_done_callback(lambda _: run.drive(self.give_back_permit()))
+            raise self.timed_out()
 
     def open(self) -> None:
         """Until `close`, this context is inside the step."""
-        self.run.open_steps.append(self.step)
+        run = self.run
+        if run.outbox or run.claim.shown.stream_length:
+            output.outbox_of(run).begin_try(self.key)
+        run.open_steps.append(self.step)
         CURRENT_STEP.set(self.step)
 
     def close(self) -> None:
         if CURRENT_STEP.get() is self.step:
             self.run.open_steps.remove(self.step)
+            self.run.guard.events.pop(self.step, None)
             CURRENT_STEP.set(None)
 
-    def take_permit(self, limit: Limit) -> None:
-        """Raises Later if it has no room."""
+    def abandon(self) -> None:
+        self.step.is_abandoned = True
+        if event := self.run.guard.events.get(self.step):
+            event.set()
+
+    async def _take_permit(self, limit: Limit) -> None:
         run, wait_key = self.run, self._branch_of or self.key
         ask = Ask(run.fence, limit, self.key, wait_key, new_id())
-        if (answer := run.writer.ask_permit(ask)) is Decision.WAIT:
+        if (answer := await reply_to(ask)) is Decision.WAIT:
             raise Later(Suspend(wait_key))
         if isinstance(answer, Verdict):
-            run.stop(gone=answer == Verdict.GONE)
+            run.guard.hear(answer)
             run.check()
         self._permit = ask
 
-    def give_back_permit(self) -> None:
+    async def give_back_permit(self) -> None:
         if permit := self._permit:
             self._permit = None
-            self.run.writer.give_back_permit(permit)
+            await reply_to(GiveBack(permit))
 
-    def mark(self) -> None:
+    async def _mark(self) -> None:
         """Record that a compensable effect may be about to take place."""
         run = self.run
-        if not self._owed:
-            run.writer.await_lease(run)
-            run.verified_under, self._has_marked = run.writer.lease.token, True
-            run.save(self._write(status=StepStatus.STARTED, compensate=self.compensate))
+        await require_lease(run)
+        run.guard.verified_under, self._has_marked = run.writer.lease.token, True
+        await save(run, self._write(status=StepStatus.STARTED, compensate=self.compensate))
 
-    def unmark(self) -> None:
-        if not self._has_marked:
-            return
-        run = self.run
-        # Even as the run unwinds: a mark that stayed would have a last try start the step.
-        verdict = run.writer.alone(
-            run, lambda conn: remove_start_mark(conn, run.fence, self.key), insists=True
-        )
-        if verdict == Verdict.GONE:
-            run.stop(gone=True)
-            run.check()
-        run.steps.pop(self.key, None)
+    async def _unmark(self) -> None:
+        """Even as the run unwinds: a mark that stayed would have a last try start the step."""
+        if self._has_marked:
+            await amend(self.run, partial(remove_start_mark, key=self.key), insists=True)
+            self.run.journal.steps.pop(self.key, None)
 
     def _keep_mark(self) -> None:
         """This try may have taken effect. Only a later try's result can end that doubt."""
         if self._has_marked:
             self._owed, self._has_marked = self.compensate, False
 
-    def begin_output(self) -> None:
-        if self.run.outbox or self.run.claim.shown.stream_length:
-            self.run.open_outbox().begin_try(self.key)
-
-    def end_output(self) -> None:
+    async def end_output(self) -> None:
         if self.run.outbox:
             self.run.outbox.end_try(self.key)
-            self.run.flush_output()
+            await output.flush(self.run)
 
     def guarding_state(self) -> AbstractContextManager[None]:
         return self.run.state.kept_unchanged(self.key) if self.run.state else nullcontext()
@@ -200,11 +272,11 @@ class Attempt:
             raise _Unstorable(result, error) from None
         return value, self._write(result=text, compensate=self.compensate)
 
-    def fail(self, error: BaseException, *, rolled_back: bool = False) -> NoReturn:
+    async def fail(self, error: BaseException, *, rolled_back: bool = False) -> NoReturn:
         """Raise Later, or store the failure and raise it. `rolled_back` says it had no effect."""
         run, unless = self.run, self._policy.unless
         if isinstance(error, _Unstorable):
-            self._give_up(error, rolled_back)
+            await self._give_up(error, rolled_back)
         if isinstance(error, CODE_FAULTS):
             run.note_misuse(error, self.key)
         if isinstance(error, Interrupt):
@@ -224,15 +296,15 @@ class Attempt:
         delay = self._policy.delay_after(error, attempts)
         if delay is not None and not run.claim.last_try:
             backoff = Backoff(delay.total_seconds(), attempts, describe(error), self.key)
-            self._note_backoff(backoff)
+            await self._note_backoff(backoff)
             raise Later(backoff) from error
         text = dump_failure(error, unless)
-        run.save(self._write(status=StepStatus.FAILED, result=text, compensate=self._owed))
+        await save(run, self._write(status=StepStatus.FAILED, result=text, compensate=self._owed))
         raise _failure(run, self.key, text, attempts) from error
 
-    def _note_backoff(self, backoff: Backoff) -> None:
+    async def _note_backoff(self, backoff: Backoff) -> None:
         if self._branch_of is None:
-            return self.unmark()
+            return await self._unmark()
         mark = self._write(
             status=StepStatus.STARTED,
             result=json.dumps(backoff.failure._asdict()),
@@ -241,23 +313,24 @@ class Attempt:
             timeout=backoff.delay,
         )
         try:
-            self.run.save(mark)
+            await save(self.run, mark)
         except Interrupt:  # it has been cancelled meanwhile
-            self.unmark()
+            await self._unmark()
             raise
 
-    def _give_up(self, unstorable: _Unstorable, rolled_back: bool) -> NoReturn:
+    async def _give_up(self, unstorable: _Unstorable, rolled_back: bool) -> NoReturn:
         cause = describe(unstorable.why)
         why = unstorable.why if isinstance(unstorable.why, InvalidValue) else cause.error
         what = "was rolled back, as" if rolled_back else "took effect, but"
         failure = cause._replace(error=names.storable_text(f'step "{self.key}" {what} {why}'))
-        self.run.save(
+        await save(
+            self.run,
             self._write(
                 status=StepStatus.FAILED,
                 result=json.dumps(failure._asdict()),
                 detail={UNSTORABLE: None if rolled_back else unstorable.shown},
                 compensate=None if rolled_back else self.compensate,
-            )
+            ),
         )
         _fail_execution(self.run, self.key, failure)
 
@@ -276,8 +349,7 @@ class Attempt:
                 else {}
             )
             step["detail"] = own | {"redos": self.step.redos} | (step.get("detail") or {})
-        claim = self.run.claim
-        return StepWrite(self.run.fence, step, (), claim.attempts + claim.losses + claim.reruns > 0)
+        return StepWrite(self.run.fence, step)
 
 
 def _compensation(run: Run, given: TaskRef | None) -> str | None:
@@ -292,9 +364,9 @@ def _compensation(run: Run, given: TaskRef | None) -> str | None:
     return task_name(task)
 
 
-def replay(run: Run, key: str, codec: Codec, stored: StoredStep) -> Any:
+async def replay(run: Run, key: str, codec: Codec, stored: StoredStep) -> Any:
     if stored.status == StepStatus.COMPLETED:
-        return run.load(key, codec, stored)
+        return await load(run, key, codec, stored)
     if UNSTORABLE in (stored.detail or {}):
         _fail_execution(run, key, Failure(**json.loads(stored.result)))
     raise _failure(run, key, stored.result)
@@ -307,6 +379,6 @@ def _fail_execution(run: Run, key: str, failure: Failure) -> NoReturn:
 
 def _failure(run: Run, key: str, text: str, attempts: int = 0) -> Exception:
     try:
-        return run.stored_failure(key, load_failure(key, text), attempts)
+        return run.journal.note_failure(key, load_failure(key, text), attempts)
     except InvalidValue as error:
         run.unreadable(f'step "{key}" {error}')

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 from uuid import UUID
 
 from durable.errors import UsageError
 from durable.runtime.forks import call_unforked
 from durable.runtime.replay import steps
+from durable.runtime.replay.clearance import require_lease, yield_to_shutdown
 from durable.runtime.replay.context import Context, keyed
 from durable.runtime.replay.executor import (
     completed,
@@ -28,23 +29,6 @@ from durable.values import durations
 from durable.values.durations import Duration
 
 
-class _Lead(Run):
-    """Stands for the whole batch, which has no steps of its own."""
-
-    def __init__(self, members: Sequence[Run]) -> None:
-        super().__init__(members[0].writer, members[0].task, members[0].claim, {})
-        self.own_ids = tuple(run.claim.id for run in members)
-
-    def enter(self, key: str, kind: Any) -> None:
-        raise UsageError(
-            f"a batch task cannot call ctx.{kind}, as its members are not always retried "
-            "together: of the keyed calls it has only sleep and sleep_until"
-        )
-
-    def open_outbox(self) -> NoReturn:
-        raise UsageError("a batch has no stream or progress of its own: use one of ctx.members")
-
-
 class BatchContext(Context):
     """A batch handler's first argument. Of the keyed calls it has `sleep` and `sleep_until`.
 
@@ -54,15 +38,18 @@ class BatchContext(Context):
     __slots__ = ("_members",)
 
     def __init__(self, members: Sequence[Run]) -> None:
-        super().__init__(_Lead(members))
+        first = members[0]
+        lead = Run(first.writer, first.task, first.claim, {})
+        lead.is_batch, lead.own_ids = True, tuple(run.claim.id for run in members)
+        super().__init__(lead)
         self._members = members
         for run in members:
-            run.on_stop = self._stop_with_the_last
+            run.guard.on_stop = self._stop_with_the_last
         self._stop_with_the_last()
 
     def _stop_with_the_last(self) -> None:
         if self.cancelled:
-            self._run.stop(gone=False)
+            self._run.guard.stop(gone=False)
 
     @property
     def members(self) -> list[Context]:
@@ -83,13 +70,13 @@ class BatchContext(Context):
     @property
     def cancelled(self) -> bool:
         """Whether every member should stop."""
-        return all(run.stopped or run.gone for run in self._members)
+        return all(run.guard.must_stop for run in self._members)
 
     def checkpoint(self) -> None:
         """Stop here if every member should, or if the worker is shutting down."""
-        self._run.writer.await_lease(self._run)
+        self._do(require_lease)
         self._run.check()
-        self._run.yield_to_shutdown()
+        yield_to_shutdown(self._run)
 
     @keyed
     def sleep(self, key: str, duration: Duration) -> None:
@@ -105,8 +92,8 @@ class BatchContext(Context):
         self.checkpoint()
         for run in self._members:
             with suppress(Interrupt):
-                steps.sleep(run, key, when)
-        if any(run.outcome and not (run.stopped or run.gone) for run in self._members):
+                run.drive(steps.sleep(run, key, when))
+        if any(run.outcome and not run.guard.must_stop for run in self._members):
             self._run.release(Requeue())
 
 
@@ -117,8 +104,8 @@ def execute_batch(runs: Sequence[Run]) -> list[Outcome]:
     for run in runs:
         try:
             if run.claim.deadline and now is None:  # time has moved on since they were claimed
-                now = run.writer.save(VerifyClaim(run.fence)).now
-            run.now = now or run.now
+                now = run.writer.commit(VerifyClaim(run.fence)).now
+            run.guard.now = now or run.guard.now
             run.check_deadline()
             [payloads[run]] = read_payload(run) or [None]
         except BaseException as error:

@@ -10,9 +10,17 @@ import sqlalchemy as sa
 
 from durable.errors import UsageError
 from durable.models import Role, StepKind, StepStatus
+from durable.runtime.replay.clearance import require_time
 from durable.runtime.replay.commands import commit_with_step
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.origins import origin, tied_to
+from durable.runtime.replay.keyed import begin
+from durable.runtime.replay.origins import (
+    is_under_a_turn,
+    origin,
+    refuse_own_line,
+    seed_for,
+    tied_to,
+)
 from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.waits import (
     apply_answer,
@@ -22,6 +30,12 @@ from durable.runtime.replay.waits import (
     time_limit,
     unwrapped,
     wait_for_all,
+)
+from durable.runtime.replay.writes import (
+    alone,
+    catch_up,
+    new_step,
+    save_behind,
 )
 from durable.services.executions import maps
 from durable.services.executions.fence import Verdict
@@ -57,10 +71,9 @@ class _Children:
         role = Role.LINKED if linked else Role.CHILD
         inherited = {"parent_id": run.claim.id, "role": role.value, "meta": run.claim.meta}
         wanted = requests(run.app.resolve(task), payloads, options, inherited | origin(run.app))
-        self._wanted = tied_to(run, wanted, run.seed_of(key))
+        self._wanted = tied_to(run, wanted, seed_for(run, key))
         self._run, self.rows = run, [request.row for request in self._wanted]
         self.can_attach = len(self.rows) <= _FEW and all(each.is_plain for each in self._wanted)
-        run.check_time()
 
     @property
     def as_attached(self) -> list[Invoked]:
@@ -72,7 +85,7 @@ class _Children:
     def submit(self, conn: sa.Connection) -> list[Invoked]:
         return try_submit(conn, self._wanted)
 
-    def hold_back(self, key: str, wait_key: str, concurrency: int) -> StoredStep:
+    async def hold_back(self, key: str, wait_key: str, concurrency: int) -> StoredStep:
         """Store them for the wait to start, a few at a time."""
         run = self._run
         if not all(each.is_plain for each in self._wanted):
@@ -82,7 +95,7 @@ class _Children:
             )
         own = run.claim.turn[:2] if run.claim.turn else None
         if any((row.get("entity"), row.get("entity_id")) == own for row in self.rows):
-            run.refuse_own_line((), own)  # its wait sees only the children that have started
+            await refuse_own_line(run, (), own)  # its wait sees only the children that have started
         for row in self.rows:
             row["origin"] = row.get("origin", {}) | {"map": [key, concurrency]}
         items = maps.items(run.claim.id, wait_key, concurrency, self.rows)
@@ -91,7 +104,7 @@ class _Children:
             maps.insert_items(conn, items)
             return {"result": _listed(self.as_attached)}
 
-        return commit_with_step(run, key, StepKind.MAP, store)
+        return await commit_with_step(run, key, StepKind.MAP, store)
 
 
 class _StartingHandle(Handle[Any]):
@@ -106,7 +119,7 @@ class _StartingHandle(Handle[Any]):
     @property
     def id(self) -> UUID:
         if self._commit and not self._commit.result().is_stored and (run := CURRENT_RUN.get(None)):
-            run.catch_up()  # which interrupts the handler
+            run.drive(catch_up(run))  # which interrupts the handler
         return self._id
 
     @id.setter
@@ -114,7 +127,7 @@ class _StartingHandle(Handle[Any]):
         self._id = value
 
 
-def invoke(
+async def invoke(
     run: Run,
     key: str,
     kind: StepKind,
@@ -123,22 +136,30 @@ def invoke(
     linked: bool,
     options: InvokeOptions,
 ) -> list[Handle[Any]]:
-    if (stored := run.begin(key, kind)) is not None:
-        started = stored.result
-    elif (children := _Children(run, key, task, payloads, linked, options)).can_attach:
-        started = _listed(children.as_attached)
-        run.save_behind(
-            run.new_step(key, kind, children.attachment(), result=started, adds_dependents=True)
+    if (stored := await begin(run, key, kind)) is not None:
+        return _handles(run, task, stored.result)
+    children = await _checked(run, key, task, payloads, linked, options)
+    if children.can_attach:
+        started, attached = _listed(children.as_attached), children.attachment()
+        await save_behind(
+            run, new_step(run, key, kind, attached, result=started, adds_dependents=True)
         )
         return [_StartingHandle(row["id"], run, task) for row in children.rows]
-    else:
-        started = commit_with_step(
-            run, key, kind, lambda conn: {"result": _listed(children.submit(conn))}
-        ).result
-    return _handles(run, task, started)
+    step = await commit_with_step(
+        run, key, kind, lambda conn: {"result": _listed(children.submit(conn))}
+    )
+    return _handles(run, task, step.result)
 
 
-def map_(
+async def _checked(
+    run: Run, key: str, task: TaskRef, payloads: Iterable[Any], linked: bool, options: InvokeOptions
+) -> _Children:
+    children = _Children(run, key, task, payloads, linked, options)
+    await require_time(run)
+    return children
+
+
+async def map_(
     run: Run,
     key: str,
     task: TaskRef,
@@ -151,14 +172,16 @@ def map_(
     wait_key = names.name(f"{key}{MAP_WAIT}", "a map's key")
     time_limit(run, wait_key, timeout)  # a mistake in it must show before any child starts
     if concurrency is None:
-        handles = invoke(run, key, StepKind.MAP, task, payloads, True, options)
+        handles = await invoke(run, key, StepKind.MAP, task, payloads, True, options)
     else:
-        if (step := run.begin(key, StepKind.MAP)) is None:
-            children = _Children(run, key, task, payloads, True, options)
-            step = children.hold_back(key, wait_key, names.whole_number(concurrency, "concurrency"))
+        if (step := await begin(run, key, StepKind.MAP)) is None:
+            children = await _checked(run, key, task, payloads, True, options)
+            step = await children.hold_back(
+                key, wait_key, names.whole_number(concurrency, "concurrency")
+            )
         handles = _handles(run, task, step.result)
     linked = frozenset(each.id for each in handles if each.created)
-    return wait_for_all(run, wait_key, handles, timeout, return_exceptions, linked)
+    return await wait_for_all(run, wait_key, handles, timeout, return_exceptions, linked)
 
 
 def _handles(run: Run, task: TaskRef, listed: str) -> list[Handle[Any]]:
@@ -169,7 +192,7 @@ def _listed(invoked: Sequence[Invoked]) -> str:
     return json.dumps([[str(each.id), each.created] for each in invoked])
 
 
-def invoke_and_wait(
+async def invoke_and_wait(
     run: Run,
     key: str,
     task: TaskRef,
@@ -178,20 +201,22 @@ def invoke_and_wait(
     options: InvokeOptions,
 ) -> Any:
     limit = time_limit(run, key, timeout)
-    if (step := run.begin(key, StepKind.INVOKE_AND_WAIT)) is None:
-        step = _start(run, key, _Children(run, key, task, [payload], True, options), limit)
+    if (step := await begin(run, key, StepKind.INVOKE_AND_WAIT)) is None:
+        step = await _start(
+            run, key, await _checked(run, key, task, [payload], True, options), limit
+        )
     if step.status == StepStatus.WAITING:
-        step = evaluate(run, _wait_for_child(run, key, step, limit))
-    return unwrapped(outcome_of(run, key, step, limit, run.app.result_codec(task)))
+        step = await evaluate(run, _wait_for_child(run, key, step, limit))
+    return unwrapped(await outcome_of(run, key, step, limit, run.app.result_codec(task)))
 
 
-def _start(run: Run, key: str, children: _Children, limit: timedelta | None) -> StoredStep:
+async def _start(run: Run, key: str, children: _Children, limit: timedelta | None) -> StoredStep:
     [row] = children.rows
     # Before it is started, and again after, when a waiter of ours may have committed too.
-    is_call = "entity" in row and run.is_under_a_turn
+    is_call = "entity" in row and is_under_a_turn(run)
     if is_call:
-        run.refuse_own_line((), (row["entity"], row["entity_id"]))
-    write = run.new_step(key, StepKind.INVOKE_AND_WAIT, **waiting(seconds(limit)))
+        await refuse_own_line(run, (), (row["entity"], row["entity_id"]))
+    write = new_step(run, key, StepKind.INVOKE_AND_WAIT, **waiting(seconds(limit)))
 
     def about(invoked: Sequence[Invoked]) -> dict[str, Any]:
         return {"execution": str(invoked[0].id), "task": row["task"], "linked": invoked[0].created}
@@ -213,7 +238,7 @@ def _start(run: Run, key: str, children: _Children, limit: timedelta | None) -> 
             raise Busy("the child")
         return answer
 
-    return apply_answer(run, key, run.writer.alone(run, start_and_evaluate), [row["id"]] * is_call)
+    return await apply_answer(run, key, await alone(run, start_and_evaluate), [row["id"]] * is_call)
 
 
 def _wait_for_child(run: Run, key: str, step: StoredStep, limit: timedelta | None) -> Wait:

@@ -10,9 +10,12 @@ from pydantic_core import to_json
 
 from durable.errors import ExecutionNotFound, UsageError
 from durable.models import StepKind, StepStatus
+from durable.runtime.replay.clearance import require_time
 from durable.runtime.replay.handle import id_in
-from durable.runtime.replay.origins import with_origin
+from durable.runtime.replay.keyed import admit, begin, enter
+from durable.runtime.replay.origins import seed_for, with_origin
 from durable.runtime.replay.run import Run
+from durable.runtime.replay.writes import accept, alone, new_step, save_behind
 from durable.services.events.emit import insert_events, new_event, try_publish
 from durable.services.executions.cancel import cancellation, try_cancel
 from durable.services.executions.lock import exists
@@ -23,7 +26,7 @@ from durable.values.names import ExecutionRef
 _CONTINUE = "(continue as new)"
 
 
-def emit(
+async def emit(
     run: Run,
     key: str,
     name: str,
@@ -32,22 +35,27 @@ def emit(
     dedupe_key: str | None,
     meta: Mapping[str, Any] | None,
 ) -> UUID:
-    if (stored := run.begin(key, StepKind.EMIT)) is not None:
+    if (stored := await begin(run, key, StepKind.EMIT)) is not None:
         return UUID(json.loads(stored.result))
     to = None if to is None else id_in(run.app, to)
-    event = with_origin(run.app, new_event(name, payload, to, dedupe_key, meta), run.seed_of(key))
+    event = with_origin(run.app, new_event(name, payload, to, dedupe_key, meta), seed_for(run, key))
     event["meta"] = (run.claim.meta or {}) | (event["meta"] or {}) or None
-    run.check_time()
+    await require_time(run)
     if dedupe_key is None:
         attached = Attachment(insert_events, [event])
-        run.save_behind(run.new_step(key, StepKind.EMIT, attached, **_result(event["id"])))
+        await save_behind(run, new_step(run, key, StepKind.EMIT, attached, **_result(event["id"])))
         return cast(UUID, event["id"])
-    step = commit_with_step(run, key, StepKind.EMIT, lambda conn: _result(try_publish(conn, event)))
+    step = await commit_with_step(
+        run, key, StepKind.EMIT, lambda conn: _result(try_publish(conn, event))
+    )
     return UUID(json.loads(step.result))
 
 
-def cancel(run: Run, key: str, execution: ExecutionRef, reason: str | None) -> bool:
-    step, ending = run.begin(key, StepKind.CANCEL), cancellation(id_in(run.app, execution), reason)
+async def cancel(run: Run, key: str, execution: ExecutionRef, reason: str | None) -> bool:
+    step, ending = (
+        await begin(run, key, StepKind.CANCEL),
+        cancellation(id_in(run.app, execution), reason),
+    )
 
     def act(conn: sa.Connection) -> StepOutcome:
         if (done := try_cancel(conn, ending)) or exists(conn, ending.id):
@@ -55,10 +63,10 @@ def cancel(run: Run, key: str, execution: ExecutionRef, reason: str | None) -> b
         return {"status": StepStatus.FAILED, "detail": {"not_found": str(ending.id)}}
 
     if step is None:
-        run.check_time()
-        step = commit_with_step(run, key, StepKind.CANCEL, act)
+        await require_time(run)
+        step = await commit_with_step(run, key, StepKind.CANCEL, act)
     if step.status == StepStatus.FAILED:
-        raise run.stored_failure(key, ExecutionNotFound(ending.id))
+        raise run.journal.note_failure(key, ExecutionNotFound(ending.id))
     return bool(json.loads(step.result))
 
 
@@ -66,21 +74,21 @@ def _result(value: UUID | bool) -> StepOutcome:
     return {"result": to_json(value).decode()}
 
 
-def commit_with_step(
+async def commit_with_step(
     run: Run, key: str, kind: StepKind, action: Callable[[sa.Connection], StepOutcome]
 ) -> StoredStep:
     """Do `action` once, in a transaction of its own that also stores the step."""
-    write = run.new_step(key, kind, adds_dependents=True)
-    return run.accept(key, run.writer.alone(run, lambda conn: perform(conn, write, action)))
+    write = new_step(run, key, kind, adds_dependents=True)
+    return accept(run, key, await alone(run, lambda conn: perform(conn, write, action)))
 
 
-def continue_as_new(run: Run, payload: Any) -> NoReturn:
-    run.enter(_CONTINUE, "continue_as_new")
+async def continue_as_new(run: Run, payload: Any) -> NoReturn:
+    await enter(run, _CONTINUE, "continue_as_new")
     if run.claim.turn:
         raise UsageError(
             "a call to an entity cannot continue_as_new, as it would keep the turn for ever: "
             "return, and invoke the next call with entity_id=ctx.entity_id"
         )
     text = run.task.store_payload(payload)
-    run.admit(_CONTINUE)
+    await admit(run, _CONTINUE)
     run.release(Continue(text))

@@ -4,10 +4,13 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 from uuid import UUID
 
 from durable.models import StepKind, StepStatus
+from durable.runtime.replay.driver import Blocking, reply_to
+from durable.runtime.replay.keyed import begin
 from durable.runtime.replay.run import Run
 from durable.runtime.replay.waits import (
     apply_answer,
@@ -16,6 +19,7 @@ from durable.runtime.replay.waits import (
     target_of,
     time_limit,
 )
+from durable.runtime.replay.writes import alone, new_step, save
 from durable.services.executions.fence import Verdict
 from durable.services.steps.pages import NextPage, next_page
 from durable.services.steps.save import StoredStep
@@ -28,46 +32,42 @@ from durable.values.names import ExecutionRef
 
 class Completions:
     def __init__(
-        self,
-        run: Run,
-        key: str,
-        executions: Iterable[ExecutionRef],
-        timeout: Duration | None,
-        return_exceptions: bool,
+        self, run: Run, key: str, timeout: Duration | None, return_exceptions: bool
     ) -> None:
         self._run, self._key, self._limit = run, key, time_limit(run, key, timeout)
         self._return_exceptions, self._pages = return_exceptions, 0
-        stored = run.begin(key, StepKind.AS_COMPLETED)
         self.remaining: dict[UUID, list[ExecutionRef]] = defaultdict(list)
+
+    async def open(self, executions: Iterable[ExecutionRef]) -> None:
+        run, key = self._run, self._key
+        stored = await begin(run, key, StepKind.AS_COMPLETED)
         for execution in executions:
             self.remaining[target_of(run, execution)].append(execution)
         if stored is None:
             limit = seconds(self._limit)
             detail = None if limit is None else {"timeout": limit}  # for a retry to renew
-            run.save(run.new_step(key, StepKind.AS_COMPLETED, timeout=limit, detail=detail))
+            await save(run, new_step(run, key, StepKind.AS_COMPLETED, timeout=limit, detail=detail))
 
-    def next_page(self) -> list[tuple[Any, Any]]:
+    async def next_page(self) -> list[tuple[Any, Any]]:
         run, self._pages = self._run, self._pages + 1
         key = f"{self._key}/{self._pages}"
-        step = run.begin(key, StepKind.AS_COMPLETED) or self._await(key)
+        step = await begin(run, key, StepKind.AS_COMPLETED) or await self._await(key)
         if step.status != StepStatus.COMPLETED:
-            raise outcome_of(run, key, step, self._limit, None)
+            raise await outcome_of(run, key, step, self._limit, None)
         targets = []
         for id_ in map(UUID, json.loads(step.result)):
             if id_ not in self.remaining:
                 run.unreadable(f'step "{key}" gave execution {id_}, which is no longer waited for')
             targets += [(id_, execution) for execution in self.remaining.pop(id_)]
-        outcomes = gathered_outcomes(run, key, step, targets)
+        outcomes = await gathered_outcomes(run, key, step, targets)
         return [(execution, it) for (_, execution), it in zip(targets, outcomes, strict=True)]
 
-    def _await(self, key: str) -> StoredStep:
+    async def _await(self, key: str) -> StoredStep:
         run, pause = self._run, pauses()
-        write = run.new_step(key, StepKind.AS_COMPLETED)
+        write = new_step(run, key, StepKind.AS_COMPLETED)
         asked = NextPage(write, self._key, self.remaining, not self._return_exceptions)
-        while (
-            answer := run.writer.alone(run, lambda conn: next_page(conn, asked))
-        ) is Verdict.BUSY:
-            time.sleep(next(pause))
-        return apply_answer(
+        while (answer := await alone(run, lambda conn: next_page(conn, asked))) is Verdict.BUSY:
+            await reply_to(Blocking(partial(time.sleep, next(pause))))
+        return await apply_answer(
             run, self._key if answer is Undecided.SUSPEND else key, answer, self.remaining
         )

@@ -24,9 +24,12 @@ from durable.runtime.replay import (
     waits,
 )
 from durable.runtime.replay.calls import Call, StepCall, StepOptions
+from durable.runtime.replay.clearance import require_claim, yield_to_shutdown
 from durable.runtime.replay.completions import Completions
+from durable.runtime.replay.driver import Engine
 from durable.runtime.replay.handle import Handle
-from durable.runtime.replay.run import CURRENT_STEP, Interrupt, Run
+from durable.runtime.replay.open_steps import CURRENT_STEP
+from durable.runtime.replay.run import Interrupt, Run
 from durable.runtime.replay.state import changed_in_a_step
 from durable.runtime.replay.waits import EventSubscription, Winner
 from durable.services.executions.options import Invocation, InvokeOptions
@@ -67,7 +70,7 @@ def keyed(method: F) -> F:
         try:
             result = method(self, *args, **kwargs)
         except (*CODE_FAULTS, TypeError) as error:
-            if self._run.has_stored(error):
+            if self._run.journal.has_stored(error):
                 raise
             self._run.note_misuse(error)
             raise Interrupt from error
@@ -91,6 +94,9 @@ class Context:
     def __init__(self, run: Run) -> None:
         self._run = run
 
+    def _do(self, call: Callable[[Run, *Args], Engine[R]], *args: *Args) -> R:
+        return self._run.drive(call(self._run, *args))
+
     @property
     def execution_id(self) -> UUID:
         """This execution's id. To make an outside service act once, use `idempotency_key`."""
@@ -109,7 +115,11 @@ class Context:
     @property
     def attempt(self) -> int:
         """Which try this is: 1, plus the failures since a step was last stored."""
-        return step.attempt if (step := self._run.step_for("attempt")) else self._run.attempts + 1
+        return (
+            step.attempt
+            if (step := self._run.step_for("attempt"))
+            else self._run.journal.attempts + 1
+        )
 
     @property
     def run_number(self) -> int:
@@ -141,31 +151,35 @@ class Context:
     @property
     def logger(self) -> logging.LoggerAdapter[logging.Logger]:
         """A logger whose records carry `execution_id`, `task` and `attempt`."""
-        attempt = step.attempt if (step := self._run.known_step) else self._run.attempts + 1
+        attempt = (
+            step.attempt if (step := self._run.open_steps.known) else self._run.journal.attempts + 1
+        )
         extra = {"execution_id": str(self.execution_id), "task": self.task, "attempt": attempt}
         return _MergingAdapter(_task_log, extra)
 
     @property
     def cancelled(self) -> bool:
         """Whether this run should stop: it was cancelled, superseded or taken over, or is late."""
-        step = self._run.known_step
+        step = self._run.open_steps.known
         self._run.stop_if_overdue()
-        return self._run.stopped or self._run.gone or bool(step and step.is_abandoned)
+        return self._run.guard.must_stop or bool(step and step.is_abandoned)
 
     @property
     def cancel_event(self) -> threading.Event:
         """An event that is set when `cancelled` turns true, for a long step to wait on."""
-        step = CURRENT_STEP.get()
-        return step.stop_event(self._run) if step else self._run.stop_event
+        event = self._run.guard.event_for(step := CURRENT_STEP.get())
+        if step and step.is_abandoned:
+            event.set()
+        return event
 
     def checkpoint(self) -> None:
         """Stop here if this run should. Usable inside a step."""
-        if (step := self._run.known_step) and step.is_abandoned:
+        if (step := self._run.open_steps.known) and step.is_abandoned:
             raise Interrupt
         self._run.check()
-        if self._run.current_step is None:
-            self._run.yield_to_shutdown()
-        self._run.verify_claim()
+        if self._run.open_steps.current is None:
+            yield_to_shutdown(self._run)
+        self._do(require_claim)
 
     @property
     def idempotency_key(self) -> str:
@@ -179,7 +193,7 @@ class Context:
                 "ctx.idempotency_key belongs to a step, so read it inside the step's function: "
                 'ctx.step("charge", lambda: charge(order, ctx.idempotency_key))'
             )
-        return step.idempotency_key
+        return str(self._run.seed_of(step.key, step.redos))
 
     @property
     def progress(self) -> Any:
@@ -187,14 +201,14 @@ class Context:
 
         It outlasts a crash and a failed try, so a long step can resume where it stopped.
         """
-        return output.progress(self._run)
+        return self._do(output.progress)
 
     def set_progress(self, value: Any) -> None:
         """Store a value of up to 8 KiB, which `Execution.progress` shows. Usable inside a step.
 
         A replay does not move it back. In `ctx.transaction` it commits or rolls back with the step.
         """
-        output.set_progress(self._run, value)
+        self._do(output.set_progress, value)
 
     def publish(self, value: Any) -> None:
         """Append a value of up to 64 KiB to this execution's stream. Usable inside a step.
@@ -202,7 +216,7 @@ class Context:
         It does not wait for a commit, and a replay publishes nothing again. Read it with
         `app.stream`.
         """
-        output.publish(self._run, value)
+        self._do(output.publish, value)
 
     @keyed
     def continue_as_new(self, payload: Any = OMITTED) -> NoReturn:
@@ -211,7 +225,7 @@ class Context:
         It never returns. The id, the waiters, open children and unread events all stay, and
         recorded compensations are dropped. Use it so that an endless loop stays quick.
         """
-        commands.continue_as_new(self._run, payload)
+        self._do(commands.continue_as_new, payload)
 
     @overload
     def step(
@@ -241,7 +255,7 @@ class Context:
 
         Raises StepFailed when its attempts run out. A PermanentError is raised as it is, at once.
         """
-        return steps.step(self._run, key, StepCall(fn, args, options), steps.plain)
+        return self._do(steps.step, key, StepCall(fn, args, options))
 
     @overload
     def transaction(
@@ -266,7 +280,9 @@ class Context:
         They commit together with the step's record. The function itself may run again, so call
         outside services from a `step`. It takes the options of `step`, and raises as that does.
         """
-        return steps.step(self._run, key, StepCall(fn, args, options), transactions.transactional)
+        return self._do(
+            steps.step, key, StepCall(fn, args, options), transactions.TransactionalAttempt
+        )
 
     @overload
     def parallel(
@@ -332,12 +348,12 @@ class Context:
         that has finished never runs again. Once all have an outcome, it raises the first failure
         in order or, with `return_exceptions`, returns that in its place.
         """
-        return parallel.parallel(self._run, key, calls, concurrency, return_exceptions)
+        return self._do(parallel.parallel, key, calls, concurrency, return_exceptions)
 
     @keyed
     def now(self, key: str) -> datetime:
         """The database's time in UTC, when this line first ran. It follows a test's clock."""
-        return steps.now(self._run, key)
+        return self._do(steps.now, key)
 
     @keyed
     def patched(self, name: str, *, or_stored: str | None = None) -> bool:
@@ -347,17 +363,17 @@ class Context:
         on every replay. One name may be used many times, as in a loop. With `or_stored`, it is also
         True if the step of that key is stored, which suits a step that once shipped unguarded.
         """
-        return patches.patched(self._run, name, or_stored)
+        return self._do(patches.patched, name, or_stored)
 
     @keyed
     def sleep(self, key: str, duration: Duration) -> None:
         """Suspend for this long, holding no thread. Give a timedelta, or text such as "30s"."""
-        steps.sleep(self._run, key, lambda: durations.duration(duration, "duration"))
+        self._do(steps.sleep, key, lambda: durations.duration(duration, "duration"))
 
     @keyed
     def sleep_until(self, key: str, when: datetime) -> None:
         """Suspend until this moment, which must have a time zone."""
-        steps.sleep(self._run, key, lambda: durations.moment(when, "when"))
+        self._do(steps.sleep, key, lambda: durations.moment(when, "when"))
 
     @overload
     def invoke(
@@ -404,9 +420,7 @@ class Context:
         the options of `Durable.invoke`.
         """
         kind = StepKind.INVOKE
-        return children.invoke(self._run, key, kind, task, [payload], cancel_with_parent, options)[
-            0
-        ]
+        return self._do(children.invoke, key, kind, task, [payload], cancel_with_parent, options)[0]
 
     @overload
     def invoke_many(
@@ -440,7 +454,7 @@ class Context:
     ) -> list[Handle[Any]]:
         """Start one child for each payload, as `invoke` does, in one commit."""
         kind = StepKind.INVOKE_MANY
-        return children.invoke(self._run, key, kind, task, payloads, cancel_with_parent, options)
+        return self._do(children.invoke, key, kind, task, payloads, cancel_with_parent, options)
 
     @overload
     def invoke_and_wait(
@@ -486,7 +500,7 @@ class Context:
         Raises ExecutionFailed or ExecutionCancelled. After `timeout`, it cancels the child and
         raises WaitTimeout. It takes the options of `Durable.invoke`.
         """
-        return children.invoke_and_wait(self._run, key, task, payload, timeout, options)
+        return self._do(children.invoke_and_wait, key, task, payload, timeout, options)
 
     @overload
     def wait_for_result(
@@ -504,7 +518,7 @@ class Context:
 
         Raises ExecutionFailed, ExecutionCancelled, WaitTimeout or ExecutionNotFound.
         """
-        return waits.wait_for_result(self._run, key, execution, timeout)
+        return self._do(waits.wait_for_result, key, execution, timeout)
 
     @overload
     def wait_for_all(
@@ -538,7 +552,7 @@ class Context:
         It raises the first failure in the list, or with `return_exceptions` returns each failure in
         place of that result. Raises WaitTimeout after `timeout`.
         """
-        return waits.wait_for_all(self._run, key, executions, timeout, return_exceptions)
+        return self._do(waits.wait_for_all, key, executions, timeout, return_exceptions)
 
     @overload
     def map(
@@ -593,8 +607,8 @@ class Context:
         The results are in the payloads' order, and failures are as in `wait_for_all`. At the
         `timeout` it cancels the open children, starts no more, and raises WaitTimeout.
         """
-        return children.map_(
-            self._run, key, task, payloads, concurrency, timeout, return_exceptions, options
+        return self._do(
+            children.map_, key, task, payloads, concurrency, timeout, return_exceptions, options
         )
 
     @overload
@@ -629,7 +643,8 @@ class Context:
         The loop may make keyed calls. A failure is raised in its turn or, with `return_exceptions`,
         given in place of a result. `timeout` is for them all, and cancels none.
         """
-        completions = Completions(self._run, key, executions, timeout, return_exceptions)
+        completions = Completions(self._run, key, timeout, return_exceptions)
+        self._run.drive(completions.open(executions))
 
         def each() -> Iterator[tuple[Any, Any]]:
             while completions.remaining:
@@ -639,7 +654,7 @@ class Context:
 
     @keyed
     def _next_page(self, completions: Completions) -> list[tuple[Any, Any]]:
-        return completions.next_page()
+        return self._run.drive(completions.next_page())
 
     @keyed
     def subscribe(
@@ -652,7 +667,7 @@ class Context:
         returns: Any = None,
     ) -> EventSubscription[Any]:
         """Make an event a branch for `wait_for_any`. The options are those of `wait_for_event`."""
-        return waits.subscribe(self._run, key, event, match, since, returns)
+        return self._do(waits.subscribe, key, event, match, since, returns)
 
     @overload
     def wait_for_event(
@@ -696,7 +711,7 @@ class Context:
         - `returns`: the type to read the payload as.
         - `timeout`: raise WaitTimeout after this long.
         """
-        return waits.wait_for_event(self._run, key, event, match, since, returns, timeout)
+        return self._do(waits.wait_for_event, key, event, match, since, returns, timeout)
 
     @keyed
     def wait_for_any(
@@ -710,7 +725,7 @@ class Context:
 
         The winner's `key` is its name, or "timeout". The subscriptions among them are closed.
         """
-        return waits.wait_for_any(self._run, key, branches, timeout)
+        return self._do(waits.wait_for_any, key, branches, timeout)
 
     @keyed
     def emit(
@@ -724,12 +739,12 @@ class Context:
         meta: Mapping[str, Any] | None = None,
     ) -> UUID:
         """Publish an event exactly once, to everyone or `to` one execution, and return its id."""
-        return commands.emit(self._run, key, name, payload, to, dedupe_key, meta)
+        return self._do(commands.emit, key, name, payload, to, dedupe_key, meta)
 
     @keyed
     def cancel(self, key: str, execution: ExecutionRef, *, reason: str | None = None) -> bool:
         """Cancel an execution. True if this call cancelled it. Raises ExecutionNotFound."""
-        return commands.cancel(self._run, key, execution, reason)
+        return self._do(commands.cancel, key, execution, reason)
 
 
 class EntityContext(Context, Generic[S]):
@@ -755,7 +770,7 @@ class EntityContext(Context, Generic[S]):
     @state.setter
     def state(self, value: S | None) -> None:
         assert self._run.state is not None
-        if step := self._run.current_step:
+        if step := self._run.open_steps.current:
             raise changed_in_a_step(step.key)
         self._run.state.value = value
 

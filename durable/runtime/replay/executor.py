@@ -13,16 +13,20 @@ from durable.models import BlockedBy
 from durable.runtime import signals
 from durable.runtime.forks import call_unforked
 from durable.runtime.hooks import RunEnded, RunOutcome
+from durable.runtime.replay import output
+from durable.runtime.replay.clearance import require_claim
 from durable.runtime.replay.context import Context, EntityContext
+from durable.runtime.replay.journal import StoredFailure
+from durable.runtime.replay.keyed import fetch, load, store_input
 from durable.runtime.replay.run import (
     BLOCKED_DELAY,
     CURRENT_RUN,
     Interrupt,
     Misuse,
     Run,
-    StoredFailure,
 )
 from durable.runtime.replay.state import STATE_KEY, HeldState
+from durable.runtime.replay.writes import alone
 from durable.services.executions.finish import Ending
 from durable.services.executions.senders import sender_of
 from durable.services.runs.outcomes import (
@@ -65,7 +69,7 @@ def execute(run: Run) -> Outcome:
 def call_handler(run: Run) -> Any:
     enter(run)
     if run.claim.deadline:
-        run.verify_claim()  # for the time, which has moved on since it was claimed
+        run.drive(require_claim(run))  # for the time, which has moved on since it was claimed
     handler, arguments = run.task.handler, read_payload(run)
     ctx: Context = EntityContext(run) if read_state(run) else Context(run)
     if run.app.hooks.around_run:
@@ -103,11 +107,11 @@ def read_payload(run: Run) -> tuple[Any, ...]:
             text, value = codec.load(stored, classes=_is_compensation(run))
         else:
             what = f'the payload of "{task.name}"'
-            text, value = codec.accept(stored, what, has_passed=run.has_begun)
+            text, value = codec.accept(stored, what, has_passed=run.journal.has_begun)
     except InvalidValue as error:
         why = f"the payload {error}" if is_valid else str(error)
         # It suited some code once, so the fault is the deploy's and not the caller's.
-        if claim.payload_checked or run.has_begun or isinstance(error, KeyMissing):
+        if claim.payload_checked or run.journal.has_begun or isinstance(error, KeyMissing):
             run.unreadable(why)
         raise PermanentError(why) from None
     if not claim.payload_checked:
@@ -115,7 +119,7 @@ def read_payload(run: Run) -> tuple[Any, ...]:
     if text != stored:
         run.revised_payload = text
         if secrets.PREFIX in text:  # it may have come in the clear, from a caller without the task
-            run.store_input()
+            run.drive(store_input(run))
     return (value,)
 
 
@@ -129,12 +133,12 @@ def _is_letter_of_same_type(run: Run) -> bool:
 def _refuse_unknown_key(run: Run, stored: str, value: Any) -> None:
     """The check that a caller makes if it has the task. What no caller gave for it is exempt."""
     task, claim = run.task, run.claim
-    if run.has_begun or {"event", "dead_letter"} & (claim.origin or {}).keys():
+    if run.journal.has_begun or {"event", "dead_letter"} & (claim.origin or {}).keys():
         return
     what = f'the payload of "{task.name}"'
     if (refusal := task.payload_codec.unknown_key(RawJson(stored), value, what)) is None:
         return
-    sender = claim.sender or run.writer.alone(run, partial(sender_of, execution=claim.id))
+    sender = claim.sender or run.drive(alone(run, partial(sender_of, execution=claim.id)))
     if sender == "parent":  # its code may just be newer, and a failure would undo its steps
         run.unreadable(str(refusal))
     if sender == "caller":
@@ -155,8 +159,9 @@ def read_state(run: Run) -> bool:
             f'the state of {spec.name} "{turn.entity_id}" changed while this retry was in line, '
             "so its stored steps no longer fit. Invoke it afresh"
         )
-    if found := run.steps.get(STATE_KEY):
-        run.state = HeldState(spec, run.load(STATE_KEY, spec.codec, found), turn.state, None)
+    if STATE_KEY in run.journal.steps:
+        value = run.drive(load(run, STATE_KEY, spec.codec, run.drive(fetch(run, STATE_KEY))))
+        run.state = HeldState(spec, value, turn.state, None)
         return True
     try:
         if turn.state is None:
@@ -174,10 +179,9 @@ def _is_compensation(run: Run) -> bool:
 
 
 def _flush_output(run: Run) -> None:
-    if run.outbox and not run.outcome:
+    if run.outbox:
         with suppress(Interrupt):
-            run.show_skipped()
-    run.flush_output()
+            run.drive(output.store(run, is_replay=run.outcome is not None))
 
 
 def completed(run: Run, result: Any) -> Outcome:
@@ -195,12 +199,12 @@ def completed(run: Run, result: Any) -> Outcome:
 def failed(run: Run, error: BaseException) -> Outcome:
     _flush_output(run)
     with suppress(Interrupt):
-        run.store_input()
-    if isinstance(error, CODE_FAULTS) and not run.has_stored(error):
+        run.drive(store_input(run))
+    if isinstance(error, CODE_FAULTS) and not run.journal.has_stored(error):
         run.note_misuse(error)
     if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, error.__cause__ if isinstance(error, Interrupt) else None)
-    if not (run.has_stored(error) or is_permanent(error, run.task.retry.unless)):
+    if not (run.journal.has_stored(error) or is_permanent(error, run.task.retry.unless)):
         if signals.may_have_caused(error):
             return run.released(Requeue())
         if rerun := run.rerun_after(error, None):
@@ -210,8 +214,11 @@ def failed(run: Run, error: BaseException) -> Outcome:
 
 
 def after_failure(run: Run, error: BaseException) -> Outcome:
-    attempts = run.attempts + 1
-    if run.has_stored(error) or (delay := run.task.retry.delay_after(error, attempts)) is None:
+    attempts = run.journal.attempts + 1
+    if (
+        run.journal.has_stored(error)
+        or (delay := run.task.retry.delay_after(error, attempts)) is None
+    ):
         return _failed_for_good(run, error)
     seconds = delay.total_seconds()
     _report(run, logging.WARNING, error, "failed, and is tried again in %.1f s", seconds)
@@ -240,7 +247,7 @@ def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
 def _misused(run: Run, misuse: Misuse) -> Outcome:
     """A fault in the code is not a failure of the work, so what has begun waits for a deploy."""
     error, key = misuse
-    if not run.has_begun and not _is_compensation(run):
+    if not run.journal.has_begun and not _is_compensation(run):
         return _failed_for_good(run, error, key)
     where = f' in step "{key}"' if key else ""
     reason = storable_text(f"the deployed code has a mistake{where}: {describe(error).error}")
@@ -255,7 +262,7 @@ def _report_block(run: Run, error: Exception | None, reason: str) -> None:
 
 
 def _failed_for_good(run: Run, error: BaseException, key: str | None = None) -> Ending:
-    attempts, failure = run.attempts + 1, describe(error)
+    attempts, failure = run.journal.attempts + 1, describe(error)
     if key is None and (behind := _step_behind(run, error)):
         key, attempts = behind.step_key, max(attempts, behind.attempts)
     _report(run, logging.ERROR, error, "failed: %r", failure.error, attempt=attempts)
@@ -264,13 +271,13 @@ def _failed_for_good(run: Run, error: BaseException, key: str | None = None) -> 
 
 def _step_behind(run: Run, error: BaseException | None) -> StoredFailure | None:
     """The stored failure or timeout that led to this error: `retry` forgets it."""
-    stored, seen = {id(each.error): each for each in run.stored_failures}, set()
+    stored, seen = {id(each.error): each for each in run.journal.failures}, set()
     while error is not None and id(error) not in seen:
         if id(error) in stored:
             return stored[id(error)]
         seen.add(id(error))
         error = error.__cause__ or error.__context__
-    return run.last_failure
+    return run.journal.last_failure
 
 
 def announce(run: Run, outcome: Outcome) -> None:
@@ -279,7 +286,7 @@ def announce(run: Run, outcome: Outcome) -> None:
         return
     claim = run.claim
     delay = max(claim.now - claim.due_at, timedelta(0)) if claim.runs == 1 else None
-    ended = RunEnded(claim.id, run.task.name, "cancelled" if run.stopped else name, delay)
+    ended = RunEnded(claim.id, run.task.name, "cancelled" if run.guard.stopped else name, delay)
     for listener in run.app.hooks.run_ended:
         try:
             listener(ended)
@@ -309,5 +316,5 @@ def _report(
     run: Run, level: int, error: BaseException | None, what: str, *args: Any, attempt: int = 0
 ) -> None:
     name, id_ = run.task.name, run.claim.id
-    extra = {"execution_id": str(id_), "task": name, "attempt": attempt or run.attempts + 1}
+    extra = {"execution_id": str(id_), "task": name, "attempt": attempt or run.journal.attempts + 1}
     log.log(level, f"%r %s {what}", name, id_, *args, exc_info=error, extra=extra)

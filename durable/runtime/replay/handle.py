@@ -16,6 +16,7 @@ from durable.errors import (
 )
 from durable.models import OPEN, Status
 from durable.runtime.application import Application
+from durable.runtime.replay.origins import refuse_own_line
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.streams import Reader, refuse_to_block_a_loop
 from durable.services.queries.executions import read_outcome
@@ -102,14 +103,14 @@ def unsuccessful(execution_id: UUID, status: str, error: str) -> Exception:
 def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
     execution_id = id_in(app, execution)
     limit = optional_duration(timeout, "timeout")
-    if (run := CURRENT_RUN.get(None)) and not run.current_step:
+    if (run := CURRENT_RUN.get(None)) and not run.open_steps.current:
         raise UsageError(
             "a handler must not block on a result, which would hold its thread and not be "
             "recorded: use ctx.wait_for_result(key, handle)"
         )
     refuse_to_block_a_loop("waiting for a result", "await handle.aresult()")
     if run:
-        run.refuse_own_line([execution_id])
+        run.drive(refuse_own_line(run, [execution_id]))
     row = _await_end(app, execution_id, float("inf") if limit is None else limit.total_seconds())
     if row is None or row.status in OPEN:
         assert limit is not None

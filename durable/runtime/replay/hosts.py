@@ -34,7 +34,7 @@ def committing(orm: Orm, counts: Callable[[], bool]) -> Iterator[None]:
 
 
 def is_in_step() -> bool:
-    return CURRENT_RUN.get().current_step is not None
+    return CURRENT_RUN.get().open_steps.current is not None
 
 
 def block_as_unreadable(why: str) -> NoReturn:

@@ -1,15 +1,44 @@
 """What ties a new execution or event to the run that makes it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 from uuid import UUID
 
+from durable.errors import UsageError
 from durable.runtime.application import Application
-from durable.runtime.replay.run import CURRENT_RUN, UNDER_A_TURN, Run
+from durable.runtime.replay.run import CURRENT_RUN, Run
+from durable.runtime.replay.writes import alone
+from durable.services.entities.circles import own_line
 from durable.services.erasure.survey import EMITTED_BY
 from durable.services.events.triggers import EVENT_SEED
 from durable.services.executions.options import Request
 from durable.values.seeds import derived
+
+UNDER_A_TURN = "under_a_turn"  # a key of `origin`
+
+
+def is_under_a_turn(run: Run) -> bool:
+    """It is a call to an entity, or descends from one."""
+    return bool(run.claim.turn or UNDER_A_TURN in (run.claim.origin or ()))
+
+
+async def refuse_own_line(
+    run: Run, targets: Collection[UUID], new_call: tuple[str, str] | None = None
+) -> None:
+    if not (is_under_a_turn(run) and (targets or new_call)):
+        return
+    if held := await alone(run, lambda conn: own_line(conn, run.claim.id, targets, new_call)):
+        raise UsageError(
+            f'this waits for a later call to {held[0]} "{held[1]}", which cannot start until '
+            "the current call has ended: invoke it without waiting, or call its code directly"
+        )
+
+
+def seed_for(run: Run, key: str) -> UUID | None:
+    """For a keyed call that starts other work."""
+    if run.claim.may_replace_children:
+        return None  # or a new child would get the keys of one that has been refunded
+    return run.seed_of(key, run.claim.redos)
 
 
 def origin(app: Application) -> dict[str, Any]:
@@ -20,7 +49,7 @@ def origin(app: Application) -> dict[str, Any]:
     run = CURRENT_RUN.get(None)
     if run and app.dead_letter in (run.claim.origin or {}).get("dead_letters", ()):
         found["dead_letters"] = [app.dead_letter]
-    if run and run.is_under_a_turn:
+    if run and is_under_a_turn(run):
         found[UNDER_A_TURN] = True
     return {"origin": found} if found else {}
 

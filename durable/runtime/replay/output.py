@@ -1,92 +1,143 @@
 """`ctx.publish`, `ctx.set_progress` and `ctx.progress`."""
 
+import threading
 import time
 from typing import Any
 
 from durable.errors import InvalidValue, UsageError
+from durable.runtime.replay import writes
+from durable.runtime.replay.driver import reply_to
+from durable.runtime.replay.outbox import Outbox
 from durable.runtime.replay.run import Interrupt, Run
-from durable.runtime.replay.transactions import OPEN_TRANSACTION
-from durable.services.steps.output import Progress, items_behind_progress, progress_of_step
+from durable.runtime.replay.writes import alone
+from durable.services.steps.output import (
+    Progress,
+    from_first_new,
+    items_behind_progress,
+    progress_of_step,
+)
 from durable.values.codec import PLAIN
 
 MAX_ITEM_BYTES, MAX_PROGRESS_BYTES = 64 * 1024, 8 * 1024
 _MOST_UNSTORED = 512 * 1024  # characters, past which `publish` waits for the database
+_creation = threading.Lock()
 
 
-def publish(run: Run, value: Any) -> None:
+def outbox_of(run: Run) -> Outbox:
+    if run.is_batch:
+        raise UsageError("a batch has no stream or progress of its own: use one of ctx.members")
+    with _creation:
+        run.outbox = run.outbox or Outbox(run.claim)
+    return run.outbox
+
+
+async def flush(run: Run) -> None:
+    """Returns once all that has been published or reported is stored."""
+    if run.outbox and not run.outbox.is_empty:
+        run.guard.hear(await reply_to(run.outbox))
+
+
+async def store(run: Run, *, is_replay: bool) -> None:
+    """The handler has come to a keyed call or to its end, which shows whether it was replaying."""
+    outbox = outbox_of(run)
+    if not is_replay:
+        await _show_skipped(run, outbox)
+    outbox.forget_skipped()
+    await flush(run)
+
+
+async def _show_skipped(run: Run, outbox: Outbox) -> None:
+    """What it skipped was no replay after all, except for items that are shown already."""
+    if items := outbox.skipped_items:
+        id_, generation = run.claim.id, run.claim.generation
+        for text in await alone(run, lambda conn: from_first_new(conn, id_, generation, items)):
+            _add_item(run, outbox, None, text)
+    if outbox.skipped_progress:
+        outbox.add_progress(outbox.skipped_progress)
+    outbox.forget_skipped()
+
+
+def _add_item(run: Run, outbox: Outbox, step_key: str | None, text: str) -> None:
+    if outbox.add_item(step_key, text):
+        run.writer.submit(outbox)
+
+
+async def publish(run: Run, value: Any) -> None:
     step = run.step_for("publish")
-    text = _encoded(run, value, "a published value", MAX_ITEM_BYTES)
+    text = await _encoded(run, value, "a published value", MAX_ITEM_BYTES)
     if run.is_dry:
         return
-    outbox = run.open_outbox()
-    if step is None:
-        if not outbox.mark("stream", run.position_reached):
-            return outbox.skip(text)
-        run.show_skipped()
+    outbox = outbox_of(run)
+    if step:
+        await _load_resumable(run, outbox, step.key)
+    elif outbox.mark("stream", run.journal.position):
+        await _show_skipped(run, outbox)
     else:
-        _load_resumable(run, step.key)
-    if outbox.add_item(step.key if step else None, text):
-        run.writer.send_output(outbox)
+        return outbox.skip(text)
+    _add_item(run, outbox, step.key if step else None, text)
     if outbox.weight > _MOST_UNSTORED:
-        run.flush_output()
+        await flush(run)
 
 
-def set_progress(run: Run, value: Any) -> None:
+async def set_progress(run: Run, value: Any) -> None:
     step = run.step_for("set_progress")
-    text = _encoded(run, value, "the progress", MAX_PROGRESS_BYTES)
+    text = await _encoded(run, value, "the progress", MAX_PROGRESS_BYTES)
     if run.is_dry:
         return
-    outbox = run.open_outbox()
+    outbox = outbox_of(run)
     if step is None:
-        if not (mark := outbox.mark("progress", run.position_reached)):
+        if not (mark := outbox.mark("progress", run.journal.position)):
             return outbox.skip(Progress(text, None))
         outbox.add_progress(Progress(text, None, mark))
-    elif OPEN_TRANSACTION.get():
+    elif step.is_transaction:
         outbox.held_back[step.key] = Progress(text, step.key)
     else:
         outbox.step_progress[step.key] = text
         outbox.add_progress(Progress(text, step.key))
-    run.flush_output()
+    await flush(run)
 
 
-def progress(run: Run) -> Any:
+async def progress(run: Run) -> Any:
     if (step := run.step_for("progress")) is None:
         raise UsageError(
             "ctx.progress is what a step's own function last stored, so read it inside that "
             "function. For the execution's latest progress, use app.get_execution()"
         )
-    outbox, key = run.open_outbox(), step.key
+    outbox, key = outbox_of(run), step.key
     if key not in outbox.step_progress and run.claim.runs > 1:
-        outbox.step_progress[key] = run.writer.alone(
-            run, lambda conn: progress_of_step(conn, run.claim.id, key)
-        )
+        stored = await alone(run, lambda conn: progress_of_step(conn, run.claim.id, key))
+        outbox.step_progress[key] = stored
     text = held.value if (held := outbox.held_back.get(key)) else outbox.step_progress.get(key)
     if text is None:
         return None
-    _load_resumable(run, key)
+    await _load_resumable(run, outbox, key)
     if items := outbox.resumable.get(key):  # it resumes, so what it published up to there stands
         outbox.resumable[key] = ()
         outbox.add_progress(Progress(text, key), items)
-        run.flush_output()
-    return run.decode(key, PLAIN, text).value
+        await flush(run)
+    try:
+        return PLAIN.load(text, classes=True).value
+    except InvalidValue as error:
+        run.unreadable(f'step "{key}" {error}')
 
 
-def _load_resumable(run: Run, key: str) -> None:
+async def _load_resumable(run: Run, outbox: Outbox, key: str) -> None:
     """Before this try's first item removes them, as it may only then read its progress."""
-    outbox, claim = run.open_outbox(), run.claim
     if outbox.is_restarting(key) and key not in outbox.resumable:
-        outbox.resumable[key] = run.writer.alone(
-            run, lambda conn: items_behind_progress(conn, claim.id, claim.generation, key)
-        )
+        id_, generation = run.claim.id, run.claim.generation
+        items = await alone(run, lambda conn: items_behind_progress(conn, id_, generation, key))
+        outbox.resumable[key] = items
 
 
-def _encoded(run: Run, value: Any, what: str, most: int) -> str:
-    if (step := run.current_step) and step.is_abandoned:
+async def _encoded(run: Run, value: Any, what: str, most: int) -> str:
+    if (step := run.open_steps.current) and step.is_abandoned:
         raise Interrupt
-    run.catch_up()  # the value may tell of that step, and no replay would take it back
-    if run.gone or (run.outcome and not step):  # it has lost its claim, or caught its interrupt
+    await writes.catch_up(run)  # the value may tell of that step, and no replay would take it back
+    if run.guard.gone or (
+        run.outcome and not step
+    ):  # it has lost its claim, or caught an interrupt
         run.check()
-    run.active_at = time.monotonic()
+    run.guard.active_at = time.monotonic()
     with run.app.keys.in_use():  # a thread that a step has started has no context
         text = PLAIN.store(value, what, classes=True).text
     if len(text) > most // 4 and (size := len(text.encode())) > most:

@@ -14,10 +14,13 @@ from durable.errors import UsageError
 from durable.models import BlockedBy, StepKind, StepStatus
 from durable.runtime.replay.attempt import Attempt, Later, replay
 from durable.runtime.replay.calls import Call, codec_of_call
+from durable.runtime.replay.clearance import await_permit, must_yield
 from durable.runtime.replay.closures import are_all_alike, left_by_a_loop, reassigned
+from durable.runtime.replay.driver import Blocking, reply_to
+from durable.runtime.replay.keyed import admit, begin, enter
 from durable.runtime.replay.run import Run
-from durable.runtime.replay.steps import plain, try_once
 from durable.runtime.replay.threads import StepThreads
+from durable.runtime.replay.writes import alone, new_step, save
 from durable.services.permits.grant import offered_steps
 from durable.services.runs.outcomes import Backoff, Requeue, Stop, Suspend
 from durable.services.steps.save import last_stored
@@ -46,24 +49,28 @@ class _Branch:
         return limit.id if (limit := self.call.options.get("limit")) else None
 
 
-def parallel(run: Run, key: str, calls: Branches, concurrency: int, return_exceptions: bool) -> Any:
-    stored = run.begin(key, StepKind.PARALLEL)
+async def parallel(
+    run: Run, key: str, calls: Branches, concurrency: int, return_exceptions: bool
+) -> Any:
+    stored = await begin(run, key, StepKind.PARALLEL)
     most = names.whole_number(concurrency, "concurrency")
     named = _named(key, calls)
     branches = [_branch(key, name, call) for name, call in named.items()]
     _refuse_late_binding(key, [each.call for each in branches])
     for each in branches:
-        if each.key not in run.steps:  # a mistake in its options must show before any branch runs
+        if (
+            each.key not in run.journal.steps
+        ):  # a mistake in its options must show before any branch runs
             Attempt(run, each.key, each.call, each.codec, 0, key)
     if stored is None:
-        run.save(run.new_step(key, StepKind.PARALLEL))
-    if undecided := _replay(run, key, branches):
-        _Scheduler(run, key, most).finish(undecided)
-    run.position_reached = max([run.position_reached, *(each.position for each in branches)])
+        await save(run, new_step(run, key, StepKind.PARALLEL))
+    if undecided := await _replay(run, key, branches):
+        await reply_to(Blocking(partial(_Scheduler(run, key, most).finish, undecided)))
+    run.journal.position = max([run.journal.position, *(each.position for each in branches)])
     failed = [each.outcome for each in branches if each.has_failed]
-    run.last_failure = None
+    run.journal.last_failure = None
     if failed and not return_exceptions:
-        run.last_failure = next(it for it in run.stored_failures if it.error is failed[0])
+        run.journal.last_failure = next(it for it in run.journal.failures if it.error is failed[0])
         raise failed[0]
     outcomes = [each.outcome for each in branches]
     return dict(zip(named, outcomes, strict=True)) if isinstance(calls, Mapping) else outcomes
@@ -105,18 +112,18 @@ def _refuse_late_binding(key: str, calls: list[Call[Any]]) -> None:
         )
 
 
-def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
+async def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
     """Give each branch what is stored, and return those that are still to run."""
     # All are entered first: one that has not run yet comes before stored ones, and is not new.
-    stored = [run.enter(each.key, StepKind.STEP) for each in branches]
+    stored = [await enter(run, each.key, StepKind.STEP) for each in branches]
     undecided = []
     for branch, step in zip(branches, stored, strict=True):
-        branch.position = run.next_position() if step is None else step.position
+        branch.position = run.journal.next_position() if step is None else step.position
         if step is None or step.status == StepStatus.STARTED:
             undecided.append(branch)
-            if step and step.deadline and step.deadline > run.now:
+            if step and step.deadline and step.deadline > run.guard.now:
                 delay, attempts = (
-                    (step.deadline - run.now).total_seconds(),
+                    (step.deadline - run.guard.now).total_seconds(),
                     (step.detail or {})["attempts"],
                 )
                 failure = Failure(**json.loads(step.result))
@@ -126,24 +133,30 @@ def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
                 )
             continue
         try:
-            branch.outcome = replay(run, branch.key, branch.codec, step)
+            branch.outcome = await replay(run, branch.key, branch.codec, step)
         except Exception as error:
             branch.outcome, branch.has_failed = error, True
     if run.claim.last_try:
         return undecided
-    if new := next((each.key for each in undecided if each.key not in run.steps), None):
+    if new := next((each.key for each in undecided if each.key not in run.journal.steps), None):
         _refuse_a_renamed_branch(run, key, new)
     if undecided:
-        run.admit(new or undecided[0].key, None if new else run.steps[undecided[0].key])
+        await admit(
+            run, new or undecided[0].key, None if new else run.journal.steps[undecided[0].key]
+        )
     return undecided
 
 
 def _refuse_a_renamed_branch(run: Run, key: str, new: str) -> None:
-    if not (run.history and run.task.strict_replay):
+    if not (run.journal.history and run.task.strict_replay):
         return
-    for old, step in run.steps.items():
-        if step.binding and (step.detail or {}).get("branch_of") == key and old not in run.used:
-            run.block(BlockedBy.DIVERGENCE, run.history.divergence(new, old))
+    for old, step in run.journal.steps.items():
+        if (
+            step.binding
+            and (step.detail or {}).get("branch_of") == key
+            and old not in run.journal.reached
+        ):
+            run.block(BlockedBy.DIVERGENCE, run.journal.history.divergence(new, old))
 
 
 class _Scheduler:
@@ -158,7 +171,9 @@ class _Scheduler:
         run, has_left_some = self._run, False
         if run.claim.last_try:
             doubted = [
-                it for it in branches if (step := run.steps.get(it.key)) and step.is_in_doubt
+                it
+                for it in branches
+                if (step := run.journal.steps.get(it.key)) and step.is_in_doubt
             ]
             branches, has_left_some = doubted, len(doubted) < len(branches)
         self._later = [each for each in branches if each.later and not run.claim.last_try]
@@ -182,15 +197,15 @@ class _Scheduler:
     def _work(self, waiting: deque[_Branch], threads: StepThreads) -> None:
         run = self._run
         while True:
-            is_over = self._escaped or run.outcome or run.misuse or run.stopped or run.gone
-            if not (is_over or run.must_yield):
+            is_over = self._escaped or run.is_over
+            if not (is_over or must_yield(run)):
                 waiting.extendleft(reversed(self._take_due()))
                 while waiting and len(self._running) < self._concurrency:
                     branch = waiting.popleft()
                     attempt = Attempt(
                         run, branch.key, branch.call, branch.codec, branch.position, self._key
                     )
-                    self._running[threads.start(partial(try_once, attempt, plain))] = branch
+                    self._running[threads.start(partial(run.drive, attempt.make()))] = branch
             if not self._running:
                 return
             pause = None if is_over or not self._later else _OFFER_POLL
@@ -204,7 +219,7 @@ class _Scheduler:
             each for each in self._later if isinstance(each.later, Backoff) and each.due_at <= now
         ]
         if in_line := [each for each in self._later if isinstance(each.later, Suspend)]:
-            offered = run.writer.alone(run, lambda conn: offered_steps(conn, run.claim.id))
+            offered = run.drive(alone(run, lambda conn: offered_steps(conn, run.claim.id)))
             due += [each for each in in_line if (each.key, each.limit_id) in offered]
         self._later = [each for each in self._later if each not in due]
         return due
@@ -217,7 +232,7 @@ class _Scheduler:
             branch.later, branch.cause = error.transition, error.__cause__
             branch.due_at = time.monotonic() + (error.transition.delay or 0)
             self._later.append(branch)
-        elif self._run.has_stored(error):
+        elif self._run.journal.has_stored(error):
             branch.outcome, branch.has_failed = error, True
         else:
             self._escaped = self._escaped or error
@@ -226,9 +241,9 @@ class _Scheduler:
         """They committed in no known order, so the last to return need not vouch for the others."""
         run = self._run
         if len(keys) > 1:
-            if not (last := run.writer.alone(run, lambda c: last_stored(c, run.claim.id, keys))):
+            if not (last := run.drive(alone(run, lambda c: last_stored(c, run.claim.id, keys)))):
                 run.release(Requeue())
-            run.last_stored = last
+            run.journal.last_stored = last
 
     def _leave(self) -> None:
         run, delay = self._run, None
@@ -237,4 +252,4 @@ class _Scheduler:
             delay = max(first.due_at - time.monotonic(), 0)
             if len(backing_off) == len(self._later) and isinstance(first.later, Backoff):
                 run.interrupt(run.released(replace(first.later, delay=delay)), first.cause)
-        run.await_permit(Suspend(self._key, delay=delay))
+        await_permit(run, Suspend(self._key, delay=delay))

@@ -27,7 +27,10 @@ from durable.db.sessions import on_engine
 from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, driver_errors
 from durable.errors import UsageError
 from durable.runtime.replay.attempt import Attempt
+from durable.runtime.replay.clearance import require_claim
+from durable.runtime.replay.driver import Blocking, reply_to
 from durable.runtime.replay.run import BLOCKED_DELAY, MAX_RERUNS, Interrupt, Run
+from durable.runtime.replay.writes import alone, note_saved
 from durable.services.executions.fence import Verdict
 from durable.services.runs.outcomes import Block, Rerun
 from durable.services.steps.output import store_progress
@@ -80,22 +83,25 @@ class _NotSaved(Exception):
         self.verdict = verdict
 
 
-def transactional(attempt: Attempt) -> Any:
-    run = attempt.run
-    while True:
-        run.verify_claim()
-        try:
-            return _Try(attempt).perform()
-        except _NotSaved as refusal:
-            if refusal.verdict == Verdict.BUSY:
-                # Its holder may be waiting for the locks that we have now let go of.
-                run.apply_reply(run.writer.save(LockClaim(run.fence)))
-            else:
-                run.stop(gone=True)
+class TransactionalAttempt(Attempt):
+    """It needs no start mark, as its effects and its record are one commit."""
+
+    async def perform(self) -> Any:
+        run, self.step.is_transaction = self.run, True
+        while True:
+            await require_claim(run)
+            try:
+                return await reply_to(Blocking(_Try(self).perform))
+            except _NotSaved as refusal:
+                if refusal.verdict == Verdict.BUSY:
+                    # Its holder may be waiting for the locks that we have now let go of.
+                    run.guard.note_reply(await reply_to(LockClaim(run.fence)))
+                else:
+                    run.guard.stop(gone=True)
 
 
 class _Try:
-    """One transaction of a step."""
+    """One transaction of a step. It holds a thread throughout, as the host's connection needs."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._run, self._key = attempt, attempt.run, attempt.key
@@ -129,11 +135,11 @@ class _Try:
         assert saved is not None
         for callback in on_commit:
             callback()
-        run.note_saved(write.step, saved)
+        note_saved(run, write.step, saved)
         return value
 
     def _seed(self, nth: int) -> UUID:
-        return derived(UUID(self._attempt.step.idempotency_key), nth)
+        return derived(self._run.seed_of(self._key, self._attempt.step.redos), nth)
 
     def _begin(self) -> AbstractContextManager[StepTransaction]:
         app = self._run.app
@@ -144,12 +150,11 @@ class _Try:
         self._has_called, token = True, OPEN_TRANSACTION.set(step)
         try:
             self._attempt.open()  # until after the commit, as the host's hooks belong to the step
-            self._attempt.begin_output()
             try:
                 with self._timed(), self._attempt.guarding_state():
                     result = self._attempt.call(step.transaction.session)
             finally:
-                self._attempt.end_output()
+                self._run.drive(self._attempt.end_output())
             value, write = self._attempt.encode(result)
             if self._run.misuse:  # the function caught it
                 raise self._run.misuse.error
@@ -169,7 +174,7 @@ class _Try:
             return
 
         def expire() -> None:
-            self._attempt.step.abandon()
+            self._attempt.abandon()
             _end_transaction(self._run)
 
         timer = threading.Timer(limit.total_seconds(), expire)
@@ -181,13 +186,14 @@ class _Try:
             timer.cancel()
             timer.join()
             if self._attempt.step.is_abandoned:
-                self._attempt.give_back_permit()
+                self._run.drive(self._attempt.give_back_permit())
         if self._attempt.step.is_abandoned:
             raise self._attempt.timed_out()
 
     def _has_committed(self) -> bool:
         past_this_step = VerifyClaim(self._run.fence._replace(after=self._key))
-        return self._run.writer.save(past_this_step).verdict != Verdict.GONE
+        saved: Saved = self._run.writer.commit(past_this_step)
+        return saved.verdict != Verdict.GONE
 
     def _fail(self, error: BaseException) -> NoReturn:
         run, causes = self._run, list(driver_errors(error))
@@ -206,23 +212,26 @@ class _Try:
                 SHORTAGE.note(error)
                 self._await_database(TransactionLost(f"it could not begin: {why}"))
             lost = TransactionLost(f"it lost its connection: {why}")
-            if run.reruns >= MAX_RERUNS:
+            if run.journal.reruns >= MAX_RERUNS:
                 lost = TransactionLost(
-                    f"it lost its connection {run.reruns + 1} times in a row ({why}). If it "
-                    "outlasts idle_in_transaction_session_timeout, move slow work to a ctx.step"
+                    f"it lost its connection {run.journal.reruns + 1} times in a row ({why}). "
+                    "If it outlasts idle_in_transaction_session_timeout, move slow work to a "
+                    "ctx.step"
                 )
             lost.__cause__, error = error, lost
             self._rerun(error, MAX_RERUNS)
         elif any(isinstance(each, SerializationFailure | DeadlockDetected) for each in causes):
-            time.sleep(random.uniform(0, min(0.002 * 2**run.reruns, 0.1)))  # so that rivals part
+            time.sleep(
+                random.uniform(0, min(0.002 * 2**run.journal.reruns, 0.1))
+            )  # so that rivals part
             self._rerun(error, MAX_RERUNS_IN_CONFLICT)
         elif self._is_saving and causes:
             self._await_our_record(causes[0])
-        self._attempt.fail(error, rolled_back=True)
+        run.drive(self._attempt.fail(error, rolled_back=True))
 
     def _rerun(self, error: BaseException, most: int) -> None:
         # From the top: only a replay knows of a commit under way, or remakes a session's settings.
-        if self._run.reruns < most:
+        if self._run.journal.reruns < most:
             self._run.release(Rerun(0, describe(error), self._key))
 
     def _await_our_record(self, error: psycopg.Error) -> NoReturn:
@@ -245,7 +254,7 @@ class _Try:
 def _end_transaction(run: Run) -> None:
     claims = [(run.claim.id, run.claim.token)]
     with suppress(Interrupt):  # the database is away
-        run.writer.alone(run, lambda conn: rescue.end_transactions(conn, claims))
+        run.drive(alone(run, lambda conn: rescue.end_transactions(conn, claims)))
 
 
 @contextmanager
@@ -253,17 +262,17 @@ def _ended_with_the_claim(run: Run) -> Iterator[None]:
     """A run that has timed out keeps its thread, but must not keep its row locks."""
 
     def on_stop() -> None:
-        if run.gone:
-            run.on_stop = None
+        if run.guard.gone:
+            run.guard.on_stop = None
             threading.Thread(
                 target=_end_transaction, args=[run], name="durable-rollback", daemon=True
             ).start()
 
-    run.on_stop = on_stop
+    run.guard.on_stop = on_stop
     try:
         yield
     finally:
-        run.on_stop = None
+        run.guard.on_stop = None
 
 
 def _save_inside(run: Run, theirs: sa.Connection, raw: Raw, write: StepWrite) -> Saved:

@@ -9,8 +9,18 @@ from uuid import UUID
 
 from durable.errors import ExecutionNotFound, InvalidValue, UsageError, WaitTimeout
 from durable.models import StepKind, StepStatus
+from durable.runtime.replay.driver import reply_to
 from durable.runtime.replay.handle import id_in, task_of, unsuccessful
+from durable.runtime.replay.keyed import begin, decode, load, revise
+from durable.runtime.replay.origins import refuse_own_line
 from durable.runtime.replay.run import Run
+from durable.runtime.replay.writes import (
+    accept,
+    catch_up,
+    new_step,
+    save,
+    save_behind,
+)
 from durable.services.events.consume import Interest
 from durable.services.runs.outcomes import Park, Suspend
 from durable.services.steps import parking
@@ -56,8 +66,9 @@ def unwrapped(outcome: Any) -> Any:
 
 
 def time_limit(run: Run, key: str, timeout: Duration | None) -> timedelta | None:
-    if key in run.steps and isinstance(timeout, int):
-        return None  # its deadline is stored, so a number that lacks a unit does no harm
+    """A stored wait has its deadline. On a replay, `due - now` may well be negative."""
+    if key in run.journal.steps and isinstance(timeout, timedelta):
+        return max(timeout, timedelta(0))
     return optional_duration(timeout, "timeout")
 
 
@@ -68,7 +79,7 @@ def _interest(
     return EventSubscription(wanted, PLAIN if returns is None else codec_for(returns))
 
 
-def subscribe(
+async def subscribe(
     run: Run,
     key: str,
     event: str,
@@ -76,16 +87,16 @@ def subscribe(
     since: datetime | None,
     returns: Any,
 ) -> EventSubscription[Any]:
-    stored = run.begin(key, StepKind.SUBSCRIBE)
+    stored = await begin(run, key, StepKind.SUBSCRIBE)
     subscription = _interest(key, event, match, since, returns)
     if stored is None:
         row = Attachment(insert_subscriptions, [subscription._interest.row(run.claim.id)])
         kind, result = StepKind.SUBSCRIBE, json.dumps(event)
-        run.save(run.new_step(key, kind, row, result=result, adds_dependents=True))
+        await save(run, new_step(run, key, kind, row, result=result, adds_dependents=True))
     return subscription
 
 
-def wait_for_event(
+async def wait_for_event(
     run: Run,
     key: str,
     event: str,
@@ -95,18 +106,17 @@ def wait_for_event(
     timeout: Duration | None,
 ) -> Any:
     kind, limit = StepKind.WAIT_FOR_EVENT, time_limit(run, key, timeout)
-    stored = run.begin(key, kind)
+    stored = await begin(run, key, kind)
     wanted = _interest(key, event, match, since, returns)
-    interest, offer = wanted._interest, run.offer
+    interest, loaded = wanted._interest, run.loaded_event
     if stored is None and limit != timedelta(0) and _is_worth_parking(run, interest):
-        wait = Wait(
-            run.later_fence, key, run.position_reached, kind, seconds(limit), {event: interest}
-        )
+        wait = Wait(run.fence, key, run.journal.position, kind, seconds(limit), {event: interest})
         run.suspend(Park(key, parking.opening(wait, interest), run.claim.due_at))
-    if stored and offer and (offer.key, offer.source_id) == (key, interest.pattern.fingerprint):
-        run.save_behind(parking.acceptance(run.fence, stored := offer.decide(stored, event), offer))
-    step = _decided(run, key, kind, stored, limit, {event: interest})
-    return unwrapped(outcome_of(run, key, step, limit, wanted))
+    if stored and loaded and (loaded.key, loaded.source_id) == (key, interest.pattern.fingerprint):
+        stored = loaded.decide(stored, event)
+        await save_behind(run, parking.acceptance(run.fence, stored, loaded))
+    step = await _decided(run, key, kind, stored, limit, {event: interest})
+    return unwrapped(await outcome_of(run, key, step, limit, wanted))
 
 
 def _is_worth_parking(run: Run, interest: Interest) -> bool:
@@ -115,19 +125,24 @@ def _is_worth_parking(run: Run, interest: Interest) -> bool:
     If the event is there after all, parking costs a replay. That is dear for a long history, and
     likely for a loop that is working through its events.
     """
-    if run.claim.generation > 1 or len(run.steps) > _SHORT_HISTORY:
+    if run.claim.generation > 1 or len(run.journal.steps) > _SHORT_HISTORY:
         return False
     name = interest.pattern.event
-    return not any(name in (step.detail or {}).get("events", ()) for step in run.steps.values())
+    return not any(
+        name in (step.detail or {}).get("events", ()) for step in run.journal.steps.values()
+    )
 
 
-def wait_for_result(run: Run, key: str, execution: ExecutionRef, timeout: Duration | None) -> Any:
+async def wait_for_result(
+    run: Run, key: str, execution: ExecutionRef, timeout: Duration | None
+) -> Any:
     kind, limit = StepKind.WAIT_FOR_RESULT, time_limit(run, key, timeout)
-    step = _decided(run, key, kind, run.begin(key, kind), limit, {key: target_of(run, execution)})
-    return unwrapped(outcome_of(run, key, step, limit, execution))
+    stored = await begin(run, key, kind)
+    step = await _decided(run, key, kind, stored, limit, {key: target_of(run, execution)})
+    return unwrapped(await outcome_of(run, key, step, limit, execution))
 
 
-def wait_for_all(
+async def wait_for_all(
     run: Run,
     key: str,
     executions: Iterable[ExecutionRef],
@@ -136,26 +151,26 @@ def wait_for_all(
     mapped: frozenset[UUID] = frozenset(),
 ) -> list[Any]:
     kind, limit = StepKind.WAIT_FOR_ALL, time_limit(run, key, timeout)
-    step = run.begin(key, kind)
+    step = await begin(run, key, kind)
     targets = [(target_of(run, execution), execution) for execution in executions]
     if step is None or step.status == StepStatus.WAITING:
         branches: dict[str, UUID | Interest] = {str(id_): id_ for id_, _ in targets}
-        step = evaluate(
+        step = await evaluate(
             run,
             Wait(
-                run.fence, key, run.position_reached, kind, seconds(limit), branches, None, mapped
+                run.fence, key, run.journal.position, kind, seconds(limit), branches, None, mapped
             ),
         )
     if step.status != StepStatus.COMPLETED:
-        raise outcome_of(run, key, step, limit, None)
-    results = gathered_outcomes(run, key, step, targets)
+        raise await outcome_of(run, key, step, limit, None)
+    results = await gathered_outcomes(run, key, step, targets)
     if not return_exceptions:
         for each in results:
             unwrapped(each)
     return results
 
 
-def gathered_outcomes(
+async def gathered_outcomes(
     run: Run, key: str, step: StoredStep, targets: Sequence[tuple[UUID, ExecutionRef]]
 ) -> list[Any]:
     """Each target's result, or the exception that stands for it."""
@@ -165,26 +180,26 @@ def gathered_outcomes(
             run.unreadable(f'step "{key}" did not wait for execution {id_}')
         if member["status"] != StepStatus.COMPLETED:
             error = unsuccessful(id_, member["status"], member["result"])
-            outcomes.append(run.stored_failure(key, error))
+            outcomes.append(run.journal.note_failure(key, error))
             continue
         codec = run.app.result_codec(task_of(execution, member["task"]))
-        text, value = run.decode(key, codec, copied := json.dumps(member["result"]))
+        text, value = decode(run, key, codec, copied := json.dumps(member["result"]))
         if text != copied:
             member["result"], is_revised = json.loads(text), True
         outcomes.append(value)
     if is_revised:
-        run.revise(key, json.dumps(gathered), step.detail)
+        await revise(run, key, json.dumps(gathered), step.detail)
     return outcomes
 
 
-def wait_for_any(
+async def wait_for_any(
     run: Run,
     key: str,
     branches: Mapping[str, EventSubscription[Any] | ExecutionRef],
     timeout: Duration | None,
 ) -> Winner:
     kind, limit = StepKind.WAIT_FOR_ANY, time_limit(run, key, timeout)
-    stored = run.begin(key, kind)
+    stored = await begin(run, key, kind)
     if not isinstance(branches, Mapping):
         raise UsageError(f'wait_for_any "{key}" takes a dict of named branches')
     if TIMEOUT in branches:
@@ -198,12 +213,12 @@ def wait_for_any(
             open_branches[name] = branch._interest
     if not open_branches and stored is None:
         raise UsageError(f'wait_for_any "{key}" has no open branch')
-    step = _decided(run, key, kind, stored, limit, open_branches)
+    step = await _decided(run, key, kind, stored, limit, open_branches)
     for branch in branches.values():
         if isinstance(branch, EventSubscription):
             branch.closed = True
     name = (step.detail or {}).get("branch", TIMEOUT)
-    outcome = outcome_of(run, key, step, limit, branches.get(name))
+    outcome = await outcome_of(run, key, step, limit, branches.get(name))
     if isinstance(outcome, ExecutionNotFound):
         raise outcome
     return Winner(name, outcome)
@@ -215,7 +230,7 @@ def target_of(run: Run, execution: ExecutionRef) -> UUID:
     return target
 
 
-def _decided(
+async def _decided(
     run: Run,
     key: str,
     kind: StepKind,
@@ -225,36 +240,39 @@ def _decided(
 ) -> StoredStep:
     if stored is not None and stored.status != StepStatus.WAITING:
         return stored
-    wait = Wait(run.fence, key, run.position_reached, kind, seconds(limit), branches)
-    return evaluate(run, wait)
+    wait = Wait(run.fence, key, run.journal.position, kind, seconds(limit), branches)
+    return await evaluate(run, wait)
 
 
-def evaluate(run: Run, wait: Wait) -> StoredStep:
+async def evaluate(run: Run, wait: Wait) -> StoredStep:
     targets = [on for on in wait.branches.values() if isinstance(on, UUID)]
     is_race = wait.kind == StepKind.WAIT_FOR_ANY and len(wait.branches) > 1
-    run.offer = None  # this wait may take that very event
-    return apply_answer(run, wait.key, run.writer.evaluate(wait), [] if is_race else targets)
+    run.loaded_event = None  # this wait may take that very event
+    await catch_up(run)
+    return await apply_answer(run, wait.key, await reply_to(wait), [] if is_race else targets)
 
 
-def apply_answer(run: Run, key: str, answer: Answer, needed: Collection[UUID] = ()) -> StoredStep:
+async def apply_answer(
+    run: Run, key: str, answer: Answer, needed: Collection[UUID] = ()
+) -> StoredStep:
     if answer is Undecided.SUSPEND:
         # After the wait has committed, so that of two which close a circle one sees the other.
-        run.refuse_own_line(needed)
+        await refuse_own_line(run, needed)
         run.suspend(Suspend(key))
-    return run.accept(key, answer)
+    return accept(run, key, answer)
 
 
-def outcome_of(
+async def outcome_of(
     run: Run, key: str, step: StoredStep, limit: timedelta | None, source: object
 ) -> Any:
     """The value that a wait decided, or the exception that stands for it."""
     detail = step.detail or {}
     if step.status == StepStatus.COMPLETED:
         if isinstance(source, EventSubscription):
-            return _event_payload(run, key, step, source._codec)
+            return await _event_payload(run, key, step, source._codec)
         if not isinstance(source, Codec):
             source = run.app.result_codec(task_of(source, detail.get("task", "")))
-        return run.load(key, source, step)
+        return await load(run, key, source, step)
     error: Exception
     if step.status == StepStatus.TIMED_OUT:
         after = "" if limit is None else f" after {spell(limit)}"
@@ -268,21 +286,21 @@ def outcome_of(
         error = ExecutionNotFound(UUID(detail["not_found"]))
     else:
         error = unsuccessful(UUID(detail["execution"]), step.status, json.loads(step.result))
-    return run.stored_failure(key, error)
+    return run.journal.note_failure(key, error)
 
 
-def _event_payload(run: Run, key: str, step: StoredStep, codec: Codec) -> Any:
+async def _event_payload(run: Run, key: str, step: StoredStep, codec: Codec) -> Any:
     """It is validated when it is first read, as its sender did not know its type."""
     detail = step.detail or {}
     if detail.get("checked"):
-        text, value = run.decode(key, codec, step.result, classes=False)
+        text, value = decode(run, key, codec, step.result, classes=False)
     else:
         try:
             what = f'the event of step "{key}"'
-            has_passed = bool(run.history and run.history.goes_further)
+            has_passed = run.journal.goes_further
             text, value = codec.accept(step.result, what, has_passed=has_passed)
         except InvalidValue as error:
             run.unreadable(str(error))
     if text != step.result:
-        run.revise(key, text, detail | {"checked": True})
+        await revise(run, key, text, detail | {"checked": True})
     return value

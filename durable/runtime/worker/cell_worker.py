@@ -195,7 +195,7 @@ class CellWorker:
         """Runs that wait for a cell which does not answer must not keep other cells' threads."""
         workload, long_ago = self._workload, time.monotonic() - _PROBE.statement
         may_be_in_the_way = len(self._thread_pool.workloads) > 1 and any(
-            workload.is_away or max(job.started_at or 0, job.runs[0].verified_at) < long_ago
+            workload.is_away or max(job.started_at or 0, job.runs[0].guard.verified_at) < long_ago
             for job in workload.running.copy()
         )
         is_away = may_be_in_the_way and not self._is_answering()

@@ -65,7 +65,6 @@ class Dispatcher:
         self._hinted = self._may_have_more = True
         self._poll_at = self._limiter_at = 0.0
         self._repoll = _FIRST_REPOLL
-        self._used = 0.5  # of what was claimed ahead, when the next claim begins
         self._cursors = Cursors()
         self._quarantine = Quarantine(writer, thread_pool, workload)
         self._intake = Intake(pool, writer, workload, tasks)
@@ -125,7 +124,7 @@ class Dispatcher:
         if excess > 0 and not ahead and now - workload.filled_at > _STALE:
             workload.hand_back()
             self._writer.on_progress(True)
-        workload.low_water = self._threads + ahead - max(int(ahead * self._used), 1)
+        workload.low_water = self._threads + ahead - max(ahead // 2, 1)
         is_full = not may_claim or len(workload.jobs) > workload.low_water
         if is_held_up or (is_full and excess > 0):
             return _STALE
@@ -140,9 +139,7 @@ class Dispatcher:
             was_hinted |= self._give_turns()
         found = self._claim(room, now)
         # The next claim begins when half of this one is used, so claims take a tenth of the time.
-        # A very slow one begins sooner, or the threads would run dry.
         took = time.monotonic() - now
-        self._used = 0.5 if took < _FURTHEST / 4 else 0.25
         horizon = min(20 * took, _FURTHEST) if found >= room else 0
         workload.horizon = max(horizon, self._least_horizon(now))
         if found >= room:

@@ -15,6 +15,8 @@ from durable.db.pool import Pool, Timeouts
 from durable.runtime.promise import Promise
 from durable.runtime.worker.background import BackgroundThreads, Outage
 from durable.runtime.worker.containment import is_refusal, sift
+from durable.runtime.worker.write_kinds import WriteKind
+from durable.services.executions.finish import POLL
 from durable.sql.contention import pauses
 
 Item = TypeVar("Item")
@@ -47,19 +49,12 @@ class GroupCommit(Generic[Item, Reply]):
     """
 
     def __init__(
-        self,
-        name: str,
-        background: BackgroundThreads,
-        pool: Pool,
-        write: Callable[[list[Item], bool, Timeouts | None], Sequence[Reply | None]],
-        set_aside: Callable[[Item, Exception], Reply | None],
-        if_closed: Reply,
-        needs_patience: Callable[[Item], bool] = lambda item: False,
+        self, background: BackgroundThreads, pool: Pool, name: str, kind: WriteKind[Item, Reply]
     ) -> None:
+        self.kind = kind
         self.can_wait: Callable[[], object] = lambda: False  # if so, batches are left to grow
-        self._name, self._background, self._write = name, background, write
-        self._pool, self._set_aside = pool, set_aside
-        self._if_closed, self._needs_patience = if_closed, needs_patience
+        self._name, self._background, self._pool = name, background, pool
+        self._if_closed: Reply = kind.gone
         self._inbox: SimpleQueue[_Entry[Item, Reply] | None] = SimpleQueue()
         self._stubborn: SimpleQueue[_Entry[Item, Reply] | None] = SimpleQueue()
         self._deferred: list[tuple[float, int, _Entry[Item, Reply]]] = []
@@ -90,10 +85,10 @@ class GroupCommit(Generic[Item, Reply]):
     def is_congested(self) -> bool:
         return sum(self._bulky.copy().values()) >= MAX_WEIGHT
 
-    def ask(self, item: Item, weight: int = 0) -> Reply:
+    def ask(self, item: Item) -> Reply:
         mailbox: SimpleQueue[Reply] = SimpleQueue()
         self._askers.add(mailbox)
-        self._hand_in(_Entry(item, weight, mailbox))
+        self._hand_in(_Entry(item, self.kind.weight(item), mailbox))
         reply = self._if_closed if self._closed.is_set() else mailbox.get()
         self._askers.remove(mailbox)
         self._wake_next()
@@ -101,11 +96,11 @@ class GroupCommit(Generic[Item, Reply]):
             awaited[1].put(None)
         return reply
 
-    def promise(self, item: Item, weight: int = 0) -> Promise[Reply]:
+    def promise(self, item: Item) -> Promise[Reply]:
         """As `ask`, without waiting."""
         promise: Promise[Reply] = Promise()
         self._promises.add(promise)
-        self._hand_in(_Entry(item, weight, promise))
+        self._hand_in(_Entry(item, self.kind.weight(item), promise))
         if self._closed.is_set():
             self._keep(promise, self._if_closed)
         return promise
@@ -139,7 +134,7 @@ class GroupCommit(Generic[Item, Reply]):
             self._has_room.notify_all()
 
     def _wake_next(self) -> None:
-        """Askers wake one another in turn. Woken all at once, they would fight over the GIL."""
+        """Each asker wakes the next. Woken all at once, they would fight over the GIL."""
         try:
             mailbox, reply = self._replies.popleft()
         except IndexError:
@@ -161,7 +156,8 @@ class GroupCommit(Generic[Item, Reply]):
                     time.sleep(_LINGER)
 
     def _await_askers(self, took: float) -> None:
-        """Many come straight back. Without them, small batches would take turns for ever."""
+        """Many of those just answered come straight back. Starting the next commit without them
+        would split the threads into two small batches, each always waiting for the other."""
         if (askers := len(self._askers)) > _FEW_ASKERS:
             missing = askers // 2 - self._inbox.qsize()
         else:
@@ -206,7 +202,7 @@ class GroupCommit(Generic[Item, Reply]):
         """Answers those that went through, and returns the busy ones."""
         while True:
             try:
-                replies = self._write([entry.item for entry in batch], patient, None)
+                replies = self.kind.commit([entry.item for entry in batch], POLL * patient, None)
                 break
             except Exception as error:  # every write recognises that it has committed before
                 if is_refusal(error):
@@ -223,7 +219,7 @@ class GroupCommit(Generic[Item, Reply]):
         unanswered = dict.fromkeys(batch)
 
         def attempt(part: list[_Entry[Item, Reply]], timeouts: Timeouts | None) -> None:
-            replies = self._write([entry.item for entry in part], patient, timeouts)
+            replies = self.kind.commit([entry.item for entry in part], POLL * patient, timeouts)
             for entry in part:
                 del unanswered[entry]
             for busy in self._answer(part, replies):
@@ -234,7 +230,7 @@ class GroupCommit(Generic[Item, Reply]):
             try:
                 with self._sifters:
                     for entry, refusal in sift(self._pool, list(unanswered), attempt):
-                        if not self._answer([entry], [self._set_aside(entry.item, refusal)]):
+                        if not self._answer([entry], [self.kind.set_aside(entry.item, refusal)]):
                             del unanswered[entry]
             except Exception as error:
                 self._closed.wait(outage.pause_after(error))
@@ -259,7 +255,7 @@ class GroupCommit(Generic[Item, Reply]):
 
     def _postpone(self, entry: _Entry[Item, Reply]) -> None:
         entry.tries += 1
-        if entry.tries % _PATIENT_EVERY == 0 and self._needs_patience(entry.item):
+        if entry.tries % _PATIENT_EVERY == 0 and self.kind.needs_patience(entry.item):
             if not self._has_patient_thread:
                 self._has_patient_thread = True
                 self._background.start(f"{self._name} patiently", self._run_patiently)

@@ -14,34 +14,10 @@ from durable.runtime.worker.writer import Writer
 from durable.services.runs import load
 from durable.services.runs.claim import DEFERRED, Claim
 from durable.services.runs.load import Loaded
-from durable.services.runs.outcomes import (
-    Requeue,
-)
-from durable.services.steps.parking import Offer, find_offers
-from durable.services.steps.save import StoredStep
+from durable.services.steps.parking import LoadedEvent, load_events
 from durable.tasks import Declared
 
 Group = list[Claim]  # a lone execution, or the members of a batch
-
-
-class _DeferredSteps(dict[str, StoredStep]):
-    """Fetches a large result when the replay reaches it, and does not keep it."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run.steps)
-        self._run = run
-
-    def __getitem__(self, key: str) -> StoredStep:
-        step, run = super().__getitem__(key), self._run
-        if step.result != DEFERRED:
-            return step
-        result = run.writer.alone(run, lambda conn: load.load_result(conn, run.claim.id, key))
-        if result is None:
-            run.release(Requeue())
-        return step._replace(result=result)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
 
 
 class Intake:
@@ -56,7 +32,7 @@ class Intake:
     ) -> tuple[list[Job], list[Run]]:
         """The jobs to run, in order, and the runs that did not fit and must be handed back."""
         loaded = self._load(groups, free_threads)
-        offers = self._offers(loaded)
+        events = self._first_events(loaded)
         self.has_loaded = bool(loaded)
         jobs: list[Job] = []
         surplus: list[Run] = []
@@ -71,7 +47,7 @@ class Intake:
                 if claim.runs == 1 and claim.payload != DEFERRED:
                     runs.append(Run(writer, tasks[claim.task], claim, {}))
                 elif whole := loaded.get(claim.id):
-                    runs.append(self._run_of(whole, offers.get(claim.id)))
+                    runs.append(self._run_of(whole, events.get(claim.id)))
                 else:
                     surplus.append(Run(writer, tasks[claim.task], claim, {}))
             jobs += [Job((runs[0],), lease_token)] if len(runs) == 1 else _alike(runs, lease_token)
@@ -110,19 +86,17 @@ class Intake:
             wanted = [(place, claim) for place, claim in wanted if place > reached]
         return loaded
 
-    def _offers(self, loaded: dict[UUID, Loaded]) -> dict[UUID, Offer]:
+    def _first_events(self, loaded: dict[UUID, Loaded]) -> dict[UUID, LoadedEvent]:
         try:
-            return find_offers(self._pool, {id_: it.steps for id_, it in loaded.items()})
+            return load_events(self._pool, {id_: it.steps for id_, it in loaded.items()})
         except Exception as error:
             if not is_refusal(error):
                 raise
         return {}  # each wait then looks for itself, which shows whose fault it is
 
-    def _run_of(self, loaded: Loaded, offer: Offer | None) -> Run:
+    def _run_of(self, loaded: Loaded, event: LoadedEvent | None) -> Run:
         run = Run(self._writer, self._tasks[loaded.claim.task], loaded.claim, loaded.steps)
-        run.offer = offer
-        if any(step.result == DEFERRED for step in loaded.steps.values()):
-            run.steps = _DeferredSteps(run)
+        run.loaded_event = event
         return run
 
 
@@ -130,5 +104,5 @@ def _alike(members: list[Run], lease_token: int) -> list[Job]:
     """Only members that have slept the same sleeps can replay together."""
     alike: dict[Any, list[Run]] = defaultdict(list)
     for run in members:
-        alike[is_suspect(run) and run, frozenset(run.steps)].append(run)
+        alike[is_suspect(run) and run, frozenset(run.journal.steps)].append(run)
     return [Job(tuple(runs), lease_token) for runs in alike.values()]

@@ -28,10 +28,10 @@ class Lookahead:
     def save_steps(self, conn: Executor, writes: list[Write]) -> Sequence[Saved]:
         runs = self._next_runs(writes) if self._lease.is_proved else []
         token = self._lease.token
-        replies = save_steps(conn, [*writes, *(VerifyClaim(run.later_fence) for run in runs)])
+        replies = save_steps(conn, [*writes, *(VerifyClaim(run.fence) for run in runs)])
         for run, reply in zip(runs, replies[len(writes) :], strict=True):
             is_ours = reply.verdict is Verdict.OK
-            run.checked = (reply.now, token) if is_ours and reply.now else None
+            run.guard.checked = (reply.now, token) if is_ours and reply.now else None
         return replies[: len(writes)]
 
     def hear(self, reply: Saved) -> Saved:
@@ -43,8 +43,8 @@ class Lookahead:
     def run_starts(self, run: Run) -> None:
         """Its check is as fresh as the last answer that was heard, unless it was made before it."""
         self._starts += 1
-        if (checked := run.checked) and (heard := self._heard) and checked[0] >= heard[0]:
-            (run.now, run.verified_under), run.verified_at = checked, heard[1]
+        if (checked := run.guard.checked) and (heard := self._heard) and checked[0] >= heard[0]:
+            (run.guard.now, run.guard.verified_under), run.guard.verified_at = checked, heard[1]
 
     def _next_runs(self, writes: list[Write]) -> list[Run]:
         """Those that start while this statement runs, and those that start on its answers."""

@@ -79,7 +79,7 @@ class StallWatch:
 def _alive_until(run: Run) -> float:
     """Its last sign of life, or later if it is in a step that has a timeout."""
     allowed = max((step.timeout for step in run.open_steps.copy()), default=0)
-    return max(run.active_at, run.verified_at) + allowed
+    return max(run.guard.active_at, run.guard.verified_at) + allowed
 
 
 def _places(jobs: list[Job]) -> list[str]:
@@ -103,6 +103,6 @@ def _place(job: Job) -> str:
         for frame, line in walk_tb(job.whereabouts())
     ]
     own = [line for line in lines if not line.startswith(_NOT_THE_APPS)]
-    step = f', step "{open_step.key}"' if (open_step := run.current_step) else ""
+    step = f', step "{open_step.key}"' if (open_step := run.open_steps.current) else ""
     where = ", then ".join(dict.fromkeys(own[-1:] + lines[-1:]))
     return f'"{run.task.name}"{step}, at {where or "an unknown line"}'

@@ -95,7 +95,7 @@ class Workload:
         """For a job taken from `waiting`. False if it may not run, and has been handed back."""
         lease, first = self._writer.lease, job.runs[0]
         self._lookahead.waiting.popleft()
-        is_ours = lease.is_proved and lease.token == job.lease_token and not first.gone
+        is_ours = lease.is_proved and lease.token == job.lease_token and not first.guard.gone
         if not is_ours or self._writer.stopping.is_set():
             self._abandon(job, _handed_back)
             return False
@@ -135,7 +135,7 @@ class Workload:
         """Leave the runs under way unsettled, to be counted as lost. Returns how many."""
         dropped = [run for job in self.running.copy() if self._take(job) for run in job.runs]
         for run in dropped:
-            run.stop(gone=True)
+            run.guard.stop(gone=True)
         return len(dropped)
 
     def release_all(self) -> None:
@@ -156,7 +156,7 @@ class Workload:
     def _abandon(self, job: Job, outcome_of: Callable[[Run], Outcome]) -> bool:
         if is_ours := self._take(job):
             for run in job.runs:
-                run.stop(gone=True)
+                run.guard.stop(gone=True)
                 self._settle(run, outcome_of(run))
         return is_ours
 

@@ -37,7 +37,7 @@ from durable.sql.tables import executions, steps, subscriptions
 _s = subscriptions.c
 
 
-class Offer(NamedTuple):
+class LoadedEvent(NamedTuple):
     """The event that would decide a wait, if its handler still asks for the same."""
 
     key: str
@@ -55,9 +55,9 @@ def opening(wait: Wait, interest: Interest) -> StepWrite:
     return wait.opening()._replace(attached=[Attachment(insert_subscriptions, [armed])])
 
 
-def acceptance(fence: Fence, decided: StoredStep, offer: Offer) -> StepWrite:
+def acceptance(fence: Fence, decided: StoredStep, event: LoadedEvent) -> StepWrite:
     step: NewStep = {
-        "key": offer.key,
+        "key": event.key,
         "position": decided.position,
         "kind": decided.kind,
         "result": decided.result,
@@ -65,7 +65,7 @@ def acceptance(fence: Fence, decided: StoredStep, offer: Offer) -> StepWrite:
     }
     if decided.deadline:
         step["deadline"] = decided.deadline
-    taken = {"id": fence.id, "event_id": offer.event_id, "key": offer.key}
+    taken = {"id": fence.id, "event_id": event.event_id, "key": event.key}
     return StepWrite(fence, step, [Attachment(_take, [taken])])
 
 
@@ -102,7 +102,7 @@ def _wake() -> sa.Update:
     )
 
 
-def _offers() -> Query:
+def _first_events() -> Query:
     waits = batch(id=sa.Uuid, key=sa.Text)
     wanted = _subscribed(waits)
     first = consume.first_candidate(wanted)
@@ -122,7 +122,7 @@ def _taking() -> sa.Delete:
     )
 
 
-_WAKE, _OFFERS, _TAKE = _wake(), _offers(), _taking()
+_WAKE, _FIRST_EVENTS, _TAKE = _wake(), _first_events(), _taking()
 
 
 def wake_if_come(conn: Executor, parked: Sequence[tuple[UUID, str, datetime]]) -> None:
@@ -135,18 +135,18 @@ def wake_if_come(conn: Executor, parked: Sequence[tuple[UUID, str, datetime]]) -
         conn.execute(_WAKE, packed(rows))
 
 
-def find_offers(
+def load_events(
     conn: Executor, claimed: Mapping[UUID, Mapping[str, StoredStep]]
-) -> dict[UUID, Offer]:
-    """An offer holds until the run decides another wait, as nobody else can take its events."""
+) -> dict[UUID, LoadedEvent]:
+    """Each stays good until the run decides another wait, as nobody else can take its events."""
     asked = [
         {"id": id_, "key": key}
         for id_, stored in claimed.items()
         for key, step in stored.items()
         if step.status == StepStatus.WAITING and step.kind == StepKind.WAIT_FOR_EVENT
     ]
-    rows = conn.execute(_OFFERS, packed(asked)).all() if asked else ()
-    return {id_: Offer(*offer) for id_, *offer in rows}
+    rows = conn.execute(_FIRST_EVENTS, packed(asked)).all() if asked else ()
+    return {id_: LoadedEvent(*event) for id_, *event in rows}
 
 
 def _take(conn: Executor, rows: Sequence[Mapping[str, Any]]) -> None:

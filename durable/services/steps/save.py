@@ -78,7 +78,14 @@ class StepWrite(NamedTuple):
     fence: Fence
     step: NewStep
     attached: Sequence[Attachment] = ()
-    may_update_row: bool = True  # False if it adds no dependents, and has no failures to clear
+
+    @property
+    def weight(self) -> int:
+        """The characters of the values that it carries."""
+        weight = len(self.step.get("result", ""))
+        for attachment in self.attached:
+            weight += sum(len(row.get("payload") or "") for row in attachment.rows)
+        return weight
 
 
 class VerifyClaim(NamedTuple):
@@ -119,10 +126,9 @@ _writes = claims(
 )
 
 
-def _save(*, is_bare: bool) -> Query:
-    """A bare one only inserts steps, and so takes the server much less time to start."""
+def _save() -> Query:
     counters = ("attempts", "losses", "reruns")
-    read = () if is_bare else (*counters, "last_try", "has_dependents", "backoff_key")
+    read = (*counters, "last_try", "has_dependents", "backoff_key")
     members = fenced(_writes, *read, only_looks=_writes.c.only_looks.is_(True))
     m = members.c
     adds_dependents = m.adds_dependents.is_(True)
@@ -155,9 +161,6 @@ def _save(*, is_bare: bool) -> Query:
         .returning(steps.c.execution_id)
         .cte("saved")
     )
-    answers = sa.select(m.n, m.verdict, m.now, accepted)
-    if is_bare:
-        return answers.add_columns(sa.false()).add_cte(saved)
     # Wrapped, so that it is one hash table and not a join that compares every pair.
     is_new = (m.id.in_(sa.select(saved.c.execution_id)) & m.locked).self_group().is_(True)
     had_trouble = m.row_attempts + m.row_losses + m.row_reruns > ZERO
@@ -177,10 +180,11 @@ def _save(*, is_bare: bool) -> Query:
         .values(backoff_key=sa.null())
         .cte("progressed")
     )
-    return answers.add_columns(m.has_attached.is_(True) & is_new).add_cte(progressed)
+    attaches = m.has_attached.is_(True) & is_new
+    return sa.select(m.n, m.verdict, m.now, accepted, attaches).add_cte(progressed)
 
 
-_SAVE, _SAVE_BARE = _save(is_bare=False), _save(is_bare=True)
+_SAVE = _save()
 
 
 def _member(n: int, write: Write) -> dict[str, Any]:
@@ -204,9 +208,7 @@ def save_steps(conn: Executor, writes: Sequence[Write]) -> list[Saved]:
     members = [_member(n, write) for n, write in enumerate(writes)]
     replies: list[Any] = [None] * len(writes)
     attached: dict[Any, list[Mapping[str, Any]]] = defaultdict(list)
-    does_more = any(type(w) is StepWrite and (w.may_update_row or w.attached) for w in writes)
-    statement = _SAVE if does_more or not writes else _SAVE_BARE  # a probe must need every lock
-    for n, verdict, now, is_stored, attaches in conn.execute(statement, packed(members)).all():
+    for n, verdict, now, is_stored, attaches in conn.execute(_SAVE, packed(members)).all():
         replies[n] = Saved(VERDICTS[verdict], now, is_stored)
         if attaches and isinstance(write := writes[n], StepWrite):
             for attachment in write.attached:

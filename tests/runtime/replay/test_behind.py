@@ -182,7 +182,7 @@ def test_a_run_that_waits_for_its_write_holds_no_connection(app, engine, drain, 
 
     @app.task
     def workflow(ctx):
-        if ctx._run.offer:
+        if ctx._run.loaded_event:
             resumed.pass_through()
         return ctx.wait_for_event("w", "paid", returns=Paid).currency  # the default is stored
 

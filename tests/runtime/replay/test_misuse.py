@@ -122,7 +122,7 @@ def test_a_mistake_in_a_batch_reaches_every_member(app, drain):
     assert ["needs a unit" in app.get_execution(each).error for each in handles] == [True, True]
 
 
-def test_a_sleep_or_wait_that_is_stored_replays_with_a_bare_number(app, drain, clock):
+def test_a_bare_number_holds_a_wait_in_flight_until_it_has_a_unit(app, drain, clock):
     length = "5s"
 
     @app.task
@@ -136,6 +136,12 @@ def test_a_sleep_or_wait_that_is_stored_replays_with_a_bare_number(app, drain, c
     drain()
     length = 5000
     app.emit("paid", 7)
+    drain()
+    held = app.get_execution(handle)
+    assert (held.status, held.attempts) == ("pending", 0)
+    assert "timeout=5000" in held.blocked_reason
+
+    length = "5s"
     drain()
 
     assert handle.result(0) == 7
@@ -154,3 +160,18 @@ def test_a_sleep_for_the_time_left_replays_once_that_is_negative(app, drain, clo
     drain()
 
     assert app.get_execution(handle).status == "completed"
+
+
+def test_a_wait_for_the_time_left_times_out_once_that_is_negative(app, drain, clock):
+    due = clock.now() + timedelta(hours=1)
+
+    @app.task
+    def remind(ctx):
+        ctx.wait_for_event("paid", "paid", timeout=due - clock.now())
+
+    handle = app.invoke(remind)
+    drain()
+    clock.advance("2h")
+    drain()
+
+    assert app.get_execution(handle).error_type == "durable.errors.WaitTimeout"

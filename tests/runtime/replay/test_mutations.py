@@ -59,7 +59,7 @@ class Release:
             run.release(Requeue())
 
     def _handle(self, ctx):
-        self._stored_before, answer = len(ctx._run.steps), None
+        self._stored_before, answer = len(ctx._run.journal.steps), None
         for move in self.moves:
             if move.only_if is not None and answer is None:
                 answer = ctx.patched("change")

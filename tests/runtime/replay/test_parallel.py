@@ -153,7 +153,7 @@ def test_branches_in_doubt_get_a_last_try_and_a_cancel_starts_no_other(app, undo
             if ctx.run_number == 1:
                 if both.wait() == 0:
                     worker.lose(ctx)
-                    ctx._run.stop(gone=True)
+                    ctx._run.guard.stop(gone=True)
                 both.wait()
             return name
 
@@ -388,10 +388,10 @@ def test_a_step_that_its_deadline_stops_is_unmarked_even_if_its_row_is_busy(
     """Branches that are stopped together keep each other from their execution's row."""
     busy, remove = [True], attempt.remove_start_mark
 
-    def remove_at_second_try(*args):
+    def remove_at_second_try(*args, **kwargs):
         if busy and busy.pop():
             raise Busy("the execution")
-        return remove(*args)
+        return remove(*args, **kwargs)
 
     monkeypatch.setattr(attempt, "remove_start_mark", remove_at_second_try)
     started = []

@@ -7,7 +7,6 @@ import pytest
 from pydantic import BaseModel
 
 from durable import Durable, PermanentError, Worker
-from durable.runtime.replay import run
 
 
 def test_a_step_is_committed_before_it_returns(app, drain):
@@ -199,7 +198,7 @@ def test_a_task_that_no_worker_knows_waits_for_one_that_does(app, url, drain):
 
 
 def test_an_execution_holds_a_limited_number_of_steps(app, drain, monkeypatch):
-    monkeypatch.setattr(run, "MAX_STEPS", 5)
+    monkeypatch.setattr("durable.runtime.replay.keyed.MAX_STEPS", 5)
     handle = app.invoke(app.task(lambda ctx: [ctx.step(str(n), int) for n in range(9)], name="x"))
     drain()
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from durable import InvalidValue, Invocation
 from durable.runtime.worker import group_commit, intake
 from durable.runtime.worker.connections import worker_pool
-from durable.runtime.worker.writer import Writer
+from durable.runtime.worker.write_kinds import Outcomes
 from durable.services.runs import load
 from durable.services.runs.claim import DEFERRED, claim
 from durable.services.runs.limits import Limiter
@@ -107,16 +107,16 @@ def test_large_step_results_are_fetched_as_the_replay_reaches_them(app, drain, c
 def test_large_results_wait_for_those_before_them_to_settle(app, start_worker, gate, monkeypatch):
     monkeypatch.setattr(group_commit, "MAX_WEIGHT", 100 * KB)
     monkeypatch.setattr(intake.Workload, "starts_soon", lambda self: 500)
-    made, settle, at_first = [], Writer._settle, []
+    made, settle, at_first = [], Outcomes.commit, []
 
-    def slowly(store, outcomes, *rest):
+    def slowly(kind, outcomes, *rest):
         if not at_first:
-            eventually(lambda: store.is_congested and len(made) >= 3)
+            eventually(lambda: len(made) >= 3)
             gate.pass_through()
             at_first.append(len(made))
-        return settle(store, outcomes, *rest)
+        return settle(kind, outcomes, *rest)
 
-    monkeypatch.setattr(Writer, "_settle", slowly)
+    monkeypatch.setattr(Outcomes, "commit", slowly)
     task = app.task(lambda ctx: made.append(1) or "x" * 60 * KB, name="large")
     handles = app.invoke_many(task, [None] * 30)
     start_worker(concurrency=1)

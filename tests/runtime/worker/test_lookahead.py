@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from durable import ExecutionCancelled
 from durable.models import StepKind
-from durable.runtime.replay import run
+from durable.runtime.replay import clearance
 from durable.runtime.worker.workload import Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.steps.save import StepWrite, VerifyClaim
@@ -20,14 +20,14 @@ def claims_far_ahead(monkeypatch):
 
 @pytest.fixture
 def always_fresh(monkeypatch):
-    monkeypatch.setattr(run, "_FRESH", 60)
+    monkeypatch.setattr(clearance, "_FRESH", 60)
 
 
 def test_only_the_first_of_a_backlog_needs_a_trip_to_check_its_claim(
     app, start_worker, always_fresh, monkeypatch
 ):
-    asked, save = [], Writer.save
-    monkeypatch.setattr(Writer, "save", lambda self, it: asked.append(type(it)) or save(self, it))
+    asked, commit = [], Writer.commit
+    monkeypatch.setattr(Writer, "commit", lambda me, it: asked.append(type(it)) or commit(me, it))
     task = app.task(lambda ctx, number: ctx.step("double", lambda: 2 * number), name="double")
     handles = app.invoke_many(task, range(20))
 
@@ -45,7 +45,7 @@ def held_in_a_step(ctx, gate):
 def held_in_a_commit_hook(ctx, gate):
     def after_commit(session):
         neighbours = {"key": "another run's", "kind": StepKind.STEP, "position": 9}
-        ctx._run.writer.save(StepWrite(ctx._run.fence, neighbours))
+        ctx._run.writer.commit(StepWrite(ctx._run.fence, neighbours))
         gate.pass_through()
 
     ctx.transaction("one", lambda session: sa.event.listen(session, "after_commit", after_commit))
@@ -54,7 +54,7 @@ def held_in_a_commit_hook(ctx, gate):
 def held_before_a_check_of_its_own(ctx, gate):
     ctx.step("one", int)
     gate.pass_through()
-    ctx._run.writer.save(VerifyClaim(ctx._run.fence))
+    ctx._run.writer.commit(VerifyClaim(ctx._run.fence))
 
 
 def held_after_its_steps(ctx, gate):
@@ -66,21 +66,21 @@ def held_after_its_steps(ctx, gate):
     ("ahead", "fresh_for"),
     [
         (held_in_a_step, 60),
-        (held_after_its_steps, run._FRESH),
-        (held_in_a_commit_hook, run._FRESH),
+        (held_after_its_steps, clearance._FRESH),
+        (held_in_a_commit_hook, clearance._FRESH),
         (held_before_a_check_of_its_own, 60),
     ],
 )
 def test_a_run_that_is_cancelled_after_its_check_starts_no_step(
     app, start_worker, gate, monkeypatch, ahead, fresh_for
 ):
-    monkeypatch.setattr(run, "_FRESH", fresh_for)
+    monkeypatch.setattr(clearance, "_FRESH", fresh_for)
     charges = []
     first = app.invoke(app.task(lambda ctx: ahead(ctx, gate), name="ahead"), priority=1)
     second = app.invoke(app.task(lambda ctx: ctx.step("charge", charges.append, 1), name="next"))
     worker = start_worker(concurrency=1)
     gate.await_arrival()
-    eventually(lambda: in_its_cell(worker)._writer.lookahead.waiting[0].checked)
+    eventually(lambda: in_its_cell(worker)._writer.lookahead.waiting[0].guard.checked)
 
     assert app.cancel(second)
     gate.open()

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from durable import Call, ConfigurationError, Retry
 from durable.models import LimitRecord, Permit
+from durable.services.permits.grant import GiveBack
 from durable.testing import drain as skip
 from tests.support.barriers import eventually
 from tests.support.by_hand import HandWorker
@@ -105,7 +106,10 @@ def test_a_lost_workers_permit_comes_back(app):
         ctx.step("call", call, limit=crm)
 
     with closing(worker := HandWorker(app)):
-        worker._writer.give_back_permit = lambda ask: None  # as a dead process would not
+        commit = worker._writer.commit
+        worker._writer.commit = lambda it: (
+            isinstance(it, GiveBack) or commit(it)
+        )  # as a dead process would not
         worker.run((holder := app.invoke(job, True)).id)
     skip(app, skip_ahead=True)
     assert [app.get_execution(each).status for each in (holder, *held)] == ["completed"] * 2

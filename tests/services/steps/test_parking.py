@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from durable.models import Subscription
 from durable.models.event import Receipt
-from durable.runtime.worker import writer
+from durable.runtime.worker import write_kinds
 from durable.services.events.deliver import deliver_events
 from durable.services.runs.outcomes import Park
 
@@ -18,13 +18,13 @@ def waiter(app):
 @pytest.fixture
 def evaluated(monkeypatch):
     """The keys of the waits for which a handler's thread was held."""
-    keys, evaluate = [], writer.evaluate_waits
+    keys, evaluate = [], write_kinds.evaluate_waits
 
     def noted(conn, waits, poll):
         keys.extend(wait.key for wait in waits)
         return evaluate(conn, waits, poll)
 
-    monkeypatch.setattr(writer, "evaluate_waits", noted)
+    monkeypatch.setattr(write_kinds, "evaluate_waits", noted)
     return keys
 
 
@@ -46,7 +46,7 @@ def test_the_usual_wait_holds_no_thread(app, engine, drain, waiter, evaluated, i
 def test_an_event_delivered_just_before_the_suspension_is_not_missed(
     app, drain, waiter, monkeypatch
 ):
-    settle, sent = writer.settle, []
+    settle, sent = write_kinds.settle, []
 
     def after_a_delivery(conn, outcomes, poll):
         if isinstance(getattr(outcomes[0], "transition", None), Park) and not sent:
@@ -55,7 +55,7 @@ def test_an_event_delivered_just_before_the_suspension_is_not_missed(
                 deliver_events(other)
         return settle(conn, outcomes, poll)
 
-    monkeypatch.setattr(writer, "settle", after_a_delivery)
+    monkeypatch.setattr(write_kinds, "settle", after_a_delivery)
     handle = app.invoke(waiter)
     drain()
 

@@ -143,7 +143,7 @@ class Maintenance:
                 run.note_overdue()
             is_flagged = held.get((run.claim.id, run.claim.token))
             if is_flagged is not False:
-                run.stop(gone=is_flagged is None)
+                run.guard.stop(gone=is_flagged is None)
         if strays := [release for claim in held if (release := self._if_stray(*claim))]:
             release_claims(self._pool, strays, "handing it back")
             self._writer.on_progress(True)

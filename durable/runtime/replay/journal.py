@@ -1,0 +1,88 @@
+"""Where does the replay stand? What is stored, what this run has reached, and what has failed."""
+
+from typing import NamedTuple
+
+from durable.models import NOTES, StepStatus
+from durable.runtime.replay.history import History
+from durable.services.runs.claim import Claim
+from durable.services.steps.save import NewStep, StoredStep
+
+
+class StoredFailure(NamedTuple):
+    """An error that every replay raises again."""
+
+    error: BaseException
+    step_key: str
+    attempts: int  # that the step spent, if this run saw it fail
+
+
+class Journal:
+    # Class-level defaults keep a run that takes no step cheap.
+    history: History | None = None  # None if nothing was stored when the run began
+    position = -1  # of the step that was begun last
+    last_stored: str | None = None  # each write checks that a failover has not lost this step
+    last_failure: StoredFailure | None = None  # the latest step's, if it failed or timed out
+    _last_position = -1
+
+    def __init__(self, claim: Claim, steps: dict[str, StoredStep]) -> None:
+        self.steps = steps
+        self.reached: set[str] = set()  # the keys that this run has used
+        self.patches: dict[str, list[bool]] = {}  # the answers so far, by name
+        self.failures: list[StoredFailure] = []
+        self.attempts, self.reruns = claim.attempts, claim.reruns  # since a step was last stored
+        self._generation = claim.generation
+        if steps or claim.backoff_key:
+            self.history = History(steps, claim.backoff_key, self.reached)
+
+    @property
+    def has_begun(self) -> bool:
+        """The execution has done work that failing it would lose or undo."""
+        return self._generation > 1 or any(step.kind not in NOTES for step in self.steps.values())
+
+    @property
+    def has_doubts(self) -> bool:
+        return any(step.is_in_doubt for step in self.steps.values())
+
+    @property
+    def goes_further(self) -> bool:
+        """An earlier run had already passed this point."""
+        return bool(self.history and self.history.goes_further)
+
+    def next_position(self) -> int:
+        if self._last_position < 0 and self.steps:
+            self._last_position = max(step.position for step in self.steps.values())
+        self._last_position += 1
+        return self._last_position
+
+    def note(self, key: str, step: StoredStep) -> None:
+        self.steps[key] = step
+        if step.status != StepStatus.STARTED:
+            self.last_stored = key
+            if step.kind not in NOTES:
+                self.attempts = self.reruns = 0
+
+    def note_written(self, step: NewStep) -> None:
+        """Its result is left out, as this run will not come to its key again."""
+        status, detail = step.get("status", StepStatus.COMPLETED), step.get("detail")
+        self.note(
+            step["key"],
+            StoredStep(
+                step["position"],
+                step["kind"],
+                status,
+                "null",
+                None,
+                detail,
+                True,
+                step.get("compensate"),
+            ),
+        )
+
+    def note_failure(self, key: str, error: Exception, attempts: int = 0) -> Exception:
+        """Mark an error as one that every replay would raise again."""
+        self.last_failure = StoredFailure(error, key, attempts)
+        self.failures.append(self.last_failure)
+        return error
+
+    def has_stored(self, error: BaseException | None) -> bool:
+        return any(error is stored.error for stored in self.failures)

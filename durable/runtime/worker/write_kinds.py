@@ -1,0 +1,189 @@
+"""The kinds of write that commit in batches. Each says how, and the `Writer` does the rest.
+
+A new kind is a class here, a type in `replay/door.py`, and a row in the writer's table.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+from uuid import UUID
+
+from durable.db.pool import Pool, Timeouts
+from durable.models import Status, StepKind
+from durable.runtime.replay.door import StepOrCheck
+from durable.runtime.replay.outbox import Outbox
+from durable.runtime.worker.containment import block_claim
+from durable.runtime.worker.lookahead import Lookahead
+from durable.services.executions.fence import Verdict
+from durable.services.executions.finish import Ending
+from durable.services.permits.grant import Ask, Decision, GiveBack, decide
+from durable.services.runs.outcomes import Continue, Outcome, Stop, Suspend, as_stop
+from durable.services.runs.settle import settle, settle_standalone
+from durable.services.steps.output import store_output
+from durable.services.steps.save import Saved, StepWrite
+from durable.services.steps.wait import Answer, Wait, evaluate_waits
+
+W = TypeVar("W")
+R = TypeVar("R")
+
+
+class WriteKind(Generic[W, R]):
+    gone: ClassVar[Any] = Verdict.GONE  # the reply to a run whose claim is no longer its own
+
+    def __init__(self, pool: Pool, made_work: Callable[[], object]) -> None:
+        self._pool, self._made_work = pool, made_work
+
+    def commit(self, writes: list[W], poll: float, timeouts: Timeouts | None) -> Sequence[R | None]:
+        """A reply for each, or None where its row was busy. It may keep locks for `poll` seconds.
+
+        A batch whose reply was lost is sent again, so committing twice must do no harm.
+        """
+        raise NotImplementedError
+
+    def set_aside(self, write: W, error: Exception) -> R | None:
+        """For a write that the server refuses even alone. None if it must be tried again."""
+        raise NotImplementedError
+
+    def weight(self, write: W) -> int:
+        """The characters of its values, which bound a batch."""
+        return 0
+
+    def needs_patience(self, write: W) -> bool:
+        """It may have to lock a whole tree, which is seldom idle all at once."""
+        return False
+
+    def _block(
+        self, claim: tuple[UUID, int], what: str, error: Exception, *, had_effect: bool = False
+    ) -> R | None:
+        """This takes the claim away, so the handler unwinds as it does after a takeover."""
+        is_blocked = block_claim(self._pool, claim, what, error, had_effect=had_effect)
+        reply: R | None = self.gone if is_blocked else None
+        return reply
+
+
+def _unless_busy(replies: Sequence[R]) -> list[R | None]:
+    return [None if reply is Verdict.BUSY else reply for reply in replies]
+
+
+class Steps(WriteKind[StepOrCheck, Saved]):
+    gone = Saved(Verdict.GONE, None)
+
+    def __init__(self, pool: Pool, made_work: Callable[[], object], lookahead: Lookahead) -> None:
+        super().__init__(pool, made_work)
+        self._lookahead = lookahead
+
+    def commit(
+        self, writes: list[StepOrCheck], poll: float, timeouts: Timeouts | None
+    ) -> list[Saved | None]:
+        if timeouts or any(isinstance(write, StepWrite) and write.attached for write in writes):
+            with self._pool.transaction(timeouts) as conn:
+                replies = self._lookahead.save_steps(conn, writes)
+            self._made_work()
+        else:  # one statement, which needs no transaction
+            replies = self._lookahead.save_steps(self._pool, writes)
+        return [None if saved.verdict is Verdict.BUSY else saved for saved in replies]
+
+    def set_aside(self, write: StepOrCheck, error: Exception) -> Saved | None:
+        if not isinstance(write, StepWrite):
+            return self._block(write.fence[:2], "checking its claim", error)
+        what, had_effect = f'saving step "{write.step["key"]}"', write.step["kind"] == StepKind.STEP
+        return self._block(write.fence[:2], what, error, had_effect=had_effect)
+
+    def weight(self, write: StepOrCheck) -> int:
+        return write.weight if isinstance(write, StepWrite) else 0
+
+
+class Waits(WriteKind[Wait, Answer]):
+    def commit(
+        self, writes: list[Wait], poll: float, timeouts: Timeouts | None
+    ) -> list[Answer | None]:
+        with self._pool.transaction(timeouts) as conn:
+            return _unless_busy(evaluate_waits(conn, writes, poll))
+
+    def set_aside(self, write: Wait, error: Exception) -> Answer | None:
+        return self._block(write.fence[:2], f'deciding wait "{write.key}"', error)
+
+    def needs_patience(self, write: Wait) -> bool:
+        return bool(write.linked_child or write.mapped)  # which it cancels if it times out
+
+
+class Outputs(WriteKind[Outbox, Verdict]):
+    def commit(
+        self, writes: list[Outbox], poll: float, timeouts: Timeouts | None
+    ) -> list[Verdict | None]:
+        taken = {outbox: outbox.take() for outbox in set(writes)}
+        with self._pool.transaction(timeouts) as conn:
+            verdicts = dict(zip(taken, store_output(conn, list(taken.values())), strict=True))
+        for outbox, verdict in verdicts.items():
+            if verdict is not Verdict.BUSY:
+                outbox.discard(taken[outbox])
+        return _unless_busy([verdicts[each] for each in writes])
+
+    def set_aside(self, write: Outbox, error: Exception) -> Verdict | None:
+        what = "saving its stream or its progress"
+        return self._block(write.take().fence[:2], what, error, had_effect=True)
+
+    def weight(self, write: Outbox) -> int:
+        return write.weight
+
+
+class Permits(WriteKind[Ask | GiveBack, Decision | Verdict]):
+    def commit(
+        self, writes: list[Ask | GiveBack], poll: float, timeouts: Timeouts | None
+    ) -> list[Decision | Verdict | None]:
+        with self._pool.transaction(timeouts) as conn:
+            answers, has_woken = decide(conn, writes)
+        if has_woken or Decision.WAIT in answers:  # a chore must learn when to look again
+            self._made_work()
+        return _unless_busy(answers)
+
+    def set_aside(self, write: Ask | GiveBack, error: Exception) -> Decision | Verdict | None:
+        if isinstance(write, GiveBack):
+            return Verdict.OK  # it lapses with its claim
+        return self._block(write.fence[:2], f'taking a permit of limit "{write.limit.name}"', error)
+
+
+class Outcomes(WriteKind[Outcome, Verdict]):
+    """How runs came out. `on_settled` hears of them, and whether they may have made work."""
+
+    def __init__(self, pool: Pool, on_settled: Callable[[list[Outcome], bool], None]) -> None:
+        self._pool, self._on_settled = pool, on_settled
+        self._last_stood_alone = False
+
+    def commit(
+        self, writes: list[Outcome], poll: float, timeouts: Timeouts | None
+    ) -> list[Verdict | None]:
+        verdicts, may_have_made_work = [Verdict.OK] * len(writes), False
+        left: Sequence[int] = range(len(writes))
+        if self._last_stood_alone and not timeouts:  # so these may well need no transaction either
+            left = settle_standalone(self._pool, writes)
+        if left or not writes:  # an empty batch is a probe
+            with self._pool.transaction(timeouts) as conn:
+                rest = settle(conn, [writes[n] for n in left], poll)
+            may_have_made_work, self._last_stood_alone = rest.may_have_made_work, rest.stood_alone
+            for n, verdict in zip(left, rest.verdicts, strict=True):
+                verdicts[n] = verdict
+        done = [each for each, it in zip(writes, verdicts, strict=True) if it is not Verdict.BUSY]
+        self._on_settled(done, may_have_made_work)
+        return _unless_busy(verdicts)
+
+    def set_aside(self, write: Outcome, error: Exception) -> Verdict | None:
+        assert write.token is not None
+        claim, what = (write.id, write.token), "saving how its run ended"
+        had_effect = isinstance(write, Ending) or bool(as_stop(write.transition).failure)
+        if (reply := self._block(claim, what, error, had_effect=had_effect)) is not None:
+            self._on_settled([write], True)
+        return reply
+
+    def weight(self, write: Outcome) -> int:
+        if isinstance(write, Ending):
+            return len(write.result) if write.result else 0
+        if isinstance(write.transition, Suspend) and write.transition.write:
+            return write.transition.write.weight
+        if isinstance(write.transition, Continue):
+            return len(write.transition.payload or "")
+        return 0
+
+    def needs_patience(self, write: Outcome) -> bool:
+        if isinstance(write, Ending):
+            return write.status != Status.COMPLETED
+        return isinstance(write.transition, Stop)
