@@ -55,7 +55,9 @@ class Shop:
         charges, children = self.used[ctx.execution_id, ctx._run.claim.generation] = [], []
         for index, move in enumerate(plan):
             key, here = str(index), (*place, index)
-            if move in ("charge", "limited", "unstorable"):
+            if not isinstance(move, str):
+                self._family(ctx, key, here, *move, children)
+            elif move in ("charge", "limited", "unstorable"):
                 call = self._charging(ctx, here, move)
                 charges.append(ctx.step(key, call.fn, *call.args, **call.options))
             elif move == "charge or not":
@@ -75,8 +77,6 @@ class Shop:
             elif move == "continue":
                 if ctx.task != "till.ring":
                     ctx.continue_as_new((here, plan[index + 1 :]))
-            else:
-                self._family(ctx, key, here, *move, children)
 
     def _charging(self, ctx, place, move):
         if move == "fail once":

@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 from copy import deepcopy
 from datetime import timedelta
 
+import pytest
 import sqlalchemy as sa
 
 from durable import NotRetryable
@@ -27,9 +28,10 @@ from tests.support.invariants import broken_invariants
 RUNS = int(os.environ.get("LEDGER_RUNS", "40"))
 SEED = int(os.environ.get("LEDGER_SEED", "1"))
 OPEN, UNSUCCESSFUL = ("pending", "waiting"), ("failed", "cancelled")
+SLIPS = {"TypeError", "KeyError", "AttributeError", "NameError", "IndexError", "ValueError"}
 ROWS = sa.text("""
     SELECT id, task, status, ready, role, parent_id, stop_cause, stop_status, origin, generation,
-        entity, line_at, after_id, result, blocked_reason, payload,
+        entity, line_at, after_id, result, blocked_reason, payload, error_type,
         ARRAY(SELECT key FROM durable.steps WHERE execution_id = e.id
             AND status = 'completed' AND compensate IS NOT NULL) AS charged,
         ARRAY(SELECT key FROM durable.steps WHERE execution_id = e.id ORDER BY position) AS keys
@@ -57,6 +59,7 @@ class Operations:
             if row.role == "compensation" and row.id not in self.undoes:
                 self.undoes[row.id] = self.charge_behind(row)
         assert [row.blocked_reason for row in rows if row.blocked_reason] == []
+        assert not {row.error_type for row in rows} & SLIPS, "a handler of the shop is broken"
         free = [row for row in rows if row.status in OPEN and not row.after_id]
         orders = [row for row in rows if not (row.parent_id or row.stop_status or row.entity)]
         assert sum(row.status in OPEN for row in orders) <= 1, "two hold one key"
@@ -297,13 +300,14 @@ def moves(rng):
     return [first, *(any_move() for _ in range(rng.randint(1, 13))), ("finish",)]
 
 
-def test_no_sequence_of_operations_loses_or_repeats_an_effect(app, drain, caplog):
+@pytest.mark.parametrize("half", [0, 1])  # so that a long run can use two processes
+def test_no_sequence_of_operations_loses_or_repeats_an_effect(app, drain, caplog, half):
     caplog.set_level(logging.CRITICAL, "durable")
     shop = Shop(app)
     drain()  # registers the tasks
     backup = Backup(shop.worker.pool)
     with closing(shop.worker):
-        for seed in range(SEED, SEED + RUNS):
+        for seed in range(SEED + half, SEED + RUNS, 2):
             operations, sequence = Operations(shop, backup), moves(random.Random(seed))
             try:
                 for name, *arguments in sequence:
