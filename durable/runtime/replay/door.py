@@ -10,7 +10,6 @@ from durable.db.lease import Lease
 from durable.runtime.application import Application
 from durable.runtime.promise import Promise
 from durable.runtime.replay.outbox import Outbox
-from durable.services.executions.fence import Fence
 from durable.services.permits.grant import Ask, GiveBack
 from durable.services.steps.save import LockClaim, StepWrite, VerifyClaim
 from durable.services.steps.wait import Wait
@@ -27,10 +26,10 @@ Batched = StepOrCheck | Wait | Ask | GiveBack | Outbox
 class Alone(NamedTuple, Generic[T]):
     """It has a transaction to itself, which is tried again while `action` raises Busy.
 
-    The reply is a list of what `action` returned, or else a Verdict that says why it was given up.
+    The reply is a list of what `action` returned, a Block if the server refuses it, or None if it
+    is no longer wanted. An action that writes must check the claim itself.
     """
 
-    fence: Fence
     action: Callable[[sa.Connection], T]
     is_wanted: Callable[[], bool]  # asked before each further try
 

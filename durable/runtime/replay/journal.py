@@ -86,3 +86,8 @@ class Journal:
 
     def has_stored(self, error: BaseException | None) -> bool:
         return any(error is stored.error for stored in self.failures)
+
+    def as_stored(self, error: BaseException) -> BaseException:
+        """Python makes a RuntimeError of a StopIteration that leaves a coroutine."""
+        cause = error.__cause__
+        return cause if isinstance(cause, StopIteration) and self.has_stored(cause) else error

@@ -135,7 +135,7 @@ async def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
         try:
             branch.outcome = await replay(run, branch.key, branch.codec, step)
         except Exception as error:
-            branch.outcome, branch.has_failed = error, True
+            branch.outcome, branch.has_failed = run.journal.as_stored(error), True
     if run.claim.last_try:
         return undecided
     if new := next((each.key for each in undecided if each.key not in run.journal.steps), None):

@@ -92,8 +92,8 @@ class Run:
         """For code that is not a coroutine, such as a plain handler."""
         try:
             return drive(self.writer, engine)
-        except RuntimeError as error:  # Python makes one of a StopIteration that leaves a coroutine
-            if not (error.__cause__ and self.journal.has_stored(failure := error.__cause__)):
+        except RuntimeError as error:
+            if (failure := self.journal.as_stored(error)) is error:
                 raise
         raise failure
 

@@ -87,7 +87,7 @@ class TransactionalAttempt(Attempt):
     """It needs no start mark, as its effects and its record are one commit."""
 
     async def perform(self) -> Any:
-        run, self.step.is_transaction = self.run, True
+        run = self.run
         while True:
             await require_claim(run)
             try:
@@ -148,6 +148,7 @@ class _Try:
 
     def _call(self, step: OpenTransaction) -> tuple[Any, StepWrite]:
         self._has_called, token = True, OPEN_TRANSACTION.set(step)
+        self._attempt.step.is_transaction = True
         try:
             self._attempt.open()  # until after the commit, as the host's hooks belong to the step
             try:
@@ -164,6 +165,7 @@ class _Try:
                 write = write._replace(attached=[attached])
             return value, write
         finally:
+            self._attempt.step.is_transaction = False
             OPEN_TRANSACTION.reset(token)
 
     @contextmanager

@@ -13,6 +13,7 @@ from durable.runtime.replay.door import BULKY, Alone
 from durable.runtime.replay.driver import Blocking, reply_to
 from durable.runtime.replay.run import Interrupt, Run
 from durable.services.executions.fence import Fence, Verdict
+from durable.services.runs.outcomes import Block
 from durable.services.steps.save import (
     Attachment,
     NewStep,
@@ -95,10 +96,11 @@ async def alone(run: Run, action: Callable[[sa.Connection], T], *, insists: bool
     It gives up when the run is interrupted or, if it `insists`, only when the claim is lost.
     """
     await catch_up(run)  # first, or the run would hold a connection while it waits
-    write = Alone(run.fence, action, lambda: not (run.guard.gone if insists else run.is_over))
-    reply: list[T] | Verdict = await reply_to(Blocking(partial(run.writer.commit, write)))
-    if isinstance(reply, Verdict):
-        run.guard.hear(reply)
+    write = Alone(action, lambda: not (run.guard.gone if insists else run.is_over))
+    reply: list[T] | Block | None = await reply_to(Blocking(partial(run.writer.commit, write)))
+    if isinstance(reply, Block):
+        run.release(reply)  # the claim is kept until then, so that running branches are stored
+    if reply is None:
         run.check()
         raise Interrupt
     return reply[0]

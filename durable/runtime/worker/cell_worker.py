@@ -216,7 +216,11 @@ class CellWorker:
         workload = self._workload
         workload.hand_back()
         self._claiming.join(_FLUSH)
-        while workload.jobs and time.monotonic() < self._give_up_at:
+        checked_at = time.monotonic()
+        while workload.jobs and (now := time.monotonic()) < self._give_up_at:
+            if now > checked_at + TICK:
+                self._check_presence()
+                checked_at = time.monotonic()
             time.sleep(0.05 if self._writer.is_retiring else 0.005)
         self._thread_pool.leave(workload)
         # One of them may be what killed the thread, and would go on to kill every worker's.

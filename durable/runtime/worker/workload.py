@@ -109,11 +109,11 @@ class Workload:
         assert job.started_at is not None
         is_quick = (ended_at := time.monotonic()) - job.started_at < QUICK
         (self._quick_ends if is_quick else self._slow_ends).append(ended_at)
-        if not self._take(job):
-            return False
-        for run, outcome in zip(job.runs, outcomes, strict=True):
-            self._settle(run, outcome)
-        return True
+        if is_ours := self._take(job):
+            for run, outcome in zip(job.runs, outcomes, strict=True):
+                self._settle(run, outcome)  # which holds the thread while a large value waits
+        self._free(job)
+        return is_ours
 
     def hand_back(self) -> None:
         """Release what has not begun."""
@@ -144,17 +144,20 @@ class Workload:
             self._abandon(job, lambda run: run.released(Requeue()))
 
     def _take(self, job: Job) -> bool:
-        self.running.discard(job)
         try:
             self.jobs.remove(job)
         except KeyError:
             return False
+        return True
+
+    def _free(self, job: Job) -> None:
+        self.running.discard(job)
         if len(self.jobs) <= self.low_water:
             self.on_low_water()
-        return True
 
     def _abandon(self, job: Job, outcome_of: Callable[[Run], Outcome]) -> bool:
         if is_ours := self._take(job):
+            self._free(job)
             for run in job.runs:
                 run.guard.stop(gone=True)
                 self._settle(run, outcome_of(run))

@@ -20,13 +20,12 @@ from durable.runtime.promise import Promise
 from durable.runtime.replay.door import BULKY, Alone, Batched
 from durable.runtime.replay.outbox import Outbox
 from durable.runtime.worker.background import BackgroundThreads, Outage
-from durable.runtime.worker.containment import block_claim, is_refusal, is_timeout, probe
+from durable.runtime.worker.containment import blocked_for, is_refusal, is_timeout, probe, reason
 from durable.runtime.worker.group_commit import GroupCommit
 from durable.runtime.worker.lookahead import Lookahead
 from durable.runtime.worker.write_kinds import Outcomes, Outputs, Permits, Steps, Waits
-from durable.services.executions.fence import Verdict
 from durable.services.permits.grant import Ask, GiveBack
-from durable.services.runs.outcomes import Outcome, Park, Release, Requeue
+from durable.services.runs.outcomes import Block, Outcome, Park, Release, Requeue
 from durable.services.steps.save import LockClaim, Saved, StepWrite, VerifyClaim
 from durable.services.steps.wait import Wait
 from durable.sql.contention import Busy, pauses
@@ -110,7 +109,7 @@ class Writer:
         for queue in dict.fromkeys((*self._queues.values(), self._openings, self._outcomes)):
             queue.close()
 
-    def _commit_alone(self, write: Alone[T]) -> list[T] | Verdict:
+    def _commit_alone(self, write: Alone[T]) -> list[T] | Block | None:
         pause, outage = pauses(longest=0.2), Outage("writing for a handler")
         has_timed_out = False  # once may be bad luck
         while True:
@@ -121,9 +120,8 @@ class Writer:
                 time.sleep(next(pause))
             except sa.exc.DBAPIError as error:
                 may_be_its = is_refusal(error) and self._is_answering()
-                is_its = may_be_its and (has_timed_out or not is_timeout(error))
-                if is_its and self._block(write, error):
-                    return Verdict.GONE
+                if may_be_its and (has_timed_out or not is_timeout(error)):
+                    return Block(blocked_for(error), reason("a write for it", error))
                 has_timed_out = may_be_its
                 time.sleep(outage.pause_after(error) if is_transient(error) else next(pause))
             except Exception as error:
@@ -132,15 +130,7 @@ class Writer:
                 self.on_progress(True)
                 return [result]
             if not write.is_wanted():
-                return Verdict.BUSY
-
-    def _block(self, write: Alone[Any], error: Exception) -> bool:
-        try:
-            return block_claim(self._pool, write.fence[:2], "a write for it", error)
-        except Exception as again:  # which must not reach the handler as a failure of its own
-            if not is_transient(again):
-                raise
-            return False
+                return None
 
     def _is_answering(self) -> bool:
         """Or else the database refuses everyone, and the write is not to blame."""

@@ -4,6 +4,8 @@ import asyncio
 import threading
 from datetime import timedelta
 
+import pytest
+
 from durable import Call, Retry, testing
 from durable.runtime.promise import Promise
 from durable.runtime.replay import steps, waits
@@ -59,13 +61,16 @@ def test_an_event_loop_can_serve_a_step_a_sleep_and_a_wait(app):
     assert (handle.result(0), calls) == ([True, 7], ["charge"])
 
 
-def test_a_step_that_raises_stop_iteration_fails_with_that_on_every_replay(app):
+@pytest.mark.parametrize("is_branch", [False, True])
+def test_a_step_that_raises_stop_iteration_fails_with_that_on_every_replay(app, is_branch):
     seen = []
 
-    @app.task
+    @app.task(retry=Retry(unless=(StopIteration,)))
     def first_of_none(ctx):
         try:
-            ctx.step("first", next, iter(()), retry=Retry(unless=(StopIteration,)))
+            if is_branch:
+                ctx.parallel("first", [Call(next, iter(()))])
+            ctx.step("first", next, iter(()))
         except Exception as error:
             seen.append(type(error))
         ctx.sleep("nap", "1h")

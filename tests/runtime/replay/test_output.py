@@ -1,6 +1,7 @@
 """What a handler shows after a failure is not mistaken for a replay of what it showed before."""
 
 import pytest
+import sqlalchemy as sa
 
 from durable import PermanentError, Retry
 
@@ -106,3 +107,17 @@ def test_a_step_that_resumes_keeps_the_items_behind_its_progress(app, drain, way
     handle = app.invoke(export)
     drain()
     assert [item.value for item in app.stream(handle) if item.value != "hello"] == [*range(6)]
+
+
+def test_progress_from_a_hook_after_a_transactions_commit_is_stored(app, drain):
+    @app.task
+    def job(ctx):
+        def work(session):
+            sa.event.listen(session, "after_commit", lambda _: ctx.set_progress("done"))
+
+        ctx.transaction("work", work)
+
+    handle = app.invoke(job)
+    drain()
+
+    assert app.get_execution(handle).progress == "done"

@@ -173,6 +173,42 @@ def test_runs_that_wait_for_a_locked_cell_leave_their_threads_to_the_others(
     assert [each.result(SOON) for each in handles] == [1] * 4
 
 
+def test_a_large_result_that_waits_for_a_locked_cell_leaves_its_thread_too(
+    app, engine, gate, echo, start_worker
+):
+    @app.task
+    def report(ctx):
+        gate.pass_through()
+        ctx.invoke("child", echo)
+        return "x" * 20_000
+
+    start_worker(schemas=SCHEMAS, concurrency=1)
+    handle = app.using("north").invoke(report)
+    gate.await_arrival()
+    with locked(engine, "north.steps"):
+        gate.open()
+        assert app.using("south").invoke(echo).result(SOON) == "south"
+    assert len(handle.result(SOON)) == 20_000
+
+
+def test_a_cell_that_hangs_once_it_is_no_longer_listed_leaves_its_threads(
+    app, engine, gate, echo, start_worker, caplog, monkeypatch
+):
+    monkeypatch.setattr(lifecycle, "LIST_EVERY", 0.01)
+    caplog.set_level("INFO", "durable")
+    listed = ["north", "south"]
+    pay = app.task(lambda ctx: ctx.step("charge", gate.pass_through), name="pay")
+    start_worker(schemas=listed.copy, concurrency=1, shutdown_timeout="1h")
+    app.using("north").invoke(pay)
+    gate.await_arrival()
+    listed.remove("north")
+    eventually(lambda: "no longer listed" in caplog.text)
+
+    with locked(engine, "north.steps"):
+        gate.open()
+        assert app.using("south").invoke(echo).result(SOON) == "south"
+
+
 def test_a_cell_that_vanishes_is_left_and_joined_again(
     app, engine, gate, echo, start_worker, caplog, monkeypatch
 ):

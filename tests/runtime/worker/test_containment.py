@@ -5,8 +5,9 @@ from contextlib import suppress
 import pytest
 import sqlalchemy as sa
 
-from durable import Invocation, WaitTimeout
+from durable import Call, Invocation, WaitTimeout
 from durable.db.pool import Timeouts
+from durable.runtime.replay import parallel
 from durable.runtime.worker import connections, containment
 from durable.runtime.worker.maintenance import events
 from tests.support.barriers import eventually
@@ -123,6 +124,27 @@ def test_a_refused_write_blocks_only_its_execution_until_that_is_mended(
     clock.advance("2h")
     drain()
     assert statuses(app, [poisoned]) == {"completed"}
+
+
+def test_a_refused_query_for_one_branch_does_not_lose_anothers_result(
+    app, start_worker, gate, monkeypatch
+):
+    bank = app.limit("bank", rate=(1, "1h"))
+    monkeypatch.setattr(parallel, "offered_steps", lambda conn, _: conn.exec_driver_sql("SELECT x"))
+    runs = []
+
+    @app.task
+    def order(ctx):
+        runs.append(ctx._run)
+        ctx.parallel("all", [gate.pass_through, Call(int, limit=bank), Call(str, limit=bank)])
+
+    handle = app.invoke(order)
+    start_worker()
+    eventually(lambda: runs and runs[0].is_over)
+    gate.open()
+
+    eventually(lambda: app.get_execution(handle).is_blocked)
+    assert "all/0" in [step.key for step in app.get_execution(handle).steps]
 
 
 def test_a_refused_step_is_neither_undone_nor_repeated(app, start_worker, clock, trap):
