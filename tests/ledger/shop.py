@@ -74,9 +74,8 @@ class Shop:
                 ctx.step(key, self._fail_once, here)
             elif move == "nap":
                 ctx.sleep(key, "1h")
-            elif move == "continue":
-                if ctx.task != "till.ring":
-                    ctx.continue_as_new((here, plan[index + 1 :]))
+            elif move == "continue" and ctx.task != "till.ring":
+                ctx.continue_as_new((here, plan[index + 1 :]))
 
     def _charging(self, ctx, place, move):
         if move == "fail once":
