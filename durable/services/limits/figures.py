@@ -10,6 +10,7 @@ from durable.limits import Limit
 from durable.services.leases import is_live
 from durable.sql.expressions import (
     ONE,
+    ZERO,
     Column,
     Query,
     Row,
@@ -69,6 +70,19 @@ def _settings_of(of_task: Column, name: Column, *conditions: Column) -> Query:
 def settings_of_task(name: Column) -> Query:
     """Its own setting, and those of its groups."""
     return _settings_of(sa.true(), name)
+
+
+def is_paused(task: Column, group: Column) -> sa.ColumnElement[bool]:
+    """A setting keeps every execution of this task and group from being claimed."""
+
+    def setting(figure: Column, key: Column) -> Column:
+        its = settings_of_task(task).where(_s.key == key)
+        return its.with_only_columns(figure).scalar_subquery()
+
+    whole = inline(WHOLE)
+    of_any_group = sa.case((group.is_not(None), setting(_s.group_concurrency, whole)))
+    of_group = sa.func.coalesce(setting(_s.concurrency, group), of_any_group)
+    return sa.func.least(setting(_s.concurrency, whole), of_group).is_not_distinct_from(ZERO)
 
 
 def with_figures(asked: sa.FromClause) -> Query:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from durable.limits import Limit
 from durable.services.limits.allowance import Allowance, allowances, as_allowance, asking
+from durable.services.limits.figures import is_paused
 from durable.sql.expressions import (
     NOW,
     ONE,
@@ -37,7 +38,7 @@ class Ticket(NamedTuple):
     id: int
     execution_id: UUID
     is_open: bool
-    may_run: bool  # its queue is not paused
+    may_run: bool  # neither its queue, its task nor its group is paused
 
 
 @dataclass
@@ -120,7 +121,8 @@ def _next_in_line(asked: sa.FromClause) -> Query:
 
 def _may_run(ticket: sa.FromClause) -> sa.ColumnElement[bool]:
     paused = sa.select(ONE).where(queues.c.name == _e.queue, queues.c.paused)
-    return its_execution(ticket, IS_OPEN, ~found(paused.correlate_except(queues)))
+    is_held = found(paused.correlate_except(queues)) | is_paused(_e.task, _e.group)
+    return its_execution(ticket, IS_OPEN, ~is_held)
 
 
 def _rooms() -> Query:

@@ -172,3 +172,26 @@ def test_a_setting_that_would_do_nothing_is_refused(app):
     ]:
         with pytest.raises(InvalidValue, match=fix):
             app.set_limit(limit, **options)
+
+
+@pytest.mark.parametrize(
+    "pause",
+    [{"concurrency": 0}, {"group_concurrency": 0}, {"group": "acme", "concurrency": 0}],
+    ids=str,
+)
+def test_paused_work_keeps_nobody_from_a_shared_limit(app, pause):
+    crm = app.limit("crm", concurrency=2)
+    paused = app.task(lambda ctx: ctx.step("s", int, limit=crm), name="paused")
+    other = app.task(lambda ctx: ctx.step("s", int, limit=crm), name="other")
+    app.set_limit(crm, concurrency=0)
+    for task in (paused, other):
+        app.invoke_many(task, [None] * 5, group="acme")
+        skip(app)
+    app.set_limit(paused, **pause)
+    app.reset_limit(crm)
+    skip(app)
+    assert [count(app, "completed", task=name) for name in ("paused", "other")] == [0, 5]
+
+    app.reset_limit(paused, group=pause.get("group"))
+    skip(app)
+    assert count(app, "completed") == 10
