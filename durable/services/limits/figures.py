@@ -15,6 +15,7 @@ from durable.sql.expressions import (
     Query,
     Row,
     batch,
+    cell_key,
     found,
     inline,
     insert_from,
@@ -107,8 +108,14 @@ def with_figures(asked: sa.FromClause) -> Query:
     )
 
 
-def declaring(lease_name: Column, prevails: Column) -> Insert:
-    """Store the figures of the shared limits in `declared`.
+def try_lock_figures(name: Column) -> Column:
+    """Whoever writes a row of `shared_limits` takes this first, so that none waits for another."""
+    key = sa.func.hashtextextended(inline("figures ") + name, ZERO, type_=sa.BigInteger)
+    return sa.func.pg_try_advisory_xact_lock(cell_key(key), type_=sa.Boolean)
+
+
+def _to_declare(lease_name: Column, prevails: Column) -> sa.Subquery:
+    """The limits in `declared` whose figures are to be stored.
 
     Those of a worker that is still alive stand, unless ours `prevails`. Otherwise two releases
     would overwrite each other for as long as a deploy lasts.
@@ -117,11 +124,24 @@ def declaring(lease_name: Column, prevails: Column) -> Insert:
     is_alike = sa.and_(*(_d[name].is_not_distinct_from(ours[name]) for name in FIGURES))
     has_nothing_to_add = is_alike & lease_name.is_(None)
     stands = sa.select(ONE).where(_d.name == ours.name, has_nothing_to_add | is_live(_d.lease_name))
-    rows = (
-        sa.select(ours.name, *(ours[name] for name in FIGURES), lease_name)
+    return (
+        sa.select(ours.name, *(ours[name] for name in FIGURES), lease_name.label("lease_name"))
         .where(prevails | ~found(stands.correlate_except(shared_limits)))
-        .order_by(ours.name)  # so that two writers cannot deadlock
+        .offset(ZERO)  # so that no other limit is locked
+        .subquery()
     )
+
+
+def contested() -> Query:
+    """The names in `declared` that a step must declare, and that another transaction is writing."""
+    ours = _to_declare(sa.cast(sa.null(), sa.Text), sa.false()).c
+    return sa.select(ours.name).where(~try_lock_figures(ours.name))
+
+
+def declaring(lease_name: Column, prevails: Column) -> Insert:
+    """Store the figures of the limits in `declared`, except any that another is writing."""
+    ours = _to_declare(lease_name, prevails)
+    rows = sa.select(ours).where(try_lock_figures(ours.c.name))
     new = insert_from(shared_limits, ["name", *FIGURES, "lease_name"], rows)
     changed = {name: new.excluded[name] for name in (*FIGURES, "lease_name")}
     return new.on_conflict_do_update(shared_limits.primary_key, set_=changed)

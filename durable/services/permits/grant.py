@@ -22,7 +22,14 @@ from durable.services.executions.lock import lock_ids
 from durable.services.executions.remove import remove_unlocked
 from durable.services.executions.wake import count_down
 from durable.services.limits.allowance import as_start, recording_starts
-from durable.services.limits.figures import FIGURES, as_member, declared, declaring, limit_batch
+from durable.services.limits.figures import (
+    FIGURES,
+    as_member,
+    contested,
+    declared,
+    declaring,
+    limit_batch,
+)
 from durable.services.permits.room import IS_LIVE, Room, read_rooms
 from durable.services.steps.save import LockClaim, save_steps
 from durable.sql.expressions import (
@@ -174,8 +181,10 @@ def _wake() -> sa.Update:
     return count_down(offers, offers.c.due_at).add_cte(hastened.cte("hastened"))
 
 
-_keys = batch(id=sa.Uuid, lock=sa.BigInteger).c
-_LOCK = sa.select(_keys.id).where(sa.func.pg_try_advisory_xact_lock(cell_key(_keys.lock)))
+_keys = batch(id=sa.Uuid, name=sa.Text, lock=sa.BigInteger).c
+_LOCK = sa.select(_keys.id).where(
+    _keys.name.not_in(contested()), sa.func.pg_try_advisory_xact_lock(cell_key(_keys.lock))
+)
 _tries = batch(id=sa.Uuid, step_key=sa.Text, try_id=sa.Uuid).c
 # A permit is locked only by a transaction that removes its execution, which may be a caller's.
 _GIVE_BACK = remove_unlocked(
@@ -199,9 +208,12 @@ _OFFERED = sa.select(_p.step_key, _p.limit_id).where(
 NEXT_CHECK = sa.select(_l.check_at).order_by(_l.check_at).limit(ONE)
 
 
-def _lock(conn: sa.Connection, wanted: Collection[Limit]) -> set[UUID]:
-    asked = [{"id": id_, "lock": id_.int >> 65} for id_ in {limit.id for limit in wanted}]
-    return set(conn.scalars(_LOCK, packed(asked)))
+def _lock(
+    conn: sa.Connection, wanted: Collection[Limit], asked_for: Collection[Limit] = ()
+) -> set[UUID]:
+    """Leaves out any `asked_for` whose stored figures are out of date and cannot be replaced."""
+    keys = {it.id: {"id": it.id, "name": it.name, "lock": it.id.int >> 65} for it in wanted}
+    return set(conn.scalars(_LOCK, packed(list(keys.values())) | declared(asked_for)))
 
 
 def decide(
@@ -209,7 +221,7 @@ def decide(
 ) -> tuple[list[Decision | Verdict], bool]:
     """An answer for each, and whether any execution was woken. Only a GiveBack is ever OK."""
     wanted = [(each.ask if isinstance(each, GiveBack) else each).limit for each in requests]
-    locked = _lock(conn, wanted)
+    locked = _lock(conn, wanted, [each.limit for each in requests if isinstance(each, Ask)])
     answers: list[Decision | Verdict] = [
         Verdict.OK if it.id in locked else Verdict.BUSY for it in wanted
     ]

@@ -3,10 +3,15 @@
 import threading
 from contextlib import closing
 from dataclasses import dataclass
+from uuid import uuid4
 
 import pytest
 
 from durable import Call, Durable, Invocation
+from durable.limits import Limit
+from durable.services.executions.fence import Fence, Verdict
+from durable.services.limits.figures import declare_limits
+from durable.services.permits.grant import Ask, decide
 from durable.testing import drain as skip
 from tests.support.barriers import eventually
 from tests.support.by_hand import HandWorker
@@ -208,3 +213,29 @@ def test_another_apps_worker_does_not_take_a_limit_for_removed(url, app):
     app.task(lambda ctx: None, name="unrelated")
     skip(app)
     assert len(app.list_executions(status="waiting")) == 2
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_nobody_waits_for_a_worker_that_froze_while_declaring_a_limit(
+    app, engine, threads, is_stored
+):
+    crm, other = app.limit("crm", concurrency=2), app.limit("other", concurrency=2)
+    job = app.task(lambda ctx: ctx.step("s", int, limit=other), name="job")
+
+    def declare(conn, limit):
+        declare_limits(conn, [limit], "gone", is_starting=True)
+
+    def ask():
+        with engine.begin() as conn:
+            return decide(conn, [Ask(Fence(uuid4(), 1), crm, "s", "s", uuid4())])[0]
+
+    if is_stored:
+        with engine.begin() as conn:
+            declare(conn, Limit("crm", None, 9))
+    with engine.connect() as frozen:
+        declare(frozen, crm)
+        assert threads.submit(ask).result(5) == [Verdict.BUSY]
+        handle = app.invoke(job)
+        threads.submit(skip, app).result(10)
+        assert handle.result(0) == 0
+    assert ask() != [Verdict.BUSY]
