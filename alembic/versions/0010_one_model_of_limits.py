@@ -36,6 +36,7 @@ def upgrade(op: Operations, schema: str) -> None:
         sa.Column("name", NAME, primary_key=True),
         *_figures(),
         sa.Column("lease_name", NAME),
+        sa.Column("worker_started_at", MOMENT),
         schema=schema,
     )
     op.create_table(

@@ -23,6 +23,7 @@ class SharedLimit(Base):
     rate_period: Mapped[timedelta | None]
     # Of the worker that declared it. None if it is known only from a step that asked for it.
     lease_name: Mapped[str | None] = mapped_column(Name)
+    worker_started_at: Mapped[datetime | None]
 
 
 class LimitSetting(Base):

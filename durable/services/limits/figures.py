@@ -1,6 +1,7 @@
 """Which figures are in force. An operator's setting comes first, and then what the code says."""
 
 from collections.abc import Collection, Iterable
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,6 +15,7 @@ from durable.sql.expressions import (
     Column,
     Query,
     Row,
+    Timestamp,
     batch,
     cell_key,
     found,
@@ -30,6 +32,8 @@ from durable.sql.tables import limit_settings, shared_limits
 FIGURES = ("concurrency", "rate_count", "rate_period")
 WHOLE = ""  # the key of a setting that is not for one key or group
 _s, _d = limit_settings.c, shared_limits.c
+# Of a declaration that a step makes, and not a worker.
+_NO_LEASE, _NO_START = sa.cast(sa.null(), sa.Text), sa.cast(sa.null(), Timestamp)
 
 
 def as_member(limit: Limit) -> dict[str, Any]:
@@ -114,19 +118,21 @@ def try_lock_figures(name: Column) -> Column:
     return sa.func.pg_try_advisory_xact_lock(cell_key(key), type_=sa.Boolean)
 
 
-def _to_declare(lease_name: Column, prevails: Column) -> sa.Subquery:
+def _to_declare(lease_name: Column = _NO_LEASE, started_at: Column = _NO_START) -> sa.Subquery:
     """The limits in `declared` whose figures are to be stored.
 
-    Those of a worker that is still alive stand, unless ours `prevails`. Otherwise two releases
+    Those of a worker that is still alive stand, unless ours started later. Otherwise two releases
     would overwrite each other for as long as a deploy lasts.
     """
     ours = limit_batch("declared").c
     is_alike = sa.and_(*(_d[name].is_not_distinct_from(ours[name]) for name in FIGURES))
     has_nothing_to_add = is_alike & lease_name.is_(None)
-    stands = sa.select(ONE).where(_d.name == ours.name, has_nothing_to_add | is_live(_d.lease_name))
+    prevails = is_live(_d.lease_name) & (started_at > _d.worker_started_at).is_not(True)
+    stands = sa.select(ONE).where(_d.name == ours.name, has_nothing_to_add | prevails)
+    declarer = (lease_name.label("lease_name"), started_at.label("worker_started_at"))
     return (
-        sa.select(ours.name, *(ours[name] for name in FIGURES), lease_name.label("lease_name"))
-        .where(prevails | ~found(stands.correlate_except(shared_limits)))
+        sa.select(ours.name, *(ours[name] for name in FIGURES), *declarer)
+        .where(~found(stands.correlate_except(shared_limits)))
         .offset(ZERO)  # so that no other limit is locked
         .subquery()
     )
@@ -134,16 +140,16 @@ def _to_declare(lease_name: Column, prevails: Column) -> sa.Subquery:
 
 def contested() -> Query:
     """The names in `declared` that a step must declare, and that another transaction is writing."""
-    ours = _to_declare(sa.cast(sa.null(), sa.Text), sa.false()).c
+    ours = _to_declare().c
     return sa.select(ours.name).where(~try_lock_figures(ours.name))
 
 
-def declaring(lease_name: Column, prevails: Column) -> Insert:
+def declaring(lease_name: Column = _NO_LEASE, started_at: Column = _NO_START) -> Insert:
     """Store the figures of the limits in `declared`, except any that another is writing."""
-    ours = _to_declare(lease_name, prevails)
+    ours = _to_declare(lease_name, started_at)
     rows = sa.select(ours).where(try_lock_figures(ours.c.name))
-    new = insert_from(shared_limits, ["name", *FIGURES, "lease_name"], rows)
-    changed = {name: new.excluded[name] for name in (*FIGURES, "lease_name")}
+    new = insert_from(shared_limits, ours.c.keys(), rows)
+    changed = {name: new.excluded[name] for name in (*FIGURES, "lease_name", "worker_started_at")}
     return new.on_conflict_do_update(shared_limits.primary_key, set_=changed)
 
 
@@ -152,14 +158,19 @@ def declared(limits: Iterable[Limit]) -> dict[str, Any]:
     return packed([as_member(limit) for limit in by_name.values()], "declared")
 
 
-_DECLARE = declaring(sa.cast(parameter("lease"), sa.Text), parameter("prevails", sa.Boolean))
+_DECLARE = declaring(
+    sa.cast(parameter("lease"), sa.Text), sa.cast(parameter("started_at", Timestamp), Timestamp)
+)
 
 
 def declare_limits(
-    conn: sa.Connection, limits: Collection[Limit], lease_name: str, *, is_starting: bool
+    conn: sa.Connection, limits: Collection[Limit], lease_name: str, started_at: datetime
 ) -> None:
-    """The worker that started last has the newest code, so its figures prevail."""
+    """The live worker that started last has the newest code, so its figures prevail.
+
+    Call it regularly: the worker whose figures are stored may stop, and an older one replace them.
+    """
     if limits:
         conn.execute(
-            _DECLARE, declared(limits) | {"p_lease": lease_name, "p_prevails": is_starting}
+            _DECLARE, declared(limits) | {"p_lease": lease_name, "p_started_at": started_at}
         )

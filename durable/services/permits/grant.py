@@ -130,7 +130,7 @@ def _tickets() -> Query:
         k.c.held_by.is_not(None),
     ).outerjoin_from(k, new, is_its)
     # A step may name a limit that no worker has declared, such as one made inside its handler.
-    return tickets.add_cte(declaring(sa.cast(sa.null(), sa.Text), sa.false()).cte("declaration"))
+    return tickets.add_cte(declaring().cte("declaration"))
 
 
 def _record() -> sa.Update:

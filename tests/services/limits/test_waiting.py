@@ -3,12 +3,15 @@
 import threading
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from uuid import uuid4
 
 import pytest
+import sqlalchemy as sa
 
 from durable import Call, Durable, Invocation
 from durable.limits import Limit
+from durable.models import SharedLimit
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.limits.figures import declare_limits
 from durable.services.permits.grant import Ask, decide
@@ -223,7 +226,7 @@ def test_nobody_waits_for_a_worker_that_froze_while_declaring_a_limit(
     job = app.task(lambda ctx: ctx.step("s", int, limit=other), name="job")
 
     def declare(conn, limit):
-        declare_limits(conn, [limit], "gone", is_starting=True)
+        declare_limits(conn, [limit], "gone", datetime.now(UTC))
 
     def ask():
         with engine.begin() as conn:
@@ -239,3 +242,24 @@ def test_nobody_waits_for_a_worker_that_froze_while_declaring_a_limit(
         threads.submit(skip, app).result(10)
         assert handle.result(0) == 0
     assert ask() != [Verdict.BUSY]
+
+
+def test_a_lowered_limit_outlasts_the_worker_that_declared_it(url, engine, start_worker):
+    def stored():
+        with engine.connect() as conn:
+            return conn.execute(sa.select(SharedLimit.concurrency, SharedLimit.lease_name)).one()
+
+    with release(url, [], concurrency=10) as old, release(url, [], concurrency=2) as new:
+        workers, declarers = [], []
+        for each, queue in ((old, "default"), (new, "other"), (new, "other")):
+            workers.append(start_worker(each, queues=[queue]))
+            workers[-1].drain()
+            declarers.append(stored())
+        assert [it.concurrency for it in declarers] == [10, 2, 2]
+        workers.pop().stop()
+        old.invoke("job").result("10s")
+        eventually(lambda: stored() == declarers[1])
+        old.invoke("job").result("10s")
+        assert stored() == declarers[1]
+        for worker in workers:
+            worker.stop()

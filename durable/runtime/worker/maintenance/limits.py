@@ -62,23 +62,24 @@ class Figures(Chore):
     def __init__(self, pool: Pool, app: Application, lease_name: str) -> None:
         super().__init__(pool)
         self._app, self._lease_name = app, lease_name
-        self._is_starting, self._next_look = True, 0.0
+        self._started_at: datetime | None = None
+        self._next_look = 0.0
 
     def is_due(self, state: PendingWork) -> bool:
-        has_lines = state.next_limit_check is not None
-        return self._is_starting or (has_lines and time.monotonic() >= self._next_look)
+        has_limits = bool(self._app.limits) or state.next_limit_check is not None
+        return self._started_at is None or (has_limits and time.monotonic() >= self._next_look)
 
     def run(self, state: PendingWork) -> int:
         began = time.monotonic()
-        self._commit(self._declare)
-        self._is_starting = False
+        started_at = self._started_at = self._started_at or state.now
+        self._commit(lambda conn: self._declare(conn, started_at))
         if not (changed := self._commit(check_changed)):
             # Looking reads every line, so it is done less often where there are many.
             self._next_look = began + max(_LEAST_PAUSE, min(50 * (time.monotonic() - began), 5))
         return changed
 
-    def _declare(self, conn: sa.Connection) -> int:
+    def _declare(self, conn: sa.Connection, started_at: datetime) -> int:
         limits = self._app.limits.copy()
-        declare_limits(conn, limits.values(), self._lease_name, is_starting=self._is_starting)
+        declare_limits(conn, limits.values(), self._lease_name, started_at)
         forget_removed(conn, limits, self._app.tasks)
         return 0
