@@ -64,10 +64,13 @@ def _merge_starts(op: Operations, schema: str) -> None:
         FROM "{schema}".tasks t WHERE t.name = s.task
     """)
     op.execute(f'DELETE FROM "{schema}".starts WHERE counts_until IS NULL')
-    # When these began was not stored. A later time leaves it to `counts_until` to end them.
+    # When these began was not stored, so take the latest that it can be: now, less a little to keep
+    # the keys apart. Then `counts_until` ends them, or else a period that has been shortened.
     op.execute(f"""
         INSERT INTO "{schema}".starts (task, started_at, counts_until, count)
-        SELECT CAST(limit_id AS text), counts_until, counts_until, count
+        SELECT CAST(limit_id AS text), statement_timestamp() - interval '1 microsecond'
+            * row_number() OVER (PARTITION BY limit_id ORDER BY counts_until DESC),
+            counts_until, count
         FROM "{schema}".limit_starts
     """)
     op.create_index("starts_expiry", "starts", ["counts_until"], schema=schema)

@@ -36,3 +36,22 @@ def test_starts_from_before_the_upgrade_count_until_their_period_ends(url, engin
             clock.advance(pause)
             drain(app)
             assert sorted(ran) == ["step"] * each + ["task"] * each
+
+
+def test_a_shortened_period_ends_the_starts_from_before_the_upgrade(url, engine, clock):
+    with closing(Durable(url)) as app:
+        crm, ran = app.limit("crm", rate=(2, "1d")), []
+        app.task(lambda ctx: ctx.step("call", ran.append, 1, limit=crm), name="sync")
+        with engine.begin() as conn:
+            migrations.upgrade(conn, "0007")
+            for hours in (22, 23):
+                row = f"'{crm.id}', now() + interval '{hours}h', 1"
+                conn.execute(sa.text(f"INSERT INTO durable.limit_starts VALUES ({row})"))
+        app.migrate()
+        app.invoke_many("sync", [None] * 5)
+        app.set_limit(crm, rate=(2, "1h"))
+
+        for pause, expected in (("59m", 0), ("2m", 2)):
+            clock.advance(pause)
+            drain(app)
+            assert len(ran) == expected
