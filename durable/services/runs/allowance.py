@@ -83,6 +83,16 @@ class TaskRoom:
     def obstacle(self, group: str | None, resuming: bool) -> Allowance | None:
         return next((it for it in self.needed_by(group) if it.room(resuming=resuming) <= 0), None)
 
+    def in_groups_with_room(self, rows: Sequence[Row]) -> list[Row]:
+        if not self.limits_groups:
+            return list(rows)
+        self.read_groups(row.group for row in rows)
+        return [
+            row
+            for row in rows
+            if row.group is None or self.of_group(row.group).room(resuming=row.resuming) > 0
+        ]
+
     def take(self, count: int, group: str | None, resuming: bool) -> int:
         """How many of these alike executions may start. They then count as running."""
         needed = self.needed_by(group)

@@ -226,9 +226,11 @@ class Limiter:
         with_room = {name: room for name, room in rooms.items() if room.whole.slots > 0}
         for name, front in self._fronts(conn, with_room, threads).items():
             room, batching = rooms[name], self._limits[name].batching
-            if batching and gathers_until(batching, front[: batching.size], backlogs[0].now):
-                continue
-            if not batching and any(row.turn_key is not None for row in front):
+            if batching:
+                front = self._members(conn, room, front, lanes[name], batching.size)
+                if gathers_until(batching, front, backlogs[0].now):
+                    continue
+            elif any(row.turn_key is not None for row in front):
                 front = self._in_rotation(conn, name, front, threads)
             taken = self._take(
                 conn, room, front, lanes[name], batching.size if batching else threads
@@ -242,6 +244,16 @@ class Limiter:
                 admission.singles[first] = taken.pop(first)
                 admission.batches[first] = list(taken)
         return admission
+
+    def _members(
+        self, conn: sa.Connection, room: TaskRoom, front: list[Row], lanes: list[Row], size: int
+    ) -> list[Row]:
+        """Those that could join a batch. A full group's must not make it look full, or overdue."""
+        members = room.in_groups_with_room(front)
+        if len(members) < len(front):
+            for lane in lanes:
+                members += room.in_groups_with_room(self._further_groups(conn, lane, room, size))
+        return _in_order({row.id: row for row in members}.values())
 
     def _take(
         self, conn: sa.Connection, room: TaskRoom, front: list[Row], lanes: list[Row], most: int
@@ -306,7 +318,8 @@ class Limiter:
         """Look past a full group's backlog, going round the groups so that none is left out."""
         wanted = threads + room.most_full_groups
         asked = {"p_task": lane.task, "p_queue": lane.queue, "p_groups": wanted} | self._skipping
-        each = threads if room.group_settings else room.group_concurrency or 0
+        needs_all = room.group_settings or self._limits[lane.task].batching
+        each = threads if needs_all else room.group_concurrency or 0
         asked["p_limit"] = min(threads, each)
         after = self._last_group.get((lane.task, lane.queue), "")
         rows = list(conn.execute(_GROUP_FRONTS, asked | {"p_after": after}))

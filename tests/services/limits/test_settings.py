@@ -195,3 +195,18 @@ def test_paused_work_keeps_nobody_from_a_shared_limit(app, pause):
     app.reset_limit(paused, group=pause.get("group"))
     skip(app)
     assert count(app, "completed") == 10
+
+
+def test_a_paused_group_does_not_hurry_the_batches_of_others(app, clock, drain):
+    sizes = []
+    send = app.batch_task(size=4, wait="1h", name="send")(lambda ctx, its: sizes.append(len(its)))
+    app.set_limit(send, group="paused", concurrency=0)
+    app.invoke_many(send, range(4), group="paused")
+    clock.advance("2h")
+    for members, expected in ((3, []), (1, [4]), (2, [4])):
+        app.invoke_many(send, range(members), group="other")
+        drain()
+        assert sizes == expected
+    clock.advance("1h")
+    drain()
+    assert sizes == [4, 2]
