@@ -93,6 +93,11 @@ class TaskRoom:
             if row.group is None or self.of_group(row.group).room(resuming=row.resuming) > 0
         ]
 
+    def only_resuming(self, groups: Iterable[str]) -> list[str]:
+        """Those in which a rate lets nothing new start, though what has begun may go on."""
+        self.read_groups(names := set(groups))
+        return [it for it in names if self.obstacle(it, False) and not self.obstacle(it, True)]
+
     def take(self, count: int, group: str | None, resuming: bool) -> int:
         """How many of these alike executions may start. They then count as running."""
         needed = self.needed_by(group)

@@ -31,6 +31,7 @@ from durable.sql.expressions import (
     Query,
     Row,
     among,
+    among_names,
     found,
     lateral,
     packed,
@@ -105,7 +106,8 @@ def _group_fronts() -> Query:
 
 
 _LOCK_BACKLOGGED, _FRONTS, _GROUP_FRONTS = _lock_backlogged(), _fronts(), _group_fronts()
-_HEADS, _UNGROUPED_FRONTS = _heads(), _fronts(_has_indexed_group.is_not(True))
+_resumes_in_group = _e.resuming & among_names(_e.group, "groups")
+_HEADS, _UNINDEXED_FRONTS = _heads(), _fronts(_has_indexed_group.is_not(True) | _resumes_in_group)
 _FIRST_FREE = skip_locked(sa.select(_e.id).where(among(_e.id)).order_by(*PLACE).limit(ONE))
 _RECORD_STARTS, _FRONTS_IN_ROTATION = recording_starts(), _fronts_in_rotation()
 _names = sa.func.unnest(parameter("tasks", ARRAY(sa.Text))).table_valued("name").render_derived()
@@ -328,15 +330,20 @@ class Limiter:
         if went_round and after:
             rows += conn.execute(_GROUP_FRONTS, asked | {"p_after": ""})
         self._last_group[lane.task, lane.queue] = "" if went_round else groups[-1]
-        rows += self._ungrouped(conn, lane, threads)
+        rows += self._unindexed(conn, lane, room.only_resuming(row.group for row in rows), threads)
         return _in_order({row.id: row for row in rows}.values())
 
-    def _ungrouped(self, conn: sa.Connection, lane: Row, threads: int) -> list[Row]:
-        """No index finds these behind a backlog, so the search gets a twentieth of our time."""
+    def _unindexed(
+        self, conn: sa.Connection, lane: Row, groups: list[str], threads: int
+    ) -> list[Row]:
+        """The first rows that have no group, or that resume in one of these groups.
+
+        No index finds them behind a backlog, so the search gets a twentieth of our time.
+        """
         if (began := time.monotonic()) < self._next_full_scan.get((lane.task, lane.queue), 0):
             return []
         asked = {"p_tasks": [lane.task], "p_queues": [lane.queue], "p_limit": threads}
-        rows = list(conn.execute(_UNGROUPED_FRONTS, asked | self._skipping))
+        rows = list(conn.execute(_UNINDEXED_FRONTS, asked | {"p_groups": groups} | self._skipping))
         self._next_full_scan[lane.task, lane.queue] = began + 20 * (time.monotonic() - began)
         return rows
 

@@ -210,3 +210,21 @@ def test_a_paused_group_does_not_hurry_the_batches_of_others(app, clock, drain):
     clock.advance("1h")
     drain()
     assert sizes == [4, 2]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"group": "metered", "rate": (1, "1d")}, {"rate": (7, "1d")}], ids=str
+)
+def test_an_execution_resumes_behind_others_that_a_rate_holds(app, clock, drain, setting):
+    job = app.task(lambda ctx: ctx.sleep("nap", "1h"), name="job")
+    app.set_limit(job, **setting)
+    app.invoke_many(job, [Invocation(None, group=f"paused {n}") for n in range(6)])
+    drain()
+    sleeper, *_ = app.invoke_many(job, [None] * 10, group="metered")
+    drain(concurrency=1)
+    for n in range(6):
+        app.set_limit(job, group=f"paused {n}", concurrency=0)
+    clock.advance("2h")
+    drain(concurrency=1)
+    assert app.get_execution(sleeper).status == "completed"
+    assert count(app, "completed") == 1
