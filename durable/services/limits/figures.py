@@ -1,6 +1,7 @@
 """Which figures are in force. An operator's setting comes first, and then what the code says."""
 
 from collections.abc import Collection, Iterable
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,10 +11,13 @@ from durable.limits import Limit
 from durable.services.leases import is_live
 from durable.sql.expressions import (
     ONE,
+    ZERO,
     Column,
     Query,
     Row,
+    Timestamp,
     batch,
+    cell_key,
     found,
     inline,
     insert_from,
@@ -28,6 +32,8 @@ from durable.sql.tables import limit_settings, shared_limits
 FIGURES = ("concurrency", "rate_count", "rate_period")
 WHOLE = ""  # the key of a setting that is not for one key or group
 _s, _d = limit_settings.c, shared_limits.c
+# Of a declaration that a step makes, and not a worker.
+_NO_LEASE, _NO_START = sa.cast(sa.null(), sa.Text), sa.cast(sa.null(), Timestamp)
 
 
 def as_member(limit: Limit) -> dict[str, Any]:
@@ -71,6 +77,19 @@ def settings_of_task(name: Column) -> Query:
     return _settings_of(sa.true(), name)
 
 
+def is_paused(task: Column, group: Column) -> sa.ColumnElement[bool]:
+    """A setting keeps every execution of this task and group from being claimed."""
+
+    def setting(figure: Column, key: Column) -> Column:
+        its = settings_of_task(task).where(_s.key == key)
+        return its.with_only_columns(figure).scalar_subquery()
+
+    whole = inline(WHOLE)
+    of_any_group = sa.case((group.is_not(None), setting(_s.group_concurrency, whole)))
+    of_group = sa.func.coalesce(setting(_s.concurrency, group), of_any_group)
+    return sa.func.least(setting(_s.concurrency, whole), of_group).is_not_distinct_from(ZERO)
+
+
 def with_figures(asked: sa.FromClause) -> Query:
     """Rows like those of `limit_batch`, with the figures that are in force in place of their own.
 
@@ -93,23 +112,44 @@ def with_figures(asked: sa.FromClause) -> Query:
     )
 
 
-def declaring(lease_name: Column, prevails: Column) -> Insert:
-    """Store the figures of the shared limits in `declared`.
+def try_lock_figures(name: Column) -> Column:
+    """Whoever writes a row of `shared_limits` takes this first, so that none waits for another."""
+    key = sa.func.hashtextextended(inline("figures ") + name, ZERO, type_=sa.BigInteger)
+    return sa.func.pg_try_advisory_xact_lock(cell_key(key), type_=sa.Boolean)
 
-    Those of a worker that is still alive stand, unless ours `prevails`. Otherwise two releases
+
+def _to_declare(lease_name: Column = _NO_LEASE, started_at: Column = _NO_START) -> sa.Subquery:
+    """The limits in `declared` whose figures are to be stored.
+
+    Those of a worker that is still alive stand, unless ours started later. Otherwise two releases
     would overwrite each other for as long as a deploy lasts.
     """
     ours = limit_batch("declared").c
     is_alike = sa.and_(*(_d[name].is_not_distinct_from(ours[name]) for name in FIGURES))
     has_nothing_to_add = is_alike & lease_name.is_(None)
-    stands = sa.select(ONE).where(_d.name == ours.name, has_nothing_to_add | is_live(_d.lease_name))
-    rows = (
-        sa.select(ours.name, *(ours[name] for name in FIGURES), lease_name)
-        .where(prevails | ~found(stands.correlate_except(shared_limits)))
-        .order_by(ours.name)  # so that two writers cannot deadlock
+    prevails = is_live(_d.lease_name) & (started_at > _d.worker_started_at).is_not(True)
+    stands = sa.select(ONE).where(_d.name == ours.name, has_nothing_to_add | prevails)
+    declarer = (lease_name.label("lease_name"), started_at.label("worker_started_at"))
+    return (
+        sa.select(ours.name, *(ours[name] for name in FIGURES), *declarer)
+        .where(~found(stands.correlate_except(shared_limits)))
+        .offset(ZERO)  # so that no other limit is locked
+        .subquery()
     )
-    new = insert_from(shared_limits, ["name", *FIGURES, "lease_name"], rows)
-    changed = {name: new.excluded[name] for name in (*FIGURES, "lease_name")}
+
+
+def contested() -> Query:
+    """The names in `declared` that a step must declare, and that another transaction is writing."""
+    ours = _to_declare().c
+    return sa.select(ours.name).where(~try_lock_figures(ours.name))
+
+
+def declaring(lease_name: Column = _NO_LEASE, started_at: Column = _NO_START) -> Insert:
+    """Store the figures of the limits in `declared`, except any that another is writing."""
+    ours = _to_declare(lease_name, started_at)
+    rows = sa.select(ours).where(try_lock_figures(ours.c.name))
+    new = insert_from(shared_limits, ours.c.keys(), rows)
+    changed = {name: new.excluded[name] for name in (*FIGURES, "lease_name", "worker_started_at")}
     return new.on_conflict_do_update(shared_limits.primary_key, set_=changed)
 
 
@@ -118,14 +158,19 @@ def declared(limits: Iterable[Limit]) -> dict[str, Any]:
     return packed([as_member(limit) for limit in by_name.values()], "declared")
 
 
-_DECLARE = declaring(sa.cast(parameter("lease"), sa.Text), parameter("prevails", sa.Boolean))
+_DECLARE = declaring(
+    sa.cast(parameter("lease"), sa.Text), sa.cast(parameter("started_at", Timestamp), Timestamp)
+)
 
 
 def declare_limits(
-    conn: sa.Connection, limits: Collection[Limit], lease_name: str, *, is_starting: bool
+    conn: sa.Connection, limits: Collection[Limit], lease_name: str, started_at: datetime
 ) -> None:
-    """The worker that started last has the newest code, so its figures prevail."""
+    """The live worker that started last has the newest code, so its figures prevail.
+
+    Call it regularly: the worker whose figures are stored may stop, and an older one replace them.
+    """
     if limits:
         conn.execute(
-            _DECLARE, declared(limits) | {"p_lease": lease_name, "p_prevails": is_starting}
+            _DECLARE, declared(limits) | {"p_lease": lease_name, "p_started_at": started_at}
         )

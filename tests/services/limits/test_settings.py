@@ -172,3 +172,59 @@ def test_a_setting_that_would_do_nothing_is_refused(app):
     ]:
         with pytest.raises(InvalidValue, match=fix):
             app.set_limit(limit, **options)
+
+
+@pytest.mark.parametrize(
+    "pause",
+    [{"concurrency": 0}, {"group_concurrency": 0}, {"group": "acme", "concurrency": 0}],
+    ids=str,
+)
+def test_paused_work_keeps_nobody_from_a_shared_limit(app, pause):
+    crm = app.limit("crm", concurrency=2)
+    paused = app.task(lambda ctx: ctx.step("s", int, limit=crm), name="paused")
+    other = app.task(lambda ctx: ctx.step("s", int, limit=crm), name="other")
+    app.set_limit(crm, concurrency=0)
+    for task in (paused, other):
+        app.invoke_many(task, [None] * 5, group="acme")
+        skip(app)
+    app.set_limit(paused, **pause)
+    app.reset_limit(crm)
+    skip(app)
+    assert [count(app, "completed", task=name) for name in ("paused", "other")] == [0, 5]
+
+    app.reset_limit(paused, group=pause.get("group"))
+    skip(app)
+    assert count(app, "completed") == 10
+
+
+def test_a_paused_group_does_not_hurry_the_batches_of_others(app, clock, drain):
+    sizes = []
+    send = app.batch_task(size=4, wait="1h", name="send")(lambda ctx, its: sizes.append(len(its)))
+    app.set_limit(send, group="paused", concurrency=0)
+    app.invoke_many(send, range(4), group="paused")
+    clock.advance("2h")
+    for members, expected in ((3, []), (1, [4]), (2, [4])):
+        app.invoke_many(send, range(members), group="other")
+        drain()
+        assert sizes == expected
+    clock.advance("1h")
+    drain()
+    assert sizes == [4, 2]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"group": "metered", "rate": (1, "1d")}, {"rate": (7, "1d")}], ids=str
+)
+def test_an_execution_resumes_behind_others_that_a_rate_holds(app, clock, drain, setting):
+    job = app.task(lambda ctx: ctx.sleep("nap", "1h"), name="job")
+    app.set_limit(job, **setting)
+    app.invoke_many(job, [Invocation(None, group=f"paused {n}") for n in range(6)])
+    drain()
+    sleeper, *_ = app.invoke_many(job, [None] * 10, group="metered")
+    drain(concurrency=1)
+    for n in range(6):
+        app.set_limit(job, group=f"paused {n}", concurrency=0)
+    clock.advance("2h")
+    drain(concurrency=1)
+    assert app.get_execution(sleeper).status == "completed"
+    assert count(app, "completed") == 1

@@ -3,10 +3,18 @@
 import threading
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from uuid import uuid4
 
 import pytest
+import sqlalchemy as sa
 
 from durable import Call, Durable, Invocation
+from durable.limits import Limit
+from durable.models import SharedLimit
+from durable.services.executions.fence import Fence, Verdict
+from durable.services.limits.figures import declare_limits
+from durable.services.permits.grant import Ask, decide
 from durable.testing import drain as skip
 from tests.support.barriers import eventually
 from tests.support.by_hand import HandWorker
@@ -208,3 +216,50 @@ def test_another_apps_worker_does_not_take_a_limit_for_removed(url, app):
     app.task(lambda ctx: None, name="unrelated")
     skip(app)
     assert len(app.list_executions(status="waiting")) == 2
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_nobody_waits_for_a_worker_that_froze_while_declaring_a_limit(
+    app, engine, threads, is_stored
+):
+    crm, other = app.limit("crm", concurrency=2), app.limit("other", concurrency=2)
+    job = app.task(lambda ctx: ctx.step("s", int, limit=other), name="job")
+
+    def declare(conn, limit):
+        declare_limits(conn, [limit], "gone", datetime.now(UTC))
+
+    def ask():
+        with engine.begin() as conn:
+            return decide(conn, [Ask(Fence(uuid4(), 1), crm, "s", "s", uuid4())])[0]
+
+    if is_stored:
+        with engine.begin() as conn:
+            declare(conn, Limit("crm", None, 9))
+    with engine.connect() as frozen:
+        declare(frozen, crm)
+        assert threads.submit(ask).result(5) == [Verdict.BUSY]
+        handle = app.invoke(job)
+        threads.submit(skip, app).result(10)
+        assert handle.result(0) == 0
+    assert ask() != [Verdict.BUSY]
+
+
+def test_a_lowered_limit_outlasts_the_worker_that_declared_it(url, engine, start_worker):
+    def stored():
+        with engine.connect() as conn:
+            return conn.execute(sa.select(SharedLimit.concurrency, SharedLimit.lease_name)).one()
+
+    with release(url, [], concurrency=10) as old, release(url, [], concurrency=2) as new:
+        workers, declarers = [], []
+        for each, queue in ((old, "default"), (new, "other"), (new, "other")):
+            workers.append(start_worker(each, queues=[queue]))
+            workers[-1].drain()
+            declarers.append(stored())
+        assert [it.concurrency for it in declarers] == [10, 2, 2]
+        workers.pop().stop()
+        old.invoke("job").result("10s")
+        eventually(lambda: stored() == declarers[1])
+        old.invoke("job").result("10s")
+        assert stored() == declarers[1]
+        for worker in workers:
+            worker.stop()
