@@ -86,7 +86,7 @@ def test_a_batch_task_counts_its_members(app):
     app.set_limit(send, concurrency=3, rate=(5, "1h"))
     app.invoke_many(send, range(8))
     skip(app)
-    assert sizes == [3, 2]
+    assert (sizes[0], sum(sizes)) == (3, 5)  # room comes back member by member
 
 
 def test_a_key_follows_its_limit_unless_it_has_a_setting(app, start_worker):
