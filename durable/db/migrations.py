@@ -44,10 +44,10 @@ def scripts() -> ScriptDirectory:
 
 
 def prepare(conn: sa.Connection, schema: str) -> None:
-    """Take our turn among those migrating, and make sure that the schema exists."""
-    turn = sa.func.hashtextextended(f"durable migrations {schema_name(schema)}", 0)
+    """Wait for others that are migrating, and make sure that the schema exists."""
+    lock = sa.func.hashtextextended(f"durable migrations {schema_name(schema)}", 0)
     with _waiting_at_most(conn, TURN_TIMEOUT, "another migration to end"):
-        conn.execute(sa.select(sa.func.pg_advisory_xact_lock(turn)))
+        conn.execute(sa.select(sa.func.pg_advisory_xact_lock(lock)))
     # IF NOT EXISTS would need CREATE on the database even when the schema is there.
     if not sa.inspect(conn).has_schema(schema):
         with _waiting_at_most(conn, LOCK_TIMEOUT, "a transaction that is creating the schema"):

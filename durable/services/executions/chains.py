@@ -1,4 +1,4 @@
-"""An execution that invokes its own next turn, with the dedupe key that it holds itself."""
+"""An execution that invokes its own successor, with the dedupe key that it holds itself."""
 
 from uuid import UUID
 
@@ -45,10 +45,10 @@ def note_passing(conn: sa.Connection, holder: UUID) -> None:
 
 
 def refuse_a_dead_end(conn: sa.Connection, request: Request, holder: UUID) -> None:
-    """Being given itself as its next turn would end the chain, and nobody would know."""
+    """Being given itself as its successor would end the chain, and nobody would know."""
     if is_next_turn(conn, request, holder):
         raise UsageError(
             f'execution {holder} holds the dedupe_key "{request.row.get("dedupe_key", "")}" '
             f'itself, so invoking "{request.row["task"]}" with it starts nothing: add '
-            "supersede=True to pass the key on, or give each turn a key of its own"
+            "supersede=True to pass the key on, or give each successor a key of its own"
         )

@@ -1,4 +1,4 @@
-"""What an ending starts: compensations, dead letters, and whatever was waiting its turn."""
+"""What an ending starts: compensations, dead letters, and whatever was to follow it."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -51,7 +51,7 @@ _FAILURES = _source.add_columns(
 )
 _turns = batch(id=sa.Uuid, after_id=sa.Uuid)
 _is_free, _is_in_line = _turns.c.after_id.is_(None), _e.line_at.is_not(None)
-_PASS_TURN = (
+_PUT_AFTER = (
     sa.update(executions)
     .where(looked_up(_e.id, _turns.c.id))
     .values(after_id=_turns.c.after_id, ready=_is_free & ~_is_in_line & (_e.run_at <= NOW))
@@ -152,17 +152,17 @@ def pass_turn_on(
     conn: sa.Connection, successors: Mapping[UUID, UUID], blockers: Mapping[UUID, UUID | None]
 ) -> None:
     """`blockers` maps each ended execution to what its successors now wait for, if anything."""
-    turns: dict[UUID, UUID | None] = {}
+    predecessors: dict[UUID, UUID | None] = {}
     for successor, predecessor in successors.items():
         if predecessor in blockers and successor not in blockers:
             after: UUID | None = predecessor
             while after is not None and after in blockers:
                 after = blockers[after]
-            turns[successor] = after
-    put_after(conn, turns)
+            predecessors[successor] = after
+    put_after(conn, predecessors)
 
 
 def put_after(conn: sa.Connection, predecessors: Mapping[UUID, UUID | None]) -> None:
     """Each of these locked executions may start only once its predecessor, if any, has ended."""
-    if turns := [{"id": id_, "after_id": after} for id_, after in predecessors.items()]:
-        conn.execute(_PASS_TURN, packed(turns))
+    if rows := [{"id": id_, "after_id": after} for id_, after in predecessors.items()]:
+        conn.execute(_PUT_AFTER, packed(rows))

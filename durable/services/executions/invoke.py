@@ -222,7 +222,7 @@ def _hold_what_is_still_stopping(conn: sa.Connection, holder: UUID) -> UUID | No
                 raise Busy(f"execution {last}")
             conn.execute(_MARK_DEPENDENTS, {"p_id": last})
             return last
-        candidate = row.after_id  # it was cancelled while it waited its own turn
+        candidate = row.after_id  # it was cancelled while it waited for its own predecessor
     return None
 
 

@@ -300,12 +300,12 @@ def _keep_to_their_maps(conn: sa.Connection, reopened: list[Row]) -> None:
     for child in sorted(reopened, key=lambda child: child.id):
         if its := (child.origin or {}).get("map"):
             by_map[child.parent_id, *its].append(child.id)
-    turns = {
+    predecessors = {
         later: earlier
         for (*_, most), ids in by_map.items()
         for earlier, later in zip(ids, ids[most:], strict=False)
     }
-    followups.put_after(conn, turns)
+    followups.put_after(conn, predecessors)
 
 
 def _cancelled_by_its_timeout(conn: sa.Connection, parent: UUID, wait: Row) -> list[UUID]:

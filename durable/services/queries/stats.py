@@ -45,7 +45,7 @@ class QueueStats:
     name: str | None
     paused: bool = False
     ready: int = 0  # due, and waiting for a worker or held by a limit
-    delayed: int = 0  # pending but not yet due: a delay, a backoff, or another's turn
+    delayed: int = 0  # pending but not yet due: a delay, a backoff, or a predecessor
     running: int = 0
     waiting: int = 0
     oldest_wait: timedelta | None = None  # for how long the oldest ready one has been due
