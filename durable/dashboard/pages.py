@@ -13,7 +13,7 @@ from durable.dashboard.visits import Visits, execution_id
 from durable.models import Status
 from durable.services import actions
 from durable.services.entities import lines
-from durable.services.queries import excerpts, offers
+from durable.services.queries import excerpts, remedies
 from durable.services.queries.charts import throughput
 from durable.services.queries.entities import entity_info
 from durable.services.queries.failures import MOST_READ, failure_groups
@@ -84,10 +84,10 @@ class Pages:
             steps = timeline(conn, execution, request.args.get("before", type=int))
             can_cancel = actions.CANCEL.is_offered(execution) and self._may("cancel", ref=id_)
             can_retry = actions.RETRY.is_offered(execution) and self._may("retry", ref=id_)
-            retry = offers.RetryOffer(None, set())
+            retry = remedies.PossibleRetry(None, set())
             if can_retry and execution.ended_at:
                 keys = [entry.label for entry in steps.entries if entry.is_work]
-                retry = offers.retry_offer(conn, execution, keys)
+                retry = remedies.possible_retry(conn, execution, keys)
             return render_template(
                 "execution.html",
                 execution=execution,
@@ -97,11 +97,11 @@ class Pages:
                 items=excerpts.last_items(conn, id_),
                 tree=services.execution_tree(conn, id_, _TREE_SIZE, brief=True),
                 can_cancel=can_cancel,
-                compensations=offers.compensations_due(conn, id_) if can_cancel else [],
+                compensations=remedies.compensations_due(conn, id_) if can_cancel else [],
                 can_retry=can_retry and not retry.refusal,
                 retry=retry,
-                events=offers.awaited_events(conn, id_),
-                can_dismiss=offers.may_dismiss(conn, id_),
+                events=remedies.awaited_events(conn, id_),
+                can_dismiss=remedies.may_dismiss(conn, id_),
             )
 
     def failures(self) -> str:

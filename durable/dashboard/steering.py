@@ -14,7 +14,7 @@ from werkzeug.exceptions import BadRequest, Conflict
 from durable import services
 from durable.dashboard.visits import Visits, execution_id
 from durable.services import actions
-from durable.services.queries import excerpts, offers
+from durable.services.queries import excerpts, remedies
 from durable.values import names, typed
 
 
@@ -66,8 +66,8 @@ class Steering:
             execution = excerpts.execution_excerpt(conn, execution_id(ref))
             refusal: str | None = "you are not allowed to"
             if self._may("retry", ref=execution.id):
-                refusal = offers.why_not_retryable(conn, execution, step)
-            keys, count = offers.steps_from(conn, execution.id, step)
+                refusal = remedies.why_not_retryable(conn, execution, step)
+            keys, count = remedies.steps_from(conn, execution.id, step)
         return render_template(
             "redo.html", execution=execution, step=step, keys=keys, count=count, refusal=refusal
         )

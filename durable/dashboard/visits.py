@@ -16,7 +16,7 @@ from durable.db.database import Database
 from durable.db.pool import Timeouts
 from durable.errors import InvalidValue
 from durable.services import clock
-from durable.services.queries.offers import may_write
+from durable.services.queries.remedies import may_write
 from durable.sql.contention import apply_settings
 from durable.values import names
 

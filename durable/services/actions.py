@@ -39,7 +39,7 @@ from durable.services.queries.executions import (
     with_whole_id,
 )
 from durable.services.queries.explain.wording import nearest
-from durable.services.queries.offers import awaited_events
+from durable.services.queries.remedies import awaited_events
 from durable.services.queries.stats import queue_stats
 from durable.services.queues import pause_queue, resume_queue
 from durable.sql.contention import INDEX_PLANS, retry_while_busy, table_settings

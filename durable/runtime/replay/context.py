@@ -640,7 +640,7 @@ class Context:
     ) -> Iterator[tuple[Any, Any]]:
         """Yield each execution with its result, in the order that they ended, on every replay.
 
-        The loop may make keyed calls. A failure is raised in its place or, with `return_exceptions`,
+        The loop may make keyed calls. A failure is raised in order or, with `return_exceptions`,
         given in place of a result. `timeout` is for them all, and cancels none.
         """
         completions = Completions(self._run, key, timeout, return_exceptions)

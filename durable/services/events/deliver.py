@@ -201,22 +201,22 @@ _REACH, _FINISH = _reach(), _finish()
 
 def deliver_events(conn: sa.Connection) -> int:
     """Deliver a batch of events, and return how many got further."""
-    offers = list(conn.execute(_LOCK_OLDEST).all())
-    if not offers:
+    heads = list(conn.execute(_LOCK_OLDEST).all())
+    if not heads:
         return 0
-    if len(oldest := {offer.id for offer in offers}) == BATCH:
-        offers += [row for row in conn.execute(_LOCK_OLDEST_OF_EACH_NAME) if row.id not in oldest]
+    if len(oldest := {head.id for head in heads}) == BATCH:
+        heads += [row for row in conn.execute(_LOCK_OLDEST_OF_EACH_NAME) if row.id not in oldest]
     reached: dict[tuple[UUID, UUID], datetime] = {}
     held_up: set[UUID] = set()
     advanced: set[UUID] = set()
-    for group, wanted, readers in _lock_readers(conn, _grouped(offers)):
+    for group, wanted, readers in _lock_readers(conn, _grouped(heads)):
         ids, at = [event.id for event in group.events], group.events[-1].emitted_at
         held_up.update(ids if len(readers) < wanted else ())
         advanced.update(ids if readers else ())
         for reader in readers:
             reached[reader, group.source_id] = min(at, reached.get((reader, group.source_id), at))
-    pending = {offer.id for offer in offers}
-    new = {offer.id: offer.recipient_id for offer in offers if offer.offered_at is None}
+    pending = {head.id for head in heads}
+    new = {head.id: head.recipient_id for head in heads if head.offered_at is None}
     # A new statement, to see what a look wrote just before we got its lock.
     conn.execute(
         _FINISH,
@@ -228,12 +228,12 @@ def deliver_events(conn: sa.Connection) -> int:
     return len((pending - held_up) | advanced | new.keys())
 
 
-def _grouped(offers: Sequence[Row]) -> list[_Group]:
+def _grouped(heads: Sequence[Row]) -> list[_Group]:
     groups: dict[tuple[UUID, UUID | None], list[Row]] = defaultdict(list)
-    for offer in sorted(offers, key=lambda offer: offer.emitted_at, reverse=True):
-        if offer.shape is not None:
-            source_id = fingerprint(offer.name, offer.shape, offer.tags or {})
-            groups[source_id, offer.recipient_id].append(offer)
+    for head in sorted(heads, key=lambda head: head.emitted_at, reverse=True):
+        if head.shape is not None:
+            source_id = fingerprint(head.name, head.shape, head.tags or {})
+            groups[source_id, head.recipient_id].append(head)
     return [_Group(*key, its) for key, its in groups.items()]
 
 

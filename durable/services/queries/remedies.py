@@ -1,4 +1,4 @@
-"""What an operator could do to one execution, so that nothing is offered that would be refused."""
+"""What an operator could do to one execution, so that nothing is shown that would be refused."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _MOST_NAMED = 20
 _e, _s, _w = executions.c, steps.c, subscriptions.c
 
 
-class RetryOffer(NamedTuple):
+class PossibleRetry(NamedTuple):
     refusal: str | None  # of a plain retry
     from_steps: set[str]
 
@@ -33,7 +33,7 @@ def may_write(conn: sa.Connection, schema: str) -> bool:
     return bool(conn.scalar(sa.select(sa.and_(is_granted, is_writable))))
 
 
-def retry_offer(conn: sa.Connection, execution: Row, keys: Sequence[str]) -> RetryOffer:
+def possible_retry(conn: sa.Connection, execution: Row, keys: Sequence[str]) -> PossibleRetry:
     """For an execution that failed or was cancelled, and some of its steps in order."""
     objection = _refusal(conn, execution, None, rehearse=False)
     refusal = objection or why_not_retryable(conn, execution, None)
@@ -43,7 +43,7 @@ def retry_offer(conn: sa.Connection, execution: Row, keys: Sequence[str]) -> Ret
             is_refused = bool(_refusal(conn, execution, key, rehearse=refusal != objection))
         if not is_refused:
             from_steps.add(key)
-    return RetryOffer(refusal, from_steps)
+    return PossibleRetry(refusal, from_steps)
 
 
 def why_not_retryable(conn: sa.Connection, execution: Row, from_step: str | None) -> str | None:
