@@ -15,7 +15,7 @@ from durable.sql.expressions import ONE, Query, Row, among, found, inline, later
 from durable.sql.tables import executions, steps, subscriptions
 
 AFRESH = ". Invoke it afresh"  # advice that suits a root, and not a child that is awaited
-REPEATS = "execution {} has completed, and its effects would be repeated"
+REMOVED = "{} has been removed, and any of its effects would be repeated"
 _e, _s, _w = executions.c, steps.c, subscriptions.c
 _took_effect_unstored = _s.detail[UNSTORABLE].astext.is_not(None)
 
@@ -137,14 +137,13 @@ def _trees() -> Query:
     tree = tree.union_all(sa.select(child).join_from(tree, child, sa.true()))
     its_effect = (_s.execution_id == tree.c.id) & _s.compensate.is_not(None)
     its_removed = (_w.execution_id == tree.c.id) & (_w.key == inline(KEPT))
-    may_stand = (_w.status == Status.COMPLETED) & _w.tags.is_not(None)
     undoing = executions.alias("undoing").c
     has_failed = (undoing.parent_id == tree.c.id) & is_owed(undoing) & undoing.ended_at.is_not(None)
     return sa.select(
         tree,
         sa.select(undoing.id).where(has_failed).limit(ONE).scalar_subquery().label("owed"),
         found(sa.select(ONE).where(its_effect)).label("has_effect"),
-        found(sa.select(ONE).where(its_removed, may_stand)).label("has_removed_effect"),
+        found(sa.select(ONE).where(its_removed, _w.tags.is_not(None))).label("has_removed_effect"),
     )
 
 
@@ -160,12 +159,12 @@ def to_replacing(conn: sa.Connection, children: Collection[UUID]) -> str | None:
         if row.status in OPEN:
             return f"execution {row.id} is {row.status}, so both would run. Cancel that one first"
         if row.status == Status.COMPLETED and row.has_effect:
-            return REPEATS.format(row.id)
+            return f"execution {row.id} has completed, and its effects would be repeated"
         if row.owed:
             return (
                 f"compensation {row.owed} has not undone its step, which would take effect twice. "
                 "Retry that compensation first, or settle it by hand and dismiss it"
             )
         if row.has_removed_effect:
-            return f"a child of execution {row.id} has completed, and its effects would be repeated"
+            return REMOVED.format(f"a child of execution {row.id}")
     return None

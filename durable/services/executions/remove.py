@@ -5,7 +5,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import STARTS_CHILDREN, UNSUCCESSFUL, Role, StepKind
+from durable.models import STARTS_CHILDREN, UNSUCCESSFUL, Role, Status, StepKind
 from durable.models.execution import KEPT, is_owed
 from durable.services import retention
 from durable.sql.expressions import (
@@ -71,9 +71,10 @@ def _keep_outcomes(expendable: sa.CTE) -> sa.Insert:
     # The foreign key would wait for this lock, if the parent were being removed.
     held = lateral(its_parent.with_for_update(read=True, key_share=True, skip_locked=True))
     starts_others = s.kind.in_(map(inline, (*STARTS_CHILDREN, StepKind.INVOKE_AND_WAIT)))
-    has_effects = found(
-        sa.select(ONE).where(s.execution_id == _e.id, s.compensate.is_not(None) | starts_others)
-    )
+    # An unsuccessful one is not removed before its own steps are undone, but its children's may be
+    # left standing, and nothing will lead to them any more.
+    stands = s.compensate.is_not(None) & (_e.status == inline(Status.COMPLETED))
+    has_effects = found(sa.select(ONE).where(s.execution_id == _e.id, stands | starts_others))
     values = {
         "execution_id": held.c.id,
         "key": inline(KEPT),

@@ -239,8 +239,8 @@ class _Retry:
         if gone := set(started) - {row.id for row in rows}:
             gone -= maps.unstarted(conn, parent.id, f"{step.key}{MAP_WAIT}")
             kept = objections.removed_children(conn, parent.id, gone)
-            if stands := [each for each, it in kept.items() if _may_stand(it)]:
-                self._refuse_to_replace(step, objections.REPEATS.format(min(stands)))
+            if stands := [each for each, it in kept.items() if it.has_effect]:
+                self._refuse_to_replace(step, objections.REMOVED.format(f"execution {min(stands)}"))
             if gone - kept.keys() and step.key != from_step:
                 self._refuse_removed(step)
         # One that goes on or has completed is found again by its key.
@@ -287,11 +287,6 @@ class _Retry:
         if child.role != Role.LINKED:  # it was retried alone meanwhile
             conn.execute(sa.update(executions).where(_e.id == child_id).values(role=Role.LINKED))
         return child
-
-
-def _may_stand(removed: Row) -> bool:
-    """An unsuccessful child is not removed before its compensations have run."""
-    return bool(removed.has_effect and removed.status == Status.COMPLETED)
 
 
 def _keep_to_their_maps(conn: sa.Connection, reopened: list[Row]) -> None:

@@ -442,6 +442,21 @@ def test_removing_a_child_does_not_make_its_effect_repeatable(
     assert supplier.calls == ["charge"] * (1 if compensate else 2)
 
 
+def test_removing_a_failed_child_does_not_hide_what_its_own_child_did(app, drain, supplier, shop):
+    @app.task(remove_on_fail=0)
+    def middle(ctx):
+        ctx.invoke_and_wait("order", shop, "0s")
+        raise PermanentError
+
+    handle = app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("pay", middle), name="parent"))
+    drain()
+    prune(app)
+    assert (app.list_executions(task=middle), supplier.calls) == ([], ["charge", "ship"])
+
+    with pytest.raises(NotRetryable, match="its effects would be repeated"):
+        app.retry(handle, from_step="pay")
+
+
 @pytest.mark.parametrize("is_in_doubt", [True, False])
 def test_nothing_is_started_anew_while_a_refund_is_owed(app, drain, supplier, is_in_doubt):
     app.task(lambda ctx, what: supplier.call("flaky"), name="refund")
