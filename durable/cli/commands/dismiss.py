@@ -12,8 +12,10 @@ from durable.values.display import counted
 
 def _id(text: str) -> UUID:
     """No search, which might find a refund that nobody has settled."""
+    from durable.values.names import execution_id
+
     try:
-        return UUID(text.strip())
+        return execution_id(text)
     except ValueError:
         raise ValueError(f"{text!r} is no id: take it from `durable list --owed`") from None
 

@@ -63,20 +63,15 @@ class Journal:
 
     def note_written(self, step: NewStep) -> None:
         """Its result is left out, as this run will not come to its key again."""
-        status, detail = step.get("status", StepStatus.COMPLETED), step.get("detail")
-        self.note(
-            step["key"],
-            StoredStep(
-                step["position"],
-                step["kind"],
-                status,
-                "null",
-                None,
-                detail,
-                True,
-                step.get("compensate"),
-            ),
+        stored = StoredStep(
+            step["position"],
+            step["kind"],
+            step.get("status", StepStatus.COMPLETED),
+            "null",
+            detail=step.get("detail"),
+            compensate=step.get("compensate"),
         )
+        self.note(step["key"], stored)
 
     def note_failure(self, key: str, error: Exception, attempts: int = 0) -> Exception:
         """Mark an error as one that every replay would raise again."""
