@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from contextvars import ContextVar
 from copy import copy
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
 import psycopg
@@ -23,6 +23,8 @@ from durable.models import SCHEMA
 from durable.sql import citus
 from durable.sql.contention import INDEX_PLANS, PATIENCE, apply_settings
 from durable.sql.transaction import OWN, SERVER_FACTS, Server
+
+T = TypeVar("T")
 
 _GRACE = 2.0  # seconds for the server's own timeout to reach us
 _REPLAN_EVERY = 3.0
@@ -213,6 +215,11 @@ class Pool:
     ) -> AbstractContextManager[sa.Connection]:
         """Commits when the block ends, or rolls back; only then is the connection released."""
         return self._use(timeouts, atomic=True)
+
+    def run(self, work: Callable[[sa.Connection], T], timeouts: Timeouts | None = None) -> T:
+        """Call `work` in a transaction of its own."""
+        with self.transaction(timeouts) as conn:
+            return work(conn)
 
     def snapshot(self) -> AbstractContextManager[sa.Connection]:
         """A transaction that only reads, and sees one moment throughout."""

@@ -206,10 +206,13 @@ def _define(
     return defined_at
 
 
-def register_cron(conn: sa.Connection, task: Task[Any, Any]) -> datetime:
-    """Returns when the task's cron line took effect."""
-    assert task.cron is not None
-    return _define(conn, task.name, True, task.cron, {"task": task.name, "queue": task.queue})
+def register_crons(conn: sa.Connection, declared: Declared) -> dict[str, "Line"]:
+    """Returns the cron line of each task that has one."""
+    return {
+        name: Line(it.cron, _define(conn, name, True, it.cron, {"task": name, "queue": it.queue}))
+        for name, it in sorted(declared.items())
+        if it.cron
+    }
 
 
 def forget_abandoned(conn: sa.Connection, declared: Declared) -> None:

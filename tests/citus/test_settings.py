@@ -138,9 +138,8 @@ def test_an_invoke_is_heard_on_the_coordinator_and_on_the_cells_node(
     request, app, new_app, threads, where
 ):
     heard = queue.SimpleQueue()
-    listener = Listener(new_app(request.getfixturevalue(where)).database.connect)
+    listener = Listener(new_app(request.getfixturevalue(where)).database.connect, threads.submit)
     listener.listen("durable", heard.put)
-    threads.submit(listener.run)
     try:
         heard.get(timeout=30)  # it is listening
         app.invoke("job", queue="mail")

@@ -66,7 +66,11 @@ class HandWorker:
         """Deadlines, timers, limits and entities' lines. Returns whether any had work."""
         for rounds in count():
             with self.pool.transaction() as conn:
-                done = fail_overdue(conn, overdue(conn, ())) + TIMERS.run(conn) + check_due(conn)
+                done = (
+                    fail_overdue(conn, overdue(conn, ()))
+                    + TIMERS.apply(conn, TIMERS.find(conn))
+                    + check_due(conn)
+                )
                 if lines := lines_to_advance(conn):
                     done += advance(conn, lines).progress
             if not done:

@@ -109,7 +109,7 @@ class CellWorker:
             check_worker_revision(conn)
             check_worker_grants(conn, self.schema)
             self._can_listen = not conn.info["pooler"]
-        self._maintenance.register()
+        self._maintenance.registration.begin()
         self._heartbeat.begin()
 
     def start(self, listener: Listener) -> None:

@@ -15,10 +15,7 @@ from durable.errors import LeaseError, SchemaError
 from durable.runtime.replay.run import BLOCKED_DELAY
 from durable.services.executions.fence import Verdict
 from durable.services.executions.wake import block_unclaimed
-from durable.services.runs.outcomes import (
-    Block,
-    Release,
-)
+from durable.services.runs.outcomes import Block, Release
 from durable.services.runs.settle import settle
 from durable.services.steps.save import save_steps
 from durable.values.names import storable_text
@@ -58,8 +55,7 @@ def reason(what: str, error: BaseException) -> str:
 
 def probe(pool: Pool, timeouts: Timeouts = BRIEF) -> None:
     """Raises if even a write of nothing fails, as it does while a migration locks our tables."""
-    with pool.transaction(timeouts) as conn:
-        save_steps(conn, [])
+    pool.run(lambda conn: save_steps(conn, []), timeouts)
 
 
 def sift(
@@ -101,6 +97,13 @@ def sift(
             yield member, error
 
 
+def sift_through(
+    pool: Pool, members: Sequence[Member], work: Callable[[sa.Connection, list[Member]], object]
+) -> Iterator[tuple[Member, Exception]]:
+    """As `sift`, with a transaction for each call of `work`."""
+    return sift(pool, members, lambda part, timeouts: pool.run(lambda c: work(c, part), timeouts))
+
+
 def blocked_for(error: BaseException, *, had_effect: bool = False) -> float:
     if had_effect:
         return _AFTER_AN_EFFECT
@@ -126,12 +129,7 @@ def block_claim(
 
 def release_claims(pool: Pool, releases: Sequence[Release], what: str) -> None:
     """Release those that can be, and block the rest."""
-
-    def attempt(part: list[Release], timeouts: Timeouts | None) -> None:
-        with pool.transaction(timeouts) as conn:
-            settle(conn, part)
-
-    for release, error in sift(pool, releases, attempt):
+    for release, error in sift_through(pool, releases, settle):
         block_claim(pool, (release.id, release.token), what, error)
 
 
@@ -142,14 +140,11 @@ class Culprits:
         self._pool, self._what = pool, what
         self._skipped_until: dict[UUID, float] = {}
 
-    @property
-    def skipped(self) -> Sequence[UUID]:
+    def __iter__(self) -> Iterator[UUID]:
         """Those whose rows refuse every write, so that the statement must pass over them."""
-        if not self._skipped_until:
-            return ()
         now = time.monotonic()
         self._skipped_until = {id_: at for id_, at in self._skipped_until.items() if at > now}
-        return list(self._skipped_until)
+        return iter(self._skipped_until)
 
     def skip(self, execution_id: UUID, error: Exception) -> None:
         """For one that need not be due, and so cannot be blocked."""

@@ -6,9 +6,17 @@ import threading
 import time
 from uuid import UUID
 
-from durable.db.pool import Pool, Timeouts
+import sqlalchemy as sa
+
+from durable.db.pool import Pool
 from durable.runtime.worker.background import Outage
-from durable.runtime.worker.containment import Culprits, is_refusal, reason, release_claims, sift
+from durable.runtime.worker.containment import (
+    Culprits,
+    is_refusal,
+    reason,
+    release_claims,
+    sift_through,
+)
 from durable.runtime.worker.intake import Group, Intake
 from durable.runtime.worker.quarantine import Quarantine
 from durable.runtime.worker.thread_pool import RESERVED_FOR, ThreadPool
@@ -20,10 +28,7 @@ from durable.services.runs.claim import Claimant, claim, claimable, held_by
 from durable.services.runs.fairness import Cursors
 from durable.services.runs.limits import Limiter
 from durable.services.runs.load import load_claims
-from durable.services.runs.outcomes import (
-    HandBack,
-    Release,
-)
+from durable.services.runs.outcomes import HandBack, Release
 from durable.tasks import Declared
 
 log = logging.getLogger("durable")
@@ -203,7 +208,7 @@ class Dispatcher:
         return len(groups)
 
     def _claim_groups(self, token: int, room: int, now: float) -> list[Group]:
-        claimant, limiter, skipped = self._claimant, self._limiter, self._culprits.skipped
+        claimant, limiter, skipped = self._claimant, self._limiter, list(self._culprits)
         limiter.look_for_settings(self._pool)
         unlimited = limiter.unlimited
         if not (limiter.limited and (threads := self._threads_for_limited(now, room))):
@@ -236,18 +241,17 @@ class Dispatcher:
         pool, claimant, culprits = self._pool, self._claimant, self._culprits
         with pool.transaction() as conn:
             unread = [id_ for id_, its in held_by(conn, claimant.worker_id) if its == token]
-            fronts = claimable(conn, claimant, list(self._tasks), room, culprits.skipped)
+            fronts = claimable(conn, claimant, list(self._tasks), room, list(culprits))
         release_claims(pool, [Release(id_, token, HandBack()) for id_ in unread], "claiming it")
 
-        def rehearse(ids: list[UUID], timeouts: Timeouts | None) -> None:
-            with pool.transaction(timeouts) as conn:
-                claims = claim(conn, claimant, token, [], len(ids), ids)
-                while unread and claims:
-                    del claims[: len(load_claims(conn, claims))]
-                conn.rollback()
+        def rehearse(conn: sa.Connection, ids: list[UUID]) -> None:
+            claims = claim(conn, claimant, token, [], len(ids), ids)
+            while unread and claims:
+                del claims[: len(load_claims(conn, claims))]
+            conn.rollback()
 
-        is_solved = False
-        for culprit, its_error in sift(pool, unread or list({*fronts, *self._admitted}), rehearse):
+        is_solved, suspects = False, unread or list({*fronts, *self._admitted})
+        for culprit, its_error in sift_through(pool, suspects, rehearse):
             culprits.set_aside(culprit, its_error)
             is_solved = True
         if not is_solved:

@@ -6,9 +6,7 @@ from durable.runtime.replay.run import Run
 from durable.runtime.worker.thread_pool import ThreadPool
 from durable.runtime.worker.workload import Job, Workload
 from durable.runtime.worker.writer import Writer
-from durable.services.runs.outcomes import (
-    HandBack,
-)
+from durable.services.runs.outcomes import HandBack
 
 SUSPECT_LOSSES = 3
 

@@ -10,11 +10,7 @@ from durable.runtime.replay.executor import after_failure, announce
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.writer import Writer
 from durable.services.runs.claim import Claim
-from durable.services.runs.outcomes import (
-    Outcome,
-    Release,
-    Requeue,
-)
+from durable.services.runs.outcomes import Outcome, Release, Requeue
 from durable.services.workers.supervise import recover_now, settle_killed
 from durable.sql.contention import Busy, pauses
 

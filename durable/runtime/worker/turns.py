@@ -3,10 +3,10 @@
 import logging
 import time
 
-from durable.db.pool import Pool, Timeouts
+from durable.db.pool import Pool
 from durable.runtime.replay.run import BLOCKED_DELAY
-from durable.runtime.worker.containment import is_refusal, reason, sift
-from durable.services.entities.lines import Advance, Line, advance, lines_to_advance
+from durable.runtime.worker.containment import is_refusal, reason, sift_through
+from durable.services.entities.lines import Advance, advance, lines_to_advance
 
 log = logging.getLogger("durable")
 
@@ -22,16 +22,12 @@ class Turns:
         if not (lines := lines_to_advance(self._pool, skipped)):
             return Advance()
         try:
-            return self._advance(lines, None)
+            return self._pool.run(lambda conn: advance(conn, lines))
         except Exception as error:
             if not is_refusal(error):
                 raise
-        for line, refusal in sift(self._pool, lines, self._advance):
+        for line, refusal in sift_through(self._pool, lines, advance):
             self._skipped_until[line.name] = time.monotonic() + BLOCKED_DELAY
             why = reason("giving the turn", refusal)
             log.error("the line of %s %r is stuck: %r", line.entity, line.entity_id, why)
         return Advance(is_contended=True)
-
-    def _advance(self, lines: list[Line], timeouts: Timeouts | None) -> Advance:
-        with self._pool.transaction(timeouts) as conn:
-            return advance(conn, lines)

@@ -14,9 +14,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
-from durable.services.events.triggers import FIRINGS_FOR_TASKS as FIRINGS_FOR_TASKS
 from durable.services.events.triggers import STORE_FIRINGS
-from durable.services.events.triggers import start_triggered as start_triggered
 from durable.services.executions.wake import count_down
 from durable.sql.expressions import (
     BEFORE_ANY_ID,

@@ -1,6 +1,6 @@
 """Failing the executions that have not ended by their deadline."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -29,7 +29,7 @@ _OVERDUE = (
 _STILL_OVERDUE = sa.select(_e.id).where(among(_e.id), unindexed(_has_passed))
 
 
-def overdue(conn: sa.Connection, skipped: Collection[UUID]) -> list[UUID]:
+def overdue(conn: sa.Connection, skipped: Iterable[UUID]) -> list[UUID]:
     return list(conn.scalars(_OVERDUE, skipping(skipped)))
 
 

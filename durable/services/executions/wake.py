@@ -1,6 +1,6 @@
 """Making executions claimable: by an outcome, by a timer, or by a task's registration."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -39,7 +39,7 @@ HAS_TIMER = sa.and_(
 NOT_SKIPPED = ~among(_e.id, "skipped")
 
 
-def skipping(ids: Collection[UUID]) -> dict[str, Any]:
+def skipping(ids: Iterable[UUID]) -> dict[str, Any]:
     return packed_ids(ids, "skipped")
 
 
@@ -79,49 +79,39 @@ def count_down(arrivals: sa.FromClause, due_at: Column | None = None) -> sa.Upda
     )
 
 
-class Sweep(NamedTuple):
-    """A change to a batch of executions, which can also be made to chosen ones."""
+class Change(NamedTuple):
+    """A query that locks the next batch of executions, and what is then done to them."""
 
     next_batch: Query
-    change_next: sa.Update
-    change_chosen: sa.Update
+    update: sa.Update
 
-    def run(self, conn: sa.Connection, skipped: Collection[UUID] = ()) -> int:
-        return conn.execute(self.change_next, skipping(skipped)).rowcount
-
-    def members(self, conn: sa.Connection, skipped: Collection[UUID]) -> list[UUID]:
+    def find(self, conn: sa.Connection, skipped: Iterable[UUID] = ()) -> list[UUID]:
         return list(conn.scalars(self.next_batch, skipping(skipped)))
 
-    def run_on(self, conn: sa.Connection, ids: Collection[UUID]) -> int:
-        return conn.execute(self.change_chosen, packed_ids(ids)).rowcount
+    def apply(self, conn: sa.Connection, ids: Collection[UUID]) -> int:
+        return conn.execute(self.update, packed_ids(ids)).rowcount
 
 
-def _change(rows: Query, **values: Column) -> sa.Update:
-    held = materialized(rows, "held")
+def _update(condition: Column, **values: Column) -> sa.Update:
+    """Changes those of the given ids that are free, and that still meet the condition."""
+    chosen = skip_locked(sa.select(_e.id).where(among(_e.id), unindexed(condition)))
+    held = materialized(chosen, "held")
     return sa.update(executions).where(looked_up(_e.id, held.c.id)).values(**values)
 
 
-def _chosen(condition: Column) -> Query:
-    return skip_locked(sa.select(_e.id).where(among(_e.id), unindexed(condition)))
-
-
-def _sweep(next_batch: Query, condition: Column, **values: Column) -> Sweep:
-    return Sweep(next_batch, _change(next_batch, **values), _change(_chosen(condition), **values))
-
-
-def _timers() -> Sweep:
+def _timers() -> Change:
     is_due = HAS_TIMER & (_e.run_at <= NOW) & _e.line_at.is_(None)
     due = sa.select(_e.id).where(is_due, NOT_SKIPPED).order_by(_e.run_at).limit(inline(BATCH))
-    return _sweep(skip_locked(due), is_due, status=inline(Status.PENDING), ready=sa.true())
+    return Change(skip_locked(due), _update(is_due, status=inline(Status.PENDING), ready=sa.true()))
 
 
-def _routing() -> Sweep:
+def _routing() -> Change:
     is_stray, is_its_task = _e.ready & _e.queue.is_(None), _e.task == tasks.c.name
     strays = sa.select(_e.id).where(is_stray, is_its_task, NOT_SKIPPED).correlate(tasks)
     of_task = lateral(skip_locked(strays.limit(inline(BATCH))))
     routable = sa.select(of_task).join_from(tasks, of_task, sa.true()).limit(inline(BATCH))
     its_queue = sa.select(tasks.c.queue).where(is_its_task).scalar_subquery()
-    return _sweep(routable, is_stray, queue=its_queue)
+    return Change(routable, _update(is_stray, queue=its_queue))
 
 
 TIMERS = _timers()
@@ -138,9 +128,9 @@ NEXT_TIMER = (
 _BLOCKED = sa.select(_e.id).where(
     _e.blocked_reason.is_not(None), among_names(_e.task, "tasks"), unindexed(HAS_TIMER)
 )
-_RETRY_BLOCKED = _change(_chosen(HAS_TIMER & _e.blocked_reason.is_not(None)), run_at=NOW)
-_BLOCK = _change(
-    _chosen((_e.ready | HAS_TIMER) & (_e.run_at <= NOW)),
+_RETRY_BLOCKED = _update(HAS_TIMER & _e.blocked_reason.is_not(None), run_at=NOW)
+_BLOCK = _update(
+    (_e.ready | HAS_TIMER) & (_e.run_at <= NOW),
     status=inline(Status.PENDING),
     ready=sa.false(),
     run_at=NOW + interval(parameter("delay", sa.Double)),

@@ -11,14 +11,7 @@ from durable.services.executions.wake import HAS_TIMER
 from durable.services.queries.executions import HAS_LIVE_WORKER, IS_BLOCKED, IS_DUE, IS_IN_TURN
 from durable.services.queries.limits import held_by_task_limits
 from durable.services.queries.overview import list_workers
-from durable.sql.expressions import (
-    NOW,
-    Column,
-    Query,
-    as_text,
-    inline,
-    now,
-)
+from durable.sql.expressions import NOW, Column, Query, as_text, inline, now
 from durable.sql.tables import executions, permits, queues
 from durable.sql.transaction import SessionLike, joined
 

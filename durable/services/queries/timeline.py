@@ -12,11 +12,7 @@ import sqlalchemy as sa
 
 from durable.models import NOTES, STARTS_CHILDREN, Execution, Status, StepKind, StepStatus
 from durable.services.executions.maps import MAP_WAIT
-from durable.services.queries.excerpts import (
-    LONGEST_VALUE,
-    STEPS_A_PAGE,
-    step_page,
-)
+from durable.services.queries.excerpts import LONGEST_VALUE, STEPS_A_PAGE, step_page
 from durable.services.queries.explain.wording import awaited_event, limit_name, quoted
 from durable.services.queries.overview import executions_by_id
 from durable.sql import expressions

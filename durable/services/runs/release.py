@@ -23,16 +23,7 @@ from durable.services.runs.outcomes import (
     Suspend,
     Transition,
 )
-from durable.sql.expressions import (
-    ONE,
-    ZERO,
-    Query,
-    found,
-    inline,
-    interval,
-    looked_up,
-    packed,
-)
+from durable.sql.expressions import ONE, ZERO, Query, found, inline, interval, looked_up, packed
 from durable.sql.tables import executions, steps
 from durable.values.failures import Failure
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from durable.services.entities import lines
-from durable.services.events.deliver import FIRINGS_FOR_TASKS, UNDELIVERED
+from durable.services.events.deliver import UNDELIVERED
 from durable.services.events.index import UNINDEXED
+from durable.services.events.triggers import FIRINGS_FOR_TASKS
 from durable.services.executions.deadlines import NEXT_DEADLINE
 from durable.services.executions.wake import NEXT_TIMER
 from durable.services.permits.changes import CHANGED

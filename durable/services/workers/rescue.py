@@ -10,11 +10,7 @@ from durable.models import Status
 from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import Ending
 from durable.services.leases import RESERVED_PREFIX, try_lock
-from durable.services.runs.outcomes import (
-    Lost,
-    Outcome,
-    Release,
-)
+from durable.services.runs.outcomes import Lost, Outcome, Release
 from durable.services.runs.settle import settle
 from durable.services.workers.losses import record_loss
 from durable.sql.contention import apply_settings

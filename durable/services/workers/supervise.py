@@ -8,11 +8,7 @@ import sqlalchemy as sa
 from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import POLL
 from durable.services.runs.claim import Claim
-from durable.services.runs.outcomes import (
-    Outcome,
-    Release,
-    Requeue,
-)
+from durable.services.runs.outcomes import Outcome, Release, Requeue
 from durable.services.runs.settle import settle
 from durable.services.workers import rescue
 from durable.services.workers.losses import record_loss

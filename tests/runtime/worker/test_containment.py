@@ -9,7 +9,7 @@ from durable import Call, Invocation, WaitTimeout
 from durable.db.pool import Timeouts
 from durable.runtime.replay import parallel
 from durable.runtime.worker import connections, containment
-from durable.runtime.worker.maintenance import events
+from durable.runtime.worker.maintenance import chores
 from tests.support.barriers import eventually
 
 REFUSE = "RAISE EXCEPTION 'not this one'"
@@ -288,7 +288,7 @@ def test_a_chore_that_keeps_failing_stops_no_other(app, start_worker, monkeypatc
     app.task(workflow)
     app.emit("go")
     with monkeypatch.context() as patch:
-        patch.setattr(events, "deliver_events", broken)
+        patch.setattr(chores, "deliver_events", broken)
         start_worker()
         assert app.invoke("workflow", "on time", delay="50ms").result("30s") == "on time"
         eventually(lambda: "delivering events failed: KeyError" in caplog.text)

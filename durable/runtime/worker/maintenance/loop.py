@@ -2,6 +2,7 @@
 
 import threading
 import time
+from datetime import datetime
 from uuid import UUID
 
 from durable.db.pool import Pool
@@ -9,21 +10,16 @@ from durable.runtime.worker.background import Outage
 from durable.runtime.worker.containment import release_claims
 from durable.runtime.worker.dispatcher import Dispatcher
 from durable.runtime.worker.heartbeat import Heartbeat
-from durable.runtime.worker.maintenance.events import Delivery, Indexing, Triggers
-from durable.runtime.worker.maintenance.limits import Deadlines, Figures, Permits
+from durable.runtime.worker.maintenance import chores
+from durable.runtime.worker.maintenance.figures import Figures
 from durable.runtime.worker.maintenance.registration import Registration
 from durable.runtime.worker.maintenance.rescuer import Rescuer
-from durable.runtime.worker.maintenance.schedules import BlockedSchedules, Crons, Schedules
-from durable.runtime.worker.maintenance.timers import Lines, Routing, Timers
+from durable.runtime.worker.maintenance.schedules import Scheduler
 from durable.runtime.worker.workload import Workload
 from durable.runtime.worker.writer import Writer
 from durable.services import clock
 from durable.services.runs.claim import Claimant, held_by
-from durable.services.runs.outcomes import (
-    HandBack,
-    Release,
-    Requeue,
-)
+from durable.services.runs.outcomes import HandBack, Release, Requeue
 from durable.services.workers.poll import PendingWork, poll_work
 from durable.tasks import Declared
 
@@ -48,23 +44,15 @@ class Maintenance:
         self._claimant, self._tasks = claimant, tasks
         self._tick = min(poll_interval, TICK)
         self._triggered = [name for name, task in tasks.items() if task.trigger]
-        self._timers, crons = Timers(pool), Crons(pool, tasks)
-        self._registration = Registration(pool, claimant, tasks, crons)
+        scheduler = Scheduler(pool)
+        self.registration = Registration(pool, claimant, tasks, scheduler)
         self._chores = (
-            self._registration,
-            Deadlines(pool),
-            self._timers,
+            self.registration,
             Figures(pool, writer.app, claimant.lease_name),
-            Permits(pool),
-            Schedules(pool),
-            BlockedSchedules(pool),
-            crons,
+            *chores.waking(pool, dispatcher.turns),
+            *scheduler.chores(),
             Rescuer(pool, heartbeat, claimant),
-            Indexing(pool),
-            Delivery(pool),
-            Triggers(pool, tasks),
-            Lines(pool, dispatcher.turns),
-            Routing(pool),
+            *chores.of_events(pool, tasks),
         )
         self._wake, self._closed = threading.Event(), threading.Event()
         self._one_round = threading.Lock()
@@ -77,11 +65,6 @@ class Maintenance:
     def close(self) -> None:
         self._closed.set()
         self._wake.set()
-
-    def register(self) -> None:
-        """Call it once, before the worker claims anything."""
-        self._registration.run(None)
-        self._timers.retry_blocked(list(self._tasks))
 
     def run(self) -> None:
         outage = Outage("doing chores")
@@ -106,8 +89,8 @@ class Maintenance:
             with self._pool.statement() as conn:
                 state = poll_work(conn, self._triggered, self._heartbeat.connected_for)
             done = self._run_each(state)
-            coming = [at for chore in self._chores if (at := chore.next_due(state))]
-            waits = [(at - state.now).total_seconds() for at in coming]
+            coming = (chore.due(state) for chore in self._chores)
+            waits = [(at - state.now).total_seconds() for at in coming if isinstance(at, datetime)]
             self._idle_for = min([self._tick, *(wait if wait > 0 else 0.1 for wait in waits)])
             return bool(done)
 
