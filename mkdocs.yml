@@ -34,7 +34,10 @@ plugins:
         python:
           paths: [.]
           options:
-            filters: ["!^_", "!^(backoff|delay_after|for_worker|store_payload)$"]  # for durable itself
+            filters:  # these are for durable itself
+              - "!^_"
+              - "!^(backoff|delay_after|store_payload|invoke_as|require_commits|resolve|twin)$"
+              - "!^(cells|database|for_worker|home|keys|schemas|use_keys)$"
             heading_level: 3
             members_order: source
             separate_signature: true

@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from durable.runtime.erasure import Erased
     from durable.runtime.replay.batch import BatchContext
     from durable.runtime.replay.calls import Call
-    from durable.runtime.replay.context import Context, DeadLetter, EntityContext
+    from durable.runtime.replay.context import Context, EntityContext
+    from durable.runtime.replay.context.base import DeadLetter
     from durable.runtime.replay.handle import Handle
     from durable.runtime.replay.waits import EventSubscription, Winner
     from durable.runtime.streams import StreamItem
@@ -55,7 +56,7 @@ _HOMES = {
     "BatchContext": "runtime.replay.batch",
     "Call": "runtime.replay.calls",
     "Context": "runtime.replay.context",
-    "DeadLetter": "runtime.replay.context",
+    "DeadLetter": "runtime.replay.context.base",
     "Durable": "app",
     "EntityContext": "runtime.replay.context",
     "EntityType": "runtime.entities",

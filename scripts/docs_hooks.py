@@ -15,6 +15,8 @@ OUTSIDE = {
     ROOT / "CONTRIBUTING.md": "contributing.md",
 } | {example: f"example-{example.stem}.md" for example in ROOT.glob("examples/*.py")}
 SOURCES = {page: source for source, page in OUTSIDE.items()}
+# Their methods are those of their bases, one for each subject.
+IN_PARTS = ("durable.Durable", "durable.Context")
 
 LINK = re.compile(r"\[([^\[\]]*)\]\((?!\w+:)([^)#]+)(#[^)]*)?\)")
 DOCSTRINGS = re.compile(r"<!-- docstrings\n(.*?)-->", re.DOTALL)
@@ -53,4 +55,6 @@ def _directive(name):
     path = name.removesuffix("()")
     is_module = path.rpartition(".")[2].islower()
     options = {"merge_init_into_class": is_module or path != name, "show_root_full_path": is_module}
+    if path in IN_PARTS:
+        options["inherited_members"] = True
     return f"::: {path}\n    options: {options}\n"

@@ -91,10 +91,16 @@ def test_the_readme_and_the_site_list_every_page():
     assert [page for page in pages if f"docs/{page}" not in readme or f" {page}" not in site] == []
 
 
+def members_of(owner):
+    """With those of the bases in its own package, by which a large class is split."""
+    bases = [it for it in getattr(owner, "__mro__", ()) if f"{owner.__module__}." in it.__module__]
+    return {name: value for each in (*bases, owner) for name, value in vars(each).items()}
+
+
 def test_the_reference_lists_every_name_and_includes_its_docstring():
     reference = (ROOT / "docs/api.md").read_text()
     included = " ".join(re.findall(r"<!-- docstrings\n(.*?)-->", reference, re.DOTALL))
-    names = [*durable.__all__, *vars(Durable), *vars(Context)]
+    names = [*durable.__all__, *members_of(Durable), *members_of(Context)]
 
     assert [n for n in names if n[0] != "_" and not re.search(rf"`[\w.@]*\b{n}\b", reference)] == []
     assert [n for n in durable.__all__ if not re.search(rf"\bdurable\.{n}\b", included)] == []
@@ -106,7 +112,7 @@ def test_every_public_call_has_a_docstring():
     members = {
         f"{name}.{member}": value
         for name, owner in public.items()
-        for member, value in vars(owner).items()
+        for member, value in members_of(owner).items()
         if member[0] != "_" and isinstance(value, FunctionType | property)
     }
 

@@ -6,6 +6,7 @@ contain the match's tags. Hashes also spare jsonb the values that it cannot hold
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from hashlib import blake2b
 from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
@@ -99,6 +100,7 @@ def _spelled(value: Any) -> str:
     return str(value) if type(value) is int else _sorting.encode(value)
 
 
+@lru_cache(1024)
 def _field_tag(event: str, spelled_field: str) -> str:
     return _digest(f"[{_spelled(event)}, {spelled_field}]", 8)
 

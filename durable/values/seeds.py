@@ -5,19 +5,23 @@ from whatever started it, so its steps get the keys that they had, and a provide
 """
 
 import json
-from contextlib import suppress
 from hashlib import blake2b
 from uuid import UUID
 
 from durable.values.encoding.secrets import without_secrets
 
+Source = tuple[UUID, *tuple[str | int, ...]]
+"""The first arguments of `derived`: an execution's seed, and what names one of its steps."""
+
 
 def derived(seed: UUID, *parts: str | int | None, payload: str | None = None) -> UUID:
     """Copies of a database must agree on it whatever releases they run, so it may never change."""
     text = without_secrets(payload or "")  # a secret is encrypted differently each time
-    with suppress(ValueError, RecursionError):  # SQL can store JSON that Python cannot read
+    try:
         text = _in_any_order(json.loads(text))
-    digest = blake2b(f"{json.dumps(parts)}{text}".encode(), digest_size=16, key=seed.bytes)
+    except (ValueError, RecursionError):  # SQL can store JSON that Python cannot read
+        text = ascii(text)
+    digest = blake2b(f"{parts!a}{text}".encode(), digest_size=16, key=seed.bytes)
     return UUID(bytes=digest.digest())
 
 
@@ -26,6 +30,6 @@ def _in_any_order(value: object) -> str:
     if isinstance(value, list):
         return f"[{','.join(sorted(map(_in_any_order, value)))}]"
     if isinstance(value, dict):
-        fields = (f"{json.dumps(key)}:{_in_any_order(item)}" for key, item in value.items())
+        fields = [f"{key!a}:{_in_any_order(item)}" for key, item in value.items()]
         return f"{{{','.join(sorted(fields))}}}"
-    return json.dumps(value)
+    return ascii(value)

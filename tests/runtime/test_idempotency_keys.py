@@ -208,6 +208,12 @@ def test_a_child_that_the_last_release_has_replaced_gets_new_keys(url, engine):
     assert len(set(shop.keys["child"])) == 2
 
 
+def test_a_seed_is_the_same_in_every_release():
+    seed = derived(UUID(int=1), "pay", 0, None, payload='{"to": ["é", 1.5, null]}')
+
+    assert str(seed) == "af46d906-314d-bb35-f8ea-523f2ff074a0"
+
+
 def test_payloads_that_differ_only_in_who_gets_what_have_other_seeds():
     def seed(*cents):
         payouts = [{"to": who, "cents": each} for who, each in zip("ab", cents, strict=True)]

@@ -11,7 +11,8 @@ from durable.errors import UsageError
 from durable.runtime.forks import call_unforked
 from durable.runtime.replay import steps
 from durable.runtime.replay.clearance import require_lease, yield_to_shutdown
-from durable.runtime.replay.context import Context, keyed
+from durable.runtime.replay.context import Context
+from durable.runtime.replay.context.base import keyed
 from durable.runtime.replay.executor import (
     completed,
     enter,
@@ -20,10 +21,7 @@ from durable.runtime.replay.executor import (
     through_middleware,
 )
 from durable.runtime.replay.run import Interrupt, Run
-from durable.services.runs.outcomes import (
-    Outcome,
-    Requeue,
-)
+from durable.services.runs.outcomes import Outcome, Requeue
 from durable.services.steps.save import VerifyClaim
 from durable.values import durations
 from durable.values.durations import Duration

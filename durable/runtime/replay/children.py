@@ -31,12 +31,7 @@ from durable.runtime.replay.waits import (
     unwrapped,
     wait_for_all,
 )
-from durable.runtime.replay.writes import (
-    alone,
-    catch_up,
-    new_step,
-    save_behind,
-)
+from durable.runtime.replay.writes import alone, catch_up, new_step, save_behind
 from durable.services.executions import maps
 from durable.services.executions.fence import Verdict
 from durable.services.executions.insert import insert_executions

@@ -18,13 +18,7 @@ from durable.runtime.replay.clearance import require_claim
 from durable.runtime.replay.context import Context, EntityContext
 from durable.runtime.replay.journal import StoredFailure
 from durable.runtime.replay.keyed import fetch, load, store_input
-from durable.runtime.replay.run import (
-    BLOCKED_DELAY,
-    CURRENT_RUN,
-    Interrupt,
-    Misuse,
-    Run,
-)
+from durable.runtime.replay.run import BLOCKED_DELAY, CURRENT_RUN, Interrupt, Misuse, Run
 from durable.runtime.replay.state import STATE_KEY, HeldState
 from durable.runtime.replay.writes import alone
 from durable.services.executions.finish import Ending

@@ -12,7 +12,7 @@ from durable.services.entities.circles import own_line
 from durable.services.erasure.survey import EMITTED_BY
 from durable.services.events.triggers import EVENT_SEED
 from durable.services.executions.options import Request
-from durable.values.seeds import derived
+from durable.values.seeds import Source, derived
 
 UNDER_A_TURN = "under_a_turn"  # a key of `origin`
 
@@ -34,11 +34,11 @@ async def refuse_own_line(
         )
 
 
-def seed_for(run: Run, key: str) -> UUID | None:
+def seed_for(run: Run, key: str) -> Source | None:
     """For a keyed call that starts other work."""
     if run.claim.may_replace_children:
         return None  # or a new child would get the keys of one that has been refunded
-    return run.seed_of(key, run.claim.redos)
+    return run.claim.seed, run.claim.generation, run.claim.redos, key
 
 
 def origin(app: Application) -> dict[str, Any]:
@@ -54,20 +54,20 @@ def origin(app: Application) -> dict[str, Any]:
     return {"origin": found} if found else {}
 
 
-def with_origin(app: Application, event: dict[str, Any], step: UUID | None) -> dict[str, Any]:
-    """`step` is the seed of the step that the event commits with, if there is one."""
+def with_origin(app: Application, event: dict[str, Any], step: Source | None) -> dict[str, Any]:
+    """`step` names the step that the event commits with, if there is one."""
     own: dict[str, Any] = origin(app).get("origin", {})
     if (run := CURRENT_RUN.get(None)) and not run.task.limits.batching:  # or it is no one member's
         own[EMITTED_BY] = str(run.claim.id)  # so that erasing the emitter finds the event
     if step:
-        own[EVENT_SEED] = str(derived(step, event["name"], payload=event["payload"]))
+        own[EVENT_SEED] = str(derived(*step, event["name"], payload=event["payload"]))
     return event | {"origin": own} if own else event
 
 
-def tied_to(run: Run, wanted: Sequence[Request], step: UUID | None) -> list[Request]:
-    """`step` is the seed of the step that these commit with, if there is one."""
+def tied_to(run: Run, wanted: Sequence[Request], step: Source | None) -> list[Request]:
+    """`step` names the step that these commit with, if there is one."""
     if step:
         for place, row in enumerate(each.row for each in wanted):
             named = (place, row["task"], row.get("entity_id"))
-            row["key_seed"] = derived(step, *named, payload=row["payload"])
+            row["key_seed"] = derived(*step, *named, payload=row["payload"])
     return [each if each.is_plain else each._replace(invokers=run.own_ids) for each in wanted]

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar
-from uuid import UUID, uuid5
+from uuid import UUID
 
 from durable.db.faults import SHORTAGE, ServerFault, server_fault
 from durable.errors import UsageError
@@ -105,10 +105,6 @@ class Run:
     @cached_property
     def own_ids(self) -> tuple[UUID, ...]:
         return (self.claim.id,)
-
-    def seed_of(self, key: str, redos: int) -> UUID:
-        """A step's idempotency key, and the seed of whatever the step starts."""
-        return uuid5(self.claim.seed, f"{self.claim.generation} {redos} {key}")
 
     def step_for(self, what: str) -> OpenStep | None:
         """The current step, for something that would go wrong if it were given another's."""

@@ -12,7 +12,6 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, NamedTuple, NoReturn
-from uuid import UUID
 from weakref import WeakKeyDictionary
 
 import psycopg
@@ -47,7 +46,7 @@ from durable.sql.citus import has_lost_a_node
 from durable.sql.contention import pauses
 from durable.sql.transaction import joined
 from durable.values.failures import describe
-from durable.values.seeds import derived
+from durable.values.seeds import Source
 
 log = logging.getLogger("durable")
 
@@ -63,7 +62,7 @@ class OpenTransaction(NamedTuple):
     database: Database
     transaction: StepTransaction
     on_commit: list[Callable[[], None]]
-    seeds: Iterator[UUID]  # one for each call on an app that starts work
+    seeds: Iterator[Source]  # one for each call on an app that starts work
 
     def is_on(self, database: Database) -> bool:
         return database is self.database or database.engine.url == self.database.engine.url
@@ -73,7 +72,7 @@ OPEN_TRANSACTION: ContextVar[OpenTransaction | None] = ContextVar("durable_open_
 """The transactional step whose function is running. Calls on an app join it."""
 
 
-def next_seed() -> UUID | None:
+def next_seed() -> Source | None:
     """For what a transactional step starts. Anywhere else, a repeated call starts other work."""
     return next(step.seeds) if (step := OPEN_TRANSACTION.get()) else None
 
@@ -113,7 +112,8 @@ class _Try:
     def perform(self) -> Any:
         run, app, saved = self._run, self._run.app, None
         on_commit: list[Callable[[], None]] = []
-        seeds = map(self._seed, count())
+        source = (run.claim.seed, run.claim.generation, self._attempt.step.redos, self._key)
+        seeds = ((*source, nth) for nth in count())
         try:
             with _ended_with_the_claim(run), self._begin() as transaction:
                 step = OpenTransaction(app.database, transaction, on_commit, seeds)
@@ -137,9 +137,6 @@ class _Try:
             callback()
         note_saved(run, write.step, saved)
         return value
-
-    def _seed(self, nth: int) -> UUID:
-        return derived(self._run.seed_of(self._key, self._attempt.step.redos), nth)
 
     def _begin(self) -> AbstractContextManager[StepTransaction]:
         app = self._run.app

@@ -14,13 +14,7 @@ from durable.runtime.replay.handle import id_in, task_of, unsuccessful
 from durable.runtime.replay.keyed import begin, decode, load, revise
 from durable.runtime.replay.origins import refuse_own_line
 from durable.runtime.replay.run import Run
-from durable.runtime.replay.writes import (
-    accept,
-    catch_up,
-    new_step,
-    save,
-    save_behind,
-)
+from durable.runtime.replay.writes import accept, catch_up, new_step, save, save_behind
 from durable.services.events.consume import Interest
 from durable.services.runs.outcomes import Park, Suspend
 from durable.services.steps import parking

@@ -75,7 +75,7 @@ def _followup(
         "group": source.group,
         "meta": source.meta,
         "key_seed": derived(
-            source.seed, role, source.generation, *which, task, payload=source.payload
+            source.seed, role.value, source.generation, *which, task, payload=source.payload
         ),
         "origin": inherited | origin,
         "parent_id": source.id,

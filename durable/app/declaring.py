@@ -1,0 +1,105 @@
+"""Declaring an app's tasks, entities, limits and middleware."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, Unpack, cast, overload
+
+from durable.errors import ConfigurationError
+from durable.limits import Limit, parse_rate
+from durable.runtime.caller import Caller, on_every_run
+from durable.runtime.entities import EntityType
+from durable.runtime.replay.batch import BatchContext
+from durable.runtime.replay.context import Context, Middleware
+from durable.tasks import Batching, CommonOptions, EntitySpec, Task, TaskOptions, declare
+from durable.values import names
+from durable.values.durations import Duration, duration
+
+P = TypeVar("P")
+R = TypeVar("R")
+S = TypeVar("S")
+M = TypeVar("M", bound=Middleware)
+
+
+class TaskDecorator(Protocol):
+    @overload
+    def __call__(self, handler: Callable[[Context, P], R], /) -> Task[P, R]: ...
+    @overload
+    def __call__(self, handler: Callable[[Context], R], /) -> Task[None, R]: ...
+
+
+class BatchTaskDecorator(Protocol):
+    def __call__(self, handler: Callable[[BatchContext, list[P]], Any], /) -> Task[P, Any]: ...
+
+
+class Declaring(Caller):
+    @overload
+    def task(
+        self, handler: Callable[[Context, P], R], /, **options: Unpack[TaskOptions]
+    ) -> Task[P, R]: ...
+    @overload
+    def task(
+        self, handler: Callable[[Context], R], /, **options: Unpack[TaskOptions]
+    ) -> Task[None, R]: ...
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
+    def task(self, handler: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
+        """Declare a handler, as `@app.task` or `@app.task(...)`.
+
+        The handler takes `(ctx)` or `(ctx, payload)`. A bad option raises a ValueError at once.
+
+        - `name`: the task's name. By default, the function's.
+        - `queue`: where its executions go. By default, "default".
+        - `retry`: a `Retry`, for the handler and for its steps.
+        - `timeout`: how long one run may take. Sleeps and waits do not count.
+        - `dead_letter`: a task to invoke with the payload when an execution fails for good.
+        - `remove_on_complete`, `remove_on_fail`: how long ended executions are kept. By default,
+          for ever.
+        - `cron`: a cron line. `catch_up` says which missed ticks run: "latest", "all" or "none".
+        - `window`: the time of day when it may run, such as `("22:00", "06:00")`.
+        - `timezone`: the zone of `cron` and `window`. By default, "UTC".
+        - `on_event`: start an execution for each event of this name that has the fields in `match`.
+        - `concurrency`, `group_concurrency`: how many may run at once, in all and for each `group`.
+        - `rate_limit`: how many may start in a period, such as `(100, "1m")`.
+        - `strict_replay`: False lets steps come in any order, so a renamed step runs again.
+        """
+        if handler is None:
+            return lambda handler: self.add_task(declare(handler, options))
+        return self.add_task(declare(handler, options))
+
+    def batch_task(
+        self, *, size: int = 100, wait: Duration = "1s", **options: Unpack[CommonOptions]
+    ) -> BatchTaskDecorator:
+        """Declare a handler of up to `size` payloads, gathered for up to `wait`.
+
+        It takes `(ctx, payloads)`, and returns None, or a list with a result or an exception for
+        each payload. Of the options of `task`, it takes `name`, `queue`, `retry`, `timeout`,
+        `dead_letter`, `remove_on_complete`, `remove_on_fail`, `window` and `timezone`.
+        """
+        batching = Batching(names.whole_number(size, "size"), duration(wait, "wait"))
+        return lambda handler: self.add_task(declare(handler, cast(TaskOptions, options), batching))
+
+    def entity(self, name: str, state: Callable[[], S]) -> EntityType[S]:
+        """Declare a kind of entity. Each new id starts from `state()`, so give fields defaults."""
+        return EntityType(self, EntitySpec(name, state))
+
+    def limit(
+        self, name: str, *, rate: tuple[int, Duration] | None = None, concurrency: int | None = None
+    ) -> Limit:
+        """Declare a limit for steps to share, in any task and on any worker.
+
+        `rate` is how many tries may start in a period, such as `(4, "1s")`. `concurrency` is how
+        many may run at once. A step that must wait holds no thread, and keeps its place.
+        """
+        if rate is None and concurrency is None:
+            raise ConfigurationError(
+                f'limit "{name}" limits nothing: give it rate= or concurrency='
+            )
+        most = None if concurrency is None else names.whole_number(concurrency, "concurrency")
+        limit = Limit(names.name(name, "a limit's name"), parse_rate(rate, "rate"), most)
+        if self.limits.setdefault(name, limit) != limit:
+            raise ConfigurationError(f'there is already another limit named "{name}": import it')
+        return limit
+
+    def middleware(self, middleware: M) -> M:
+        """Wrap each run in `middleware(ctx, call_next)`, which must return `call_next()`."""
+        self.hooks.around_run.append(on_every_run(middleware))
+        return middleware

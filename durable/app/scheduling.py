@@ -1,0 +1,77 @@
+"""Schedules that are made or steered at run time."""
+
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable import services
+from durable.runtime.caller import Caller
+from durable.runtime.replay.handle import Handle
+from durable.services.queries.executions import read_outcome
+from durable.sql.transaction import SessionLike
+from durable.tasks import OMITTED, TaskRef, task_name
+from durable.values.calendar import CatchUp
+
+
+class Scheduling(Caller):
+    def schedule(
+        self,
+        name: str,
+        task: TaskRef,
+        payload: Any = OMITTED,
+        *,
+        cron: str,
+        timezone: str = "UTC",
+        catch_up: CatchUp = "latest",
+        session: SessionLike | None = None,
+    ) -> None:
+        """Create or replace the schedule of this name, which invokes `task` at each tick of `cron`.
+
+        `catch_up` says which missed ticks run: "latest", "all" or "none".
+        """
+
+        def define(conn: sa.Connection) -> None:
+            services.schedule(
+                conn,
+                name,
+                self.resolve(task),
+                payload,
+                cron=cron,
+                timezone=timezone,
+                catch_up=catch_up,
+            )
+
+        with self.keys.in_use():
+            self._write("app.schedule", name, session, define)
+
+    def unschedule(self, name: str, *, session: SessionLike | None = None) -> bool:
+        """Remove a schedule, and cancel its executions that have not started. False if unknown."""
+        return self._write("app.unschedule", name, session, partial(services.unschedule, name=name))
+
+    def pause_schedule(self, name: TaskRef, *, session: SessionLike | None = None) -> None:
+        """Skip a schedule's ticks until it is resumed. A task stands for its own `cron=`.
+
+        The pause survives a deploy. Raises ScheduleNotFound.
+        """
+        pause = partial(services.pause_schedule, name=name)
+        self._write("app.pause_schedule", task_name(name), session, pause)
+
+    def resume_schedule(self, name: TaskRef, *, session: SessionLike | None = None) -> None:
+        """Fire a paused schedule again, from its next tick on. Raises ScheduleNotFound."""
+        resume = partial(services.resume_schedule, name=name)
+        self._write("app.resume_schedule", task_name(name), session, resume)
+
+    def run_schedule(self, name: TaskRef, *, session: SessionLike | None = None) -> Handle[Any]:
+        """Start a run of a schedule now, even if it is paused. Raises ScheduleNotFound.
+
+        If its task has `concurrency=1` and a run is open, it returns that one's handle.
+        """
+
+        def run(conn: sa.Connection) -> tuple[str, bool, str]:
+            invoked = services.run_schedule(conn, name)
+            return str(invoked.id), invoked.created, read_outcome(conn, invoked.id).task
+
+        id_, created, task = self._write("app.run_schedule", task_name(name), session, run)
+        return Handle(UUID(id_), created, self, task)
