@@ -71,6 +71,7 @@ class Operating(Caller):
         execution: ExecutionRef,
         *,
         from_step: str | None = None,
+        force: bool = False,
         session: SessionLike | None = None,
     ) -> None:
         """Rerun a failed or cancelled execution, keeping its finished steps.
@@ -78,8 +79,11 @@ class Operating(Caller):
         `from_step` also forgets that step and all later ones. A blocked execution is tried again at
         once, and if it has diverged, its new steps may run. Raises NotRetryable if the retry would
         repeat an effect or lose one.
+
+        A call to an entity is refused if the state has changed since its steps were stored. With
+        `force`, it keeps them and starts from the present state. That overrides no other refusal.
         """
-        retry = partial(services.retry, execution=execution, from_step=from_step)
+        retry = partial(services.retry, execution=execution, from_step=from_step, force=force)
         self._write("app.retry", id_in(self, execution), session, retry)
 
     def dismiss(self, compensation: ExecutionRef, *, session: SessionLike | None = None) -> None:

@@ -56,8 +56,9 @@ class Steering:
         return _see("execution", ref=ref)
 
     def retry(self, ref: str) -> Response:
+        from_step, force = request.args.get("from_step"), request.args.get("force") == "1"
         with self._writing() as conn:
-            actions.retry_once(conn, execution_id(ref), request.args.get("from_step"), seen_at())
+            actions.retry_once(conn, execution_id(ref), from_step, seen_at(), force)
         return _see("execution", ref=ref)
 
     def ask_to_redo(self, ref: str) -> str:

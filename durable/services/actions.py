@@ -217,27 +217,32 @@ def retry_each(
     ids: Iterable[UUID],
     from_step: str | None = None,
     seen_at: datetime | None = None,
+    force: bool = False,
 ) -> Outcomes:
     """It commits as it goes."""
     for each in ids:
         why = None
         try:
             with begin() as conn:
-                retry_once(conn, each, from_step, seen_at)
+                retry_once(conn, each, from_step, seen_at, force)
         except (NotRetryable, ExecutionBusy, ExecutionNotFound) as error:
             why = str(error)
         yield each, why
 
 
 def retry_once(
-    conn: sa.Connection, execution_id: UUID, from_step: str | None, seen_at: datetime | None
+    conn: sa.Connection,
+    execution_id: UUID,
+    from_step: str | None,
+    seen_at: datetime | None,
+    force: bool,
 ) -> None:
     """Unless it has run on since the operator saw it, as it has after the first of two clicks."""
     if seen_at and (row := retry_while_busy(conn, lambda: lock_one(conn, execution_id))):
         has_run_on = row.ended_at > seen_at if row.ended_at else not RETRY.is_offered(row)
         if has_run_on:
             return
-    retry(conn, execution_id, from_step=from_step)
+    retry(conn, execution_id, from_step=from_step, force=force)
 
 
 def send_awaited(

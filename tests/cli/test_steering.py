@@ -6,6 +6,7 @@ from sqlalchemy.orm import Session
 
 from durable import PermanentError
 from durable.services import actions
+from tests.support.billing import Billing
 
 
 def statuses(app, *handles):
@@ -171,3 +172,17 @@ def test_prune_removes_only_what_it_is_sure_of(cli, app, drain, clock):
     assert cli.json("prune", "--older-than", "101d", "-y")["executions"] == 0
     assert cli.json("prune", "--older-than", "90d", "-y")["executions"] == 1
     assert [each.task for each in app.list_executions()] == ["kept", "parent"]
+
+
+def test_retry_is_forced_past_a_changed_state(app, cli, drain):
+    billing = Billing(app)
+    renewal = app.invoke("plan.renew", entity_id="a")
+    app.invoke("plan.add_seat", entity_id="a")
+    drain()
+    billing.is_mended = True
+
+    assert "--force" in cli("retry", renewal.id, code=1).stderr
+    cli("retry", renewal.id, "--force")
+    drain()
+
+    assert (renewal.result(0), len(billing.charges)) == (None, 1)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tests.support.billing import Billing
+
 
 @dataclass
 class Chat:
@@ -33,3 +35,20 @@ def test_a_call_shows_its_output_and_leads_to_its_entity(app, operator, drain):
     assert entity.text.partition("History")[2].count("chat.say") == 1
     assert len(operator.get("/executions", entity="chat", entity_id="a/b?c").rows) == 3
     assert operator.get("/entity", name="chat", id="nobody").status == 404
+
+
+def test_a_call_is_retried_from_the_present_state(app, operator, drain):
+    billing = Billing(app)
+    renewal = app.invoke("plan.renew", entity_id="a")
+    drain()
+    assert operator.open(renewal).actions("Retry with the present state") == []
+    app.invoke("plan.add_seat", entity_id="a")
+    drain()
+    billing.is_mended = True
+
+    page = operator.open(renewal)
+    assert page.actions("Retry execution") == []
+    operator.post(*page.actions("Retry with the present state"))
+    drain()
+
+    assert (renewal.result(0), len(billing.charges)) == (None, 1)

@@ -10,8 +10,11 @@ from durable.cli.errors import Command
 
 @click.command(cls=Command)
 @click.option("--from-step", metavar="KEY", help="Run this step and all later ones again.")
+@click.option(
+    "--force", is_flag=True, help="Keep a call's steps, though its entity's state has changed."
+)
 @choosing
-def retry(from_step: str | None, **options: Any) -> None:
+def retry(from_step: str | None, force: bool, **options: Any) -> None:
     """Rerun executions, keeping their finished steps.
 
     Given ids, it acts at once. Given keys, meta values or filters, it counts the failed
@@ -23,5 +26,7 @@ def retry(from_step: str | None, **options: Any) -> None:
     from durable.services.actions import RETRY, retry_each
 
     act_on_matches(
-        RETRY, lambda app, ids: retry_each(app.database.writing, ids, from_step), **options
+        RETRY,
+        lambda app, ids: retry_each(app.database.writing, ids, from_step, force=force),
+        **options,
     )

@@ -151,7 +151,7 @@ def read_state(run: Run) -> bool:
     if turn.is_stale:
         raise PermanentError(
             f'the state of {spec.name} "{turn.entity_id}" changed while this retry was in line, '
-            "so its stored steps no longer fit. Invoke it afresh"
+            "and its stored steps rest on the old one. To keep them, use retry(force=True)"
         )
     if STATE_KEY in run.journal.steps:
         value = run.drive(load(run, STATE_KEY, spec.codec, run.drive(fetch(run, STATE_KEY))))

@@ -1,11 +1,22 @@
 """Why a retry would do something twice, or go on without something that has been undone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import NOTES, OPEN, UNSUCCESSFUL, Cause, Role, Status, StepKind, StepStatus
+from durable.models import (
+    NOTES,
+    OPEN,
+    STARTS_CHILDREN,
+    UNSUCCESSFUL,
+    Cause,
+    Role,
+    Status,
+    StepKind,
+    StepStatus,
+)
 from durable.models.execution import KEPT, is_owed, key_scope, was_dismissed
 from durable.services.executions.chains import PASSED_KEY
 from durable.services.executions.followups import UNSTORABLE
@@ -14,14 +25,41 @@ from durable.services.executions.turns import is_stale
 from durable.sql.expressions import ONE, Query, Row, among, found, inline, lateral, packed_ids
 from durable.sql.tables import executions, steps, subscriptions
 
-AFRESH = ". Invoke it afresh"  # advice that suits a root, and not a child that is awaited
 REMOVED = "{} has been removed, and any of its effects would be repeated"
+_MOST_NAMED = 10  # steps
+_ACTS = (StepKind.STEP, StepKind.INVOKE_AND_WAIT, StepKind.EMIT, StepKind.CANCEL, *STARTS_CHILDREN)
 _e, _s, _w = executions.c, steps.c, subscriptions.c
 _took_effect_unstored = _s.detail[UNSTORABLE].astext.is_not(None)
 
 
-def to_reopening(conn: sa.Connection, row: Row, from_step: str | None = None) -> str | None:
+class Objection(NamedTuple):
+    why: str
+    # Set if only a fresh start can do the work: the steps that this would do a second time.
+    repeats: list[str] | None = None
+
+    def advising(self, fresh_start: str = "Invoke it afresh") -> str:
+        """How to start afresh depends on whether a parent needs the execution."""
+        if self.repeats is None:
+            return self.why
+        return f"{self.why}. {fresh_start}{_repeating(self.repeats)}"
+
+
+def _repeating(keys: Sequence[str]) -> str:
+    named = ", ".join(map(repr, keys[:_MOST_NAMED])) + " and others" * (len(keys) > _MOST_NAMED)
+    return f". That repeats the effects of {named}" if keys else ""
+
+
+def to_reopening(
+    conn: sa.Connection, row: Row, from_step: str | None = None, force: bool = False
+) -> Objection | None:
     """What speaks against running this locked execution again."""
+    if why := _to_its_standing(conn, row):
+        return Objection(why)
+    objection = _to_its_effects(conn, row, from_step)
+    return objection if objection or force else _to_its_state(conn, row, from_step)
+
+
+def _to_its_standing(conn: sa.Connection, row: Row) -> str | None:
     if row.status not in UNSUCCESSFUL:
         return f"it is {row.status}, and only a failed, cancelled or blocked one can be"
     if was_dismissed(row):
@@ -34,31 +72,35 @@ def to_reopening(conn: sa.Connection, row: Row, from_step: str | None = None) ->
         return "the result of the step that it compensates is not known. Undo that step by hand"
     if row.after_id and conn.scalar(sa.select(_e.ended_at.is_(None)).where(_e.id == row.after_id)):
         return f"it must follow execution {row.after_id}. Retry it once that has ended"
-    return _to_its_effects(conn, row, from_step) or _to_its_state(conn, row, from_step)
+    return None
 
 
-def _to_its_state(conn: sa.Connection, row: Row, from_step: str | None) -> str | None:
-    if not row.state_seen or not conn.scalar(
-        sa.select(is_stale(executions)).where(_e.id == row.id)
-    ):
+def _lasting_effects(conn: sa.Connection, row: Row) -> list[str]:
+    """The first of its steps that have done something which no compensation undoes."""
+    has_acted = _s.kind.in_(_ACTS) & (_s.status == StepStatus.COMPLETED) & _s.compensate.is_(None)
+    its = sa.select(_s.key).where(_s.execution_id == row.id, has_acted)
+    return list(conn.scalars(its.order_by(_s.position).limit(_MOST_NAMED + 1)))
+
+
+def _to_its_state(conn: sa.Connection, row: Row, from_step: str | None) -> Objection | None:
+    if not (row.state_seen and conn.scalar(sa.select(is_stale(executions)).where(_e.id == row.id))):
         return None
-    is_run_again = (
-        (_s.kind == StepKind.STEP) & (_s.status == StepStatus.FAILED) & (_s.key == row.step_key)
-    )
-    first = conn.execute(
-        sa.select(_s.key, _s.compensate, is_run_again.label("is_run_again"))
-        .where(_s.execution_id == row.id, _s.kind.not_in(NOTES))
-        .order_by(_s.position)
-        .limit(2)
-    ).all()
-    if all(step.is_run_again and not step.compensate for step in first):
+    its = sa.select(_s.key, _s.kind, _s.status, _s.compensate).order_by(_s.position).limit(2)
+    earliest = conn.execute(its.where(_s.execution_id == row.id, _s.kind.not_in(NOTES))).all()
+    if not earliest:
         return None
-    if first[0].key == from_step and not first[0].compensate:
-        return None
-    return (
+    first, *others = earliest
+    why = (
         f'the state of {row.entity} "{row.entity_id}" has changed since its steps were stored. '
-        f"Invoke it afresh, or forget them all with from_step={first[0].key!r}"
+        "To keep them and start from the present state, use retry(force=True), or --force"
     )
+    if first.compensate:  # so no retry may forget it
+        return Objection(why)
+    ended_it = (first.key, first.kind, first.status) == (row.step_key, "step", StepStatus.FAILED)
+    if first.key == from_step or (ended_it and not others):
+        return None  # it keeps no step
+    repeats = _repeating(_lasting_effects(conn, row))
+    return Objection(f"{why}. To forget them all instead, pass from_step={first.key!r}{repeats}")
 
 
 def _holder_of_its_key(conn: sa.Connection, row: Row) -> UUID | None:
@@ -70,7 +112,7 @@ def _holder_of_its_key(conn: sa.Connection, row: Row) -> UUID | None:
     return holder
 
 
-def _to_its_effects(conn: sa.Connection, row: Row, from_step: str | None) -> str | None:
+def _to_its_effects(conn: sa.Connection, row: Row, from_step: str | None) -> Objection | None:
     its = _s.execution_id == row.id
     first_redone = sa.select(_s.position).where(its, _s.key == from_step).correlate(None)
     effects = conn.execute(
@@ -82,20 +124,22 @@ def _to_its_effects(conn: sa.Connection, row: Row, from_step: str | None) -> str
     latest = {each.origin["compensates"]: each for each in compensations(conn, row)}
     for step in effects:
         if step.compensate and (why := _why_undone(step, latest.get(step.key))):
-            stands = to_replacing(conn, [row.id])
-            return f"{why}. Do not invoke it afresh either, as {stands}" if stands else why + AFRESH
-    done = [step for step in effects if step.status == StepStatus.COMPLETED]
+            if stands := to_replacing(conn, [row.id]):
+                return Objection(f"{why}. Do not invoke it afresh either, as {stands}")
+            return Objection(why, _lasting_effects(conn, row))
     for step in effects:
         if step.is_unstored and step.key != from_step:
-            return (
+            return Objection(
                 f"step {step.key!r} took effect, though its result could not be stored. "
                 f"To call it a second time, pass from_step={step.key!r}"
             )
-    if redone := [step.key for step in done if step.is_redone]:
-        return (
-            f"step {redone[-1]!r} would take effect a second time without having been undone. "
-            "Retry from a later step, or let its compensation run and invoke the task afresh"
-        )
+    for step in reversed(effects):
+        if step.is_redone and step.status == StepStatus.COMPLETED:
+            return Objection(
+                f"step {step.key!r} would take effect a second time without having been undone. "
+                "Retry from a later step, or else let its compensation run before you go on",
+                _lasting_effects(conn, row),
+            )
     return None
 
 

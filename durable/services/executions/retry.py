@@ -26,6 +26,7 @@ from durable.services.executions.finish import end_or_raise
 from durable.services.executions.followups import UNSTORABLE
 from durable.services.executions.lock import lock_ids, lock_one
 from durable.services.executions.maps import MAP_WAIT
+from durable.services.executions.turns import is_stale
 from durable.sql.contention import Busy, retry_while_busy
 from durable.sql.expressions import (
     NOW,
@@ -60,22 +61,29 @@ _CLEARED = (
 )
 
 
-def retry(session: SessionLike, execution: ExecutionRef, *, from_step: str | None = None) -> None:
+def retry(
+    session: SessionLike,
+    execution: ExecutionRef,
+    *,
+    from_step: str | None = None,
+    force: bool = False,
+) -> None:
     """Rerun a failed or cancelled execution, keeping its finished steps, or try a blocked one now.
 
-    `from_step` also forgets that step and all later ones. Raises NotRetryable.
+    `from_step` also forgets that step and all later ones. With `force`, a call to an entity keeps
+    its steps even if the state has changed since. Raises NotRetryable.
     """
     execution_id = names.execution_id(execution)
     from_step = names.optional_name(from_step, "from_step")
     with joined(session) as conn:
-        retry_while_busy(conn, lambda: _Retry(conn, execution_id).carry_out(from_step))
+        retry_while_busy(conn, lambda: _Retry(conn, execution_id, force).carry_out(from_step))
 
 
 class _Retry:
     """One try at a retry. A refusal may come half-way, so the caller must roll back."""
 
-    def __init__(self, conn: sa.Connection, root_id: UUID) -> None:
-        self._conn, self._root_id = conn, root_id
+    def __init__(self, conn: sa.Connection, root_id: UUID, force: bool) -> None:
+        self._conn, self._root_id, self._force = conn, root_id, force
 
     def carry_out(self, from_step: str | None) -> None:
         conn = self._conn
@@ -83,8 +91,8 @@ class _Retry:
             raise ExecutionNotFound(self._root_id)
         if root.blocked_reason and root.status == Status.PENDING:
             return self._unblock(root, from_step)
-        if objection := objections.to_reopening(conn, root, from_step):
-            self._refuse(objection)
+        if objection := objections.to_reopening(conn, root, from_step, self._force):
+            self._refuse(objection.advising())
         if root.role == Role.LINKED:
             _rejoin_parent(conn, root)
         to_reopen, children = self._reopen(root, from_step), []
@@ -124,6 +132,7 @@ class _Retry:
         }
         forgotten: list[Row] = []
         replaced: set[UUID] = set()
+        awaited_at: dict[UUID, str] = {}
         if to_forget := self._steps_to_forget(row, from_step):
             first = to_forget[0][0].position
             # Another outcome may lead another way, past none of the steps that followed.
@@ -138,7 +147,7 @@ class _Retry:
             if step.is_in_doubt or (has_older_key and not is_asked):
                 _undecide(conn, row.id, step.key, StepStatus.STARTED)
             elif not is_asked and (child := self._child_to_await_again(step)):
-                needed.add(child)
+                awaited_at[child] = step.key
                 _undecide(conn, row.id, step.key, StepStatus.WAITING)
             else:
                 forgotten.append(step)
@@ -150,7 +159,7 @@ class _Retry:
         _forget(conn, row.id, [step.key for step in forgotten], from_step)
         _renew_timeouts(conn, row.id)
         if row.entity:
-            _start_from_the_current_state_if_free(conn, row.id)
+            _untie_from_its_state(conn, row.id, self._force)
         conn.execute(
             sa.update(executions)
             .where(_e.id == row.id)
@@ -159,7 +168,8 @@ class _Retry:
             .values(redos=redos, retries=_e.retries + 1)
             .values(attempts=0, losses=0, reruns=0, discarded=False, **dict.fromkeys(_CLEARED))
         )
-        children = [self._needed_child(each) for each in sorted(needed - replaced)]
+        needed = needed.union(awaited_at) - replaced
+        children = [self._needed_child(each, awaited_at.get(each)) for each in sorted(needed)]
         return [child for child in children if child.status in UNSUCCESSFUL]
 
     def _steps_to_forget(self, row: Row, from_step: str | None) -> list[tuple[Row, bool]]:
@@ -209,19 +219,9 @@ class _Retry:
         detail = step.detail or {}
         if step.kind != StepKind.INVOKE_AND_WAIT or "execution" not in detail:
             return None
-        child = lock_one(self._conn, UUID(detail["execution"]))
-        if child is None:
+        if (child := lock_one(self._conn, UUID(detail["execution"]))) is None:
             self._refuse_removed(step)
-        if not detail["linked"]:
-            return None
-        if child.status in UNSUCCESSFUL and (why := objections.to_reopening(self._conn, child)):
-            named = f'its child "{child.task}" {child.id}'
-            named += ", which has continued as new," * (child.generation > 1)
-            self._refuse(
-                f"{named} cannot run again: {why.removesuffix(objections.AFRESH)}. To start "
-                f"another, which repeats whatever has not been undone, pass from_step={step.key!r}"
-            )
-        return UUID(detail["execution"])
+        return child.id if detail["linked"] else None
 
     def _refuse_to_replace(self, step: Row, why: str) -> NoReturn:
         self._refuse(f"step {step.key!r} would start its children anew, but {why}")
@@ -270,7 +270,8 @@ class _Retry:
                 )
         return {row.id for row in stored if (row.parent_id, row.role) == (parent.id, Role.LINKED)}
 
-    def _needed_child(self, child_id: UUID) -> Row:
+    def _needed_child(self, child_id: UUID, awaited_at: str | None) -> Row:
+        """`awaited_at` is the step that started this child alone, if there is one."""
         conn = self._conn
         if (child := lock_one(conn, child_id)) is None:
             self._refuse(
@@ -281,9 +282,15 @@ class _Retry:
             self._refuse(f"{named} is still stopping. Retry once that has ended")
         if child.stop_status:
             raise Busy(f"execution {child_id}, which is still stopping,")
-        if child.status in UNSUCCESSFUL and (objection := objections.to_reopening(conn, child)):
-            objection = objection.replace(objections.AFRESH, f". {_ALONE}")
-            self._refuse(f"it needs {named}, which cannot run again: {objection}")
+        if child.status in UNSUCCESSFUL and (
+            objection := objections.to_reopening(conn, child, force=self._force)
+        ):
+            named += ", which has continued as new" * (child.generation > 1)
+            why = objection.advising(_ALONE)
+            if awaited_at:
+                another = "To start another, which repeats whatever has not been undone"
+                why = f"{objection.why}. {another}, pass from_step={awaited_at!r}"
+            self._refuse(f"it needs {named}, and that cannot run again: {why}")
         if child.role != Role.LINKED:  # it was retried alone meanwhile
             conn.execute(sa.update(executions).where(_e.id == child_id).values(role=Role.LINKED))
         return child
@@ -410,9 +417,13 @@ def give_back(conn: sa.Connection, execution_id: UUID, event_ids: Collection[UUI
     conn.execute(sa.delete(bookmarks).where(bookmarks.c.execution_id == execution_id))
 
 
-def _start_from_the_current_state_if_free(conn: sa.Connection, call_id: UUID) -> None:
-    """With no step left, nothing ties a call to the state that it once found."""
-    its = _s.execution_id == call_id
-    if not conn.scalar(sa.select(sa.exists().where(its, _s.kind.not_in(NOTES)))):
+def _untie_from_its_state(conn: sa.Connection, call_id: UUID, force: bool) -> None:
+    """Let a call start from the state that it finds, if it is forced or has no step left."""
+    its, this = _s.execution_id == call_id, _e.id == call_id
+    is_free = ~sa.exists().where(its, _s.kind.not_in(NOTES))
+    if force:
+        # While the state is as it was, the steps may rest on defaults that the call filled in.
+        is_free |= is_stale(executions) | ~sa.exists().where(its, _s.kind == StepKind.STATE)
+    if conn.scalar(sa.select(is_free).select_from(executions).where(this)):
         conn.execute(sa.delete(steps).where(its, _s.kind == StepKind.STATE))
-        conn.execute(sa.update(executions).where(_e.id == call_id).values(state_seen=None))
+        conn.execute(sa.update(executions).where(this).values(state_seen=None))

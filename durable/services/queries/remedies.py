@@ -24,6 +24,7 @@ _e, _s, _w = executions.c, steps.c, subscriptions.c
 class PossibleRetry(NamedTuple):
     refusal: str | None  # of a plain retry
     from_steps: set[str]
+    can_force: bool = False
 
 
 def may_write(conn: sa.Connection, schema: str) -> bool:
@@ -43,22 +44,28 @@ def possible_retry(conn: sa.Connection, execution: Row, keys: Sequence[str]) -> 
             is_refused = bool(_refusal(conn, execution, key, rehearse=refusal != objection))
         if not is_refused:
             from_steps.add(key)
-    return PossibleRetry(refusal, from_steps)
+    can_force = bool(refusal) and not why_not_retryable(conn, execution, None, force=True)
+    return PossibleRetry(refusal, from_steps, can_force)
 
 
-def why_not_retryable(conn: sa.Connection, execution: Row, from_step: str | None) -> str | None:
+def why_not_retryable(
+    conn: sa.Connection, execution: Row, from_step: str | None, force: bool = False
+) -> str | None:
     children = sa.select(_e.id).where(_e.parent_id == execution.id).offset(_MOST_CHILDREN)
-    return _refusal(conn, execution, from_step, rehearse=not conn.scalar(children.limit(1)))
+    return _refusal(conn, execution, from_step, force, rehearse=not conn.scalar(children.limit(1)))
 
 
-def _refusal(conn: sa.Connection, row: Row, from_step: str | None, *, rehearse: bool) -> str | None:
+def _refusal(
+    conn: sa.Connection, row: Row, from_step: str | None, force: bool = False, *, rehearse: bool
+) -> str | None:
     """Only a rehearsal, which is a retry that is rolled back, finds what the children object to."""
     patience = conn.get_execution_options().get(PATIENCE, 5.0)
     savepoint = conn.begin_nested()
     try:
         if not rehearse:
-            return objections.to_reopening(conn, row, from_step)
-        retry(conn.execution_options(**{PATIENCE: 0}), row.id, from_step=from_step)
+            objection = objections.to_reopening(conn, row, from_step, force)
+            return objection.advising() if objection else None
+        retry(conn.execution_options(**{PATIENCE: 0}), row.id, from_step=from_step, force=force)
     except NotRetryable as refusal:
         return str(refusal).removeprefix(f"execution {row.id} cannot be retried: ")
     except (Busy, ExecutionBusy):
