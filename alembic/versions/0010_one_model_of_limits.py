@@ -34,9 +34,9 @@ def upgrade(op: Operations, schema: str) -> None:
     op.create_table(
         "shared_limits",
         sa.Column("name", NAME, primary_key=True),
+        sa.Column("worker_started_at", MOMENT, primary_key=True),
+        sa.Column("lease_name", NAME, primary_key=True),
         *_figures(),
-        sa.Column("lease_name", NAME),
-        sa.Column("worker_started_at", MOMENT),
         schema=schema,
     )
     op.create_table(
@@ -51,7 +51,8 @@ def upgrade(op: Operations, schema: str) -> None:
     # The empty name is no live worker's, so the first worker to start declares its own figures.
     op.execute(f"""
         INSERT INTO "{schema}".shared_limits
-        SELECT DISTINCT ON (name) name, concurrency, rate_count, rate_period, ''
+        SELECT DISTINCT ON (name) name, timestamptz 'epoch', '',
+            concurrency, rate_count, rate_period
         FROM "{schema}".limits ORDER BY name
     """)
     _merge_starts(op, schema)

@@ -13,17 +13,16 @@ from durable.models.execution import Execution, is_set
 
 
 class SharedLimit(Base):
-    """The figures that the code gives a shared limit. Those of a task are in `tasks`."""
+    """The figures that one worker's code gives a shared limit. Those of a task are in `tasks`."""
 
     __tablename__ = "shared_limits"
 
     name: Mapped[str] = mapped_column(Name, primary_key=True)
+    worker_started_at: Mapped[datetime] = mapped_column(primary_key=True)
+    lease_name: Mapped[str] = mapped_column(Name, primary_key=True)
     concurrency: Mapped[int | None]
     rate_count: Mapped[int | None]
     rate_period: Mapped[timedelta | None]
-    # Of the worker that declared it. None if it is known only from a step that asked for it.
-    lease_name: Mapped[str | None] = mapped_column(Name)
-    worker_started_at: Mapped[datetime | None]
 
 
 class LimitSetting(Base):

@@ -138,6 +138,11 @@ def lateral(query: Query, name: str | None = None) -> LateralFromClause:
     return query.offset(ZERO).lateral(name)
 
 
+def first_of(*searches: Query) -> LateralFromClause:
+    """For each outer row, the first row of the first of these searches that finds one."""
+    return sa.union_all(*(each.limit(ONE) for each in searches)).limit(ONE).lateral()
+
+
 def looked_up(column: Column, key: Column) -> sa.ColumnElement[bool]:
     """`lateral` for the table that a statement changes. Joined by `=`, one that was small when the
     plan was made would be read whole, and each of its rows compared with the whole batch."""

@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from types import CoroutineType
@@ -199,6 +200,8 @@ class Attempt:
 
     async def _take_permit(self, limit: Limit) -> None:
         run, wait_key = self.run, self._branch_of or self.key
+        if limit.name not in run.app.limits:  # it is another app's, and our worker must declare it
+            run.app.limits[limit.name] = replace(limit, key=None)
         ask = Ask(run.fence, limit, self.key, wait_key, new_id())
         if (answer := await reply_to(ask)) is Decision.WAIT:
             raise Later(Suspend(wait_key))

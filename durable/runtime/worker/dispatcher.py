@@ -24,9 +24,9 @@ from durable.runtime.worker.turns import Turns
 from durable.runtime.worker.workload import QUICK, Job, Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.entities import lines
+from durable.services.runs.admission import Limiter
 from durable.services.runs.claim import Claimant, claim, claimable, held_by
 from durable.services.runs.fairness import Cursors
-from durable.services.runs.limits import Limiter
 from durable.services.runs.load import load_claims
 from durable.services.runs.outcomes import HandBack, Release
 from durable.tasks import Declared

@@ -19,14 +19,12 @@ from durable.sql.expressions import (
     Row,
     among,
     as_text,
-    batch,
     insert_from,
     interval,
     lateral,
     packed,
     packed_ids,
     parameter,
-    seconds,
     unindexed,
 )
 from durable.sql.tables import starts
@@ -93,19 +91,9 @@ def as_allowance(row: Row, running: int) -> Allowance:
 
 
 def recording_starts() -> Insert:
-    """Takes rows that `as_start` has made, packed as "starts"."""
-    new = batch(
-        "starts",
-        id=sa.Uuid,
-        of_task=sa.Boolean,
-        name=sa.Text,
-        key=sa.Text,
-        period=sa.Double,
-        starts=sa.Integer,
-        token=sa.BigInteger,
-        claimed=ARRAY(sa.Uuid),
-    ).c
-    until = NOW + interval(new.period)
+    """Takes rows of `limit_batch`, packed as "starts", each with its number of `starts`."""
+    new = limit_batch("starts", starts=sa.Integer, token=sa.BigInteger, claimed=ARRAY(sa.Uuid)).c
+    until = NOW + new.rate_period
     recorded = insert_from(
         starts,
         ["task", "started_at", "counts_until", "count", "claim_token", "claimed"],
@@ -113,12 +101,6 @@ def recording_starts() -> Insert:
     )
     added = {"count": _s["count"] + recorded.excluded["count"]}
     return recorded.on_conflict_do_update(starts.primary_key, set_=added)
-
-
-def as_start(limit: Limit, count: int) -> dict[str, Any]:
-    assert limit.rate is not None
-    names = {"id": limit.id, "of_task": limit.of_task, "name": limit.name, "key": limit.key}
-    return names | {"period": seconds(limit.rate[1]), "starts": count}
 
 
 def _refund() -> sa.Update:

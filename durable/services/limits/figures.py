@@ -1,6 +1,6 @@
 """Which figures are in force. An operator's setting comes first, and then what the code says."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
@@ -17,7 +17,7 @@ from durable.sql.expressions import (
     Row,
     Timestamp,
     batch,
-    cell_key,
+    first_of,
     found,
     inline,
     insert_from,
@@ -32,8 +32,6 @@ from durable.sql.tables import limit_settings, shared_limits
 FIGURES = ("concurrency", "rate_count", "rate_period")
 WHOLE = ""  # the key of a setting that is not for one key or group
 _s, _d = limit_settings.c, shared_limits.c
-# Of a declaration that a step makes, and not a worker.
-_NO_LEASE, _NO_START = sa.cast(sa.null(), sa.Text), sa.cast(sa.null(), Timestamp)
 
 
 def as_member(limit: Limit) -> dict[str, Any]:
@@ -90,6 +88,17 @@ def is_paused(task: Column, group: Column) -> sa.ColumnElement[bool]:
     return sa.func.least(setting(_s.concurrency, whole), of_group).is_not_distinct_from(ZERO)
 
 
+def _declaration(a: Any) -> sa.FromClause:
+    """The live worker that started last has the newest code, so its figures prevail.
+
+    With no such worker, a step goes by its own figures, and anyone else by the last ones known.
+    """
+    its = sa.select(shared_limits).where(_d.name == a.name, ~a.of_task)
+    newest = its.order_by(_d.worker_started_at.desc()).limit(ONE).correlate_except(shared_limits)
+    has_none = a.concurrency.is_(None) & a.rate_count.is_(None)
+    return first_of(newest.where(is_live(_d.lease_name)), newest.where(has_none))
+
+
 def with_figures(asked: sa.FromClause) -> Query:
     """Rows like those of `limit_batch`, with the figures that are in force in place of their own.
 
@@ -98,7 +107,7 @@ def with_figures(asked: sa.FromClause) -> Query:
     a, whole = asked.c, inline(WHOLE)
     own = lateral(_settings_of(a.of_task, a.name, _s.key == sa.func.coalesce(a.key, whole)))
     inherited = lateral(_settings_of(a.of_task, a.name, _s.key == whole, ~a.of_task))
-    declared = lateral(sa.select(shared_limits).where(_d.name == a.name, ~a.of_task))
+    declared = _declaration(a)
 
     def in_force(figure: str) -> Column:
         in_code = sa.case((declared.c.name.is_(None), a[figure]), else_=declared.c[figure])
@@ -112,65 +121,25 @@ def with_figures(asked: sa.FromClause) -> Query:
     )
 
 
-def try_lock_figures(name: Column) -> Column:
-    """Whoever writes a row of `shared_limits` takes this first, so that none waits for another."""
-    key = sa.func.hashtextextended(inline("figures ") + name, ZERO, type_=sa.BigInteger)
-    return sa.func.pg_try_advisory_xact_lock(cell_key(key), type_=sa.Boolean)
-
-
-def _to_declare(lease_name: Column = _NO_LEASE, started_at: Column = _NO_START) -> sa.Subquery:
-    """The limits in `declared` whose figures are to be stored.
-
-    Those of a worker that is still alive stand, unless ours started later. Otherwise two releases
-    would overwrite each other for as long as a deploy lasts.
-    """
+def _declare() -> Insert:
     ours = limit_batch("declared").c
-    is_alike = sa.and_(*(_d[name].is_not_distinct_from(ours[name]) for name in FIGURES))
-    has_nothing_to_add = is_alike & lease_name.is_(None)
-    prevails = is_live(_d.lease_name) & (started_at > _d.worker_started_at).is_not(True)
-    stands = sa.select(ONE).where(_d.name == ours.name, has_nothing_to_add | prevails)
-    declarer = (lease_name.label("lease_name"), started_at.label("worker_started_at"))
-    return (
-        sa.select(ours.name, *(ours[name] for name in FIGURES), *declarer)
-        .where(~found(stands.correlate_except(shared_limits)))
-        .offset(ZERO)  # so that no other limit is locked
-        .subquery()
-    )
+    lease_name = sa.cast(parameter("lease"), sa.Text)
+    values = {
+        **{name: ours[name] for name in ("name", *FIGURES)},
+        "lease_name": lease_name,
+        "worker_started_at": sa.cast(parameter("started_at", Timestamp), Timestamp),
+    }
+    is_stored = found(sa.select(ONE).where(_d.name == ours.name, _d.lease_name == lease_name))
+    return insert_from(shared_limits, values, sa.select(*values.values()).where(~is_stored))
 
 
-def contested() -> Query:
-    """The names in `declared` that a step must declare, and that another transaction is writing."""
-    ours = _to_declare().c
-    return sa.select(ours.name).where(~try_lock_figures(ours.name))
-
-
-def declaring(lease_name: Column = _NO_LEASE, started_at: Column = _NO_START) -> Insert:
-    """Store the figures of the limits in `declared`, except any that another is writing."""
-    ours = _to_declare(lease_name, started_at)
-    rows = sa.select(ours).where(try_lock_figures(ours.c.name))
-    new = insert_from(shared_limits, ours.c.keys(), rows)
-    changed = {name: new.excluded[name] for name in (*FIGURES, "lease_name", "worker_started_at")}
-    return new.on_conflict_do_update(shared_limits.primary_key, set_=changed)
-
-
-def declared(limits: Iterable[Limit]) -> dict[str, Any]:
-    by_name = {limit.name: limit for limit in limits}
-    return packed([as_member(limit) for limit in by_name.values()], "declared")
-
-
-_DECLARE = declaring(
-    sa.cast(parameter("lease"), sa.Text), sa.cast(parameter("started_at", Timestamp), Timestamp)
-)
+_DECLARE = _declare()
 
 
 def declare_limits(
     conn: sa.Connection, limits: Collection[Limit], lease_name: str, started_at: datetime
 ) -> None:
-    """The live worker that started last has the newest code, so its figures prevail.
-
-    Call it regularly: the worker whose figures are stored may stop, and an older one replace them.
-    """
+    """Each worker has rows of its own, so none waits for another or undoes what it declared."""
     if limits:
-        conn.execute(
-            _DECLARE, declared(limits) | {"p_lease": lease_name, "p_started_at": started_at}
-        )
+        given = packed([as_member(limit) for limit in limits], "declared")
+        conn.execute(_DECLARE, given | {"p_lease": lease_name, "p_started_at": started_at})

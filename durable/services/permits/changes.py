@@ -9,11 +9,12 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from durable.limits import Limit
+from durable.services.executions.remove import remove_unlocked
 from durable.services.leases import is_live
-from durable.services.limits.figures import FIGURES, try_lock_figures, with_figures
+from durable.services.limits.figures import FIGURES, with_figures
 from durable.services.permits.grant import LINES_AT_ONCE, check_lines
 from durable.services.permits.room import its_execution
-from durable.sql.expressions import ONE, ZERO, Query, among_names, found, inline, lateral
+from durable.sql.expressions import ONE, Query, among_names, found, inline, lateral
 from durable.sql.tables import executions, limits, permits, shared_limits
 
 _d, _l, _p = shared_limits.c, limits.c, permits.c
@@ -29,32 +30,31 @@ def _changed() -> Query:
     return changed.limit(inline(LINES_AT_ONCE))
 
 
-def _lock_removed() -> Query:
+def _forget() -> sa.Delete:
     tickets = sa.select(_p.execution_id).where(_p.limit_id == _l.id, _p.offered_at.is_(None))
     first = tickets.order_by(_p.id).limit(ONE).lateral("first")
     is_ours = its_execution(first, among_names(executions.c.task, "tasks"))
     holds_our_work = sa.select(ONE).join_from(limits, first, sa.true())
     holds_our_work = holds_our_work.where(_l.name == _d.name, is_ours).correlate(shared_limits)
-    is_orphan = _d.lease_name.is_not(None) & ~is_live(_d.lease_name)
-    is_removed = is_orphan & ~among_names(_d.name, "declared")
     # In a CASE, so that the lines are searched only for a limit that may have been removed.
-    removed = sa.select(_d.name).where(sa.case((is_removed, found(holds_our_work))))
-    name = removed.offset(ZERO).subquery().c.name
-    return sa.select(name).where(try_lock_figures(name))
+    is_outdated = sa.case(
+        (is_live(_d.lease_name), sa.false()),
+        (among_names(_d.name, "declared"), sa.true()),
+        else_=found(holds_our_work),
+    )
+    return remove_unlocked(shared_limits, is_outdated)
 
 
-CHANGED, _LOCK_REMOVED = _changed(), _lock_removed()
-_FORGET = sa.delete(shared_limits).where(among_names(_d.name, "names"))
+CHANGED, _FORGET = _changed(), _forget()
 
 
-def forget_removed(conn: sa.Connection, declared: Collection[str], tasks: Collection[str]) -> None:
-    """Drop the figures of each limit that holds this worker's tasks, though its code lacks it.
+def forget_outdated(conn: sa.Connection, declared: Collection[str], tasks: Collection[str]) -> None:
+    """Drop what stopped workers have declared, where this worker's code takes its place.
 
-    That is safe even if a step does still name the limit, since asking declares it again.
+    So it does if it has the limit, or if it lacks one that holds its tasks back. A step that does
+    still name such a limit brings its own figures.
     """
-    ours = {"p_declared": list(declared), "p_tasks": list(tasks)}
-    if names := conn.scalars(_LOCK_REMOVED, ours).all():
-        conn.execute(_FORGET, {"p_names": names})
+    conn.execute(_FORGET, {"p_declared": list(declared), "p_tasks": list(tasks)})
 
 
 def check_changed(conn: sa.Connection) -> int:

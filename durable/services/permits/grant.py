@@ -21,15 +21,8 @@ from durable.services.executions.fence import Fence, Verdict
 from durable.services.executions.lock import lock_ids
 from durable.services.executions.remove import remove_unlocked
 from durable.services.executions.wake import count_down
-from durable.services.limits.allowance import as_start, recording_starts
-from durable.services.limits.figures import (
-    FIGURES,
-    as_member,
-    contested,
-    declared,
-    declaring,
-    limit_batch,
-)
+from durable.services.limits.allowance import recording_starts
+from durable.services.limits.figures import FIGURES, as_limit, as_member, limit_batch
 from durable.services.permits.room import IS_LIVE, Room, read_rooms
 from durable.services.steps.save import LockClaim, save_steps
 from durable.sql.expressions import (
@@ -123,14 +116,12 @@ def _tickets() -> Query:
         .cte("new")
     )
     is_its = (new.c.execution_id == k.c.id) & (new.c.step_key == k.c.step_key)
-    tickets = sa.select(
+    return sa.select(
         k.c.n,
         sa.func.coalesce(k.c.ticket, new.c.id),
         k.c.offered_at.is_not(None),
         k.c.held_by.is_not(None),
     ).outerjoin_from(k, new, is_its)
-    # A step may name a limit that no worker has declared, such as one made inside its handler.
-    return tickets.add_cte(declaring().cte("declaration"))
 
 
 def _record() -> sa.Update:
@@ -181,10 +172,8 @@ def _wake() -> sa.Update:
     return count_down(offers, offers.c.due_at).add_cte(hastened.cte("hastened"))
 
 
-_keys = batch(id=sa.Uuid, name=sa.Text, lock=sa.BigInteger).c
-_LOCK = sa.select(_keys.id).where(
-    _keys.name.not_in(contested()), sa.func.pg_try_advisory_xact_lock(cell_key(_keys.lock))
-)
+_keys = batch(id=sa.Uuid, lock=sa.BigInteger).c
+_LOCK = sa.select(_keys.id).where(sa.func.pg_try_advisory_xact_lock(cell_key(_keys.lock)))
 _tries = batch(id=sa.Uuid, step_key=sa.Text, try_id=sa.Uuid).c
 # A permit is locked only by a transaction that removes its execution, which may be a caller's.
 _GIVE_BACK = remove_unlocked(
@@ -196,7 +185,7 @@ _GIVE_BACK = remove_unlocked(
 _FORGET_LOST = remove_unlocked(permits, among(_p.limit_id), _p.claim_token.is_not(None), ~IS_LIVE)
 _TICKETS, _RECORD, _LEAVE_WAITING, _WAKE = _tickets(), _record(), _leave_waiting(), _wake()
 _DUE = (
-    sa.select(_l.name, _l.key)
+    sa.select(limits, sa.false().label("of_task"))
     .where(_l.check_at <= NOW)
     .order_by(_l.check_at)
     .limit(inline(LINES_AT_ONCE))
@@ -208,12 +197,9 @@ _OFFERED = sa.select(_p.step_key, _p.limit_id).where(
 NEXT_CHECK = sa.select(_l.check_at).order_by(_l.check_at).limit(ONE)
 
 
-def _lock(
-    conn: sa.Connection, wanted: Collection[Limit], asked_for: Collection[Limit] = ()
-) -> set[UUID]:
-    """Leaves out any `asked_for` whose stored figures are out of date and cannot be replaced."""
-    keys = {it.id: {"id": it.id, "name": it.name, "lock": it.id.int >> 65} for it in wanted}
-    return set(conn.scalars(_LOCK, packed(list(keys.values())) | declared(asked_for)))
+def _lock(conn: sa.Connection, wanted: Collection[Limit]) -> set[UUID]:
+    keys = [{"id": id_, "lock": id_.int >> 65} for id_ in {limit.id for limit in wanted}]
+    return set(conn.scalars(_LOCK, packed(keys)))
 
 
 def decide(
@@ -221,7 +207,7 @@ def decide(
 ) -> tuple[list[Decision | Verdict], bool]:
     """An answer for each, and whether any execution was woken. Only a GiveBack is ever OK."""
     wanted = [(each.ask if isinstance(each, GiveBack) else each).limit for each in requests]
-    locked = _lock(conn, wanted, [each.limit for each in requests if isinstance(each, Ask)])
+    locked = _lock(conn, wanted)
     answers: list[Decision | Verdict] = [
         Verdict.OK if it.id in locked else Verdict.BUSY for it in wanted
     ]
@@ -262,7 +248,7 @@ def check_lines(conn: sa.Connection, lines: Sequence[Limit]) -> Checked:
 
 def check_due(conn: sa.Connection) -> int:
     """Check the lines that may have room by now. Returns more than zero if it got somewhere."""
-    checked = check_lines(conn, [Limit(name, None, None, key) for name, key in conn.execute(_DUE)])
+    checked = check_lines(conn, list(map(as_limit, conn.execute(_DUE))))
     return checked.tickets + (checked.lines == LINES_AT_ONCE)
 
 
@@ -305,8 +291,7 @@ class _Plan:
         ]
         if not members:
             return
-        given = packed(members) | declared(ask.limit for ask in self._asks.values())
-        for n, ticket, was_offered, is_held in self._conn.execute(_TICKETS, given):
+        for n, ticket, was_offered, is_held in self._conn.execute(_TICKETS, packed(members)):
             self._askers[ticket] = n
             if is_held:  # it was granted before, and the reply was lost
                 self.granted.add(n)
@@ -365,7 +350,7 @@ class _Plan:
 
     def _write(self, rooms: dict[UUID, Room], checks: dict[UUID, datetime | None]) -> None:
         starts = [
-            as_start(rooms[id_].limit, count)
+            as_member(rooms[id_].limit) | {"starts": count}
             for id_, count in self._starts.items()
             if rooms[id_].limit.rate
         ]

@@ -17,6 +17,7 @@ from durable.sql.expressions import (
     ZERO,
     Column,
     Query,
+    first_of,
     found,
     inline,
     interval,
@@ -83,9 +84,6 @@ def _next_in_line(asked: sa.FromClause) -> Query:
     start = sa.func.coalesce(a.last_served + span, ZERO)
     waiting = sa.select(_p.id).where(_p.limit_id == a.id, _p.offered_at.is_(None))
     waiting = waiting.order_by(_p.id).correlate_except(permits)
-
-    def first_of(*searches: Query) -> sa.FromClause:
-        return sa.union_all(*(each.limit(ONE) for each in searches)).limit(ONE).lateral()
 
     def end_of_the_lap(ticket: Column) -> Column:
         return sa.case((ticket > start, inline(LAST_ID)), else_=start)

@@ -14,7 +14,7 @@ from durable.limits import Limit, Rate
 from durable.services.limits.allowance import Allowance
 from durable.services.limits.figures import settings_of_task
 from durable.services.permits.room import IS_OPEN, its_execution, read_rooms
-from durable.services.runs.allowance import read_task_rooms, registered_limits
+from durable.services.runs.room import read_task_rooms, registered_limits
 from durable.sql.contention import INDEX_PLANS, table_settings
 from durable.sql.expressions import Row, found, now
 from durable.sql.tables import executions, limit_settings, limits, permits, shared_limits, tasks

@@ -10,7 +10,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from durable.models.execution import GROUPED
 from durable.services.executions.wake import NOT_SKIPPED
 from durable.services.runs.lanes import RANK
-from durable.sql.expressions import ONE, ZERO, Column, Query, inline, parameter
+from durable.sql.expressions import ONE, ZERO, Column, Query, first_of, inline, parameter
 from durable.sql.tables import executions
 
 _MOST_CURSORS = 200
@@ -61,11 +61,7 @@ def in_rotation(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
     cursor = sa.cast(sa.cast(parameter("cursors"), JSONB).op("->>")(name), sa.BigInteger)
     rows = sa.select(_e.turn_key, *columns).where(in_lane, NOT_SKIPPED).correlate_except(executions)
 
-    least = rows.order_by(_e.turn_key, _e.run_at, _e.id).limit(ONE)
-
-    def first_of(*searches: Query) -> sa.FromClause:
-        return sa.union_all(*searches).limit(ONE).lateral()
-
+    least = rows.order_by(_e.turn_key, _e.run_at, _e.id)
     start = first_of(least.where(_e.turn_key > cursor), least)
     walk = (
         sa.select(start, ONE.label("hop"), start.c.turn_key.label("first"), name.label("lane"))

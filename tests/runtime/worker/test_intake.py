@@ -13,8 +13,8 @@ from durable.runtime.worker import group_commit, intake
 from durable.runtime.worker.connections import worker_pool
 from durable.runtime.worker.write_kinds import Outcomes
 from durable.services.runs import load
+from durable.services.runs.admission import Limiter
 from durable.services.runs.claim import DEFERRED, claim
-from durable.services.runs.limits import Limiter
 from durable.services.workers.register import register_tasks
 from tests.support.barriers import eventually
 

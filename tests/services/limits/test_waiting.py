@@ -4,17 +4,11 @@ import threading
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from uuid import uuid4
 
 import pytest
-import sqlalchemy as sa
 
 from durable import Call, Durable, Invocation
-from durable.limits import Limit
-from durable.models import SharedLimit
-from durable.services.executions.fence import Fence, Verdict
 from durable.services.limits.figures import declare_limits
-from durable.services.permits.grant import Ask, decide
 from durable.testing import drain as skip
 from tests.support.barriers import eventually
 from tests.support.by_hand import HandWorker
@@ -218,48 +212,41 @@ def test_another_apps_worker_does_not_take_a_limit_for_removed(url, app):
     assert len(app.list_executions(status="waiting")) == 2
 
 
-@pytest.mark.parametrize("is_stored", [False, True])
-def test_nobody_waits_for_a_worker_that_froze_while_declaring_a_limit(
-    app, engine, threads, is_stored
-):
-    crm, other = app.limit("crm", concurrency=2), app.limit("other", concurrency=2)
-    job = app.task(lambda ctx: ctx.step("s", int, limit=other), name="job")
-
-    def declare(conn, limit):
-        declare_limits(conn, [limit], "gone", datetime.now(UTC))
-
-    def ask():
-        with engine.begin() as conn:
-            return decide(conn, [Ask(Fence(uuid4(), 1), crm, "s", "s", uuid4())])[0]
-
-    if is_stored:
-        with engine.begin() as conn:
-            declare(conn, Limit("crm", None, 9))
+def test_nobody_waits_for_a_worker_that_froze_while_declaring_a_limit(app, engine, threads):
+    crm = app.limit("crm", concurrency=2)
+    job = app.task(lambda ctx: ctx.step("s", int, limit=crm), name="job")
     with engine.connect() as frozen:
-        declare(frozen, crm)
-        assert threads.submit(ask).result(5) == [Verdict.BUSY]
+        declare_limits(frozen, [crm], "gone", datetime.now(UTC))
         handle = app.invoke(job)
         threads.submit(skip, app).result(10)
         assert handle.result(0) == 0
-    assert ask() != [Verdict.BUSY]
 
 
-def test_a_lowered_limit_outlasts_the_worker_that_declared_it(url, engine, start_worker):
-    def stored():
-        with engine.connect() as conn:
-            return conn.execute(sa.select(SharedLimit.concurrency, SharedLimit.lease_name)).one()
-
-    with release(url, [], concurrency=10) as old, release(url, [], concurrency=2) as new:
-        workers, declarers = [], []
+def test_a_lowered_limit_outlasts_the_worker_that_declared_it(url, start_worker):
+    with release(url, ran := [], rate=(5, "1h")) as old, release(url, ran, rate=(2, "1h")) as new:
+        workers = []
         for each, queue in ((old, "default"), (new, "other"), (new, "other")):
             workers.append(start_worker(each, queues=[queue]))
             workers[-1].drain()
-            declarers.append(stored())
-        assert [it.concurrency for it in declarers] == [10, 2, 2]
         workers.pop().stop()
-        old.invoke("job").result("10s")
-        eventually(lambda: stored() == declarers[1])
-        old.invoke("job").result("10s")
-        assert stored() == declarers[1]
-        for worker in workers:
-            worker.stop()
+        old.invoke_many("job", [None] * 6)
+        workers[0].drain()
+        assert len(ran) == 2
+
+        workers.pop().stop()  # a rollback
+        workers[0].drain()
+        assert len(ran) == 5
+        workers[0].stop()
+
+
+def test_a_step_may_name_another_apps_limit(app, url):
+    with closing(Durable(url)) as other:
+        api = other.limit("api", rate=(2, "1h"))
+    job = app.task(lambda ctx: ctx.step("s", int, limit=api.per("a")), name="job")
+    handles = app.invoke_many(job, [None] * 4)
+    skip(app)
+    runs = [app.get_execution(each).runs for each in handles]
+    skip(app)
+
+    assert sorted(statuses(app, handles)) == ["completed"] * 2 + ["waiting"] * 2
+    assert max(runs) <= 3

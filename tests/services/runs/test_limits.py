@@ -8,8 +8,8 @@ import pytest
 
 from durable import Invocation, Worker
 from durable.services.executions.fence import Verdict
+from durable.services.runs.admission import Limiter as AdmissionGate
 from durable.services.runs.claim import claim
-from durable.services.runs.limits import Limiter as AdmissionGate
 from durable.services.workers.register import register_tasks
 from durable.tasks import Limits
 from tests.support.barriers import eventually

@@ -7,7 +7,7 @@ from durable.db.pool import Pool
 from durable.runtime.application import Application
 from durable.runtime.worker.maintenance.chore import Chore
 from durable.services.limits.figures import declare_limits
-from durable.services.permits.changes import check_changed, forget_removed
+from durable.services.permits.changes import check_changed, forget_outdated
 from durable.services.workers.poll import PendingWork
 from durable.sql.expressions import now
 
@@ -30,7 +30,7 @@ class Figures(Chore):
         with self._pool.transaction() as conn:
             self._started_at = self._started_at or now(conn)
             declare_limits(conn, limits.values(), self._lease_name, self._started_at)
-            forget_removed(conn, limits, self._app.tasks)
+            forget_outdated(conn, limits, self._app.tasks)
         if not (changed := self._pool.run(check_changed)):
             # Looking reads every line, so it is done less often where there are many.
             self._next_look = began + max(_LEAST_PAUSE, min(50 * (time.monotonic() - began), 5))

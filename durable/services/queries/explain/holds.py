@@ -10,7 +10,7 @@ from durable.services.limits.allowance import Allowance
 from durable.services.permits.room import count_ahead, read_rooms
 from durable.services.queries.explain.wording import limit_name, nearest, quoted
 from durable.services.queries.overview import WorkerInfo, task_names
-from durable.services.runs.allowance import gathers_until, read_task_rooms, registered_limits
+from durable.services.runs.room import gathers_until, read_task_rooms, registered_limits
 from durable.sql.contention import INDEX_PLANS, table_settings
 from durable.sql.expressions import Row
 from durable.sql.tables import executions, permits, queues, tasks

@@ -18,12 +18,12 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from durable.limits import Limit
 from durable.models.execution import has_indexed_group
 from durable.services.executions.wake import NOT_SKIPPED, skipping
-from durable.services.limits.allowance import as_start, recording_starts
-from durable.services.limits.figures import settings_of_task
-from durable.services.runs.allowance import TaskRoom, gathers_until, read_task_rooms
+from durable.services.limits.allowance import recording_starts
+from durable.services.limits.figures import as_member, settings_of_task
 from durable.services.runs.claim import Claim
 from durable.services.runs.fairness import Cursors, in_rotation
 from durable.services.runs.lanes import PLACE, PLACE_COLUMNS, front_of, open_lanes
+from durable.services.runs.room import TaskRoom, gathers_until, read_task_rooms
 from durable.sql.expressions import (
     NOW,
     ONE,
@@ -308,7 +308,7 @@ class Limiter:
             for limit in admission.rates.get(claim.id, ()):
                 spenders[limit].append(claim.id)
         started = [
-            as_start(limit, len(ids)) | {"token": claims[0].token, "claimed": ids}
+            as_member(limit) | {"starts": len(ids), "token": claims[0].token, "claimed": ids}
             for limit, ids in spenders.items()
         ]
         if started:
