@@ -97,6 +97,8 @@ class Execution(Base):
     task: Mapped[str] = mapped_column(Name)
     # None until a worker registers the task that was invoked by name.
     queue: Mapped[str | None] = mapped_column(Name)
+    # False if it follows its task to another queue. Release 0.2.0 leaves it None.
+    queue_given: Mapped[bool | None]
     status: Mapped[Status] = mapped_column(TextEnum(Status), server_default="pending")
     priority: Mapped[int] = mapped_column(server_default="0")
     group: Mapped[str | None] = mapped_column(Name)

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.orm import Mapped, mapped_column
 
 from durable.models.base import Base, Name
@@ -60,6 +60,7 @@ class WorkerRecord(Base):
     started_at: Mapped[datetime]
     # Where its threads are, while all of them are stuck.
     stuck_at: Mapped[list[str] | None] = mapped_column(ARRAY(sa.Text))
+    task_queues: Mapped[dict[str, str] | None] = mapped_column(JSONB)  # as its code has them
 
 
 class LostWorker(Base):

@@ -4,6 +4,7 @@ from datetime import datetime, time, timedelta
 from uuid import UUID
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import Mapped, mapped_column
 
 from durable.models.base import Base, Name
@@ -38,6 +39,14 @@ class RegisteredTask(Base):
     window_timezone: Mapped[str | None]
     batch_size: Mapped[int | None]
     batch_wait: Mapped[timedelta | None]
+    # Its queues in other releases, where executions that should follow it may still turn up.
+    former_queues: Mapped[list[str] | None] = mapped_column(ARRAY(sa.Text))
+    # Of an entity's task: since when that entity's workers have all run without it.
+    dropped_at: Mapped[datetime | None]
+
+    __table_args__ = (
+        sa.Index("tasks_moved", "name", postgresql_where=sa.column("former_queues").is_not(None)),
+    )
 
 
 class Throttle(Base):

@@ -35,7 +35,7 @@ class WorkerRetention(Base):
 
 
 class RetentionChange(Base):
-    """A task's retention has changed, and its executions past `after_id` are yet to follow."""
+    """A task has a new retention or queue, which its executions past `after_id` have yet to get."""
 
     __tablename__ = "retention_changes"
 

@@ -1,5 +1,6 @@
 """What a worker needs of an app: its database, its tasks, and the hooks around them."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from datetime import timedelta
@@ -12,6 +13,8 @@ from durable.db.schemas import GivenSchemas, Schemas, schema_name
 from durable.errors import ConfigurationError, UsageError
 from durable.limits import Limit
 from durable.runtime.hooks import Hooks
+from durable.services.executions import calls
+from durable.services.executions.options import Request
 from durable.tasks import EntitySpec, Task, TaskRef, standalone_name
 from durable.values.codec import PLAIN, Codec
 from durable.values.encoding.keys import FROM_ENVIRONMENT, GivenKeys, Keys
@@ -52,6 +55,7 @@ class Application:
         self._dead_letter: str | None = None
         self.hooks = Hooks()
         self.served: dict[object, str] = {}  # the schema of each cell's worker in this process
+        self.registered: set[tuple[str, str]] = set()  # each schema and task that `vet` has found
 
     def using(self, schema: str) -> Self:
         """The same app on another schema, with the same tasks, hooks and connections.
@@ -145,6 +149,15 @@ class Application:
     def resolve(self, task: TaskRef) -> TaskRef:
         """The task itself, if this is the name of one of ours."""
         return self.tasks.get(task, task) if isinstance(task, str) else task
+
+    def unvetted(self, wanted: Sequence[Request]) -> str | None:
+        """The entity's task that these call by name, if it has not been seen to exist."""
+        task = calls.called_by_name(wanted)
+        return task if task and (self.schema, task) not in self.registered else None
+
+    def vet(self, conn: sa.Connection, task: str) -> None:
+        if calls.require_task(conn, task, self.tasks):
+            self.registered.add((self.schema, task))
 
     def result_codec(self, task: TaskRef) -> Codec:
         known = self.resolve(task)

@@ -129,6 +129,9 @@ class Caller(Application):
         rows = [request.row for request in wanted]
         if is_dry_run():
             return [Invoked(row["id"], False) for row in rows]
+        if task := self.unvetted(wanted):
+            with self._connection(session) as conn:
+                self.vet(conn, task)
         # A timer, a supersede or an unknown queue concerns more than one queue's claims.
         topics = {
             ANYTHING if request.supersede or request.is_for_later else row.get("queue", ANYTHING)

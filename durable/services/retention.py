@@ -28,6 +28,7 @@ from durable.sql.expressions import (
     subselect,
     unindexed,
 )
+from durable.sql.routing import IS_STRAY, ITS_QUEUE
 from durable.sql.tables import (
     event_retentions,
     executions,
@@ -98,9 +99,14 @@ def note_change(
 ) -> None:
     """If a task's row has a new retention, have its history follow."""
     if any(before.get(name) != after[name] for name in _LENGTHS):
-        row = insert(retention_changes).values(task=task, after_id=FIRST_ID)
-        from_the_start = {"after_id": row.excluded.after_id}
-        conn.execute(row.on_conflict_do_update(retention_changes.primary_key, set_=from_the_start))
+        follow_from_the_start(conn, task)
+
+
+def follow_from_the_start(conn: sa.Connection, task: str) -> None:
+    """Have the task's executions restamped with its retention and its queue, in the background."""
+    row = insert(retention_changes).values(task=task, after_id=FIRST_ID)
+    from_the_start = {"after_id": row.excluded.after_id}
+    conn.execute(row.on_conflict_do_update(retention_changes.primary_key, set_=from_the_start))
 
 
 def _declared_removal() -> Column:
@@ -126,11 +132,13 @@ DUE_AT = _declared_removal()
 
 def _restamp() -> Query:
     is_stale = unindexed(_e.ended_at.is_not(None)) & _e.remove_at.is_distinct_from(DUE_AT)
-    stale = materialized(sa.select(_e.id).where(among(_e.id), is_stale), "stale")
+    stale = materialized(sa.select(_e.id).where(among(_e.id), is_stale | IS_STRAY), "stale")
     held = lateral(skip_locked(sa.select(_e.id).where(_e.id == stale.c.id)))
     free = materialized(sa.select(held).outerjoin_from(stale, held, sa.true()), "free")
     restamped = (
-        sa.update(executions).where(looked_up(_e.id, free.c.id)).values(remove_at=subselect(DUE_AT))
+        sa.update(executions)
+        .where(looked_up(_e.id, free.c.id))
+        .values(remove_at=subselect(DUE_AT), queue=ITS_QUEUE)
     )
     return sa.select(sa.func.count()).where(free.c.id.is_(None)).add_cte(restamped.cte("restamped"))
 
@@ -145,7 +153,7 @@ _FINISH = sa.delete(retention_changes).where(_these)
 
 
 def restamp(conn: sa.Connection, ids: Iterable[UUID]) -> bool:
-    """Bring `remove_at` up to date. Returns False if one that needs it was busy."""
+    """Bring `remove_at` and `queue` up to date. Returns False if one that needs it was busy."""
     return not conn.scalar(_RESTAMP, packed_ids(ids))
 
 

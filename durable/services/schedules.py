@@ -331,7 +331,7 @@ def _fire(conn: sa.Connection, row: Row, line: Line) -> datetime:
 def _start(
     conn: sa.Connection, row: Row, payload: str | None, ticks: Sequence[datetime], seed: UUID
 ) -> list[UUID]:
-    shared = {"task": row.task, "queue": row.queue, "payload": payload}
+    shared = {"task": row.task, "queue": row.queue, "queue_given": False, "payload": payload}
     shared["checked"] = row.queue is not None  # its caller had the task, and so validated it
     shared["dedupe_key"] = key = tick_key(row.name, row.declared)
     runs: list[dict[str, Any]] = [

@@ -78,7 +78,9 @@ class DurableBackend(_backends.BaseTaskBackend):  # type: ignore[misc, name-defi
         }
         names = (task.module_path, self._catch_all(task.queue_name), self._catch_all(DEFAULT_QUEUE))
         name = next(name for name in names if name in app.tasks)
-        options = InvokeOptions(queue=task.queue_name, priority=priority, run_at=run_after)
+        # Without `queue=`, it follows its task if a later release moves that.
+        queue = None if task.queue_name == app.tasks[name].queue else task.queue_name
+        options = InvokeOptions(queue=queue, priority=priority, run_at=run_after)
         same_call = [call[field] for field in (_FUNCTION, "args", "kwargs")]  # whatever the time
         [handle] = app.invoke_as(name, [call], None, options, same_call)
         result = _result(task, Execution(id=handle.id, payload=call, status=Status.PENDING, runs=0))

@@ -66,9 +66,9 @@ class _Children:
         role = Role.LINKED if linked else Role.CHILD
         inherited = {"parent_id": run.claim.id, "role": role.value, "meta": run.claim.meta}
         wanted = requests(run.app.resolve(task), payloads, options, inherited | origin(run.app))
-        self._wanted = tied_to(run, wanted, seed_for(run, key))
-        self._run, self.rows = run, [request.row for request in self._wanted]
-        self.can_attach = len(self.rows) <= _FEW and all(each.is_plain for each in self._wanted)
+        self.wanted = tied_to(run, wanted, seed_for(run, key))
+        self._run, self.rows = run, [request.row for request in self.wanted]
+        self.can_attach = len(self.rows) <= _FEW and all(each.is_plain for each in self.wanted)
 
     @property
     def as_attached(self) -> list[Invoked]:
@@ -78,12 +78,12 @@ class _Children:
         return Attachment(insert_executions, self.rows)
 
     def submit(self, conn: sa.Connection) -> list[Invoked]:
-        return try_submit(conn, self._wanted)
+        return try_submit(conn, self.wanted)
 
     async def hold_back(self, key: str, wait_key: str, concurrency: int) -> StoredStep:
         """Store them for the wait to start, a few at a time."""
         run = self._run
-        if not all(each.is_plain for each in self._wanted):
+        if not all(each.is_plain for each in self.wanted):
             raise UsageError(
                 f'map "{key}" starts its children later, so with concurrency= it takes no '
                 "dedupe_key, throttle or debounce: leave those out, or use ctx.invoke_many"
@@ -150,6 +150,8 @@ async def _checked(
     run: Run, key: str, task: TaskRef, payloads: Iterable[Any], linked: bool, options: InvokeOptions
 ) -> _Children:
     children = _Children(run, key, task, payloads, linked, options)
+    if name := run.app.unvetted(children.wanted):
+        await alone(run, lambda conn: run.app.vet(conn, name))
     await require_time(run)
     return children
 

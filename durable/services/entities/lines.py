@@ -36,7 +36,8 @@ from durable.sql.expressions import (
     unindexed,
 )
 from durable.sql.ids import insert_open_turns
-from durable.sql.tables import executions, open_turns, tasks
+from durable.sql.routing import ITS_QUEUE
+from durable.sql.tables import executions, open_turns
 
 BATCH = 1000
 MOST_COUNTED = 10_000
@@ -108,13 +109,11 @@ def _give_turns() -> Query:
     locked = lateral(skip_locked(sa.select(_e.id).where(is_next)))
     due = sa.select(lines, locked).join_from(lines, first, first.c.line_at <= NOW)
     heads = materialized(due.outerjoin(locked, sa.true()), "heads")
-    its_queue = sa.select(tasks.c.queue).where(tasks.c.name == _e.task).scalar_subquery()
     given = (
         sa.update(executions)
         .where(looked_up(_e.id, heads.c.id))
         # It keeps its place in the queue, or each turn would wait for the whole backlog again.
-        .values(ready=sa.true(), run_at=_e.line_at, line_at=sa.null())
-        .values(queue=sa.func.coalesce(_e.queue, its_queue))
+        .values(ready=sa.true(), run_at=_e.line_at, line_at=sa.null(), queue=ITS_QUEUE)
     )
     promoted = sa.select(heads.c.id).where(heads.c.id.is_not(None))
     others = sa.select(_e.id).where(among(_e.id), unindexed(_has_arrived), _e.id.not_in(promoted))

@@ -85,6 +85,7 @@ def start_triggered(conn: sa.Connection, tasks: Mapping[str, Task[Any, Any]]) ->
                     "id": new_id(),
                     "task": task.name,
                     "queue": task.queue,
+                    "queue_given": False,
                     "payload": None if event.payload == "null" else event.payload,
                     "meta": event.meta,
                     "origin": origin,

@@ -32,6 +32,7 @@ new_rows = batch(
     id=sa.Uuid,
     task=sa.Text,
     queue=sa.Text,
+    queue_given=sa.Boolean,  # False if `queue` is only the task's, as the caller's code has it
     payload=sa.Text,
     checked=sa.Boolean,
     priority=sa.Integer,
@@ -59,11 +60,16 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
     """What an invocation decides; a supersede or a debounce writes these over a holder's."""
     new = new_rows.c
     registered_queue = sa.select(tasks.c.queue).where(tasks.c.name == new.task).scalar_subquery()
+    is_queue_given = new.queue.is_not(None) & new.queue_given
     parent = executions.alias("parent").c
     its_parents_turn = sa.select(parent.turn_key).where(parent.id == new.parent_id)
     run_at = sa.func.coalesce(new.run_at, from_now(new.delay), NOW)
     return {
-        "queue": sa.func.coalesce(new.queue, registered_queue),
+        # The workers' queue prevails, as the caller may be a release ahead of them or behind.
+        "queue": sa.case(
+            (~is_queue_given, sa.func.coalesce(registered_queue, new.queue)), else_=new.queue
+        ),
+        "queue_given": is_queue_given,
         "payload": as_json(new.payload),
         "payload_checked": new.checked.is_(True),
         "priority": sa.func.coalesce(new.priority, ZERO),

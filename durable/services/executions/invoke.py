@@ -11,7 +11,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from durable.models import Cause, Role, Status
 from durable.models.execution import key_scope
-from durable.services.executions import chains
+from durable.services.executions import calls, chains
 from durable.services.executions.finish import Ending, end_or_raise
 from durable.services.executions.insert import (
     chunks,
@@ -57,6 +57,8 @@ def invoke_many(
     """Add one execution for each payload, or `Invocation`, to the session's transaction."""
     checked = requests(task, payloads, options)
     with joined(session) as conn:
+        if name := calls.called_by_name(checked):
+            calls.require_task(conn, name)
         return submit(conn, checked)
 
 

@@ -89,7 +89,7 @@ def requests(
         raise InvalidValue(f"give a list of payloads, not a {type(payloads).__name__}")
     base: dict[str, Any] = {"task": task_name(task), **(inherited or {})}
     if isinstance(task, Task):
-        base |= {"queue": task.queue, "checked": True}
+        base |= {"queue": task.queue, "queue_given": False, "checked": True}
     shared = _template(base, options)
     is_call = bool(task.entity) if isinstance(task, Task) else None
     made = []
@@ -135,7 +135,7 @@ def _template(base: dict[str, Any], options: InvokeOptions) -> Request:
 
     row = dict(base)
     if "queue" in given:
-        row["queue"] = names.label(given["queue"], "queue")
+        row |= {"queue": names.label(given["queue"], "queue"), "queue_given": True}
     for option in ("group", "dedupe_key"):
         if option in given:
             row[option] = names.name(given[option], option)

@@ -26,6 +26,7 @@ from durable.sql.expressions import (
     subselect,
     unindexed,
 )
+from durable.sql.routing import IS_STRAY, ITS_QUEUE, MOVES, ready_in
 from durable.sql.tables import executions, tasks
 
 BATCH = 1000
@@ -102,22 +103,27 @@ def _update(condition: Column, **values: Column) -> sa.Update:
 def _timers() -> Change:
     is_due = HAS_TIMER & (_e.run_at <= NOW) & _e.line_at.is_(None)
     due = sa.select(_e.id).where(is_due, NOT_SKIPPED).order_by(_e.run_at).limit(inline(BATCH))
-    return Change(skip_locked(due), _update(is_due, status=inline(Status.PENDING), ready=sa.true()))
+    readied = _update(is_due, status=inline(Status.PENDING), ready=sa.true(), queue=ITS_QUEUE)
+    return Change(skip_locked(due), readied)
 
 
 def _routing() -> Change:
-    is_stray, is_its_task = _e.ready & _e.queue.is_(None), _e.task == tasks.c.name
-    strays = sa.select(_e.id).where(is_stray, is_its_task, NOT_SKIPPED).correlate(tasks)
-    of_task = lateral(skip_locked(strays.limit(inline(BATCH))))
-    routable = sa.select(of_task).join_from(tasks, of_task, sa.true()).limit(inline(BATCH))
-    its_queue = sa.select(tasks.c.queue).where(is_its_task).scalar_subquery()
-    return Change(routable, _update(is_stray, queue=its_queue))
+    def strays(of: sa.FromClause, queue: Column | None) -> Query:
+        its = ready_in(queue, of.c.name, _e.id).where(_e.queue_given.is_not(True), NOT_SKIPPED)
+        batch = lateral(skip_locked(its.limit(inline(BATCH))))
+        return sa.select(batch).join_from(of, batch, sa.true())
+
+    unrouted, left_behind = strays(tasks, None), strays(MOVES, MOVES.c.former)
+    return Change(
+        sa.select(sa.union_all(unrouted, left_behind).subquery()).limit(inline(BATCH)),
+        _update(_e.ready & IS_STRAY, queue=ITS_QUEUE),
+    )
 
 
 TIMERS = _timers()
 """Readies those whose sleep, delay, backoff or deadline has come."""
 ROUTING = _routing()
-"""Gives a queue to those that were invoked by name before their task was known."""
+"""Puts ready ones in their task's queue, from no queue or from one that the task has left."""
 
 # Clamped, since Python cannot read every time that the column can hold.
 _soon = sa.func.least(sa.func.greatest(_e.run_at, NOW), NOW + interval(inline(3600)))

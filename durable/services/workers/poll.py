@@ -16,6 +16,7 @@ from durable.services.permits.grant import NEXT_CHECK
 from durable.services.runs.lanes import open_lanes
 from durable.services.schedules import BLOCKED_SCHEDULES, DUE_SCHEDULES
 from durable.services.workers.rescue import DEAD_WORKERS
+from durable.services.workers.routing import HAS_STRAYS
 from durable.sql.expressions import NOW, ONE, among_names, found
 from durable.sql.tables import executions, firings
 from durable.tasks import NO_LIMITS, Declared
@@ -28,7 +29,7 @@ class PendingWork(NamedTuple):
     next_timer: datetime | None
     has_events: bool
     has_firings: bool
-    has_unrouted: bool
+    has_strays: bool
     has_due_schedules: bool
     has_blocked_schedules: bool
     has_dead_workers: bool
@@ -43,7 +44,7 @@ _PENDING_WORK = sa.select(
     NEXT_TIMER.scalar_subquery(),
     found(UNDELIVERED),
     found(FIRINGS_FOR_TASKS),
-    found(sa.select(ONE).where(_e.ready, _e.queue.is_(None)).order_by(_e.queue, _e.task)),
+    HAS_STRAYS,
     found(DUE_SCHEDULES),
     found(BLOCKED_SCHEDULES),
     found(DEAD_WORKERS),

@@ -11,6 +11,7 @@ from durable.services import retention
 from durable.services.executions.remove import remove_unlocked
 from durable.services.retention import is_abandoned
 from durable.services.runs.claim import Claimant
+from durable.services.workers import routing
 from durable.services.workers.losses import take_back_loss
 from durable.sql.expressions import LEASE_NOW, ONE, found, now
 from durable.sql.tables import firings, queues, tasks, triggers, workers
@@ -27,6 +28,7 @@ def register_worker(
         pid=os.getpid(),
         queues=claimant.queues,
         tasks=sorted(declared),
+        task_queues={name: task.queue for name, task in declared.items()},
         concurrency=concurrency,
         started_at=LEASE_NOW,
     )
@@ -34,6 +36,7 @@ def register_worker(
     take_back_loss(conn, claimant.worker_id)
     policy = {name: task.end_policy for name, task in declared.items()}
     retention.declare_for_worker(conn, claimant.worker_id, policy)
+    routing.choose_again(conn)
 
 
 def register_tasks(conn: sa.Connection, served_queues: list[str], declared: Declared) -> None:
@@ -43,15 +46,11 @@ def register_tasks(conn: sa.Connection, served_queues: list[str], declared: Decl
         conn.execute(insert(queues).on_conflict_do_nothing(), [{"name": name} for name in new])
 
     stored = {row.name: row._asdict() for row in conn.execute(sa.select(tasks))}
+    of_callers = routing.callers_queues(conn)
     for name in sorted(declared):
-        row, before = _task_row(declared[name]), stored.get(name, {})
-        if before and row != before:
-            row |= retention.prevailing(conn, name, declared[name].end_policy)
-        if row != before:
-            conn.execute(
-                insert(tasks).values(row).on_conflict_do_update(tasks.primary_key, set_=row)
-            )
-            retention.note_change(conn, name, before, row)
+        _register_task(conn, declared[name], stored.get(name, {}))
+        for queue in of_callers.get(name, ()):
+            routing.note_other(conn, name, queue)
     _register_triggers(conn, declared)
 
 
@@ -62,11 +61,23 @@ def undeclared_dead_letters(conn: sa.Connection, declared: Declared) -> list[str
     return sorted(unknown)
 
 
+def _register_task(conn: sa.Connection, task: Task[Any, Any], before: dict[str, Any]) -> None:
+    row = _task_row(task)
+    if before and not row.items() <= before.items():
+        row |= retention.prevailing(conn, task.name, task.end_policy)
+    if not row.items() <= before.items():
+        new = insert(tasks).values(queue=task.queue, **row)
+        conn.execute(new.on_conflict_do_update(tasks.primary_key, set_=row))
+        retention.note_change(conn, task.name, before, row)
+    if before.get("queue") != task.queue:
+        routing.propose(conn, task.name, task.queue)
+
+
 def _task_row(task: Task[Any, Any]) -> dict[str, Any]:
     concurrency, group_concurrency, rate, window, batching = task.limits
     return {
         "name": task.name,
-        "queue": task.queue,
+        "dropped_at": None,
         **task.end_policy._asdict(),
         "concurrency": concurrency,
         "group_concurrency": group_concurrency,

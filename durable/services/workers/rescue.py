@@ -12,6 +12,7 @@ from durable.services.executions.finish import Ending
 from durable.services.leases import RESERVED_PREFIX, try_lock
 from durable.services.runs.outcomes import Lost, Outcome, Release
 from durable.services.runs.settle import settle
+from durable.services.workers import routing
 from durable.services.workers.losses import record_loss
 from durable.sql.contention import apply_settings
 from durable.sql.expressions import (
@@ -138,3 +139,4 @@ def recover(
 def forget_worker(conn: sa.Connection, worker_id: UUID) -> None:
     conn.execute(_FORGET_WORKER, {"p_worker": worker_id})
     conn.execute(_FORGET_LEASE, {"p_name": worker_lease(worker_id)})
+    routing.choose_again(conn)

@@ -1,21 +1,25 @@
 """The chores that need no state of their own, other than the culprits that they pass over."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import partial
 from typing import NoReturn
+from uuid import UUID
 
 import sqlalchemy as sa
 
 from durable.db.pool import Pool
 from durable.runtime.worker.containment import Culprits
-from durable.runtime.worker.maintenance.chore import Chore, Due, Sweep
+from durable.runtime.worker.maintenance.chore import Chore, Due, Period, Sweep
 from durable.runtime.worker.turns import Turns
+from durable.services.entities.undeclared import fail_calls, overdue_calls
 from durable.services.events.deliver import deliver_events
 from durable.services.events.index import index_events
 from durable.services.events.triggers import start_triggered
 from durable.services.executions.deadlines import fail_overdue, overdue
 from durable.services.executions.wake import ROUTING, TIMERS, Change
 from durable.services.permits.grant import check_due
+from durable.sql.expressions import now
 from durable.tasks import Declared
 
 
@@ -39,11 +43,25 @@ def waking(pool: Pool, turns: Turns) -> list[Chore]:
             late.skip,
         ),
         changing("firing timers", "waking it", lambda s: s.next_timer, TIMERS),
-        changing("routing", "giving it a queue", lambda s: s.has_unrouted, ROUTING),
+        changing("routing", "giving it a queue", lambda s: s.has_strays, ROUTING),
         Chore("offering permits", lambda s: s.next_limit_check, partial(pool.run, check_due)),
         # For calls that fall due, and for entities whose own workers are busy or away.
         Chore("giving entities' turns", lambda s: s.has_lines, lambda: turns.give().progress),
     ]
+
+
+def of_entities(pool: Pool, tasks: Declared) -> list[Chore]:
+    if not any(task.entity for task in tasks.values()):
+        return []
+    period, culprits = Period(timedelta(minutes=1)), Culprits(pool, "taking it out of its line")
+
+    def find(conn: sa.Connection) -> list[UUID]:
+        if not (ids := overdue_calls(conn, tasks, culprits)):
+            period.began_at = now(conn)
+        return ids
+
+    doing = "failing calls to undeclared tasks"
+    return [Sweep(pool, doing, period.is_over, find, fail_calls, culprits.skip)]
 
 
 def of_events(pool: Pool, tasks: Declared) -> list[Chore]:

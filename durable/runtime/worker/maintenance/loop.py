@@ -50,6 +50,7 @@ class Maintenance:
             self.registration,
             Figures(pool, writer.app, claimant.lease_name),
             *chores.waking(pool, dispatcher.turns),
+            *chores.of_entities(pool, tasks),
             *scheduler.chores(),
             Rescuer(pool, heartbeat, claimant),
             *chores.of_events(pool, tasks),

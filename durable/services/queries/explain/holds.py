@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfoNotFoundError
 import sqlalchemy as sa
 
 from durable.limits import Limit
+from durable.services.entities.undeclared import GIVES_UP_AT
 from durable.services.limits.allowance import Allowance
 from durable.services.permits.room import count_ahead, read_rooms
 from durable.services.queries.explain.wording import limit_name, nearest, quoted
@@ -13,6 +14,7 @@ from durable.services.queries.overview import WorkerInfo, task_names
 from durable.services.runs.room import gathers_until, read_task_rooms, registered_limits
 from durable.sql.contention import INDEX_PLANS, table_settings
 from durable.sql.expressions import Row
+from durable.sql.routing import ITS_QUEUE
 from durable.sql.tables import executions, permits, queues, tasks
 from durable.sql.tables import limits as limit_records
 from durable.tasks import Limits
@@ -25,11 +27,14 @@ _e = executions.c
 
 def why_held(conn: sa.Connection, row: Row, workers: list[WorkerInfo], now: datetime) -> str | None:
     """The first obstacle that an operator would have to clear, or None."""
+    queue, fails_at = conn.execute(sa.select(ITS_QUEUE, GIVES_UP_AT).where(_e.id == row.id)).one()
+    gives_up = (
+        f"; it may hold its line until {stamp(fails_at, now)}, and then fails" if fails_at else ""
+    )
     task = conn.execute(sa.select(tasks).where(tasks.c.name == row.task)).first()
     if task is None:
         hint = nearest(row.task, task_names(conn))
-        return f"no worker has ever declared task {quoted(row.task)}{hint}"
-    queue = row.queue or task.queue
+        return f"no worker has ever declared task {quoted(row.task)}{hint}{gives_up}"
     if conn.scalar(sa.select(queues.c.paused).where(queues.c.name == queue)):
         return f"queue {quoted(queue)} is paused"
     limits = registered_limits(task)
@@ -39,7 +44,7 @@ def why_held(conn: sa.Connection, row: Row, workers: list[WorkerInfo], now: date
     alive = [worker for worker in workers if worker.alive]
     able = [worker for worker in alive if queue in worker.queues and row.task in worker.tasks]
     if not able:
-        return _unserved(conn, row.task, queue, alive)
+        return _unserved(conn, row.task, queue, alive) + gives_up
     return (
         _outside_window(limits, now)
         or (full and _at_limit(full, now))

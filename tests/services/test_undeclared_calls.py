@@ -1,0 +1,166 @@
+"""A call to a task that its entity lacks is refused, or else holds its line for a stated time."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+
+import pytest
+import sqlalchemy as sa
+
+from durable import Durable, ExecutionFailed, InvalidValue, services
+from durable.testing import drain
+
+REFUSAL = 'entity "account" has no task "account.lok": use one of account.lock, or start'
+
+
+@dataclass
+class Account:
+    log: list[str] = field(default_factory=list)
+
+
+def note(ctx, entry):
+    if entry == "slow":
+        ctx.sleep("nap", "1m")
+    ctx.state.log.append(entry)
+
+
+@pytest.fixture
+def release(url):
+    with ExitStack() as stack:
+
+        def make(*names):
+            app = stack.enter_context(closing(Durable(url)))
+            accounts = app.entity("account", Account)
+            for name in names:
+                accounts.task(note, name=name)
+            return app
+
+        yield make
+
+
+def call(app, name, entry=None):
+    return app.invoke(f"account.{name}", entry or name, entity_id="a")
+
+
+def log(app):
+    return (app.get_state("account", "a") or Account()).log
+
+
+def test_an_app_that_has_the_entity_refuses_it(release):
+    app = release("lock")
+    with pytest.raises(InvalidValue, match=REFUSAL):
+        call(app, "lok")
+
+    caller = app.task(lambda ctx: ctx.invoke("it", "account.lok", entity_id="a").id, name="caller")
+    handle = app.invoke(caller)
+    drain(app)
+    with pytest.raises(ExecutionFailed, match=REFUSAL):
+        handle.result(0)
+    assert app.list_executions(entity_id="a") == []
+
+
+def test_any_caller_is_refused_once_a_worker_has_declared_the_entity(app, engine, release):
+    drain(bank := release("lock"))
+    with pytest.raises(InvalidValue, match=REFUSAL):
+        call(app, "lok")
+    with engine.begin() as conn:
+        with pytest.raises(InvalidValue, match=REFUSAL):
+            services.invoke(conn, "account.lok", entity_id="a")
+        services.invoke(conn, "account.lock", "python", entity_id="a")
+    sql = sa.text("""SELECT durable.invoke(:task, '"sql"', entity_id => 'a')""")
+    with pytest.raises(sa.exc.DataError, match=REFUSAL), engine.begin() as conn:
+        conn.execute(sql, {"task": "account.lok"})
+    with engine.begin() as conn:
+        conn.execute(sql, {"task": "account.lock"})
+        conn.execute(sql, {"task": "acc.lok"})  # another entity, whose workers are yet to start
+    call(release("freeze"), "lock", "an app with only some of the tasks")
+
+    drain(bank)
+    assert log(bank) == ["python", "sql", "an app with only some of the tasks"]
+
+
+def test_a_name_that_got_through_holds_the_line_for_an_hour(app, release, clock):
+    typos = [call(app, name) for name in ("lok", "lock", "lok", "lock")][::2]
+    bank = release("lock")
+    drain(bank)
+    clock.advance("59m")
+    drain(bank)
+    assert log(bank) == []
+    assert "it may hold its line until" in app.explain(typos[0])
+
+    clock.advance("1m")
+    drain(bank)
+
+    assert log(bank) == ["lock", "lock"]
+    for typo in typos:
+        with pytest.raises(ExecutionFailed, match=r'no worker has task "account\.lok"'):
+            typo.result(0)
+
+
+def test_a_call_that_is_sent_early_keeps_its_order(release, clock):
+    old, new = release("lock"), release("lock", "freeze")
+    drain(old)
+    call(new, "freeze")
+    call(old, "lock")
+    drain(old)
+    clock.advance("23h")
+    drain(old)
+
+    drain(new)
+
+    assert log(new) == ["freeze", "lock"]
+
+
+def test_no_call_fails_while_the_entitys_workers_are_down(app, release, clock):
+    call(app, "lock")
+    app.task(lambda ctx: None, name="other")
+    drain(app)
+    clock.advance("30d")
+    drain(app)
+
+    drain(bank := release("lock"))
+
+    assert log(bank) == ["lock"]
+
+
+@pytest.mark.parametrize("has_shipped", [False, True])
+def test_after_a_rollback_a_call_waits_a_day_and_can_be_retried(release, clock, has_shipped):
+    old, new = release("lock"), release("lock", "freeze")
+    drain(new if has_shipped else old)
+    freeze, _ = call(new, "freeze"), call(old, "lock")
+    if has_shipped:
+        clock.advance("30d")  # the day counts from the rollback
+    for _ in range(2):
+        drain(old)
+        assert log(old) == []
+        clock.advance("13h")
+
+    drain(old)
+    assert log(old) == ["lock"]
+    new.retry(freeze)
+    drain(new)
+    assert log(old) == ["lock", "freeze"]
+
+
+def test_a_task_that_a_live_worker_has_is_waited_for(release, clock, start_worker):
+    old, new = release("lock"), release("lock", "freeze")
+    start_worker(new, queues=["other"])
+    freeze = call(new, "freeze")
+    for _ in range(2):
+        drain(old)
+        clock.advance("2d")
+    drain(old)
+
+    assert old.get_execution(freeze).status == "pending"
+
+
+def test_a_call_that_has_begun_waits_for_its_code(release, clock):
+    old, new = release("lock"), release("lock", "freeze")
+    call(new, "freeze", "slow")
+    drain(new)
+    for _ in range(3):
+        clock.advance("2d")
+        drain(old)
+
+    drain(new)
+
+    assert log(new) == ["slow"]
