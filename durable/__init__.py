@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from durable.runtime.worker.worker import Worker
     from durable.services import Invocation, QueueStats
     from durable.tasks import Retry, RetryAfter, Task
+    from durable.values.was import Was
 
 # Imported on first use, so that `durable --help` does not wait for SQLAlchemy and pydantic.
 _HOMES = {
@@ -73,6 +74,7 @@ _HOMES = {
     "Status": "models",
     "StreamItem": "runtime.streams",
     "Task": "tasks",
+    "Was": "values.was",
     "Winner": "runtime.replay.waits",
     "Worker": "runtime.worker.worker",
 }
@@ -123,6 +125,7 @@ __all__ = [
     "Task",
     "UsageError",
     "WaitTimeout",
+    "Was",
     "Winner",
     "Worker",
     "WorkerFailed",

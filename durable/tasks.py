@@ -16,6 +16,7 @@ from durable.values.codec import PLAIN, Codec, codec_for, codec_of
 from durable.values.durations import Duration, duration, optional_duration, positive_duration, spell
 from durable.values.encoding import hints
 from durable.values.failures import is_permanent, is_wholly
+from durable.values.states import StateCodec
 
 P = TypeVar("P", contravariant=True)
 R = TypeVar("R", covariant=True)
@@ -191,8 +192,8 @@ class EntitySpec:
             ) from None
 
     @cached_property
-    def codec(self) -> Codec:
-        return codec_for(self.state_type)
+    def codec(self) -> StateCodec:
+        return StateCodec(self.state_type)
 
 
 @dataclass(frozen=True, eq=False)

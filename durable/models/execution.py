@@ -111,7 +111,8 @@ class Execution(Base):
     payload_lenient: Mapped[bool | None]
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     # Where it came from: "scheduled_for", "dead_letter", "dead_letters", "compensates",
-    # "lacks", "dismissed", "event", "trace", "under_a_turn", "map", "passed_key".
+    # "lacks", "dismissed", "event", "trace", "under_a_turn", "map", "passed_key",
+    # "accepted_defaults".
     origin: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     dedupe_key: Mapped[str | None] = mapped_column(Name)
     # True or None, never False: the unique index lets any number of Nones share a key.

@@ -1,7 +1,8 @@
 """Validating a user's value once, storing it as it is, and rebuilding it without validators."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple, TypeVar
@@ -11,10 +12,11 @@ from pydantic import TypeAdapter, ValidationError
 from durable.errors import InvalidValue
 from durable.values.encoding import hints, secrets, tagged, validation
 from durable.values.encoding.decode import Reader
-from durable.values.encoding.encode import Writer
+from durable.values.encoding.encode import Kept, Writer
 from durable.values.encoding.keys import CURRENT_KEYS, Keys
 from durable.values.encoding.limits import MAX_BYTES as MAX_BYTES
 from durable.values.encoding.limits import check_length, survey
+from durable.values.encoding.renames import EXCUSES, Renames, Source, Undeclared
 from durable.values.encoding.shapes import ANY, Shape, shape_of
 from durable.values.encoding.tagged import TAG, Foreign, Unstorable
 from durable.values.encoding.unknown_keys import KeyCheck
@@ -36,46 +38,67 @@ class RawJson(str):
     """A value that is JSON already, whose numbers keep every digit that they were typed with."""
 
 
-class KeyMissing(InvalidValue):
-    """A sound value holds a secret, and this process lacks the key for it."""
+class CodeUnready(InvalidValue):
+    """The value is sound. This process lacks the key to a secret in it, or a `Was` for a field."""
 
 
 class Codec:
     """For unannotated values. `insists` is as for a `Reader`."""
 
-    def __init__(self, shape: Shape = ANY, *, insists: bool = False) -> None:
-        self._shape, self._insists = shape, insists
+    def __init__(
+        self, shape: Shape = ANY, *, insists: bool = False, is_checked: bool = True
+    ) -> None:
+        self._shape, self._insists = shape if is_checked else shape.or_anything, insists
+        # What fits this needs no note, and has no renamed field.
+        self._exact = shape.exact if shape.has_typed_dicts else self._shape
 
     def store(self, value: Any, what: str, *, classes: bool = False) -> Stored:
         """Validate a value, and write it. With `classes`, it may record them by name."""
         try:
             if type(value) is RawJson:
-                return self._accept(str(value))
+                return self._accept(str(value), ())
             return self._store(value, classes)
         except Exception as error:
-            raise _refusal(what, error) from None
+            raise refusal(what, error) from None
 
-    def load(self, text: str, *, classes: bool = False) -> Stored:
-        """Rebuild what `store` wrote. Another text comes back if that is to replace this one."""
+    def load(
+        self,
+        text: str,
+        *,
+        classes: bool = False,
+        doubted: Collection[Source] | None = None,
+        kept: Kept | None = None,
+    ) -> Stored:
+        """Rebuild what `store` wrote. Another text comes back if that is to replace this one.
+
+        It refuses what may be a rename in the `doubted` kinds of object, and adds to `kept` the
+        fields that the classes do not have.
+        """
         try:
-            if "durable" not in text and self._shape.fits(value := tagged.decode(text)):
+            if "durable" not in text and self._exact.fits(value := tagged.decode(text)):
                 return Stored(text, value)
-            return self._load(text, classes)
+            return self._load(text, classes, doubted, kept)
         except Exception as error:
-            raise _refusal("", error, text) from None
+            raise refusal("", error, text) from None
 
-    def accept(self, text: str, what: str, *, has_passed: bool = False) -> Stored:
+    def accept(
+        self, text: str, what: str, *, has_passed: bool = False, is_addressed: bool = False
+    ) -> Stored:
         """Validate a message from a sender that did not know this type.
 
         One that `has_passed` in an earlier run need only have the right types, as time has gone by.
+        An instance in one that `is_addressed` to its receiver is of some release of the same class.
         """
+        doubted = {Source.INSTANCE} if is_addressed else set()
+        if has_passed:
+            doubted |= EXCUSES.get().doubted & {Source.TYPED_DICT}
         try:
-            return self._accept(text)
+            return self._accept(text, doubted)
         except Exception as error:
             with suppress(InvalidValue):
                 if has_passed:
                     return self.load(text)
-            raise _refusal(what, error, text) from None
+            raise refusal(what, error, text) from None
 
     def unknown_key(self, given: Any, valid: Any, what: str) -> InvalidValue | None:
         """The refusal of a key in `given` that was ignored when it was validated into `valid`."""
@@ -88,24 +111,37 @@ class Codec:
     def _store(self, value: Any, classes: bool) -> Stored:
         if type(value) in _ATOMS:
             return Stored(_atom(value), value)
-        try:
+        with suppress(Foreign):
             text = tagged.dumps(value)
-        except Foreign:
-            return self._written(value, self._writer(classes), classes)
-        return Stored(text, tagged.rebuilt(text))
+            if self._exact.fits(value):
+                return Stored(text, tagged.rebuilt(text))
+        return self._written(value, self._writer(classes), classes)
 
-    def _load(self, text: str, classes: bool) -> Stored:
+    def _load(
+        self, text: str, classes: bool, doubted: Collection[Source] | None, kept: Kept | None
+    ) -> Stored:
+        """The one way in which a stored value is fitted to the annotation."""
         data, record = _parts(text)
-        if record is None:
-            return Stored(text, data)
-        reader = Reader(classes=classes, insists=self._insists)
-        value = reader.read(data, record["stored_as"], self._shape)
-        return (
-            self._revised(text, value, reader, classes) if reader.revised else Stored(text, value)
-        )
+        reader = Reader(classes=classes, insists=self._insists, kept=kept)
+        shape, value = self._shape, data
+        is_trusted = record is not None and "unchecked" in record
+        if record is not None:
+            inner = shape.or_anything if is_trusted else shape
+            value = reader.read(data, record["stored_as"], inner)
+        value, fits = reader.fitted(value, self._exact, shape, is_trusted)
+        reader.renames.refuse(doubted)
+        if not fits:
+            # It was stored under another annotation, or by a release that kept no record.
+            value = self._refitted(text, value, reader)
+        elif not reader.renames.revised:
+            return Stored(text, value)
+        return self._revised(text, value, reader.kept, classes)
 
-    def _accept(self, text: str) -> Stored:
-        stored = self._load(check_length(text), classes=False)
+    def _refitted(self, text: str, value: Any, reader: Reader) -> Any:
+        return value
+
+    def _accept(self, text: str, doubted: Collection[Source]) -> Stored:
+        stored = self._load(check_length(text), False, doubted, None)
         survey(stored.value)
         return stored
 
@@ -114,15 +150,17 @@ class Codec:
 
     def _written(self, value: Any, writer: Writer, classes: bool) -> Stored:
         data, note = writer.write(value, self._shape)
-        record = {"stored_as": note} | ({} if self._shape.fits(value) else {"unchecked": True})
-        is_needed = note is not None or "unchecked" in record
-        text = _encoded(tagged.with_record(data, record) if is_needed else data)
+        fits = self._shape.fits(value)
+        text, shape = as_text(data, note, fits), self._shape if fits else self._shape.or_anything
         # The data is a copy already, so the caller's value and this one share nothing.
-        shape = self._shape.or_anything if "unchecked" in record else self._shape
-        return Stored(text, Reader(classes=classes, known=writer.seen).read(data, note, shape))
+        reader = Reader(classes=classes, known=writer.seen, kept=writer.kept)
+        value = reader.read(data, note, shape)
+        if shape.has_typed_dicts:
+            value, _ = reader.fitted(value, self._exact, shape, is_trusted=True)
+        return Stored(text, value)
 
-    def _revised(self, text: str, value: Any, reader: Reader, classes: bool) -> Stored:
-        stored = self._written(value, Writer(classes, reader.dropped), classes)
+    def _revised(self, text: str, value: Any, kept: Kept | None, classes: bool) -> Stored:
+        stored = self._written(value, Writer(classes, kept), classes)
         return Stored(text, stored.value) if _same_json(stored.text, text) else stored
 
 
@@ -131,9 +169,9 @@ class _KeyedCodec(Codec):
         super().__init__()
         self._codec, self._keys = codec, keys
 
-    def load(self, text: str, *, classes: bool = False) -> Stored:
+    def load(self, text: str, **options: Any) -> Stored:
         with self._keys.in_use():
-            return self._codec.load(text, classes=classes)
+            return self._codec.load(text, **options)
 
 
 class MessageCodec(Codec):
@@ -147,18 +185,21 @@ class TypedCodec(Codec):
     """For annotated values."""
 
     def __init__(self, annotation: Any, adapter: TypeAdapter[Any]) -> None:
-        super().__init__(shape_of(annotation))
+        super().__init__(shape_of(annotation), insists=True)
         self._annotation = type(None) if annotation is None else annotation
         self._validator, self._keys = adapter.validator, KeyCheck(adapter.core_schema)
 
     def unknown_key(self, given: Any, valid: Any, what: str) -> InvalidValue | None:
         if type(given) is RawJson:
-            given = self._as_sent(*_parts(str(given)))
+            given = self._as_sent(str(given), Reader(builds=False))
         found = self._keys.unknown_key(given, valid)
-        return _refusal(what, found) if found else None
+        return refusal(what, found) if found else None
 
-    def _as_sent(self, data: Any, record: dict[str, Any] | None) -> Any:
-        return Reader(builds=False).read(data, record["stored_as"], self._shape) if record else data
+    def _as_sent(self, text: str, reader: Reader) -> Any:
+        data, record = _parts(text)
+        survey(data)
+        sent = reader.read(data, record["stored_as"], self._shape) if record else data
+        return reader.renames.applied(sent, self._shape)
 
     def _store(self, value: Any, classes: bool) -> Stored:
         shape = self._shape
@@ -166,14 +207,15 @@ class TypedCodec(Codec):
             return Stored(_atom(value), value)
         is_json = survey(value)
         # Validation could only turn a result that has the right types into one with worse.
-        if not ((classes or is_json) and shape.is_bare and shape.fits(value)):
+        is_exact = (classes or is_json) and shape.is_bare and self._exact.fits(value)
+        if not (is_exact or ((classes or is_json) and shape.is_bare and shape.fits(value))):
             try:
                 if not (classes or is_json):
                     value = validation.with_checked_dataclasses(value, shape)
                 value = self._validator.validate_python(value)
             except Exception as error:  # a user's validator may raise anything
                 raise validation.mismatch(self._annotation, error) from None
-        elif is_json:
+        elif is_json and is_exact:
             with suppress(ValueError):  # NaN, or a surrogate
                 text = check_length(_readable.encode(value))
                 if TAG not in text and (text.isascii() or text.encode()):
@@ -186,7 +228,7 @@ class TypedCodec(Codec):
             return stored
         # A payload such as a UUID stays a bare JSON string if its annotation says all the rest.
         data, record = _parts(stored.text)
-        if record and '"object"' not in json.dumps(record):
+        if record and not re.search('"(object|unknown|was)"', json.dumps(record)):
             with suppress(Exception):
                 text = _encoded(data)
                 again = data if self._shape.fits(data) else self._validator.validate_json(text)
@@ -194,46 +236,33 @@ class TypedCodec(Codec):
                     return Stored(text, again)
         return stored
 
-    def _load(self, text: str, classes: bool) -> Stored:
-        data, record = _parts(text)
-        reader, shape = Reader(classes=classes, insists=True), self._shape
-        is_trusted = record is not None and "unchecked" in record
-        value = data
-        if record is not None:
-            value = reader.read(
-                data, record["stored_as"], shape.or_anything if is_trusted else shape
-            )
-        if not (is_trusted or shape.fits(value)):
-            # It was stored under another annotation, or by a release that kept no record.
-            try:
-                valid = self._validated(text, data, record, value)
-            except Exception as error:
-                if record is not None or not validation.has_only_expired(error):
-                    raise validation.mismatch(self._annotation, error) from None
-                valid = validation.despite_expiry(value, shape)
-            validation.carry_over(value, valid, reader.dropped)
-            return self._revised(text, valid, reader, classes)
-        return (
-            self._revised(text, value, reader, classes) if reader.revised else Stored(text, value)
-        )
-
-    def _accept(self, text: str) -> Stored:
-        data, record = _parts(check_length(text))
-        survey(data)
-        source = self._as_sent(data, record)
-        if record is None and self._shape.is_bare and self._shape.fits(source):
-            return Stored(text, source)
+    def _refitted(self, text: str, value: Any, reader: Reader) -> Any:
         try:
-            valid = self._validated(text, data, record, source)
+            valid = self._validated(text, value)
         except Exception as error:
-            raise validation.mismatch(self._annotation, error) from None
-        validation.carry_over(source, valid, None)
-        return self._revised(text, valid, Reader(), classes=False)
+            if _parts(text)[1] is not None or not validation.has_only_expired(error):
+                raise validation.mismatch(self._annotation, error) from None
+            valid = validation.despite_expiry(value, self._shape)
+        validation.carry_over(value, valid, self._shape, reader.kept)
+        return valid
 
-    def _validated(self, text: str, data: Any, record: Any, source: Any) -> Any:
+    def _accept(self, text: str, doubted: Collection[Source]) -> Stored:
+        valid = source = self._as_sent(check_length(text), reader := Reader(builds=False))
+        reader.renames.refuse(doubted)
+        if "stored_as" in text or not (self._shape.is_bare and self._shape.fits(source)):
+            try:
+                valid = self._validated(text, source)
+            except Exception as error:
+                raise validation.mismatch(self._annotation, error) from None
+            validation.carry_over(source, valid, self._shape, None)
+        elif not reader.renames.revised and self._exact.fits(source):
+            return Stored(text, source)
+        return self._revised(text, valid, None, classes=False)
+
+    def _validated(self, text: str, source: Any) -> Any:
         """Python's types say more than JSON's, but a strict model takes only its own, or JSON."""
-        if record is None and TAG not in text:
-            text = validation.with_exact_decimals(text, self._shape)
+        if TAG not in text:
+            text = validation.as_meant(text, self._shape)
             try:
                 return self._validator.validate_json(text)
             except ValidationError as error:
@@ -246,8 +275,9 @@ class TypedCodec(Codec):
             with suppress(Exception):
                 if secrets.held_in(text):  # which JSON could only carry in the clear
                     return self._validator.validate_python(source, strict=False)
+                data, record = _parts(text)
                 flat = data if record else Writer(classes=False).write(data, ANY)[0]
-                if TAG not in (text := tagged.encode(flat)):
+                if TAG not in (text := tagged.encode(Renames().applied(flat, self._shape))):
                     return self._validator.validate_json(text)
             raise
 
@@ -269,6 +299,12 @@ def _parts(text: str) -> tuple[Any, dict[str, Any] | None]:
     return tagged.rebuilt(text), None
 
 
+def as_text(data: Any, note: Any, fits: bool) -> str:
+    """The stored form of what a `Writer` made. A value that does not fit is marked as trusted."""
+    record = {"stored_as": note} | ({} if fits else {"unchecked": True})
+    return _encoded(data if note is None and fits else tagged.with_record(data, record))
+
+
 def _encoded(data: Any) -> str:
     text = tagged.encode(data, _readable)
     try:
@@ -282,7 +318,7 @@ def _same_json(one: str, other: str) -> bool:
     return one == other or secrets.same_text(*(json.dumps(json.loads(it)) for it in (one, other)))
 
 
-def _refusal(what: str, error: Exception, stored: str = "") -> InvalidValue:
+def refusal(what: str, error: Exception, stored: str = "") -> InvalidValue:
     """A validator's message may quote a secret that was in the `stored` text."""
     if isinstance(error, RecursionError):
         error = Unstorable("is nested too deep. Flatten it")
@@ -293,7 +329,7 @@ def _refusal(what: str, error: Exception, stored: str = "") -> InvalidValue:
             )
         error = Unstorable(f"would not come back whole: {type(error).__name__}")
     place = error.place if len(error.place) < 200 else f"{error.place[:200]}..."
-    kind = KeyMissing if isinstance(error, secrets.KeyNeeded) else InvalidValue
+    kind = CodeUnready if isinstance(error, secrets.KeyNeeded | Undeclared) else InvalidValue
     return kind(redacted(f"{what}{place and ' at '}{place} {error.problem}", stored).lstrip())
 
 
@@ -309,7 +345,7 @@ def _codec(annotation: Any) -> Codec:
     if adapter := hints.adapter_for(annotation):
         return TypedCodec(annotation, adapter)
     # pydantic cannot check it, but it may still say which classes to expect.
-    return Codec(shape_of(annotation).or_anything, insists=True)
+    return Codec(shape_of(annotation), insists=True, is_checked=False)
 
 
 _cached_codec = hints.cached_by_annotation(_codec)

@@ -40,6 +40,7 @@ PRIVATE = {
     "pydantic": {
         "__pydantic_complete__": "test_awkward_types_come_back",
         "__pydantic_config__": "test_a_typed_dict_that_has_a_config_is_validated_by_it",
+        "__pydantic_decorators__": "test_a_models_own_validator_judges_a_changed_state",
         "__pydantic_fields__": "test_a_pydantic_dataclass_is_stored_by_its_aliases",
         "__pydantic_fields_set__": "test_a_dropped_field_is_still_unset_after_a_rollback",
         "__pydantic_extra__": "test_a_value_comes_back_as_it_was_without_being_validated_again",

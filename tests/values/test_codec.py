@@ -25,6 +25,7 @@ from durable import InvalidValue
 from durable.values import matching
 from durable.values.codec import MESSAGE, PLAIN, codec_for
 from durable.values.encoding import tagged
+from durable.values.encoding.renames import Source
 from tests.values.generating import anatomy
 
 T = TypeVar("T")
@@ -364,7 +365,7 @@ def test_a_result_is_read_with_a_compensations_own_annotation():
 
     assert codec_for(dict).load(text, classes=True) == (text, ORDER_JSON)
     for stored, total in ((text, "19.90"), (as_dict, "5")):
-        revised, refund = codec_for(Refund).load(stored, classes=True)
+        revised, refund = codec_for(Refund).load(stored, classes=True, doubted=[Source.INSTANCE])
         assert anatomy(refund) == anatomy(Refund(Decimal(total), BERLIN, refund.key))
         assert codec_for(Refund).load(revised, classes=True) == (revised, refund)
 

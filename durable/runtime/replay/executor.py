@@ -17,7 +17,7 @@ from durable.runtime.replay import output
 from durable.runtime.replay.clearance import require_claim
 from durable.runtime.replay.context import Context, EntityContext
 from durable.runtime.replay.journal import StoredFailure
-from durable.runtime.replay.keyed import fetch, load, store_input
+from durable.runtime.replay.keyed import fetch, revise, store_input
 from durable.runtime.replay.run import BLOCKED_DELAY, CURRENT_RUN, Interrupt, Misuse, Run
 from durable.runtime.replay.state import STATE_KEY, HeldState
 from durable.runtime.replay.writes import alone
@@ -36,9 +36,10 @@ from durable.services.runs.outcomes import (
     Suspend,
     Transition,
 )
-from durable.values.codec import KeyMissing, RawJson
+from durable.values.codec import CodeUnready, RawJson
 from durable.values.encoding import secrets
 from durable.values.encoding.keys import CURRENT_KEYS
+from durable.values.encoding.renames import EXCUSES, Source, excuses
 from durable.values.failures import Failure, describe, is_permanent
 from durable.values.names import storable_text
 from durable.values.redaction import redact_record
@@ -88,24 +89,30 @@ def through_middleware(ctx: Context, call: Callable[[], Any]) -> Any:
 
 
 def read_payload(run: Run) -> tuple[Any, ...]:
-    """Every kind of run begins with it, so it also puts the app's keys in use."""
+    """Every kind of run begins with it, so it also says how the run's values are to be read."""
     task, claim = run.task, run.claim
     CURRENT_KEYS.set(run.app.keys)
+    EXCUSES.set(excuses(claim.origin, is_from_older_release=bool(claim.payload_lenient)))
     secrets.watch()
     if task.payload_parameter is None or (claim.payload is None and task.payload_is_optional):
         return ()
     codec, stored = task.payload_codec, claim.payload or "null"
     is_valid = claim.payload_checked or _is_letter_of_same_type(run)
     try:
-        if is_valid:
-            text, value = codec.load(stored, classes=_is_compensation(run))
+        if is_valid and _is_compensation(run):  # it may ask for only a part of its step's result
+            text, value = codec.load(stored, classes=True, doubted=[Source.INSTANCE])
+        elif is_valid:
+            text, value = codec.load(stored)
         else:
-            what = f'the payload of "{task.name}"'
-            text, value = codec.accept(stored, what, has_passed=run.journal.has_begun)
+            what, has_passed = f'the payload of "{task.name}"', run.journal.has_begun
+            is_addressed = _was_given_for_its_task(run)
+            text, value = codec.accept(
+                stored, what, has_passed=has_passed, is_addressed=is_addressed
+            )
     except InvalidValue as error:
         why = f"the payload {error}" if is_valid else str(error)
         # It suited some code once, so the fault is the deploy's and not the caller's.
-        if claim.payload_checked or run.journal.has_begun or isinstance(error, KeyMissing):
+        if claim.payload_checked or run.journal.has_begun or isinstance(error, CodeUnready):
             run.unreadable(why)
         raise PermanentError(why) from None
     if not claim.payload_checked:
@@ -124,10 +131,14 @@ def _is_letter_of_same_type(run: Run) -> bool:
     return source is not None and source.payload_codec is run.task.payload_codec
 
 
+def _was_given_for_its_task(run: Run) -> bool:
+    return {"event", "dead_letter"}.isdisjoint(run.claim.origin or ())
+
+
 def _refuse_unknown_key(run: Run, stored: str, value: Any) -> None:
     """The check that a caller makes if it has the task. What no caller gave for it is exempt."""
     task, claim = run.task, run.claim
-    if run.journal.has_begun or {"event", "dead_letter"} & (claim.origin or {}).keys():
+    if run.journal.has_begun or not _was_given_for_its_task(run):
         return
     what = f'the payload of "{task.name}"'
     if (refusal := task.payload_codec.unknown_key(RawJson(stored), value, what)) is None:
@@ -153,18 +164,17 @@ def read_state(run: Run) -> bool:
             f'the state of {spec.name} "{turn.entity_id}" changed while this retry was in line, '
             "and its stored steps rest on the old one. To keep them, use retry(force=True)"
         )
-    if STATE_KEY in run.journal.steps:
-        value = run.drive(load(run, STATE_KEY, spec.codec, run.drive(fetch(run, STATE_KEY))))
-        run.state = HeldState(spec, value, turn.state, None)
-        return True
+    # A call that has stored the state with its defaults filled in must find the same ones again.
+    step = run.drive(fetch(run, STATE_KEY)) if STATE_KEY in run.journal.steps else None
+    found = step.result if step else turn.state
     try:
-        if turn.state is None:
-            text, value = spec.codec.store(spec.state_type(), "at its start", classes=True)
-        else:
-            text, value = spec.codec.load(turn.state, classes=True)
+        state = spec.codec.open(found)
     except InvalidValue as error:
         run.unreadable(f'the state of {spec.name} "{turn.entity_id}" {error}')
-    run.state = HeldState(spec, value, turn.state, None if text == turn.state else text)
+    revised = None if state.found.text == found else state.found.text
+    if step and revised:
+        run.drive(revise(run, STATE_KEY, revised, step.detail))
+    run.state = HeldState(state, turn.state, None if step else revised)
     return True
 
 

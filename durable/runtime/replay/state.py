@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from durable.errors import UsageError
 from durable.services.executions.turns import NewState
-from durable.tasks import EntitySpec
 from durable.values.codec import PLAIN
 from durable.values.encoding.secrets import same_text
+from durable.values.states import OpenState
 
 STATE_KEY = "(state)"
 
@@ -21,12 +20,10 @@ def changed_in_a_step(key: str) -> UsageError:
 
 
 class HeldState:
-    def __init__(
-        self, spec: EntitySpec, value: Any, stored: str | None, unsaved: str | None
-    ) -> None:
-        self.value = value
+    def __init__(self, state: OpenState, stored: str | None, unsaved: str | None) -> None:
+        self.value = state.found.value
         self.unsaved = unsaved  # what its class has filled in, which every replay must find again
-        self._spec, self._stored = spec, stored
+        self._open, self._stored = state, stored
 
     @contextmanager
     def kept_unchanged(self, key: str) -> Iterator[None]:
@@ -39,9 +36,7 @@ class HeldState:
 
     def change(self) -> NewState | None:
         """What a completion must write."""
-        text = None
-        if self.value is not None:
-            text = self._spec.codec.store(self.value, "ctx.state", classes=True).text
+        text = None if self.value is None else self._open.store(self.value)
         return None if same_text(text, self._stored) else NewState(text)
 
     def _snapshot(self) -> str:

@@ -48,6 +48,7 @@ from durable.sql.tables import (
 )
 from durable.sql.transaction import SessionLike, joined
 from durable.values import names
+from durable.values.encoding import renames
 from durable.values.failures import Failure
 from durable.values.names import ExecutionRef
 
@@ -105,12 +106,13 @@ class _Retry:
         raise NotRetryable(f"execution {self._root_id} cannot be retried: {why}")
 
     def _unblock(self, row: Row, from_step: str | None) -> None:
-        """Try it again now. If it has diverged, this is the word that its new path may run."""
+        """Try it again now. This is the word that a new path may run, or that a field is new."""
         if from_step is not None:
             self._refuse(
                 "it is blocked, and has not ended. Leave out from_step, or cancel it first"
             )
-        this = sa.update(executions).where(_e.id == row.id)
+        origin = renames.accepting(row.origin, row.blocked_reason)
+        this = sa.update(executions).where(_e.id == row.id).values(origin=origin)
         if row.blocked_by == BlockedBy.DIVERGENCE:
             _unbind(self._conn, row.id)
             this = this.values(backoff_key=None)

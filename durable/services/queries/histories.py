@@ -38,6 +38,7 @@ class Recording(NamedTuple):
     generation: int = 1
     turn: Turn | None = None
     sender: Sender = "stored"
+    payload_lenient: bool | None = True
 
     def as_claim(self) -> Claim:
         """One that no worker holds, made when every sleep is over."""
@@ -78,9 +79,10 @@ _SIZES = sa.select(
     _its_results.scalar_subquery(),
 )
 _EXECUTIONS = sa.select(
-    *(as_text(_e[name]) if name == "payload" else _e[name] for name in Recording._fields[:-5]),
+    *(as_text(_e[name]) if name == "payload" else _e[name] for name in Recording._fields[:-6]),
     SENDER,
     _e.generation,
+    _e.payload_lenient,
     *TURN_COLUMNS,
 )
 _STEPS = sa.select(_s.execution_id, _s.key, *STEP_COLUMNS)
@@ -100,9 +102,10 @@ def in_pages(conn: sa.Connection, ids: Sequence[UUID]) -> list[list[UUID]]:
 
 
 def _recording(*row: Any) -> Recording:
-    *own, sender, generation = row[: -len(TURN_COLUMNS)]
+    *own, sender, generation, is_lenient = row[: -len(TURN_COLUMNS)]
     turn = Turn(*row[-len(TURN_COLUMNS) :])
-    return Recording._make((*own, {}, set(), generation, turn if turn.entity else None, sender))
+    rest = generation, turn if turn.entity else None, sender, is_lenient
+    return Recording._make((*own, {}, set(), *rest))
 
 
 def recordings(conn: sa.Connection, ids: Sequence[UUID]) -> list[Recording]:

@@ -81,6 +81,7 @@ class Claim(NamedTuple):
     due_at: datetime
     now: datetime
     key_seed: UUID | None = None
+    payload_lenient: bool | None = None  # it dates from release 0.2.0, or earlier
     # `load_claims` fills in the rest. These defaults suit a first run with no entity or deadline.
     generation: int = 1
     retries: int = 0
@@ -216,7 +217,8 @@ def _claim(*, rotates: bool) -> Query:
             awaiting=sa.null(),
         )
         .returning(*PLACE_COLUMNS, _e.task, _e.payload, _e.payload_checked, _e.meta)
-        .returning(_e.entity, _e.deadline, _e.key_seed, *(_e[name] for name in carried))
+        .returning(_e.entity, _e.deadline, _e.key_seed, _e.payload_lenient)
+        .returning(*(_e[name] for name in carried))
         .cte("claimed")
     )
     c = claimed.c
@@ -224,7 +226,7 @@ def _claim(*, rotates: bool) -> Query:
     fields = (
         *(c.id, _TOKEN, c.task, sa.case((is_whole, as_text(c.payload)), else_=inline(DEFERRED))),
         *(c.payload_checked, sa.case((is_whole, c.meta)), *(c[name] for name in carried)),
-        *(c.run_at, NOW, c.key_seed),
+        *(c.run_at, NOW, c.key_seed, c.payload_lenient),
     )
     has_groups = sa.select(ONE).where(lanes.c.kind >= inline(GROUPED)).exists()
     if not rotates:

@@ -1,4 +1,4 @@
-"""Rebuilding a value from the data and the note that `writing.py` made of it."""
+"""Rebuilding a value from the data and the note that `encode.py` made of it."""
 
 import copy
 from collections import defaultdict, deque, namedtuple
@@ -11,13 +11,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from durable.values.encoding import hints, lookup, tagged
-from durable.values.encoding.encode import FACTORIES, MAPPINGS, SEQUENCES, Dropped, DroppedField
-from durable.values.encoding.layouts import Layout, layout_of
+from durable.values.encoding.encode import FACTORIES, MAPPINGS, SEQUENCES, Kept, UnknownField
+from durable.values.encoding.layouts import Field, Layout, layout_for, layout_of, layouts_of
+from durable.values.encoding.renames import Note, Renames, Source
 from durable.values.encoding.scalars import BY_NAME, Unstorable, in_zone
-from durable.values.encoding.shapes import ANY, KEYS, Shape, has_fields, is_recordable, union
+from durable.values.encoding.shapes import ANY, KEYS, Shape, is_recordable, union
 from durable.values.encoding.validation import Fields, carry_over, mismatch
-
-Note = dict[str, Any]
 
 _SEQUENCES = {kind.__name__: kind for kind in SEQUENCES}
 _MAPPINGS = {kind.__name__: kind for kind in MAPPINGS}
@@ -38,13 +37,13 @@ class Reader:
         insists: bool = False,
         builds: bool = True,
         known: dict[str, type] | None = None,
+        kept: Kept | None = None,
     ) -> None:
         self._classes, self._insists, self._builds = classes, insists, builds
         self._known: dict[str, type | None] = dict(known or {})
         self._keeps_types = False
-        self.revised = False  # whether validation has filled anything in
-        self.dropped: Dropped = {}
-        self._kept: list[Any] = []  # so that the ids in `dropped` stay taken
+        self.kept = Kept() if kept is None else kept
+        self.renames = Renames(self.kept)
 
     def read(self, data: Any, note: Any, shape: Shape) -> Any:
         if note is None:
@@ -63,7 +62,8 @@ class Reader:
             pairs = dict(self._pairs(data, note, shape))
             if kind == "defaultdict":
                 return defaultdict(_FACTORIES[note["factory"]], pairs)
-            return _MAPPINGS[kind](pairs)
+            mapping = _MAPPINGS[kind](pairs)
+            return self._noted(mapping, note) if "unknown" in note or "was" in note else mapping
         if kind == "enum":
             return self._member(data, note, shape)
         if kind == "parsed":
@@ -76,6 +76,13 @@ class Reader:
             return data
         raise Unstorable(f"holds a {kind}, which only a newer release of durable can read")
 
+    def fitted(self, value: Any, exact: Shape, shape: Shape, is_trusted: bool) -> tuple[Any, bool]:
+        """With the keys of its dicts renamed, and whether it can then do without validation."""
+        if exact.fits(value) or (is_trusted and not shape.has_typed_dicts):
+            return value, True
+        value = self.renames.applied(value, shape)
+        return value, is_trusted or shape.fits(value)
+
     def _pairs(self, data: Any, note: Note, shape: Shape) -> Iterator[tuple[Any, Any]]:
         key_shape = shape.part(KEYS)
         if "pairs" in note:
@@ -86,7 +93,18 @@ class Reader:
         types, each = note.get("types", {}), note.get("each")
         for text, item in data.items():
             key = self.read(int(text) if "numbered" in note else text, note.get("keys"), key_shape)
-            yield key, self.read(item, types.get(text, each), shape.part(key))
+            its = types.get(text, each)
+            try:
+                yield key, self.read(item, its, shape.part(key))
+            except Unstorable:
+                if not (layout := layout_for(data, shape)) or key in layout.known:
+                    raise
+                # Only the code that has this key of a TypedDict need have the class of its value.
+                yield key, UnknownField(text, (item, its))
+
+    def _noted(self, mapping: dict[Any, Any], note: Note) -> dict[Any, Any]:
+        self.renames.notes[id(mapping)] = mapping, note
+        return mapping
 
     def _parsed(self, data: Any, note: Note, shape: Shape) -> Any:
         for option in shape.options if self._builds else ():
@@ -163,22 +181,32 @@ class Reader:
             return self._unbuilt(stored, note, shape, layout)
         types, aliases = note.get("types", {}), note.get("aliases", {})
         unset, unchecked = note.get("unset", ()), note.get("unchecked", ())
-        fields, extras, dropped, retyped = {}, {}, {}, {}
+        moves = {}
+        if not layout.known.issuperset(stored):
+            moves = self._moves(layout, stored, note)
+            renamed = {aliases.get(key, key): field.name for key, field in moves.items() if field}
+            unset = [renamed.get(name, name) for name in unset]
+        fields, extras, unknown, retyped = {}, {}, {}, {}
         for key, item in stored.items():
-            field = layout.fields.get(aliases.get(key, key)) or layout.by_key.get(key)
-            its = types.get(key)
+            name, its = aliases.get(key, key), types.get(key)
+            field = layout.fields.get(name) or layout.by_key.get(key)
+            if key in moves and not (field := moves[key]):
+                continue
             if field is None or field.name in fields:
                 if layout.takes_extras:
                     extras[_extra_name(key, note)] = self.read(item, its, ANY)
                 else:
-                    name = aliases.get(key, key)
-                    dropped[key] = DroppedField(name, (item, its), name in unset, key in unchecked)
-            elif key in unchecked:
-                fields[field.name] = self.read(item, its, field.shape.or_anything)
-            else:
-                value = fields[field.name] = self.read(item, its, field.shape)
-                if its == "serialized" or not field.shape.fits(value):
-                    retyped[field.name] = tagged.unpack(item)
+                    unknown[key] = UnknownField(name, (item, its), name in unset, key in unchecked)
+                continue
+            inner, is_trusted = field.shape, key in unchecked
+            value = self.read(item, its, inner.or_anything if is_trusted else inner)
+            if its == "serialized" and not is_trusted:
+                retyped[field.name] = item
+            elif not inner.exact.fits(value):
+                value, fits = self.fitted(value, inner.exact, inner, is_trusted)
+                if not fits:
+                    retyped[field.name] = Renames().applied(tagged.unpack(item), inner)
+            fields[field.name] = value
         if retyped or len(fields) < len(layout.fields):
             absent = note.get("absent", ())
             added = [name for name in layout.fields if name not in fields and name not in absent]
@@ -190,15 +218,25 @@ class Reader:
             scratch = layout.build(copy.deepcopy(fields), {}, extras, unset)
             others |= _derived(layout, scratch, note["derived"])
         instance = layout.build(fields, others, extras, unset)
-        if dropped:
-            self.dropped[id(instance)] = dropped
-            self._kept.append(instance)
+        if unknown:
+            self.kept.add(instance, unknown)
         return instance
+
+    def _moves(self, layout: Layout, stored: Any, note: Note) -> dict[str, Field | None]:
+        def readings(key: str, field: Field) -> Iterator[Any]:
+            its = note.get("types", {}).get(key)
+            yield Reader(classes=self._classes).read(stored[key], its, field.shape)
+            yield tagged.unpack(stored[key])
+
+        module, _, path = note.get("of", "").partition(":")
+        is_ours = not (self._classes and path) or lookup.listed(module, path) in (None, layout.cls)
+        source = Source.INSTANCE if is_ours else Source.OTHER
+        return self.renames.moves(layout, stored, note, source, readings)
 
     def _validated(
         self, layout: Layout, fields: dict[str, Any], retyped: dict[str, Any], added: list[str]
     ) -> dict[str, Any]:
-        self.revised = True
+        self.renames.revised = True
         names = [*retyped, *added]
         try:
             try:
@@ -211,7 +249,7 @@ class Reader:
         except Exception as error:  # a user's validator may raise anything
             raise mismatch(layout.cls, error) from None
         for name in retyped:
-            carry_over(fields[name], valid[name], self.dropped)
+            carry_over(fields[name], valid[name], layout.fields[name].shape, self.kept)
         return valid
 
     def _unbuilt(self, stored: Any, note: Note, shape: Shape, layout: Layout | None) -> Any:
@@ -222,14 +260,15 @@ class Reader:
                 return self._unbuilt(stored, note, shape, layout)
             finally:
                 self._keeps_types = False
-        layouts = [layout_of(o.cls, shape) for o in shape.classes if o.cls and has_fields(o.cls)]
-        layouts = [layout] if layout else layouts
+        layouts = [layout] if layout else [one for one in layouts_of(shape) if not one.is_dict]
         types, aliases = note.get("types", {}), note.get("aliases", {})
         fields = Fields()
         fields.unset = note.get("unset", ())
         for position, (key, item) in enumerate(stored.items()):
-            found = [one.by_key.get(key) or one.fields.get(aliases.get(key)) for one in layouts]
-            if wanted := [field for field in found if field]:
+            name = aliases.get(key, key)
+            found = [one.by_key.get(key) or one.fields.get(name) for one in layouts]
+            renamed = [one.by_old_name.get(name) or one.by_old_name.get(key) for one in layouts]
+            if wanted := [field for field in found + renamed if field]:
                 inner = union([field.shape for field in wanted])
             else:
                 inner = (
@@ -239,11 +278,13 @@ class Reader:
             value = self.read(item, types.get(key), inner) if is_typed else tagged.unpack(item)
             if "root" in note:
                 return value
-            is_named = layout and wanted and "order" not in note
-            fields.put(wanted[0].inputs[0] if is_named else (_extra_name(key, note),), value)
+            if layout and found[0] and "order" not in note:
+                found[0].put(fields, value)
+            else:
+                fields[_extra_name(key, note)] = value
         if "order" in note:
             return [*fields.values()]
-        return fields if layouts else dict(fields)
+        return self._noted(fields if layouts else dict(fields), note)
 
 
 def _row_class(name: str, fields: tuple[str, ...], known: type | None) -> type:

@@ -1,7 +1,7 @@
 """Flattening a value into plain JSON data, and a note of all that the data does not say.
 
 A note is None for JSON's own types, the name of a type, or a dict whose "is" gives that name and
-whose other keys describe the parts. `reading.py` is the reverse of this file.
+whose other keys describe the parts. `decode.py` is the reverse of this file.
 """
 
 import json
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from pydantic import Secret, SecretBytes, SecretStr
 
 from durable.values.encoding import hints, lookup
-from durable.values.encoding.layouts import Field, Layout, layout_of
+from durable.values.encoding.layouts import Field, Layout, layout_for, layout_of
 from durable.values.encoding.limits import MAX_BYTES, MAX_DEPTH, survey, too_deep
 from durable.values.encoding.scalars import SCALARS, Unstorable, zone_of
 from durable.values.encoding.secrets import Masked
@@ -33,8 +33,8 @@ FACTORIES = (list, dict, set, int, float, str, bool, tuple)  # of a defaultdict
 _BY_ANNOTATION = "In a payload, the annotation must name that very class; or use plain data"
 
 
-class DroppedField(NamedTuple):
-    """A stored field that its class no longer has. It stays stored, for a rollback."""
+class UnknownField(NamedTuple):
+    """A stored field that its class does not have. It stays stored, for code that has it."""
 
     name: str
     flat: Flat
@@ -42,19 +42,30 @@ class DroppedField(NamedTuple):
     is_unchecked: bool = False
 
 
-Dropped = dict[int, dict[str, DroppedField]]  # by the id of the instance, and then by key
+class Kept(dict[int, tuple[Any, dict[str, UnknownField]]]):
+    """The unknown fields of each object, by key. It holds the object, so its id stays taken."""
+
+    def of(self, owner: Any) -> dict[str, UnknownField]:
+        return self[id(owner)][1] if id(owner) in self else {}
+
+    def add(self, owner: Any, fields: dict[str, UnknownField]) -> None:
+        if fields:
+            self[id(owner)] = owner, fields
 
 
 def _note(kind: str, **details: Any) -> Any:
-    given = {name: detail for name, detail in details.items() if detail}
-    return {"is": kind, **given} if given else kind
+    note = {"is": kind}
+    for name, detail in details.items():
+        if detail:
+            note[name] = detail
+    return note if len(note) > 1 else kind
 
 
 class Writer:
     """With `classes`, an instance may be of any class; without, its shape must name the class."""
 
-    def __init__(self, classes: bool, dropped: Dropped | None = None) -> None:
-        self._classes, self._dropped = classes, dropped or {}
+    def __init__(self, classes: bool, kept: Kept | None = None) -> None:
+        self._classes, self.kept = classes, kept
         self.seen: dict[str, type] = {}
         self._unsaid = 0  # parts whose type neither JSON nor their annotation would give
         self._secrets = 0
@@ -75,6 +86,8 @@ class Writer:
             return self._mapping(value, shape, depth + 1)
         if issubclass(kind, Enum):
             return self._member(value, shape, depth + 1)
+        if kind is UnknownField:
+            return value.flat  # type: ignore[no-any-return]
         if has_fields(kind):
             return self._instance(value, shape, depth + 1)
         if isinstance(value, Secret | SecretStr | SecretBytes | Masked):
@@ -85,12 +98,11 @@ class Writer:
 
     def _part(self, value: Any, shape: Shape, depth: int, place: Any) -> Flat:
         try:
-            return self._counted(self.write(value, shape, depth), shape)
+            flat = self.write(value, shape, depth)
         except Unstorable as error:
-            error.place = f"[{place!r}]{error.place}"
+            step = f".{place.name}" if type(place) is Field else f"[{place!r}]"
+            error.place = step + error.place
             raise
-
-    def _counted(self, flat: Flat, shape: Shape) -> Flat:
         if flat[1] is not None and (shape.is_open or flat[1] in ("float", "bytes")):
             self._unsaid += 1
         return flat
@@ -123,7 +135,10 @@ class Writer:
             data = {str(key): item for (key, _), (item, _) in zip(keys, items, strict=True)}
             notes = {key: note for key, (_, note) in zip(data, items, strict=True) if note}
             table = _table(note for _, note in items) if notes else {}
-            parts = {"types": notes} if "kinds" in table else table
+            parts: dict[str, Any] = {"types": notes} if "kinds" in table else table
+            if shape.has_typed_dicts and (layout := layout_for(value, shape)) and layout.is_dict:
+                parts["unknown"] = [key for key in data if key not in layout.known]
+                parts["was"] = layout.old_names
             note = _note(kind, **parts, keys=key_note, numbered=key_type is int, factory=factory)
             return data, None if note == "dict" else note
         pairs = [[key, item] for (key, _), (item, _) in zip(keys, items, strict=True)]
@@ -157,19 +172,16 @@ class Writer:
         for field_name, part in fields.items():
             field = layout.fields[field_name]
             try:
-                parts[field.key] = self._counted(self.write(part, field.shape, depth), field.shape)
+                parts[field.key] = self._part(part, field.shape, depth, field)
                 if not field.shape.fits(part):
                     unchecked.append(field.key)
-            except Unstorable as error:
-                if not (
-                    flat := isinstance(error, Foreign) and _serialized(instance, layout, field)
-                ):
-                    error.place = f".{field_name}{error.place}"
+            except Foreign:
+                if not (flat := _serialized(instance, layout, field)):
                     raise
                 parts[field.key] = flat
             if field.key != field_name:
                 aliases[field.key] = field_name
-        unset, extras = [], {}
+        unset, extras, unknown = [], {}, []
         if layout.is_model:
             unset = [name for name in fields if name not in instance.__pydantic_fields_set__]
             for key, part in (instance.__pydantic_extra__ or {}).items():
@@ -178,10 +190,12 @@ class Writer:
                     stored_key += "_"
                     extras[key] = stored_key
                 parts[stored_key] = self._part(part, ANY, depth, key)
+                unknown.append(stored_key)
                 unset += [] if key in instance.__pydantic_fields_set__ else [key]
-        for key, old in self._dropped.get(id(instance), {}).items():
+        for key, old in self._unknown(instance).items() if self.kept else ():
             if key not in parts:
                 parts[key] = old.flat
+                unknown.append(key)
                 aliases |= {key: old.name} if key != old.name else {}
                 unset += [old.name] if old.is_unset else []
                 unchecked += [key] if old.is_unchecked else []
@@ -195,6 +209,8 @@ class Writer:
             aliases=aliases,
             unset=unset,
             unchecked=unchecked,
+            unknown=unknown,
+            was=layout.old_names,
             absent=len(fields) < len(layout.fields) and [*layout.fields.keys() - fields.keys()],
             extras=[*extras.items()],
             state=state,
@@ -207,6 +223,9 @@ class Writer:
         return [*data.values()] if layout.is_tuple else data[
             "root"
         ] if layout.is_root else data, note
+
+    def _unknown(self, instance: Any) -> dict[str, UnknownField]:
+        return self.kept.of(instance) if self.kept else {}
 
     def _state(self, others: dict[str, Any], depth: int) -> tuple[Any, Any]:
         """Attributes that are not fields. One such as a lock must be made anew by the class."""

@@ -1,5 +1,5 @@
-"""Taking apart and putting together dataclasses, models and named tuples, running none of their
-validators unless asked to."""
+"""Taking apart and putting together dataclasses, models, named tuples and TypedDicts, running none
+of their validators unless asked to."""
 
 import dataclasses
 import functools
@@ -12,8 +12,8 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined, SchemaValidator, core_schema
 
 from durable.values.encoding import hints
-from durable.values.encoding.shapes import Shape, shape_of
-from durable.values.encoding.tagged import TAG
+from durable.values.encoding.shapes import Shape, shape_of, union, unqualified
+from durable.values.encoding.tagged import TAG, Unstorable
 
 _MISSING = object()
 
@@ -25,6 +25,13 @@ class Field(NamedTuple):
     hint: Any
     shape: Shape
     default: Callable[[], Any] | None = None
+
+    def put(self, data: dict[Any, Any], value: Any) -> None:
+        """Where validation looks for it."""
+        *outer, last = self.inputs[0]
+        for step in outer:
+            data = data.setdefault(step, {})
+        data[last] = value
 
     def fitting(self, value: Any) -> Any:
         """Validation, for a type that pydantic cannot describe."""
@@ -42,7 +49,9 @@ def _pydantic_field(name: str, info: FieldInfo) -> Field:
     alias = info.validation_alias or info.alias or name
     choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
     inputs = tuple(tuple(c.path) if isinstance(c, AliasPath) else (c,) for c in choices)
-    return Field(name, info.serialization_alias or info.alias or name, inputs, hint, shape_of(hint))
+    default = None if info.default is PydanticUndefined else info.get_default
+    key = info.serialization_alias or info.alias or name
+    return Field(name, key, inputs, hint, shape_of(hint), default)
 
 
 def _dataclass_field(field: dataclasses.Field[Any], hint: Any) -> Field:
@@ -102,6 +111,7 @@ class Layout:
         self.is_model = BaseModel in cls.__mro__
         self.is_root = RootModel in cls.__mro__
         self.is_tuple = issubclass(cls, tuple)
+        self.is_dict = hasattr(cls, "__required_keys__")
         self.validates_itself = self.is_model or "__pydantic_validator__" in vars(cls)
         self.takes_extras = self.is_model and cls.model_config.get("extra") == "allow"
         fields = list(self._fields(arguments))
@@ -111,7 +121,33 @@ class Layout:
         self._order = [*self.fields]
         self.by_key = {path[0]: f for f in fields for path in f.inputs if len(path) == 1}
         self.by_key |= self.fields | {field.key: field for field in fields}
+        self.known = {*self.by_key, *(path[0] for field in fields for path in field.inputs)}
+        self.by_old_name = {old: field for field in fields for old in field.shape.was if old}
+        self.old_names = {f.key: [*filter(None, f.shape.was)] for f in fields if any(f.shape.was)}
+        if taken := self.by_old_name.keys() & self.fields.keys():
+            raise Unstorable(
+                f'has a field that says Was("{min(taken)}"), though {cls.__name__} still has a '
+                "field of that name. Remove one of the two"
+            )
         self._validators: dict[tuple[frozenset[str], ...], SchemaValidator] = {}
+
+    @functools.cached_property
+    def has_rules(self) -> bool:
+        """Whether validation may refuse a field that has the right types."""
+        if not all(field.shape.is_bare for field in self.fields.values()):
+            return True
+        if not self.validates_itself:
+            return False
+        declared = self.cls.__pydantic_decorators__
+        config = (
+            self.cls.model_config if self.is_model else getattr(self.cls, "__pydantic_config__", {})
+        )
+        validators = declared.field_validators or declared.model_validators or declared.validators
+        return bool(validators or config.keys() - {"extra", "frozen"})
+
+    @functools.cached_property
+    def has_model_validators(self) -> bool:
+        return self.validates_itself and bool(self.cls.__pydantic_decorators__.model_validators)
 
     def _fields(self, arguments: tuple[Any, ...]) -> Iterator[Field]:
         cls = self.cls
@@ -121,6 +157,9 @@ class Layout:
             yield from (_pydantic_field(name, info) for name, info in cls.model_fields.items())
             return
         known = hints.of_class(cls, arguments)
+        if self.is_dict:
+            yield from (_field(name, unqualified(hint)) for name, hint in known.items())
+            return
         if self.is_tuple:
             defaults = getattr(cls, "_field_defaults", {})
             for name in cls._fields:
@@ -135,6 +174,9 @@ class Layout:
 
     def take_apart(self, instance: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Its fields by name, and its other attributes."""
+        if self.is_dict:
+            others = dict(instance)
+            return {name: others.pop(name) for name in self.fields if name in others}, others
         others = attributes(instance)
         if self.is_tuple:
             return dict(zip(self.fields, instance, strict=True)), others
@@ -257,3 +299,32 @@ def layout_of(cls: type, shape: Shape | None = None) -> Layout:
         if option.cls is cls and option.arguments:
             return _generic_layout(option.bare)
     return _layout(cls)
+
+
+@functools.lru_cache(maxsize=2048)
+def layouts_of(shape: Shape) -> list[Layout]:
+    """Of each class with fields that it names."""
+    named = (option for option in shape.options if option.has_fields)
+    return [_generic_layout(it.bare) if it.arguments else _layout(it.cls) for it in named]
+
+
+@functools.lru_cache(maxsize=2048)
+def with_roots(shape: Shape) -> Shape:
+    """For plain data, in which a root model is just its root."""
+    roots = [layout.fields["root"].shape for layout in layouts_of(shape) if layout.is_root]
+    return union([shape, *roots])
+
+
+def layout_for(data: dict[Any, Any], shape: Shape) -> Layout | None:
+    """The class that a dict stands for, unless it is meant as a dict."""
+    layouts = [layout for layout in layouts_of(shape) if not layout.is_root]
+    if layouts and any(o.cls and not o.has_fields and o.fits(data) for o in shape.options):
+        return None
+
+    def likeness(layout: Layout) -> tuple[int, ...]:
+        found = {key: layout.by_key.get(key) or layout.by_old_name.get(key) for key in data}
+        fits = [(field.shape, field.shape.fits(data[key])) for key, field in found.items() if field]
+        is_tagged_so = all(it or not all(o.literals for o in its.options) for its, it in fits)
+        return is_tagged_so, len(fits), sum(it for _, it in fits), -len(layout.fields)
+
+    return layouts[0] if len(layouts) == 1 else max(layouts, key=likeness, default=None)

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cached_property, lru_cache
+from itertools import repeat
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -13,6 +14,7 @@ import pydantic
 
 from durable.values.encoding import hints
 from durable.values.encoding.scalars import SCALARS
+from durable.values.was import Was
 
 _BUILT_IN = {*SCALARS, str, int, dict, list, tuple, set, frozenset}
 _REITERABLE = (list, tuple, set, frozenset, deque, dict, str, bytes)
@@ -43,8 +45,12 @@ def is_recordable(kind: type) -> bool:
 class Option:
     """One arm of a union. `cls` is None if it takes anything."""
 
+    is_exact = False  # see `Shape.exact`
+
     def __init__(self, bare: Any, metadata: tuple[Any, ...]) -> None:
-        self.bare, self.metadata = bare, metadata
+        self.bare = bare
+        self.was = [extra.name for extra in metadata if isinstance(extra, Was)]
+        self.metadata = tuple(extra for extra in metadata if not isinstance(extra, Was))
         origin = get_origin(bare) or bare
         is_class = isinstance(origin, type) and origin not in (Any, object, hints.Unknown)
         self.cls: type | None = origin if is_class else None
@@ -53,6 +59,7 @@ class Option:
         self.is_recoded = any(isinstance(extra, _RECODERS) for extra in metadata)
         self.is_typed_dict = is_class and hasattr(origin, "__required_keys__")
         self.is_recordable = is_class and is_recordable(origin)
+        self.has_fields = self.is_typed_dict or (is_class and has_fields(origin))
 
     @property
     def annotation(self) -> Any:
@@ -72,7 +79,13 @@ class Option:
             parts = dict(enumerate(arguments))
         else:
             parts = {...: arguments[0]} if arguments else {}
-        return {place: shape_of(part) for place, part in parts.items()}
+        shapes = {place: shape_of(part) for place, part in parts.items()}
+        return {place: it.exact for place, it in shapes.items()} if self.is_exact else shapes
+
+    @cached_property
+    def places(self) -> dict[Any, "Shape"]:
+        """Its parts, also under the names that a TypedDict's keys once had."""
+        return {old: part for part in self.parts.values() for old in part.was if old} | self.parts
 
     def admits(self, kind: type) -> bool:
         return self.cls is None or self.cls in kind.__mro__ or _is_abstractly(kind, self.cls)
@@ -84,11 +97,13 @@ class Option:
         if self.literals is not None:
             return kind is cls and value in self.literals
         if self.is_typed_dict:
-            return (
-                kind is dict
-                and value.keys() >= self._required_keys
-                and all(parts.get(key, ANY).fits(item) for key, item in value.items())
-            )
+            if kind is not dict or not value.keys() >= self._required_keys:
+                return False
+            if self.is_exact and (
+                len(self.places) > len(parts) or not value.keys() <= parts.keys()
+            ):
+                return False
+            return all(map(Shape.fits, map(parts.get, value, repeat(ANY)), value.values()))
         if kind is not cls and not (
             self.admits(kind) and (cls not in _BUILT_IN or kind is bool or is_recordable(kind))
         ):
@@ -120,6 +135,12 @@ def _is_abstractly(kind: type, cls: type) -> bool:
         return bool(getattr(cls, "_is_protocol", False))
 
 
+def unqualified(hint: Any) -> Any:
+    """Without `NotRequired` and its like, which pydantic takes only inside a class."""
+    is_qualified = getattr(get_origin(hint), "_name", None) in _QUALIFIERS
+    return unqualified(get_args(hint)[0]) if is_qualified else hint
+
+
 def _options(hint: Any, metadata: tuple[Any, ...] = ()) -> Iterator[Option]:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
@@ -132,8 +153,8 @@ def _options(hint: Any, metadata: tuple[Any, ...] = ()) -> Iterator[Option]:
             option = Option(kind, metadata)
             option.literals = arguments
             yield option
-    elif getattr(origin, "_name", None) in _QUALIFIERS:
-        yield from _options(arguments[0], metadata)
+    elif (inner := unqualified(hint)) is not hint:
+        yield from _options(inner, metadata)
     elif isinstance(hint, typing.NewType):
         yield from _options(hint.__supertype__, metadata)
     elif isinstance(hint, TypeVar) and hint.__bound__:
@@ -151,11 +172,12 @@ class Shape:
         self.classes = [option for option in self.options if option.is_recordable]
         self.only_class = self.classes[0].cls if len(self.classes) == 1 else None
         self.is_open = any(option.cls is None for option in self.options)
+        self.was = [*dict.fromkeys(name for option in self.options for name in option.was)]
         plain = [o for o in self.options if not o.is_recoded and o.literals is None]
         self._takes_anything = any(option.cls is None for option in plain)
         self._exact = {o.cls for o in plain if o.is_recordable or not o.arguments}
         # Nothing says whether a dict with no record stands for a dict or for an instance.
-        self._doubts_dicts = any(o.cls and has_fields(o.cls) for o in self.classes)
+        self._doubts_dicts = any(option.has_fields for option in self.classes)
         if self._doubts_dicts:
             self._exact.discard(dict)
         self._parts: dict[Any, Shape] = {}
@@ -187,7 +209,7 @@ class Shape:
             place, default = place if place in self._places else ..., ...
         if (shape := self._parts.get(place)) is None:
             inner = [
-                option.parts.get(place) or option.parts.get(default, ANY)
+                option.places.get(place) or option.parts.get(default, ANY)
                 for option in self.options
                 if option.cls is None or option.parts or option.cls in (dict, list, tuple, set)
             ]
@@ -196,25 +218,45 @@ class Shape:
 
     @cached_property
     def _places(self) -> set[Any]:
-        return {place for option in self.options for place in option.parts} - {None}
+        return {place for option in self.options for place in option.places} - {None}
 
     @cached_property
     def or_anything(self) -> "Shape":
         return union([self, ANY])
 
     @cached_property
+    def exact(self) -> "Shape":
+        """A TypedDict fits this one only if it has no unknown key, and has had none renamed."""
+        if not self.has_typed_dicts:
+            return self
+        options = [Option(option.bare, option.metadata) for option in self.options]
+        for exact, option in zip(options, self.options, strict=True):
+            exact.is_exact, exact.literals, exact.was = True, option.literals, option.was
+        return Shape(options)
+
+    @cached_property
     def is_bare(self) -> bool:
         """Whether types are all that it asks for, outside the classes that it names."""
-        seen, pending = set(), [self]
-        while pending:
-            for option in pending.pop().options:
-                configured = option.is_typed_dict and hasattr(option.cls, "__pydantic_config__")
-                if option.metadata or configured:
-                    return False
-                if option not in seen:
-                    seen.add(option)
-                    pending += option.parts.values()
-        return True
+        return not any(
+            option.metadata or (option.is_typed_dict and hasattr(option.cls, "__pydantic_config__"))
+            for option in self._within
+        )
+
+    @cached_property
+    def has_typed_dicts(self) -> bool:
+        return any(option.is_typed_dict for option in self._within)
+
+    @cached_property
+    def has_fields(self) -> bool:
+        return any(option.has_fields for option in self._within)
+
+    @cached_property
+    def _within(self) -> list[Option]:
+        """Its options and those of its parts, short of the fields of the classes that it names."""
+        found = [*self.options]
+        for option in found:
+            found += {it for part in option.parts.values() for it in part.options}.difference(found)
+        return found
 
 
 def union(shapes: list[Shape]) -> Shape:

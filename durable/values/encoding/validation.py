@@ -3,7 +3,8 @@
 import dataclasses
 import inspect
 import json
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
@@ -12,10 +13,12 @@ from typing import Any
 from pydantic import FutureDate, FutureDatetime, ValidationError
 
 from durable.values.encoding import tagged
-from durable.values.encoding.encode import Dropped, DroppedField, Writer
-from durable.values.encoding.layouts import Layout, layout_of
+from durable.values.encoding.encode import Kept, UnknownField, Writer
+from durable.values.encoding.layouts import layout_for, layout_of, layouts_of, with_roots
+from durable.values.encoding.renames import Renames
 from durable.values.encoding.scalars import SCALARS, Unstorable
-from durable.values.encoding.shapes import ANY, Shape, has_fields, union
+from durable.values.encoding.shapes import ANY, Shape, has_fields
+from durable.values.encoding.walking import items_of, mapped
 
 _SIMPLE = {str, int, bool, *SCALARS}
 _CLOCKS = {FutureDatetime: datetime, datetime: datetime, FutureDate: date, date: date}
@@ -25,12 +28,6 @@ class Fields(dict[Any, Any]):
     """A stored instance that has yet to be validated."""
 
     unset: Collection[str] = ()
-
-    def put(self, path: tuple[Any, ...], value: Any) -> None:
-        inner: dict[Any, Any] = self
-        for step in path[:-1]:
-            inner = inner.setdefault(step, {})
-        inner[path[-1]] = value
 
 
 def mismatch(annotation: Any, error: Exception) -> Unstorable:
@@ -49,15 +46,8 @@ def with_checked_dataclasses(value: Any, shape: Shape) -> Any:
     kind = type(value)
     if shape.is_open:
         return value
-    if kind is list or kind is tuple:
-        return kind(with_checked_dataclasses(item, shape.part(n)) for n, item in enumerate(value))
-    if kind is dict:
-        return {
-            key: with_checked_dataclasses(item, _shape_at(shape, key))
-            for key, item in value.items()
-        }
     if not dataclasses.is_dataclass(kind) or (layout := layout_of(kind, shape)).validates_itself:
-        return value
+        return mapped(value, shape, lambda item, its, _: with_checked_dataclasses(item, its))
     fields, others = layout.take_apart(value)
     doubtful = []
     for name, part in fields.items():
@@ -67,64 +57,46 @@ def with_checked_dataclasses(value: Any, shape: Shape) -> Any:
     return layout.build(layout.validate(fields, doubtful), others) if doubtful else value
 
 
-def carry_over(source: Any, valid: Any, dropped: Dropped | None) -> None:
+def carry_over(source: Any, valid: Any, shape: Shape, kept: Kept | None) -> None:
     """Restore what validation forgets: the unset fields, and those that it had no use for."""
-    if source is valid:
+    if source is valid or not isinstance(source, dict | list | tuple | deque):
         return
-    pairs: Any = ()
-    if isinstance(source, list | tuple) and isinstance(valid, list | tuple):
-        pairs = zip(source, valid, strict=False)
-    elif isinstance(source, dict) and isinstance(valid, dict) and len(source) == len(valid):
-        pairs = zip(source.values(), valid.values(), strict=True)
-        if source.keys() == valid.keys():
-            pairs = ((item, valid[key]) for key, item in source.items())
-    elif has_fields(type(valid)):
-        pairs = _carried_fields(source, valid, dropped)
-    for before, after in pairs:
-        if isinstance(before, dict | list | tuple):
-            carry_over(before, after, dropped)
-
-
-def _carried_fields(source: Any, valid: Any, dropped: Dropped | None) -> Iterator[tuple[Any, Any]]:
-    layout = layout_of(type(valid))
-    if layout.is_root:
-        yield source, valid.root
-    elif isinstance(source, dict):
+    kind = type(valid)
+    layout = layout_for(valid, shape) if kind is dict else None
+    layout = layout_of(kind, shape) if has_fields(kind) else layout
+    if layout and layout.is_root:
+        carry_over(source, valid.root, layout.fields["root"].shape, kept)
+    elif layout and isinstance(source, dict):
         if isinstance(source, Fields) and layout.is_model:
             valid.__pydantic_fields_set__.difference_update(source.unset)
-        inputs = {tagged.TAG, *(path[0] for one in layout.fields.values() for path in one.inputs)}
+        fields, unknown = layout.take_apart(valid)[0], {}
         for key, item in source.items():
             if field := layout.by_key.get(key):
-                yield item, getattr(valid, field.name, None)
-            elif dropped is not None and not layout.takes_extras and key not in inputs:
+                carry_over(item, fields.get(field.name), field.shape, kept)
+            elif kept is None or layout.takes_extras or key in layout.known or key == tagged.TAG:
+                continue
+            elif layout.is_dict:
+                valid[key] = item
+            else:
                 with suppress(Unstorable):
-                    flat = Writer(classes=True).write(item, ANY)
-                    dropped.setdefault(id(valid), {})[str(key)] = DroppedField(str(key), flat)
-
-
-def _layouts(shape: Shape) -> list[Layout]:
-    return [layout_of(o.cls, shape) for o in shape.classes if o.cls and has_fields(o.cls)]
-
-
-def _shape_at(shape: Shape, place: Any) -> Shape:
-    """The shape of an item of JSON data, which may stand for a field of a class."""
-    inner = []
-    for layout in _layouts(shape):
-        if layout.is_root:
-            inner.append(_shape_at(layout.fields["root"].shape, place))
-        elif field := layout.by_key.get(place) or dict(enumerate(layout.fields.values())).get(
-            place
-        ):
-            inner.append(field.shape)
-    return union(inner) if inner else shape.part(place)
+                    unknown[str(key)] = UnknownField(str(key), Writer(True).write(item, ANY))
+        if kept is not None:
+            kept.add(valid, unknown)
+    elif isinstance(valid, dict | list | tuple | deque) and len(source) == len(valid):
+        made = [*valid.values()] if isinstance(valid, dict) else valid
+        for (item, its, _), after in zip(items_of(source, shape), made, strict=False):
+            carry_over(item, after, its, kept)
 
 
 class _Number(float):
     text: str
 
 
-def with_exact_decimals(text: str, shape: Shape) -> str:
-    """pydantic reads a JSON number through a float, so one meant for a Decimal is made a string."""
+def as_meant(text: str, shape: Shape) -> str:
+    """JSON with its fields renamed, and with a string for each number that is meant for a Decimal.
+
+    pydantic would read such a number through a float.
+    """
     inexact = []
 
     def number(spelled: str) -> float:
@@ -134,19 +106,15 @@ def with_exact_decimals(text: str, shape: Shape) -> str:
             inexact.append(value)
         return value
 
-    def exact(data: Any, shape: Shape) -> Any:
-        if type(data) is list:
-            return [exact(item, _shape_at(shape, n)) for n, item in enumerate(data)]
-        if type(data) is dict:
-            return {key: exact(item, _shape_at(shape, key)) for key, item in data.items()}
+    def exact(data: Any, shape: Shape, _: Any = None) -> Any:
         if type(data) is not _Number:
-            return data
-        roots = [layout.fields["root"].shape for layout in _layouts(shape) if layout.is_root]
-        kinds = {option.cls for option in union([shape, *roots]).options}
+            return mapped(data, shape, exact)
+        kinds = {option.cls for option in with_roots(shape).options}
         return data.text if Decimal in kinds and not kinds & {float, str} else data
 
-    data = json.loads(text, parse_float=number) if "." in text or "e" in text.lower() else None
-    return json.dumps(exact(data, shape)) if inexact else text
+    data = json.loads(text, parse_float=number)
+    meant = Renames().applied(exact(data, shape) if inexact else data, shape)
+    return text if meant is data else json.dumps(meant)
 
 
 def has_only_expired(error: Exception) -> bool:
@@ -160,12 +128,9 @@ def despite_expiry(data: Any, shape: Shape) -> Any:
     if type(data) is str:
         kinds = [_CLOCKS[option.cls] for option in shape.options if option.cls in _CLOCKS]
         return kinds[0].fromisoformat(data) if kinds else data
-    if type(data) is list:
-        return [despite_expiry(item, shape.part(n)) for n, item in enumerate(data)]
-    if type(data) is not dict:
-        return data
-    parts = {key: despite_expiry(item, _shape_at(shape, key)) for key, item in data.items()}
-    for layout in _layouts(shape):
+    parts = mapped(data, shape, lambda item, its, _: despite_expiry(item, its))
+    layouts = [layout for layout in layouts_of(shape) if type(data) is dict and not layout.is_dict]
+    for layout in layouts:
         fields = {f.name: part for key, part in parts.items() if (f := layout.by_key.get(key))}
         extras = {key: part for key, part in parts.items() if key not in layout.by_key}
         doubtful = [
@@ -179,7 +144,7 @@ def despite_expiry(data: Any, shape: Shape) -> Any:
         except ValidationError:
             continue
         return layout.build(valid, {}, extras if layout.takes_extras else None)
-    if _layouts(shape):
+    if layouts:
         raise Unstorable("holds a time that has passed, and does not suit its class otherwise")
     return parts
 

@@ -1,0 +1,185 @@
+"""The rules for a stored name that its class does not have: it is moved, doubted or left alone."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from copy import copy
+from enum import Enum
+from typing import Any, NamedTuple
+
+from durable.values.encoding import hints, secrets
+from durable.values.encoding.encode import Kept, UnknownField
+from durable.values.encoding.layouts import Field, Layout, layout_for, with_roots
+from durable.values.encoding.scalars import Unstorable
+from durable.values.encoding.shapes import Shape
+from durable.values.encoding.walking import mapped
+
+Note = dict[str, Any]
+Readings = Callable[[str, Field], Iterable[Any]]  # what a stored key might be, for that field
+
+ADVICE = "For a class that is not yours, retry the execution, which accepts the default"
+ACCEPTED = "accepted_defaults"  # in an execution's `origin`: the reasons that `retry` has overruled
+_MOST_NAMED = 5
+
+
+class Source(Enum):
+    """What a doubted value was stored as. Only an instance surely had the old name as a field."""
+
+    INSTANCE = "instance"
+    TYPED_DICT = "typed dict"
+    OTHER = "other"  # plain data, or an instance of another class that still exists
+
+
+class Doubt(NamedTuple):
+    source: Source
+    cls: str
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        return f'holds {json.dumps(self.old[:100])} where {self.cls} now has "{self.new}"'
+
+
+class Excuses(NamedTuple):
+    """The doubts that do not stop the current run."""
+
+    accepted: str = ""
+    doubted: frozenset[Source] = frozenset(Source)
+
+
+NO_EXCUSES = Excuses()
+# Release 0.2.0 did not note which keys of a TypedDict were unknown when it stored them.
+_OLDER_RELEASE = Excuses(doubted=NO_EXCUSES.doubted - {Source.TYPED_DICT})
+EXCUSES = ContextVar("durable_excuses", default=_OLDER_RELEASE)
+
+
+def excuses(origin: dict[str, Any] | None, *, is_from_older_release: bool) -> Excuses:
+    """Those of an execution."""
+    usual = _OLDER_RELEASE if is_from_older_release else NO_EXCUSES
+    return usual._replace(accepted=origin[ACCEPTED]) if origin and ACCEPTED in origin else usual
+
+
+def accepting(origin: dict[str, Any] | None, blocked_reason: str) -> dict[str, Any] | None:
+    """The `origin` with which an execution passes the doubts that this reason names, if any."""
+    if ADVICE not in blocked_reason:
+        return origin
+    return (origin or {}) | {ACCEPTED: (origin or {}).get(ACCEPTED, "") + blocked_reason}
+
+
+class Undeclared(Unstorable):
+    """The value is sound, and its class has not said whether a field is renamed or new."""
+
+
+class Renames:
+    """Those of one stored value."""
+
+    def __init__(self, kept: Kept | None = None) -> None:
+        self._kept = kept
+        self.revised = False
+        self.doubts: list[Doubt] = []
+        self.notes: dict[int, tuple[Any, Note]] = {}  # of dicts, by id
+
+    def moves(
+        self, layout: Layout, stored: Mapping[str, Any], note: Note, source: Source, read: Readings
+    ) -> dict[str, Field | None]:
+        """The stored keys that go to a field of another name. None discards one."""
+        names, unknown = note.get("aliases", {}), note.get("unknown", ())
+        found = {k: layout.fields.get(names.get(k, k)) or layout.by_key.get(k) for k in stored}
+        keys = {field.name: key for key, field in found.items() if field}
+        strays = [key for key in stored if not found[key] and key not in layout.known]
+        moves: dict[str, Field | None] = {}
+        doubted: list[tuple[str, Field]] = []
+        for key in sorted(strays, key=unknown.__contains__):
+            if field := layout.by_old_name.get(names.get(key, key)) or layout.by_old_name.get(key):
+                new = keys.setdefault(field.name, key)
+                if new == key:
+                    moves[key] = field
+                # It has both names, and code that was rolled back has written the old one since.
+                elif new in unknown and key not in unknown and stored[key] is not None:
+                    if stored[new] is None or stored[new] == stored[key]:
+                        moves |= {key: field, new: None}
+                    else:
+                        doubted.append((key, field))
+        for field in layout.fields.values():
+            if field.name in keys or field.name in note.get("absent", ()):
+                continue
+            if any(path[0] in stored for path in field.inputs):
+                continue
+            for key in strays:
+                if key in moves or key in unknown:
+                    continue
+                if field.name in note.get("was", {}).get(key, ()):  # a rename has been rolled back
+                    if stored[key] is None:
+                        moves[key] = field
+                    else:
+                        doubted.append((key, field))
+                elif None not in field.shape.was and stored[key] is not None:
+                    doubted += [(key, field)] if _would_fit(key, field, read) else []
+        cls = layout.cls.__name__
+        self.doubts += [
+            Doubt(source, cls, names.get(k, str(k)), field.name) for k, field in doubted
+        ]
+        self.revised |= bool(moves)
+        return moves
+
+    def applied(self, value: Any, shape: Shape) -> Any:
+        """With the same rules applied to each dict in it that stands for a class."""
+        if not shape.has_fields:
+            return value
+        layout = layout_for(value, with_roots(shape)) if isinstance(value, dict) else None
+        if layout and not layout.known.issuperset(value):
+            value = self._moved(value, layout, self.notes.get(id(value), (None, {}))[1])
+        value = mapped(value, shape, lambda item, its, _: self.applied(item, its))
+        if layout and layout.is_dict and self._kept is not None and value.keys() - layout.known:
+            self._kept[id(value)] = value, {}  # a TypedDict holds its unknown keys itself
+        return value
+
+    def _moved(self, data: dict[Any, Any], layout: Layout, note: Note) -> dict[Any, Any]:
+        source = Source.TYPED_DICT if layout.is_dict else Source.OTHER
+        source = Source.INSTANCE if note.get("is") == "object" else source
+        moves = self.moves(layout, data, note, source, lambda key, _: [_plain(data[key])])
+        result = copy(data) if moves else data
+        for key in moves:
+            del result[key]
+        for key, field in moves.items():
+            if field:
+                field.put(result, data[key])
+        return result
+
+    def refuse(self, doubted: Collection[Source] | None) -> None:
+        """Raises Undeclared if it has a doubt about one of these, which no retry has accepted."""
+        if not self.doubts:
+            return
+        accepted, usual = EXCUSES.get()
+        doubted = usual if doubted is None else doubted
+        doubts = [it for it in self.doubts if it.source in doubted and str(it) not in accepted]
+        if doubts:
+            named = ", and ".join([*dict.fromkeys(map(str, doubts))][:_MOST_NAMED])
+            was = f"Was({json.dumps(doubts[0].old[:100])})"
+            raise Undeclared(
+                f'{named}. If it was renamed, annotate "{doubts[0].new}" with {was}, as in '
+                f"Annotated[..., {was}]. If the field is new, annotate it with Was(None). {ADVICE}"
+            )
+
+
+def _plain(item: Any) -> Any:
+    return item.flat[0] if type(item) is UnknownField else item
+
+
+def _would_fit(key: str, field: Field, read: Readings) -> bool:
+    """As it would after a `Was`, which also converts a value whose type has changed."""
+    adapter = hints.adapter_for(field.hint)
+    try:
+        for value in read(key, field):
+            with suppress(Exception):  # a user's validator may raise anything
+                value = Renames().applied(value, field.shape)
+                if field.shape.fits(value):
+                    return True
+                if adapter:
+                    adapter.validate_python(value, strict=False)
+                if adapter or (field.shape.has_fields and isinstance(value, dict | list)):
+                    return True
+    except Exception as error:
+        return isinstance(error, secrets.KeyNeeded)
+    return False
