@@ -77,8 +77,8 @@ class Operating(Caller):
         """Rerun a failed or cancelled execution, keeping its finished steps.
 
         `from_step` also forgets that step and all later ones. A blocked execution is tried again at
-        once, and if it has diverged, its new steps may run. Raises NotRetryable if the retry would
-        repeat an effect or lose one.
+        once. If it has diverged, its new steps may run, and a field that may have been renamed
+        takes its default. Raises NotRetryable if the retry would repeat an effect or lose one.
 
         A call to an entity is refused if the state has changed since its steps were stored. With
         `force`, it keeps them and starts from the present state. That overrides no other refusal.

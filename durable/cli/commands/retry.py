@@ -21,7 +21,7 @@ def retry(from_step: str | None, force: bool, **options: Any) -> None:
     executions that match and asks first. For cancelled ones, add --status cancelled.
 
     For blocked ones, add --blocked. One that has diverged from its history then runs the new
-    steps that it was blocked at.
+    steps that it was blocked at, and a field that may have been renamed takes its default.
     """
     from durable.services.actions import RETRY, retry_each
 
