@@ -1,11 +1,13 @@
 """Lets Alembic's own commands work in a clone. `durable migrate` does not come through here."""
 
+import sqlalchemy as sa
 from alembic import context
 from alembic.operations import Operations
+from alembic.runtime.migration import MigrationInfo
 from alembic.util import CommandError
 
 from durable.db.database import Database
-from durable.db.migrations import LOCK_TIMEOUT, prepare
+from durable.db.migrations import LOCK_TIMEOUT, complete, prepare
 from durable.db.pool import Timeouts
 from durable.errors import DurableError
 from durable.models import SCHEMA, Base
@@ -16,15 +18,22 @@ from durable.sql.fitness import require_utf8
 schema = context.get_x_argument(as_dictionary=True).get("schema", SCHEMA)
 
 
-def run(**source: object) -> None:
+def run(conn: sa.Connection) -> None:
+    def fill_and_index(step: MigrationInfo, **_: object) -> None:
+        if step.is_upgrade and step.is_migration:
+            complete(conn, schema, is_just_applied=True)
+
     context.configure(
+        connection=conn,
         target_metadata=Base.metadata,
         version_table=VERSION_TABLE,
         version_table_schema=schema,
         include_schemas=True,
         include_name=lambda name, kind, _: kind != "schema" or name == schema,
-        **source,
+        on_version_apply=fill_and_index,
     )
+    if "destination_rev" in context.get_context().opts:  # not a command that only looks
+        complete(conn, schema, is_just_applied=False)  # `durable migrate` may have been interrupted
     context.run_migrations(op=Operations(context.get_context()), schema=schema)
 
 
@@ -36,7 +45,7 @@ try:
         require_utf8(conn)
         prepare(conn, schema)
         apply_settings(conn, {"lock_timeout": LOCK_TIMEOUT})
-        run(connection=conn)
+        run(conn)
     pool.close()
 except DurableError as error:
     raise CommandError(str(error)) from None

@@ -80,6 +80,8 @@ def upgrade(op: Operations, schema: str) -> None:
     # Not in `settings`: every statement reads that, so a busy database never lets it be altered.
     oldest = sa.Column("oldest_caller", sa.Text, nullable=False, server_default="0007")
     op.add_column("durable_version", oldest, schema=schema)
+    # How far the fills of the revision in `version_num` have come, until they are done.
+    op.add_column("durable_version", sa.Column("filling", sa.Text), schema=schema)
     _stop_older_workers(op, schema)
     earlier = _revision_0005()
     with earlier._within_what_citus_can_copy(op, schema):
@@ -134,7 +136,8 @@ def downgrade(op: Operations, schema: str) -> None:
     op.drop_constraint(CONSTRAINT, "leases", schema=schema)
     for column in ("honoured_until", "revision"):
         op.drop_column("leases", column, schema=schema)
-    op.drop_column("durable_version", "oldest_caller", schema=schema)
+    for column in ("filling", "oldest_caller"):
+        op.drop_column("durable_version", column, schema=schema)
 
 
 def _revision_0005() -> ModuleType:

@@ -8,6 +8,34 @@ from alembic.util import CommandError
 revision = "0010"
 down_revision = "0009"
 locks = ("permits", "limits", "starts")
+# The first two see to it that the upgrade gives no rate a fresh allowance.
+fills = {
+    "starts": """
+        UPDATE {schema}.starts s SET counts_until = s.started_at + coalesce(t.rate_period, '0')
+        FROM batch LEFT JOIN {schema}.tasks t ON t.name = batch.task
+        WHERE (s.task, s.started_at) = (batch.task, batch.started_at)
+    """,
+    # When these began was not stored, so take the latest that it can be: now, less a little to keep
+    # the keys apart. Then `counts_until` ends them, or else a period that has been shortened.
+    "limit_starts": """
+        INSERT INTO {schema}.starts AS s (task, started_at, counts_until, count)
+        SELECT CAST(limit_id AS text), statement_timestamp() - interval '1 microsecond'
+            * row_number() OVER (PARTITION BY limit_id ORDER BY counts_until DESC),
+            counts_until, count
+        FROM batch ON CONFLICT (task, started_at) DO UPDATE
+        SET count = s.count + excluded.count, counts_until = excluded.counts_until
+    """,
+    # The empty name is no live worker's, so the first worker to start declares its own figures.
+    "limits": """
+        INSERT INTO {schema}.shared_limits
+        SELECT name, timestamptz 'epoch', '', concurrency, rate_count, rate_period
+        FROM batch ON CONFLICT DO NOTHING
+    """,
+}
+indexes = {
+    "starts_expiry": "starts (counts_until)",
+    "starts_claimed": "starts (claim_token) WHERE claim_token IS NOT NULL",
+}
 
 NAME = sa.Text(collation="C")
 MOMENT = sa.DateTime(timezone=True)
@@ -47,37 +75,6 @@ def upgrade(op: Operations, schema: str) -> None:
         *_figures(),
         sa.Column("group_concurrency", sa.Integer),
         schema=schema,
-    )
-    # The empty name is no live worker's, so the first worker to start declares its own figures.
-    op.execute(f"""
-        INSERT INTO "{schema}".shared_limits
-        SELECT DISTINCT ON (name) name, timestamptz 'epoch', '',
-            concurrency, rate_count, rate_period
-        FROM "{schema}".limits ORDER BY name
-    """)
-    _merge_starts(op, schema)
-
-
-def _merge_starts(op: Operations, schema: str) -> None:
-    """So that the upgrade gives no rate a fresh allowance. Each table holds one period's starts."""
-    op.execute(f"""
-        UPDATE "{schema}".starts s SET counts_until = s.started_at + t.rate_period
-        FROM "{schema}".tasks t WHERE t.name = s.task
-    """)
-    op.execute(f'DELETE FROM "{schema}".starts WHERE counts_until IS NULL')
-    # When these began was not stored, so take the latest that it can be: now, less a little to keep
-    # the keys apart. Then `counts_until` ends them, or else a period that has been shortened.
-    op.execute(f"""
-        INSERT INTO "{schema}".starts (task, started_at, counts_until, count)
-        SELECT CAST(limit_id AS text), statement_timestamp() - interval '1 microsecond'
-            * row_number() OVER (PARTITION BY limit_id ORDER BY counts_until DESC),
-            counts_until, count
-        FROM "{schema}".limit_starts
-    """)
-    op.create_index("starts_expiry", "starts", ["counts_until"], schema=schema)
-    is_claimed = sa.text("claim_token IS NOT NULL")
-    op.create_index(
-        "starts_claimed", "starts", ["claim_token"], schema=schema, postgresql_where=is_claimed
     )
     op.execute(f"""
         ALTER TABLE "{schema}".starts SET (autovacuum_vacuum_scale_factor = 0.01,

@@ -84,21 +84,22 @@ class Durable(Operating, Scheduling, Calling, Declaring):
             raise ConfigurationError(f'lease names that start "{RESERVED_PREFIX}" are reserved')
         return Lease(self.database.pool, name, positive_duration(ttl, "ttl"))
 
-    def migrate(self, *, session: SessionLike | None = None) -> list[str]:
+    def migrate(
+        self, *, session: SessionLike | None = None, progress: Callable[[str], object] | None = None
+    ) -> list[str]:
         """Bring the schema up to date, and return the revisions that this call applied.
 
-        With several cells, each is migrated in a transaction of its own, or in that of `session`.
+        Each cell is migrated in transactions of its own, or in that of `session`. Without one,
+        `progress` is given a line every few seconds while a large table is filled or indexed.
         """
         from durable.db import migrations  # Alembic is slow to import
 
-        def in_its_own_transaction(schema: str) -> list[str]:
-            pool = self.using(schema).database.new_pool(size=1, timeouts=Timeouts.for_migrations())
-            with closing(pool), pool.transaction() as conn:
-                return migrations.upgrade(conn, schema=schema, is_alone=True)
+        def alone(schema: str) -> list[str]:
+            return migrations.upgrade_alone(self.using(schema).database, progress)
 
         schemas = self.schemas.names()
         if session is None:
-            return migrations.upgrade_each(schemas, in_its_own_transaction)
+            return migrations.upgrade_each(schemas, alone)
         conn = connection_of(session)
         return sorted({it for each in schemas for it in migrations.upgrade(conn, schema=each)})
 

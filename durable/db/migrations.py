@@ -1,10 +1,12 @@
 """Running our Alembic revisions on any connection, even inside a host's own migration."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from alembic.operations import Operations
@@ -12,22 +14,27 @@ from alembic.runtime.migration import MigrationContext, MigrationStep
 from alembic.script import ScriptDirectory
 from psycopg import errors
 
-from durable.db.pool import timeout_setting
+from durable.db import fills, indexes
+from durable.db.database import Database
+from durable.db.pool import Pool, Timeouts, timeout_setting
 from durable.db.schemas import schema_name
 from durable.errors import DurableError, SchemaError
 from durable.models import SCHEMA
 from durable.models.settings import VERSION_TABLE
-from durable.sql.contention import local_settings, pauses
+from durable.sql.contention import is_contended, local_settings, pauses
 from durable.sql.fitness import read_only, require_utf8
 from durable.values.durations import duration
+
+log = logging.getLogger("durable")
+T = TypeVar("T")
+Report = Callable[[str], object]
 
 # Everything queues behind a migration that waits for a lock, so it gives up soon.
 LOCK_TIMEOUT = "5s"
 TURN_TIMEOUT = "10min"  # only other migrations queue behind this wait
 KEEPS_TRYING_FOR = "1min"  # in a transaction of our own, which holds nothing between its tries
-_FIRST_WAIT, _LONGEST_WAIT = 0.2, 1.5  # seconds that one try waits for a busy table
+_FIRST_WAIT, _LONGEST_WAIT = 0.2, 0.8  # seconds that one try waits for a table, give or take half
 
-_CONTENDED = (errors.LockNotAvailable.sqlstate, errors.DeadlockDetected.sqlstate)
 _NAME_IS_TAKEN = tuple(
     each.sqlstate
     for each in (errors.DuplicateTable, errors.DuplicateObject, errors.DuplicateFunction)
@@ -37,6 +44,16 @@ _DEADLOCK_TIMEOUT = sa.select(
 )
 
 
+class _Stage(NamedTuple):
+    """What one transaction has done, and what it has left for others."""
+
+    applied: Sequence[str] = ()
+    is_last: bool = True
+    place: fills.Place | None = None
+    unbuilt: Sequence[indexes.Index] = ()
+
+
+@cache
 def scripts() -> ScriptDirectory:
     package = Path(__file__).resolve().parent.parent
     in_wheel = package / "_migrations"
@@ -54,23 +71,36 @@ def prepare(conn: sa.Connection, schema: str) -> None:
             conn.execute(sa.schema.CreateSchema(schema))
 
 
-def upgrade(
-    conn: sa.Connection, revision: str = "head", *, schema: str = SCHEMA, is_alone: bool = False
-) -> list[str]:
-    """Bring our schema up to `revision`, in the caller's transaction. Returns those applied.
-
-    `is_alone` says that the transaction holds nothing else, so it may keep trying for longer.
-    """
+def upgrade(conn: sa.Connection, revision: str = "head", *, schema: str = SCHEMA) -> list[str]:
+    """Bring our schema up to `revision`, in the caller's transaction. Returns those applied."""
     known = _revisions()
     target = known[-1] if revision == "head" else _one_of(known, revision)
+    whole = partial(_advance, conn, schema, target, is_alone=False)
+    return list(_migrate(conn, schema, whole, LOCK_TIMEOUT).applied)
 
-    def plan(reached: str) -> list[str]:
-        require_utf8(conn)
-        # Revisions are numbered, so a schema newer than this release needs no step.
-        return [each for each in known if reached < each <= target]
 
-    patience = KEEPS_TRYING_FOR if is_alone else LOCK_TIMEOUT
-    return _migrate(conn, schema, plan, MigrationStep.upgrade_from_script, patience)
+def upgrade_alone(
+    database: Database,
+    report: Report | None = None,
+    begin: Callable[[], AbstractContextManager[sa.Connection]] | None = None,
+) -> list[str]:
+    """Bring it up to date in transactions that hold nothing else: one, unless a table is large."""
+    schema, report = database.schema, report or log.info
+    pool = database.new_pool(size=indexes.CONNECTIONS, timeouts=Timeouts.for_migrations())
+    report_place = _fill_reporter(pool, schema, report)
+    applied: list[str] = []
+    stage = _Stage(is_last=False)
+    with closing(pool), _explained(schema):
+        while not stage.is_last:
+            with (begin or pool.transaction)() as conn:
+                some = partial(_advance, conn, schema, _revisions()[-1], is_alone=True)
+                stage = _migrate(conn, schema, some, KEEPS_TRYING_FOR)
+            applied += stage.applied
+            if stage.place:
+                report_place(stage.place)
+        for index in stage.unbuilt:
+            indexes.build_concurrently(pool, index, report)
+    return applied
 
 
 def downgrade(conn: sa.Connection, revision: str, *, schema: str = SCHEMA) -> list[str]:
@@ -78,15 +108,29 @@ def downgrade(conn: sa.Connection, revision: str, *, schema: str = SCHEMA) -> li
     known = _revisions()
     target = "" if revision == "base" else _one_of(known, revision)
 
-    def plan(reached: str) -> list[str]:
-        if reached > known[-1]:
+    def attempt(wait: float) -> list[str]:
+        if (reached := _reached(conn, schema)) > known[-1]:
             raise SchemaError(
                 f"the schema is at revision {reached}, which this release cannot undo: "
                 "downgrade with the release that applied it"
             )
-        return [each for each in reversed(known) if target < each <= reached]
+        planned = [each for each in known if target < each <= reached]
+        _lock(conn, schema, _locks_of(planned), wait)
+        for each in reversed(planned):
+            if _declared(each, "fills"):
+                fills.store_place(conn, schema, None)
+            _run(conn, schema, each, MigrationStep.downgrade_from_script)
+        return planned[::-1]
 
-    return _migrate(conn, schema, plan, MigrationStep.downgrade_from_script, LOCK_TIMEOUT)
+    return _migrate(conn, schema, attempt, LOCK_TIMEOUT)
+
+
+def complete(conn: sa.Connection, schema: str, *, is_just_applied: bool) -> None:
+    """For Alembic's own commands, which know nothing of a revision's fills and indexes."""
+    if (reached := _reached(conn, schema)) in _revisions():
+        if is_just_applied:
+            _fill(conn, schema, reached, None, is_alone=False)
+        upgrade(conn, reached, schema=schema)
 
 
 def upgrade_each(schemas: Iterable[str], upgrade_one: Callable[[str], list[str]]) -> list[str]:
@@ -123,13 +167,96 @@ def _one_of(known: list[str], revision: str) -> str:
     return revision
 
 
-def _migrate(
-    conn: sa.Connection,
-    schema: str,
-    plan: Callable[[str], list[str]],
-    step: Callable[..., Any],
-    patience: str,
-) -> list[str]:
+def _declared(revision: str, what: str) -> Any:
+    """A revision's `locks`, `fills` or `indexes`."""
+    return getattr(scripts().get_revision(revision).module, what, {})
+
+
+def _locks_of(revisions: Iterable[str]) -> list[str]:
+    return [table for each in revisions for table in _declared(each, "locks")]
+
+
+def _context(conn: sa.Connection, schema: str, *steps: MigrationStep) -> MigrationContext:
+    table = {"version_table": VERSION_TABLE, "version_table_schema": schema}
+    return MigrationContext.configure(conn, opts={"fn": lambda *_: steps, **table})
+
+
+def _reached(conn: sa.Connection, schema: str) -> str:
+    return _context(conn, schema).get_current_revision() or ""
+
+
+def _advance(
+    conn: sa.Connection, schema: str, target: str, wait: float, *, is_alone: bool
+) -> _Stage:
+    """If the transaction `is_alone`, it stops short of whatever takes long on a large table."""
+    require_utf8(conn)
+    reached, applied = _reached(conn, schema), []
+    if reached > target:  # revisions are numbered, so a schema newer than this release needs none
+        return _Stage()
+    if reached and _declared(reached, "fills") and (start := fills.stored_place(conn, schema)):
+        place = _fill(conn, schema, reached, start, is_alone=is_alone)
+        applied = [] if place else [reached]
+        if is_alone:
+            return _Stage(applied, is_last=False, place=place)
+
+    wanted = [each for each in _revisions() if each <= target]
+    planned = [each for each in wanted if each > reached]
+    definitions = {name: it for each in wanted for name, it in _declared(each, "indexes").items()}
+    lacking = indexes.lacking(conn, schema, definitions)
+    unbuilt = [it for it in lacking if is_alone and fills.is_large(conn, schema, it.table)]
+    built_here = [it for it in lacking if it not in unbuilt]
+    if reached:
+        _lock(conn, schema, [*_locks_of(planned), *(it.table for it in built_here)], wait)
+    for each in planned:
+        _run(conn, schema, each, MigrationStep.upgrade_from_script)
+        if place := _fill(conn, schema, each, None, is_alone=is_alone):
+            return _Stage(applied, is_last=False, place=place)
+        applied.append(each)
+    for index in built_here:
+        indexes.build(conn, index)
+    return _Stage(applied, unbuilt=unbuilt)
+
+
+def _run(conn: sa.Connection, schema: str, revision: str, step: Callable[..., Any]) -> None:
+    context = _context(conn, schema, step(scripts().revision_map, scripts().get_revision(revision)))
+    # One that lists no locks has to wait for its tables as it comes to them.
+    timeout = timeout_setting(_safe_wait(conn)) if _declared(revision, "locks") else LOCK_TIMEOUT
+    with local_settings(conn, {"lock_timeout": timeout}):
+        # Not through alembic.command, which would clear the `op` of a host's migration.
+        context.run_migrations(op=Operations(context), schema=schema)
+
+
+def _fill(
+    conn: sa.Connection, schema: str, revision: str, start: fills.Place | None, *, is_alone: bool
+) -> fills.Place | None:
+    """Returns the place to go on from, unless it has reached the end."""
+    if not (statements := _declared(revision, "fills")):
+        return None
+    batches = fills.batches(conn, schema, statements, start or fills.Place(next(iter(statements))))
+    with local_settings(conn, {"lock_timeout": timeout_setting(_safe_wait(conn))}):
+        place = next((each for each in batches if is_alone), None)
+    fills.store_place(conn, schema, place)
+    return place
+
+
+def _fill_reporter(pool: Pool, schema: str, report: Report) -> Callable[[fills.Place], None]:
+    due: dict[str, float] = {}
+
+    @cache
+    def total(table: str) -> int:
+        with pool.statement() as conn:
+            return fills.count_rows(conn, schema, table)
+
+    def report_place(place: fills.Place) -> None:
+        if time.monotonic() >= due.get(place.table, 0):
+            report(f"Going through {place.table}: {place.rows:,} of {total(place.table):,} rows")
+            due[place.table] = time.monotonic() + indexes.REPORT_EVERY
+
+    return report_place
+
+
+def _migrate(conn: sa.Connection, schema: str, attempt: Callable[[float], T], patience: str) -> T:
+    """Call `attempt` until it gets its locks. It is told how long it may wait for a table."""
     if conn.dialect.name != "postgresql":
         raise SchemaError(f"durable needs PostgreSQL, and this database is {conn.dialect.name}")
     if getattr(conn.connection.dbapi_connection, "autocommit", False):
@@ -137,42 +264,24 @@ def _migrate(
             "durable's revisions must run in a transaction, and this connection autocommits: "
             "move the call out of autocommit_block(), or leave out isolation_level=AUTOCOMMIT"
         )
-    directory = scripts()
 
-    def attempt(wait: float) -> list[str]:
-        planned: list[str] = []
-
-        def steps(current: Sequence[str], _: MigrationContext) -> list[Any]:
-            planned.extend(plan(max(current, default="")))
-            if current and planned:
-                modules = (directory.get_revision(each).module for each in sorted(planned))
-                _lock(conn, schema, [it for m in modules for it in getattr(m, "locks", ())], wait)
-            return [step(directory.revision_map, directory.get_revision(each)) for each in planned]
-
-        options = {"fn": steps, "version_table": VERSION_TABLE, "version_table_schema": schema}
-        context = MigrationContext.configure(conn, opts=options)
+    def undone_if_it_fails(wait: float) -> T:
         with conn.begin_nested(), local_settings(conn, {"lock_timeout": LOCK_TIMEOUT}):
-            # Not through alembic.command, which would clear the `op` of a host's migration.
-            context.run_migrations(op=Operations(context), schema=schema)
-        return planned
+            return attempt(wait)
 
-    try:
+    with _explained(schema):
         prepare(conn, schema)
-        return _keep_trying(attempt, patience)
-    except sa.exc.DBAPIError as error:
-        if explained := _explain(_report(error), schema):
-            raise explained from None
-        raise
+        return _keep_trying(undone_if_it_fails, patience)
 
 
-def _keep_trying(attempt: Callable[[float], list[str]], patience: str) -> list[str]:
+def _keep_trying(attempt: Callable[[float], T], patience: str) -> T:
     give_up = time.monotonic() + duration(patience, "patience").total_seconds()
     waits = pauses(_FIRST_WAIT, _LONGEST_WAIT)
     while True:
         try:
             return attempt(wait := min(next(waits), give_up - time.monotonic()))
         except sa.exc.DBAPIError as error:
-            if _report(error).sqlstate not in _CONTENDED:
+            if not is_contended(error):
                 raise
         # The application has been queueing behind this try, and needs time to catch up.
         if time.monotonic() + (pause := 2 * wait) >= give_up:
@@ -180,24 +289,38 @@ def _keep_trying(attempt: Callable[[float], list[str]], patience: str) -> list[s
         time.sleep(pause)
 
 
-def _lock(conn: sa.Connection, schema: str, tables: Sequence[str], wait: float) -> None:
-    """Take all that the revisions will alter, without making a deadlock's victim of a caller.
+def _safe_wait(conn: sa.Connection) -> float:
+    """How long we may wait while holding a lock, without making a deadlock's victim of a caller.
 
     PostgreSQL looks for a deadlock once a statement has waited for `deadlock_timeout`, and fails
-    that statement. So we wait while holding a table only until anyone can have waited half as long.
+    that statement. So we give way when anyone can have waited for us half as long.
     """
+    return min(float(conn.execute(_DEADLOCK_TIMEOUT).scalar_one()) / 2, _LONGEST_WAIT)
+
+
+def _lock(conn: sa.Connection, schema: str, tables: Sequence[str], wait: float) -> None:
+    """Take all that the revisions will alter."""
     existing = sa.inspect(conn).get_table_names(schema)
     names = [f'"{schema}".{table}' for table in dict.fromkeys(tables) if table in existing]
     if not names:
         return
     # This holds up no query. It makes autovacuum give way, which takes longer than we wait below.
     conn.exec_driver_sql(f"LOCK TABLE {', '.join(names)} IN SHARE UPDATE EXCLUSIVE MODE")
-    is_safe_for = float(conn.execute(_DEADLOCK_TIMEOUT).scalar_one()) / 2
-    safe_until = time.monotonic() + is_safe_for
+    safe_until = time.monotonic() + _safe_wait(conn)
     for name in names:
         with local_settings(conn, {"lock_timeout": timeout_setting(wait)}):
             conn.exec_driver_sql(f"LOCK TABLE {name}" + " NOWAIT" * (wait <= 0))
         wait = safe_until - time.monotonic()
+
+
+@contextmanager
+def _explained(schema: str) -> Iterator[None]:
+    try:
+        yield
+    except sa.exc.DBAPIError as error:
+        if explained := _explain(_diagnostic(error), schema):
+            raise explained from None
+        raise
 
 
 def _explain(report: errors.Diagnostic, schema: str) -> DurableError | None:
@@ -218,8 +341,7 @@ def _explain(report: errors.Diagnostic, schema: str) -> DurableError | None:
 
 def _gave_up(timeout: str, what: str) -> SchemaError:
     return SchemaError(
-        f"the migration waited {timeout} for {what}, and changed nothing: "
-        "end that transaction and migrate again"
+        f"the migration waited {timeout} for {what}: end that transaction and migrate again"
     )
 
 
@@ -229,11 +351,11 @@ def _waiting_at_most(conn: sa.Connection, timeout: str, what: str) -> Iterator[N
         with local_settings(conn, {"lock_timeout": timeout}):
             yield
     except sa.exc.DBAPIError as error:
-        if _report(error).sqlstate == errors.LockNotAvailable.sqlstate:
+        if _diagnostic(error).sqlstate == errors.LockNotAvailable.sqlstate:
             raise _gave_up(timeout, what) from None
         raise
 
 
-def _report(error: sa.exc.DBAPIError) -> errors.Diagnostic:
+def _diagnostic(error: sa.exc.DBAPIError) -> errors.Diagnostic:
     """A host may migrate on psycopg2, whose errors are other classes with the same `diag`."""
     return getattr(error.orig, "diag", errors.Diagnostic(None))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from uuid import UUID
 
 import sqlalchemy as sa
-from psycopg.errors import LockNotAvailable, SerializationFailure
+from psycopg.errors import DeadlockDetected, LockNotAvailable, SerializationFailure
 
 from durable.errors import ExecutionBusy
 from durable.sql.expressions import Column, Executor, Query, inline, materialized, parameter
@@ -43,6 +43,12 @@ def pauses(first: float = 0.002, longest: float = 0.05) -> Iterator[float]:
     while True:
         yield first * random.uniform(0.5, 1.5)
         first = min(first * 2, longest)
+
+
+def is_contended(error: sa.exc.DBAPIError) -> bool:
+    """By its code, since a host may migrate on psycopg2, whose errors are other classes."""
+    state = getattr(getattr(error.orig, "diag", None), "sqlstate", None)
+    return state in (LockNotAvailable.sqlstate, DeadlockDetected.sqlstate)
 
 
 def retry_while_busy(conn: sa.Connection, attempt: Callable[[], T]) -> T:

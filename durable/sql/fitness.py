@@ -20,6 +20,7 @@ _versions = sa.Table(
     sa.MetaData(),
     sa.Column("version_num", sa.Text),
     sa.Column("oldest_caller", sa.Text),  # as `oldest_supported` is for workers
+    sa.Column("filling", sa.Text),  # set while `version_num` has rows left to fill
     schema=SCHEMA,
 ).c
 _ONLY_READ = [VERSION_TABLE, settings.name]
@@ -68,7 +69,13 @@ def check_schema(conn: sa.Connection, schema: str) -> None:
             f"the database's schema is at revision {revision}, and this release needs "
             f"{REVISION}: run `{command}`, or call app.migrate()"
         )
-    if conn.execute(sa.select(_versions.oldest_caller)).scalar_one() > REVISION:
+    oldest, filling = conn.execute(sa.select(_versions.oldest_caller, _versions.filling)).one()
+    if filling and revision == REVISION:
+        raise SchemaError(
+            f"the migration to revision {revision} has not finished: wait for it, or if it was "
+            f"interrupted, run `{command}` again"
+        )
+    if oldest > REVISION:
         raise SchemaError(
             f"the database's schema is at revision {revision}, which no longer suits a release "
             f"built for {REVISION}: deploy the release that migrated it, or a later one"

@@ -1,5 +1,7 @@
 """`durable migrate`."""
 
+from functools import partial
+
 import click
 
 from durable.cli import apps
@@ -14,6 +16,6 @@ from durable.cli.errors import Command
 def migrate() -> None:
     """Create durable's tables, or bring them up to date."""
     app = apps.current_app()
-    applied = app.migrate()
+    applied = app.migrate(progress=partial(click.echo, err=True))
     done = f"Applied {', '.join(applied)}" if applied else "Nothing to apply"
     click.echo(f'{done}: schema "{app.database.schema}" is up to date.')

@@ -1,6 +1,7 @@
 """Binds `app` to Django's settings, connections and migrations."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django.apps import AppConfig
@@ -12,6 +13,7 @@ from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.models.signals import post_migrate, pre_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
+from sqlalchemy import Connection
 
 from durable.db.database import Database
 from durable.db.schemas import Schemas
@@ -83,10 +85,18 @@ class DurableConfig(AppConfig):
     def _upgrade(self, schemas: list[str], stdout: Any) -> None:
         from durable.db import migrations  # Alembic is slow to import
 
-        def upgrade(schema: str) -> list[str]:
-            is_alone = not connections[self.alias].in_atomic_block
+        @contextmanager
+        def begin() -> Iterator[Connection]:
             with transaction.atomic(self.alias), self.transactions.borrowed() as conn:
-                applied = migrations.upgrade(conn, schema=schema, is_alone=is_alone)
+                yield conn
+
+        def upgrade(schema: str) -> list[str]:
+            if transaction.get_autocommit(self.alias):
+                report = stdout and (lambda line: stdout.write(f"{line}\n"))
+                applied = migrations.upgrade_alone(app.using(schema).database, report, begin)
+            else:
+                with begin() as conn:
+                    applied = migrations.upgrade(conn, schema=schema)
             if applied and stdout:
                 where = "" if app.schemas.only else f' to schema "{schema}"'
                 stdout.write(f"Applied durable's revisions {', '.join(applied)}{where}.\n")
