@@ -13,7 +13,7 @@ QUICK_SHARE = tests/db tests/upgrade tests/integrations tests/values tests/testi
 	tests/runtime/replay/test_transactions.py tests/runtime/replay/test_map.py \
 	tests/runtime/replay/test_entities.py
 
-.PHONY: help demo test test-all test-lowest lint docs chaos bench lint-bench matrix dev-venv bench-venv
+.PHONY: help demo test test-all test-lowest lint docs chaos rehearsal bench lint-bench matrix dev-venv bench-venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -49,6 +49,10 @@ docs: ## Build the manual as a searchable site, in site/
 chaos: dev-venv ## Run workflows while workers and the server are killed
 	@scripts/postgres $(VENV)
 	$(VENV)/bin/python -m tests.chaos $(ARGS)
+
+rehearsal: dev-venv ## Upgrade from the last release while its callers and workers are busy
+	@scripts/postgres $(VENV)
+	$(VENV)/bin/python -m tests.upgrade.rehearsal $(ARGS)
 
 bench: bench-venv ## Measure durable beside its peers
 	@scripts/postgres $(BENCH_VENV)

@@ -64,13 +64,18 @@ def main(seed, only, sync, citus, fence, **size):
     for what, count in report.counts.items():
         click.echo(f"{count:,} {what}")
     click.echo()
-    for name, violations in report.violations.items():
-        click.echo(f"FAILED  {name}: {len(violations)}" if violations else f"ok      {name}")
-        for line in violations[:_SHOWN]:
-            click.echo(f"          {line}")
-    if report.failed_checks:
-        sys.exit(1)
+    print_verdicts(report.violations)
     shutil.rmtree(logs)
+
+
+def print_verdicts(violations):
+    """Exits if a check has failed."""
+    for name, found in violations.items():
+        click.echo(f"FAILED  {name}: {len(found)}" if found else f"ok      {name}")
+        for line in found[:_SHOWN]:
+            click.echo(f"          {line}")
+    if any(violations.values()):
+        sys.exit(1)
 
 
 def _with_bar(schedule):

@@ -11,12 +11,12 @@ from tests.chaos import bank
 
 
 class Evidence:
-    def __init__(self, cells, customer, journal, servers, fleet):
+    def __init__(self, cells, customer, journal, servers, fleet, ignored_task=""):
         self.executions, self.steps, self.patches, self.tallies = {}, {}, {}, {}
         self.subscriptions = []
         for number, cell in enumerate(cells):
             with cell.database.pool.transaction() as conn:
-                self._read_cell(conn, number)
+                self._read_cell(conn, number, Execution.task != ignored_task)
         with cells[0].database.engine.connect() as conn:
             self.balances = dict(conn.execute(sa.select(bank.accounts)).all())
             self.ledger = conn.execute(sa.select(bank.ledger).order_by("ended")).all()
@@ -28,11 +28,12 @@ class Evidence:
         self.worker_log, self.surprises = fleet.read_log(), fleet.surprises
         self.deadlocks = servers.count_deadlocks()
 
-    def _read_cell(self, conn, cell):
+    def _read_cell(self, conn, cell, counts):
         e, s = Execution, Step
-        columns = sa.select(e.id, e.task, e.status, e.error, e.parent_id, e.origin)
+        columns = sa.select(e.id, e.task, e.status, e.error, e.parent_id, e.origin).where(counts)
         self.executions |= {row.id: row for row in conn.execute(columns)}
-        ended = sa.select(s.execution_id, s.key).where(s.ended_at.is_not(None))
+        ended = sa.select(s.execution_id, s.key).join(s.execution)
+        ended = ended.where(counts, s.ended_at.is_not(None))
         for id_, key, at in conn.execute(ended.add_columns(s.ended_at).where(s.kind == "step")):
             self.steps[str(id_), key] = at.timestamp()
         for id_, key, answer in conn.execute(
@@ -43,7 +44,8 @@ class Evidence:
         is_kept = (Subscription.key == KEPT) & (Execution.status != "completed")
         left = sa.select(Subscription.execution_id).join(Subscription.execution).where(~is_kept)
         self.subscriptions += conn.scalars(left)
-        for branch, state in conn.execute(sa.select(Entity.id, Entity.state)):
+        tallies = sa.select(Entity.id, Entity.state).where(Entity.name == "branch")
+        for branch, state in conn.execute(tallies):
             self.tallies[cell, branch] = state["entries"]
 
     @cached_property
