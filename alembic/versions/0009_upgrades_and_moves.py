@@ -100,13 +100,15 @@ def upgrade(op: Operations, schema: str) -> None:
 def _stop_older_workers(op: Operations, schema: str) -> None:
     """They never look at `oldest_supported` again once they run, and raising it would refuse the
     callers of their release too. So they lose their leases, and can take no other."""
-    op.add_column("leases", sa.Column("revision", sa.Text), schema=schema)
+    # By a default, which also reaches the stale copies of rows that Citus's coordinator checks.
+    op.add_column("leases", sa.Column("revision", sa.Text, server_default="0007"), schema=schema)
+    op.alter_column("leases", "revision", server_default=None, schema=schema)
     op.add_column("leases", sa.Column("honoured_until", sa.DateTime(timezone=True)), schema=schema)
     # An expired lease claims nothing, even in a statement that began before this one. Its `ttl`
     # keeps older workers from taking over each other's steps, which are still under way: they
     # give a peer that long from the server's start. Newer ones go by `honoured_until`.
     op.execute(f"""
-        UPDATE "{schema}".leases SET revision = '0007', honoured_until = expires_at,
+        UPDATE "{schema}".leases SET honoured_until = expires_at,
             expires_at = '2000-01-01', ttl = '36500 days'
         WHERE {IS_A_WORKERS}
     """)

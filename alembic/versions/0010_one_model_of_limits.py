@@ -11,9 +11,10 @@ locks = ("permits", "limits", "starts")
 # The first two see to it that the upgrade gives no rate a fresh allowance.
 fills = {
     "starts": """
-        UPDATE {schema}.starts s SET counts_until = s.started_at + coalesce(t.rate_period, '0')
-        FROM batch LEFT JOIN {schema}.tasks t ON t.name = batch.task
-        WHERE (s.task, s.started_at) = (batch.task, batch.started_at)
+        UPDATE {schema}.starts s SET counts_until = b.until FROM (
+            SELECT task, started_at, started_at + coalesce(rate_period, '0') AS until
+            FROM batch LEFT JOIN {schema}.tasks ON name = task) b
+        WHERE (s.task, s.started_at) = (b.task, b.started_at)
     """,
     # When these began was not stored, so take the latest that it can be: now, less a little to keep
     # the keys apart. Then `counts_until` ends them, or else a period that has been shortened.

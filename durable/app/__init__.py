@@ -1,6 +1,6 @@
 """The front door. Its methods are in the modules beside this one, by subject."""
 
-from contextlib import closing
+from collections.abc import Callable
 from typing import Any
 
 from durable.app.calling import Calling
@@ -9,7 +9,6 @@ from durable.app.operating import Operating
 from durable.app.scheduling import Scheduling
 from durable.db.database import Database, Source
 from durable.db.lease import Lease
-from durable.db.pool import Timeouts
 from durable.db.schemas import GivenSchemas, Schemas
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA

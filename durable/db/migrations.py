@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -16,14 +16,14 @@ from psycopg import errors
 
 from durable.db import fills, indexes
 from durable.db.database import Database
-from durable.db.pool import Pool, Timeouts, timeout_setting
+from durable.db.pool import Pool, Timeouts
 from durable.db.schemas import schema_name
+from durable.db.tries import Tries, gave_up
 from durable.errors import DurableError, SchemaError
 from durable.models import SCHEMA
 from durable.models.settings import VERSION_TABLE
-from durable.sql.contention import is_contended, local_settings, pauses
+from durable.sql.contention import local_settings
 from durable.sql.fitness import read_only, require_utf8
-from durable.values.durations import duration
 
 log = logging.getLogger("durable")
 T = TypeVar("T")
@@ -33,14 +33,10 @@ Report = Callable[[str], object]
 LOCK_TIMEOUT = "5s"
 TURN_TIMEOUT = "10min"  # only other migrations queue behind this wait
 KEEPS_TRYING_FOR = "1min"  # in a transaction of our own, which holds nothing between its tries
-_FIRST_WAIT, _LONGEST_WAIT = 0.2, 0.8  # seconds that one try waits for a table, give or take half
 
 _NAME_IS_TAKEN = tuple(
     each.sqlstate
     for each in (errors.DuplicateTable, errors.DuplicateObject, errors.DuplicateFunction)
-)
-_DEADLOCK_TIMEOUT = sa.select(
-    sa.extract("epoch", sa.cast(sa.func.current_setting("deadlock_timeout"), sa.Interval))
 )
 
 
@@ -75,7 +71,7 @@ def upgrade(conn: sa.Connection, revision: str = "head", *, schema: str = SCHEMA
     """Bring our schema up to `revision`, in the caller's transaction. Returns those applied."""
     known = _revisions()
     target = known[-1] if revision == "head" else _one_of(known, revision)
-    whole = partial(_advance, conn, schema, target, is_alone=False)
+    whole = partial(_advance, target=target, is_alone=False)
     return list(_migrate(conn, schema, whole, LOCK_TIMEOUT).applied)
 
 
@@ -88,12 +84,12 @@ def upgrade_alone(
     schema, report = database.schema, report or log.info
     pool = database.new_pool(size=indexes.CONNECTIONS, timeouts=Timeouts.for_migrations())
     report_place = _fill_reporter(pool, schema, report)
+    some = partial(_advance, target=_revisions()[-1], is_alone=True)
     applied: list[str] = []
     stage = _Stage(is_last=False)
     with closing(pool), _explained(schema):
         while not stage.is_last:
             with (begin or pool.transaction)() as conn:
-                some = partial(_advance, conn, schema, _revisions()[-1], is_alone=True)
                 stage = _migrate(conn, schema, some, KEEPS_TRYING_FOR)
             applied += stage.applied
             if stage.place:
@@ -108,18 +104,18 @@ def downgrade(conn: sa.Connection, revision: str, *, schema: str = SCHEMA) -> li
     known = _revisions()
     target = "" if revision == "base" else _one_of(known, revision)
 
-    def attempt(wait: float) -> list[str]:
+    def attempt(tries: Tries) -> list[str]:
         if (reached := _reached(conn, schema)) > known[-1]:
             raise SchemaError(
                 f"the schema is at revision {reached}, which this release cannot undo: "
                 "downgrade with the release that applied it"
             )
         planned = [each for each in known if target < each <= reached]
-        _lock(conn, schema, _locks_of(planned), wait)
+        tries.lock(_locks_of(planned))
         for each in reversed(planned):
             if _declared(each, "fills"):
                 fills.store_place(conn, schema, None)
-            _run(conn, schema, each, MigrationStep.downgrade_from_script)
+            _run(tries, each, MigrationStep.downgrade_from_script)
         return planned[::-1]
 
     return _migrate(conn, schema, attempt, LOCK_TIMEOUT)
@@ -129,7 +125,7 @@ def complete(conn: sa.Connection, schema: str, *, is_just_applied: bool) -> None
     """For Alembic's own commands, which know nothing of a revision's fills and indexes."""
     if (reached := _reached(conn, schema)) in _revisions():
         if is_just_applied:
-            _fill(conn, schema, reached, None, is_alone=False)
+            _fill(Tries(conn, schema, LOCK_TIMEOUT), reached, None, is_alone=False)
         upgrade(conn, reached, schema=schema)
 
 
@@ -185,16 +181,15 @@ def _reached(conn: sa.Connection, schema: str) -> str:
     return _context(conn, schema).get_current_revision() or ""
 
 
-def _advance(
-    conn: sa.Connection, schema: str, target: str, wait: float, *, is_alone: bool
-) -> _Stage:
+def _advance(tries: Tries, *, target: str, is_alone: bool) -> _Stage:
     """If the transaction `is_alone`, it stops short of whatever takes long on a large table."""
+    conn, schema = tries.conn, tries.schema
     require_utf8(conn)
     reached, applied = _reached(conn, schema), []
     if reached > target:  # revisions are numbered, so a schema newer than this release needs none
         return _Stage()
     if reached and _declared(reached, "fills") and (start := fills.stored_place(conn, schema)):
-        place = _fill(conn, schema, reached, start, is_alone=is_alone)
+        place = _fill(tries, reached, start, is_alone=is_alone)
         applied = [] if place else [reached]
         if is_alone:
             return _Stage(applied, is_last=False, place=place)
@@ -206,10 +201,10 @@ def _advance(
     unbuilt = [it for it in lacking if is_alone and fills.is_large(conn, schema, it.table)]
     built_here = [it for it in lacking if it not in unbuilt]
     if reached:
-        _lock(conn, schema, [*_locks_of(planned), *(it.table for it in built_here)], wait)
+        tries.lock([*_locks_of(planned), *(it.table for it in built_here)])
     for each in planned:
-        _run(conn, schema, each, MigrationStep.upgrade_from_script)
-        if place := _fill(conn, schema, each, None, is_alone=is_alone):
+        _run(tries, each, MigrationStep.upgrade_from_script)
+        if place := _fill(tries, each, None, is_alone=is_alone):
             return _Stage(applied, is_last=False, place=place)
         applied.append(each)
     for index in built_here:
@@ -217,23 +212,24 @@ def _advance(
     return _Stage(applied, unbuilt=unbuilt)
 
 
-def _run(conn: sa.Connection, schema: str, revision: str, step: Callable[..., Any]) -> None:
+def _run(tries: Tries, revision: str, step: Callable[..., Any]) -> None:
+    conn, schema = tries.conn, tries.schema
     context = _context(conn, schema, step(scripts().revision_map, scripts().get_revision(revision)))
     # One that lists no locks has to wait for its tables as it comes to them.
-    timeout = timeout_setting(_safe_wait(conn)) if _declared(revision, "locks") else LOCK_TIMEOUT
-    with local_settings(conn, {"lock_timeout": timeout}):
+    with tries.giving_way() if _declared(revision, "locks") else nullcontext():
         # Not through alembic.command, which would clear the `op` of a host's migration.
         context.run_migrations(op=Operations(context), schema=schema)
 
 
 def _fill(
-    conn: sa.Connection, schema: str, revision: str, start: fills.Place | None, *, is_alone: bool
+    tries: Tries, revision: str, start: fills.Place | None, *, is_alone: bool
 ) -> fills.Place | None:
     """Returns the place to go on from, unless it has reached the end."""
     if not (statements := _declared(revision, "fills")):
         return None
+    conn, schema = tries.conn, tries.schema
     batches = fills.batches(conn, schema, statements, start or fills.Place(next(iter(statements))))
-    with local_settings(conn, {"lock_timeout": timeout_setting(_safe_wait(conn))}):
+    with tries.giving_way():
         place = next((each for each in batches if is_alone), None)
     fills.store_place(conn, schema, place)
     return place
@@ -255,8 +251,8 @@ def _fill_reporter(pool: Pool, schema: str, report: Report) -> Callable[[fills.P
     return report_place
 
 
-def _migrate(conn: sa.Connection, schema: str, attempt: Callable[[float], T], patience: str) -> T:
-    """Call `attempt` until it gets its locks. It is told how long it may wait for a table."""
+def _migrate(conn: sa.Connection, schema: str, attempt: Callable[[Tries], T], patience: str) -> T:
+    """Wait for other migrations, and then call `attempt` until it gets its locks."""
     if conn.dialect.name != "postgresql":
         raise SchemaError(f"durable needs PostgreSQL, and this database is {conn.dialect.name}")
     if getattr(conn.connection.dbapi_connection, "autocommit", False):
@@ -264,53 +260,15 @@ def _migrate(conn: sa.Connection, schema: str, attempt: Callable[[float], T], pa
             "durable's revisions must run in a transaction, and this connection autocommits: "
             "move the call out of autocommit_block(), or leave out isolation_level=AUTOCOMMIT"
         )
+    tries = Tries(conn, schema, patience)
 
-    def undone_if_it_fails(wait: float) -> T:
-        with conn.begin_nested(), local_settings(conn, {"lock_timeout": LOCK_TIMEOUT}):
-            return attempt(wait)
+    def bounded() -> T:
+        with local_settings(conn, {"lock_timeout": LOCK_TIMEOUT}):
+            return attempt(tries)
 
     with _explained(schema):
         prepare(conn, schema)
-        return _keep_trying(undone_if_it_fails, patience)
-
-
-def _keep_trying(attempt: Callable[[float], T], patience: str) -> T:
-    give_up = time.monotonic() + duration(patience, "patience").total_seconds()
-    waits = pauses(_FIRST_WAIT, _LONGEST_WAIT)
-    while True:
-        try:
-            return attempt(wait := min(next(waits), give_up - time.monotonic()))
-        except sa.exc.DBAPIError as error:
-            if not is_contended(error):
-                raise
-        # The application has been queueing behind this try, and needs time to catch up.
-        if time.monotonic() + (pause := 2 * wait) >= give_up:
-            raise _gave_up(patience, "a table that a long transaction holds")
-        time.sleep(pause)
-
-
-def _safe_wait(conn: sa.Connection) -> float:
-    """How long we may wait while holding a lock, without making a deadlock's victim of a caller.
-
-    PostgreSQL looks for a deadlock once a statement has waited for `deadlock_timeout`, and fails
-    that statement. So we give way when anyone can have waited for us half as long.
-    """
-    return min(float(conn.execute(_DEADLOCK_TIMEOUT).scalar_one()) / 2, _LONGEST_WAIT)
-
-
-def _lock(conn: sa.Connection, schema: str, tables: Sequence[str], wait: float) -> None:
-    """Take all that the revisions will alter."""
-    existing = sa.inspect(conn).get_table_names(schema)
-    names = [f'"{schema}".{table}' for table in dict.fromkeys(tables) if table in existing]
-    if not names:
-        return
-    # This holds up no query. It makes autovacuum give way, which takes longer than we wait below.
-    conn.exec_driver_sql(f"LOCK TABLE {', '.join(names)} IN SHARE UPDATE EXCLUSIVE MODE")
-    safe_until = time.monotonic() + _safe_wait(conn)
-    for name in names:
-        with local_settings(conn, {"lock_timeout": timeout_setting(wait)}):
-            conn.exec_driver_sql(f"LOCK TABLE {name}" + " NOWAIT" * (wait <= 0))
-        wait = safe_until - time.monotonic()
+        return tries.repeat(bounded)
 
 
 @contextmanager
@@ -339,12 +297,6 @@ def _explain(report: errors.Diagnostic, schema: str) -> DurableError | None:
     return read_only() if report.sqlstate == errors.ReadOnlySqlTransaction.sqlstate else None
 
 
-def _gave_up(timeout: str, what: str) -> SchemaError:
-    return SchemaError(
-        f"the migration waited {timeout} for {what}: end that transaction and migrate again"
-    )
-
-
 @contextmanager
 def _waiting_at_most(conn: sa.Connection, timeout: str, what: str) -> Iterator[None]:
     try:
@@ -352,7 +304,7 @@ def _waiting_at_most(conn: sa.Connection, timeout: str, what: str) -> Iterator[N
             yield
     except sa.exc.DBAPIError as error:
         if _diagnostic(error).sqlstate == errors.LockNotAvailable.sqlstate:
-            raise _gave_up(timeout, what) from None
+            raise gave_up(timeout, what) from None
         raise
 
 

@@ -5,9 +5,10 @@ from contextlib import closing
 import pytest
 
 from durable import Durable, SchemaError, Worker
-from durable.db import migrations
+from durable.db import fills, migrations
 from tests.citus.cluster import add_cell, ask, node_of
-from tests.upgrade import test_from_0002
+from tests.support.barriers import blocked_by, eventually
+from tests.upgrade import large, test_from_0002
 from tests.upgrade.saved import restore
 
 
@@ -52,6 +53,30 @@ def test_what_an_old_release_left_in_a_distributed_schema_finishes(cluster, new_
         with closing(Durable(url)) as app:
             app.migrate()
         test_from_0002.test_work_in_every_state_finishes(url, new_engine(url))
+
+
+def test_large_tables_are_filled_and_indexed_after_an_interruption(
+    url, engine, app, threads, monkeypatch
+):
+    monkeypatch.setattr(fills, "BATCH", 10)
+    with engine.begin() as conn:
+        migrations.downgrade(conn, "0007")
+    with engine.begin() as conn:
+        large.store_starts(conn)
+    large.without_an_index(app, engine)
+    with large.holding_up_builds(engine) as pid:
+        migrating = threads.submit(app.migrate)
+        [builder] = eventually(lambda: blocked_by(engine, pid))
+        ask(url, "SELECT pg_cancel_backend(%s::int)", builder)
+        assert "cancel" in str(migrating.exception())
+    assert ask(url, "SELECT 1 FROM pg_index WHERE NOT indisvalid")
+    app.migrate()
+    large.assert_is_migrated(engine)
+    on_its_node = """
+        SELECT result FROM run_command_on_placements('durable.starts',
+            $$SELECT count(*) FROM pg_index WHERE indisvalid AND indrelid = '%s'::regclass$$)
+    """
+    assert ask(url, on_its_node) == [("3",)]
 
 
 @pytest.mark.parametrize("through", ["url", "own_url"])

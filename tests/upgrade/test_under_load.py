@@ -90,6 +90,19 @@ def test_a_migration_makes_way_for_a_caller_that_it_would_deadlock_with(app, eng
     assert migrating.result()[:3] == ["0008", "0009", "0010"]
 
 
+def test_a_try_begins_with_the_table_that_the_last_one_could_not_get(app, engine, threads):
+    """Or callers that keep taking `schedules` before `executions` would defeat every try."""
+    waits_empty_handed = """
+        SELECT bool_and(NOT granted AND relation = to_regclass('durable.schedules'))
+        FROM pg_locks WHERE mode = 'AccessExclusiveLock'
+    """
+    with engine.begin() as caller:
+        caller.exec_driver_sql("SELECT FROM durable.schedules")
+        migrating = threads.submit(app.migrate)
+        eventually(lambda: run(engine, waits_empty_handed))
+    assert migrating.result()
+
+
 def test_a_migration_gives_up_in_the_end(app, engine, monkeypatch):
     monkeypatch.setattr(migrations, "KEEPS_TRYING_FOR", "100ms")
     with engine.begin() as caller:

@@ -34,10 +34,8 @@ def main(citus, **options):
     meanwhile = [call for call in record.calls if call.ended > began and call.began < ended]
     click.echo(f"\n{report.migration_log}\nThe migration took {ended - began:.1f} s")
     for when, calls in (("in all", record.calls), ("during the migration", meanwhile)):
-        slowest = max(calls, key=lambda call: call.seconds)
-        click.echo(
-            f"{len(calls):,} calls {when}, of which the slowest took {slowest.seconds:.2f} s"
-        )
+        slowest = max(call.seconds for call in calls)
+        click.echo(f"{len(calls):,} calls {when}, of which the slowest took {slowest:.2f} s")
     click.echo(f"{report.evidence.execution_count:,} executions besides the history")
     click.echo(f"{record.transfers_carried_over:,} transfers were carried over the migration\n")
     print_verdicts(report.violations)

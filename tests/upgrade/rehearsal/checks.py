@@ -95,7 +95,7 @@ def the_old_release_was_busy_throughout(record):
     if len({revision for _, revision in record.effects}) != 2:
         yield "the workers of only one release had any effect"
     if not record.transfers_carried_over:
-        yield "no transfer was begun before the migration and ended after it"
+        yield "no transfer was begun by the old release and ended by the new one"
 
 
 CHECKS = [

@@ -128,7 +128,7 @@ class Rehearsal(ExitStack):
         )
         self._say(f"Storing {self._size:,} executions with the last release")
         self._old.run("seed", f"{_HERE}.seed", self._size)
-        if ask(self._url, "SELECT FROM pg_extension WHERE extname = 'citus'"):
+        if ask(self._url, "SELECT 1 FROM pg_extension WHERE extname = 'citus'"):
             ask(self._url, "SELECT citus_schema_distribute('durable')")
         self._history = ask(self._url, _DIGEST) + ask(self._url, _COUNTED_BEFORE)
         self._app = self.enter_context(closing(bank.build(self._url, self._journal)))
@@ -174,7 +174,7 @@ class Rehearsal(ExitStack):
         new_logs = "".join(map(self._new.read_log, self._new_workers))
         fleet = SimpleNamespace(
             read_log=lambda: "".join(map(self._old.read_log, self._old_workers)) + new_logs,
-            surprises=re.findall(r".*(?:exited|Traceback).*", new_logs),
+            surprises=re.findall(r".*(?:CRITICAL|starting another).*", new_logs),
         )
         evidence = Evidence([self._app], self._customer, journal, self._servers, fleet, HISTORY)
         tills = ask(url, "SELECT id, state FROM durable.entities WHERE name = 'till'")
@@ -186,7 +186,7 @@ class Rehearsal(ExitStack):
             sales={"old": [], "new": []} | {name: state["sales"] for name, state in tills},
             charges=journal.read("charged"),
             history=(self._history, ask(url, _DIGEST) + ask(url, _COUNTED_AFTER)),
-            transfers_carried_over=ask(url, _CARRIED_OVER, *self._migration)[0][0],
+            transfers_carried_over=ask(url, _CARRIED_OVER, *[self._migration[1]] * 2)[0][0],
         )
         with self._app.database.engine.connect() as conn:
             broken = [f"{what}: {ids}" for what, ids in broken_invariants(conn).items()]
