@@ -9,8 +9,10 @@ from sqlalchemy.orm import Session
 
 from benchmarks.support import pgbouncer
 from durable import Durable, Worker
+from durable.db import fills, migrations
 from durable.db.urls import parse_url
 from tests.support.projects import ROOT, libpq_variables, python
+from tests.upgrade import large
 
 SERVER_CONNECTIONS = 3  # far fewer than the clients, so that each keeps getting another
 
@@ -57,6 +59,18 @@ def test_two_workers_run_workflows_by_polling_alone(request, source, bounced, ho
             assert [each.result(timeout="60s") for each in handles] == [n * 3 for n in range(20)]
 
     assert [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING] == []
+    assert leftovers(bounced) == [(0, 0, 0)] * SERVER_CONNECTIONS
+
+
+def test_large_tables_are_migrated_and_nothing_is_left_behind(bounced, empty_url, monkeypatch):
+    monkeypatch.setattr(fills, "BATCH", 10)
+    direct = sa.create_engine(parse_url(empty_url), poolclass=sa.NullPool)
+    with direct.begin() as conn:
+        migrations.upgrade(conn, "0007")
+        large.store_starts(conn)
+    with closing(Durable(bounced)) as app:
+        app.migrate()
+    large.assert_is_migrated(direct)
     assert leftovers(bounced) == [(0, 0, 0)] * SERVER_CONNECTIONS
 
 

@@ -13,13 +13,17 @@ from durable import Durable, SchemaError
 from durable.db import fills, indexes, migrations
 from durable.models.settings import REVISION
 from tests.cli.conftest import Cli
+from tests.integrations.test_alembic import Host
 from tests.support.barriers import PATIENCE, backend_pid, blocked_by, eventually
+from tests.support.projects import ROOT, for_sqlalchemy, libpq_variables, python
 from tests.upgrade.large import (
     assert_is_migrated,
     holding_up_builds,
     store_starts,
     without_an_index,
 )
+
+SMALL_BATCHES = "from durable.db import fills; fills.BATCH = 10"
 
 
 class Interrupted(BaseException):
@@ -100,17 +104,38 @@ def test_an_interrupted_migration_is_finished_by_the_next(app, engine, alembic, 
     assert app.get_execution(app.invoke("mail")).status == "pending"
 
 
+def test_a_migration_that_is_interrupted_after_every_batch_fills_each_row_once(app, engine):
+    for _ in range(2 + 3 + 1):  # the whole batches of starts, limit_starts and limits
+        interrupt(app, "Going")
+    assert app.migrate()[0] == "0010"
+    assert_is_migrated(engine)
+
+
 def test_alembics_own_command_fills_and_indexes(engine, alembic):
     command.upgrade(alembic, "head")
     assert_is_migrated(engine)
 
 
-def test_a_hosts_transaction_does_it_all_or_nothing(app, engine):
-    with engine.connect() as conn:
-        app.migrate(session=conn)
-        conn.rollback()
-        assert app.migrate(session=conn)[:3] == ["0008", "0009", "0010"]
-        conn.commit()
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_hosts_revision_does_it_all_or_nothing(tmp_path, url, engine, driver):
+    host = Host(tmp_path, for_sqlalchemy(url, driver))
+    host.add("first", 'durable.upgrade("head")')
+    host.add("broken", "1 / 0")
+    with pytest.raises(ZeroDivisionError):
+        command.upgrade(host.config, "head")
+    assert host.scalar("SELECT version_num FROM durable.durable_version") == "0007"
+    command.upgrade(host.config, "first")
+    assert_is_migrated(engine)
+
+
+def test_manage_py_commits_each_batch_and_shows_its_progress(url, engine):
+    migrate = "from django.core.management import call_command as c; c('migrate', run_syncdb=True)"
+    script = f"{SMALL_BATCHES}; {migrate}"
+    variables = libpq_variables(url) | {"SITE_SETTINGS": '{"DURABLE": {}}'}
+    shell = ("-m", "django", "shell", "--settings=settings", "-c", script)
+    shown = python(*shell, cwd=ROOT / "tests/integrations/django_site", **variables)
+    assert "through limit_starts: 10 of 30 rows\n" in shown
+    assert "Building the index" in shown
     assert_is_migrated(engine)
 
 
@@ -186,7 +211,7 @@ def test_a_build_is_tried_again_after_a_lock_timeout(url, app, engine, threads):
 
 def test_the_build_of_a_killed_client_is_waited_for(url, app, engine, threads):
     without_an_index(app, engine)
-    script = "from durable.db import fills; fills.BATCH = 10; from durable.cli import main; main()"
+    script = f"{SMALL_BATCHES}; from durable.cli import main; main()"
     lines = []
     with holding_up_builds(engine) as pid:
         client = subprocess.Popen([sys.executable, "-c", script, "migrate", "--database-url", url])
