@@ -68,7 +68,10 @@ def test_durable_migrate_shows_its_progress(url, engine):
     assert Cli(url)("migrate").stderr == ""
 
 
-def test_nothing_is_locked_between_batches_and_new_processes_wait_for_the_last(url, app, engine):
+def test_nothing_is_locked_between_batches_and_new_processes_wait_for_the_last(
+    url, app, engine, monkeypatch
+):
+    monkeypatch.setattr("durable.sql.fitness.REVISION", "0010")  # a release that needs no more
     refused = []
 
     def look(line):
@@ -76,7 +79,7 @@ def test_nothing_is_locked_between_batches_and_new_processes_wait_for_the_last(u
             with engine.begin() as conn:
                 conn.exec_driver_sql("LOCK durable.executions, durable.starts NOWAIT")
                 assert conn.exec_driver_sql("SELECT durable.invoke('mail')").scalar()
-            with closing(Durable(url)) as new, pytest.raises(SchemaError, match="durable migrate"):
+            with closing(Durable(url)) as new, pytest.raises(SchemaError, match="not finished"):
                 new.invoke("mail")
             refused.append(line)
 
