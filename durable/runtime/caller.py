@@ -23,11 +23,13 @@ from durable.runtime.replay.writes import catch_up
 from durable.services.events.emit import publish, publish_at_once
 from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
+from durable.sql.expressions import Executor
 from durable.sql.fitness import explaining_refusals
 from durable.sql.transaction import SessionLike, connection_of, joined
 from durable.tasks import TaskRef, task_name
 from durable.values.encoding.keys import CURRENT_KEYS
 
+R = TypeVar("R")
 T = TypeVar("T")
 
 _in_middleware = ContextVar("durable_in_middleware", default=False)
@@ -137,30 +139,30 @@ class Caller(Application):
             ANYTHING if request.supersede or request.is_for_later else row.get("queue", ANYTHING)
             for request, row in zip(wanted, rows, strict=True)
         }
-        database = self.database
-        with explaining_refusals(database.schema):
-            if self._stands_alone(session) and (invoked := submit_at_once(database.pool, wanted)):
-                database.notifier.notify(topics)
-                return invoked
-        with self._writing(session, topics) as conn:
-            return submit(conn, wanted)
+        return self._insert(wanted, session, submit_at_once, submit, topics)
 
     def _publish(self, event: dict[str, Any], session: SessionLike | None) -> UUID:
         own_id: UUID = event["id"]
-        if is_dry_run():
-            return own_id
-        database = self.database
-        with explaining_refusals(database.schema):
-            if self._stands_alone(session) and (stored := publish_at_once(database.pool, event)):
-                database.notifier.notify()
-                return stored
-        with self._writing(session) as conn:
-            return publish(conn, event)
+        return own_id if is_dry_run() else self._insert(event, session, publish_at_once, publish)
 
-    def _stands_alone(self, session: SessionLike | None) -> bool:
+    def _insert(
+        self,
+        rows: R,
+        session: SessionLike | None,
+        at_once: Callable[[Executor, R], T | None],
+        in_a_transaction: Callable[[sa.Connection, R], T],
+        topics: Collection[str] = (ANYTHING,),
+    ) -> T:
+        """A call that joins no transaction mostly needs none, which spares two round trips."""
         _catch_up()
-        is_joined = session is not None or OPEN_TRANSACTION.get()
-        return not (is_joined or (self.ambient and self.ambient.join()))
+        database, is_joined = self.database, session is not None or OPEN_TRANSACTION.get()
+        if not (is_joined or (self.ambient and self.ambient.join())):
+            with explaining_refusals(database.schema):
+                if stored := at_once(database.pool, rows):
+                    database.notifier.notify(topics)
+                    return stored
+        with self._writing(session, topics) as conn:
+            return in_a_transaction(conn, rows)
 
     def _write(
         self,

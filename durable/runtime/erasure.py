@@ -25,7 +25,8 @@ from durable.runtime.replay.transactions import OPEN_TRANSACTION
 from durable.services.actions import cancel_many
 from durable.services.erasure import keepers, remove
 from durable.services.erasure.subjects import Subject, with_meta
-from durable.services.erasure.survey import Member, Survey, in_batches
+from durable.services.erasure.survey import Member, Survey
+from durable.services.scans import in_batches
 from durable.sql.contention import pauses
 from durable.values import names
 from durable.values.display import counted

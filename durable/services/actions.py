@@ -30,7 +30,6 @@ from durable.services.executions.finish import POLL, end
 from durable.services.executions.lock import exists, lock_one
 from durable.services.executions.remove import remove_if_due
 from durable.services.executions.retry import retry
-from durable.services.prune import Transactions
 from durable.services.queries.executions import (
     IS_BLOCKED,
     Filters,
@@ -42,6 +41,7 @@ from durable.services.queries.explain.wording import nearest
 from durable.services.queries.remedies import awaited_events
 from durable.services.queries.stats import queue_stats
 from durable.services.queues import pause_queue, resume_queue
+from durable.services.scans import Begin, in_batches
 from durable.sql.contention import INDEX_PLANS, retry_while_busy, table_settings
 from durable.sql.expressions import (
     NOW,
@@ -179,11 +179,10 @@ def targets(
     return list(kept or ()), read
 
 
-def cancel_each(begin: Transactions, ids: Sequence[UUID], reason: str | None) -> Outcomes:
+def cancel_each(begin: Begin, ids: Sequence[UUID], reason: str | None) -> Outcomes:
     """It commits as it goes, and leaves those that are busy for last."""
     busy = []
-    for start in range(0, len(ids), _CANCELS_A_COMMIT):
-        batch = ids[start : start + _CANCELS_A_COMMIT]
+    for batch in in_batches(ids, _CANCELS_A_COMMIT):
         with begin() as conn:
             verdicts = cancel_many(conn, batch, reason)
         for each, verdict in zip(batch, verdicts, strict=True):
@@ -213,7 +212,7 @@ def cancelled_among(conn: sa.Connection, ids: Iterable[UUID]) -> set[UUID]:
 
 
 def retry_each(
-    begin: Transactions,
+    begin: Begin,
     ids: Iterable[UUID],
     from_step: str | None = None,
     seen_at: datetime | None = None,

@@ -11,7 +11,7 @@ from durable.limits import Limit, parse_rate
 from durable.services.limits.figures import WHOLE
 from durable.services.queries.explain.wording import nearest
 from durable.services.queries.limits import SHARED, TASK
-from durable.sql.contention import retry_while_busy, without_waiting
+from durable.sql.contention import when_free
 from durable.sql.tables import limit_settings, shared_limits, tasks
 from durable.sql.transaction import SessionLike, joined
 from durable.tasks import Task, TaskRef, task_name
@@ -114,8 +114,4 @@ def _key_of_setting(conn: sa.Connection, limit: LimitRef, group: str | None) -> 
 
 
 def _write(conn: sa.Connection, its: dict[str, Any], change: sa.Insert | sa.Delete) -> int:
-    def attempt() -> int:
-        with without_waiting(conn, f'the setting of "{its["name"]}"'):
-            return conn.execute(change).rowcount
-
-    return retry_while_busy(conn, attempt)
+    return when_free(conn, f'the setting of "{its["name"]}"', lambda: conn.execute(change).rowcount)

@@ -1,20 +1,21 @@
 """Retention: removing what has expired and nobody needs, a small batch at a time."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager
 from datetime import UTC, datetime, timedelta
-from typing import Any, Protocol
+from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
 
 from durable.models import Status
 from durable.services.events import terms
-from durable.services.executions.remove import remove_if_due, remove_unlocked
+from durable.services.executions.remove import remove_if_due
 from durable.services.executions.wake import HAS_TIMER
 from durable.services.leases import RESERVED_PREFIX
+from durable.services.locks import remove_unlocked
 from durable.services.retention import follow_changes, restamp
 from durable.services.runs.generations import SPENT
+from durable.services.scans import Begin
 from durable.sql.expressions import (
     FIRST_ID,
     LEASE_NOW,
@@ -28,7 +29,6 @@ from durable.sql.expressions import (
     inline,
     interval,
     looked_up,
-    materialized,
     packed_ids,
     parameter,
     seconds,
@@ -48,12 +48,6 @@ from durable.sql.tables import (
 
 BATCH = 500
 _e, _v = executions.c, events.c
-
-
-class Transactions(Protocol):
-    """Opens one transaction for each batch, such as `engine.begin`."""
-
-    def __call__(self) -> AbstractContextManager[sa.Connection]: ...
 
 
 def _event_is_expendable() -> sa.ColumnElement[bool]:
@@ -121,18 +115,10 @@ _REMOVE_EVENTS, _LOOKED_BACK_TO = _remove_events(), _looked_back_to()
 _is_abandoned = (leases.c.expires_at <= LEASE_NOW) & ~sa.func.starts_with(
     leases.c.name, inline(RESERVED_PREFIX), type_=sa.Boolean
 )
-
-
-def _remove_some(table: sa.Table, condition: Column) -> sa.Delete:
-    free = sa.select(*table.primary_key).where(condition).with_for_update(skip_locked=True)
-    lapsed = materialized(free.limit(inline(BATCH)), "lapsed")
-    return sa.delete(table).where(*(key == lapsed.c[key.name] for key in table.primary_key))
-
-
 _REMOVE_LAPSED = {
-    throttles.name: _remove_some(throttles, throttles.c.until <= NOW),
-    starts.name: _remove_some(starts, starts.c.counts_until <= NOW),
-    leases.name: _remove_some(leases, _is_abandoned),
+    throttles.name: remove_unlocked(throttles, throttles.c.until <= NOW, most=BATCH),
+    starts.name: remove_unlocked(starts, starts.c.counts_until <= NOW, most=BATCH),
+    leases.name: remove_unlocked(leases, _is_abandoned, most=BATCH),
 }
 
 
@@ -156,9 +142,7 @@ def anything_expired(conn: sa.Connection, event_retention: timedelta | None) -> 
     return bool(conn.scalar(_ANYTHING_EXPIRED, {"p_retention": seconds(event_retention)}))
 
 
-def prune_batches(
-    begin: Transactions, event_retention: timedelta | None
-) -> Iterator[tuple[str, int]]:
+def prune_batches(begin: Begin, event_retention: timedelta | None) -> Iterator[tuple[str, int]]:
     """Each step of the iterator commits one batch, and yields its table and how many it removed."""
     while True:
         with begin() as conn:
@@ -182,7 +166,7 @@ def _remove_or_restamp(conn: sa.Connection, ids: Collection[UUID]) -> int:
     return removed
 
 
-def _prune_events(begin: Transactions, retention: timedelta) -> Iterator[tuple[str, int]]:
+def _prune_events(begin: Begin, retention: timedelta) -> Iterator[tuple[str, int]]:
     def remove(conn: sa.Connection, ids: Collection[UUID]) -> int:
         return int(conn.execute(_REMOVE_EVENTS, packed_ids(ids)).scalar_one())
 
@@ -196,7 +180,7 @@ def _prune_events(begin: Transactions, retention: timedelta) -> Iterator[tuple[s
 
 
 def _prune(
-    begin: Transactions,
+    begin: Begin,
     table: sa.Table,
     page: Query,
     remove: Callable[[sa.Connection, Collection[UUID]], int],

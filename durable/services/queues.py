@@ -11,8 +11,9 @@ from durable.services.executions.cancel import cancellation
 from durable.services.executions.finish import end_or_raise
 from durable.services.executions.lock import lock_ids
 from durable.services.executions.remove import remove_if_due
-from durable.services.prune import BATCH, Transactions
-from durable.sql.contention import Busy, retry_while_busy, without_waiting
+from durable.services.prune import BATCH
+from durable.services.scans import Begin
+from durable.sql.contention import Busy, retry_while_busy, when_free
 from durable.sql.expressions import (
     NOW,
     ONE,
@@ -43,13 +44,9 @@ def resume_queue(session: SessionLike, name: str) -> None:
 
 def _set_paused(session: SessionLike, name: str, paused: bool) -> None:
     row = insert(queues).values(name=names.name(name, "a queue's name"), paused=paused)
-
-    def attempt() -> None:
-        with without_waiting(conn, f'queue "{name}"'):
-            conn.execute(row.on_conflict_do_update(queues.primary_key, set_={"paused": paused}))
-
+    upsert = row.on_conflict_do_update(queues.primary_key, set_={"paused": paused})
     with joined(session) as conn:
-        retry_while_busy(conn, attempt)
+        when_free(conn, f'queue "{name}"', lambda: conn.execute(upsert))
 
 
 def drop_queue(session: SessionLike, name: str, *, force: bool = False) -> int:
@@ -58,7 +55,7 @@ def drop_queue(session: SessionLike, name: str, *, force: bool = False) -> int:
         return drop_in_batches(lambda: joined(conn), name, force)
 
 
-def drop_in_batches(begin: Transactions, name: str, force: bool) -> int:
+def drop_in_batches(begin: Begin, name: str, force: bool) -> int:
     """With `force`, open executions are cancelled, but compensations and their children run on."""
     in_queue: Column = _e.queue == names.name(name, "a queue's name")
     is_open = in_queue & _e.ended_at.is_(None)

@@ -1,19 +1,28 @@
-"""Searching a whole table where no index helps, without a long statement or an old snapshot."""
+"""Going through many rows a few at a time, so as to hold no long statement or old snapshot."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from durable.sql.expressions import Query, Row
 
+T = TypeVar("T")
+
 Begin = Callable[[], AbstractContextManager[sa.Connection]]
+"""Opens one transaction for each batch, such as `engine.begin`."""
 STRETCH = 20_000  # rows that one statement reads
 
 
+def in_batches(items: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, size)), [])
+
+
 def scan(begin: Begin, table: sa.Table, query: Query) -> Iterator[Row]:
-    """The rows of a query on `table`, which is read a stretch of its primary key at a time."""
+    """The rows of a query that no index helps. It reads a stretch of `table` at a time."""
     key = sa.tuple_(*table.primary_key)
     stretch_end = sa.select(*table.primary_key).order_by(*table.primary_key).offset(STRETCH - 1)
     after: list[Any] = []

@@ -17,9 +17,10 @@ from durable.services.executions.finish import end_or_raise
 from durable.services.executions.insert import insert_executions
 from durable.services.executions.lock import lock_one
 from durable.services.executions.options import Invoked, new_id, store_payload
+from durable.services.locks import remove_unlocked
 from durable.services.retention import is_abandoned
 from durable.sql import expressions
-from durable.sql.contention import retry_while_busy, without_waiting
+from durable.sql.contention import retry_while_busy, when_free, without_waiting
 from durable.sql.expressions import (
     NOW,
     ONE,
@@ -67,13 +68,8 @@ def schedule(
         "payload": as_json(sa.literal(store_payload(task, payload), sa.Text)),
         "payload_lenient": None,
     }
-
-    def attempt() -> None:
-        with without_waiting(conn, f'schedule "{name}"'):
-            _define(conn, name, False, parsed, what)
-
     with joined(session) as conn:
-        retry_while_busy(conn, attempt)
+        when_free(conn, f'schedule "{name}"', lambda: _define(conn, name, False, parsed, what))
 
 
 def unschedule(session: SessionLike, name: str) -> bool:
@@ -161,12 +157,8 @@ def _hold(conn: sa.Connection, ref: TaskRef, declared: bool | None) -> Sequence[
     declared = True if isinstance(ref, Task) else declared
     its = sa.select(*(column for column in _s if column is not _s.payload), NOW.label("now"))
     its = its.where(_s.name == name, sa.true() if declared is None else _s.declared == declared)
-
-    def attempt() -> Sequence[Row]:
-        with without_waiting(conn, f'schedule "{name}"'):
-            return conn.execute(its.with_for_update(key_share=True, of=schedules)).all()
-
-    if not (rows := retry_while_busy(conn, attempt)):
+    locking = its.with_for_update(key_share=True, of=schedules)
+    if not (rows := when_free(conn, f'schedule "{name}"', lambda: conn.execute(locking).all())):
         raise ScheduleNotFound(
             f'there is no schedule "{name}". A task\'s cron is one once a worker has declared it'
         )
@@ -216,9 +208,7 @@ def register_crons(conn: sa.Connection, declared: Declared) -> dict[str, "Line"]
 
 
 def forget_abandoned(conn: sa.Connection, declared: Declared) -> None:
-    abandoned = sa.select(_s.name).where(_s.declared, is_abandoned(schedules, declared))
-    is_free = _s.name.in_(abandoned.with_for_update(skip_locked=True))
-    conn.execute(sa.delete(schedules).where(_s.declared, is_free))
+    conn.execute(remove_unlocked(schedules, _s.declared, is_abandoned(schedules, declared)))
 
 
 TICKS = executions.alias("ticks")

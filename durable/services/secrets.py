@@ -4,14 +4,13 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice
 
 import sqlalchemy as sa
 
 from durable.errors import ConfigurationError
 from durable.models.base import Base, Value
 from durable.services.locks import lock_all
-from durable.services.scans import Begin, scan
+from durable.services.scans import Begin, in_batches, scan
 from durable.sql.contention import retry_while_busy
 from durable.sql.expressions import Column, Row, as_json, as_text
 from durable.sql.tables import executions, map_items
@@ -53,7 +52,7 @@ def _one_pass(begin: Begin, keys: Keys) -> Counter[str]:
             continue
         holds_one = sa.or_(*(sa.func.strpos(as_text(c), secrets.PREFIX) > 0 for c in columns))
         holders = scan(begin, table, sa.select(*table.primary_key).where(holds_one))
-        while rows := list(islice(holders, _BATCH)):
+        for rows in in_batches(holders, _BATCH):
             with begin() as conn:
                 counts += retry_while_busy(conn, partial(_rotate, conn, table, columns, rows, keys))
     return counts

@@ -69,6 +69,16 @@ def retry_while_busy(conn: sa.Connection, attempt: Callable[[], T]) -> T:
         time.sleep(next(pause))
 
 
+def when_free(conn: sa.Connection, what: str, write: Callable[[], T]) -> T:
+    """`retry_while_busy` for a write that cannot skip a locked row, such as an upsert."""
+
+    def attempt() -> T:
+        with without_waiting(conn, what):
+            return write()
+
+    return retry_while_busy(conn, attempt)
+
+
 def try_once(conn: sa.Connection, attempt: Callable[[], T]) -> T | None:
     """Run `attempt` in a savepoint. None if it met another transaction, and was undone."""
     try:

@@ -154,6 +154,16 @@ def found(query: Query) -> sa.ColumnElement[bool]:
     return query.offset(ZERO).exists()
 
 
+def count_of(query: Query, most: int | None = None) -> Query:
+    """It stops counting at `most`."""
+    return sa.select(sa.func.count()).select_from(query.limit(most and inline(most)).subquery())
+
+
+def size_before(size: Column, *order: Column) -> Column:
+    """The sum of `size` over the earlier rows, for cutting a batch off at a number of bytes."""
+    return (sa.func.sum(size).over(order_by=order or None, rows=(None, 0)) - size).label("before")
+
+
 def materialized(query: Query, name: str) -> sa.CTE:
     """A CTE that runs exactly once, as one that limits or locks must."""
     return query.cte(name).prefix_with("MATERIALIZED")

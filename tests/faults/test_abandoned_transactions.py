@@ -7,7 +7,7 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from durable import Retry
-from durable.runtime.worker.workload import Job
+from durable.runtime.worker.job import Job
 from durable.services.workers import rescue
 from tests.faults.shop import reservations, scalars
 from tests.support.barriers import PATIENCE, eventually

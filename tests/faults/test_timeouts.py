@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from durable import ExecutionFailed, Retry, Status
-from durable.runtime.worker.workload import Job
+from durable.runtime.worker.job import Job
 from tests.faults.shop import claimed, reservations, scalars
 from tests.support.barriers import PATIENCE
 

@@ -17,10 +17,10 @@ from durable.errors import LeaseError
 from durable.runtime.signals import stopping_on_signals
 from durable.runtime.worker.background import Outage
 from durable.runtime.worker.cell_worker import CellWorker
+from durable.runtime.worker.job import Job
 from durable.runtime.worker.lifecycle import Lifecycle
 from durable.runtime.worker.takeover import DeadWorker
 from durable.runtime.worker.worker import Worker
-from durable.runtime.worker.workload import Job
 from durable.values.durations import spell
 
 log = logging.getLogger("durable")

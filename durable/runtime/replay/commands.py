@@ -52,10 +52,8 @@ async def emit(
 
 
 async def cancel(run: Run, key: str, execution: ExecutionRef, reason: str | None) -> bool:
-    step, ending = (
-        await begin(run, key, StepKind.CANCEL),
-        cancellation(id_in(run.app, execution), reason),
-    )
+    step = await begin(run, key, StepKind.CANCEL)
+    ending = cancellation(id_in(run.app, execution), reason)
 
     def act(conn: sa.Connection) -> StepOutcome:
         if (done := try_cancel(conn, ending)) or exists(conn, ending.id):

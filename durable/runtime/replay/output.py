@@ -133,9 +133,8 @@ async def _encoded(run: Run, value: Any, what: str, most: int) -> str:
     if (step := run.open_steps.current) and step.is_abandoned:
         raise Interrupt
     await writes.catch_up(run)  # the value may tell of that step, and no replay would take it back
-    if run.guard.gone or (
-        run.outcome and not step
-    ):  # it has lost its claim, or caught an interrupt
+    has_caught_an_interrupt = run.outcome and not step
+    if run.guard.gone or has_caught_an_interrupt:
         run.check()
     run.guard.active_at = time.monotonic()
     with run.app.keys.in_use():  # a thread that a step has started has no context

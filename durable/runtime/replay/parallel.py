@@ -58,9 +58,8 @@ async def parallel(
     branches = [_branch(key, name, call) for name, call in named.items()]
     _refuse_late_binding(key, [each.call for each in branches])
     for each in branches:
-        if (
-            each.key not in run.journal.steps
-        ):  # a mistake in its options must show before any branch runs
+        # A mistake in its options must show before any branch runs.
+        if each.key not in run.journal.steps:
             Attempt(run, each.key, each.call, each.codec, 0, key)
     if stored is None:
         await save(run, new_step(run, key, StepKind.PARALLEL))
@@ -122,15 +121,10 @@ async def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
         if step is None or step.status == StepStatus.STARTED:
             undecided.append(branch)
             if step and step.deadline and step.deadline > run.guard.now:
-                delay, attempts = (
-                    (step.deadline - run.guard.now).total_seconds(),
-                    (step.detail or {})["attempts"],
-                )
+                delay = (step.deadline - run.guard.now).total_seconds()
                 failure = Failure(**json.loads(step.result))
-                branch.later, branch.due_at = (
-                    Backoff(delay, attempts, failure, branch.key),
-                    time.monotonic() + delay,
-                )
+                branch.later = Backoff(delay, (step.detail or {})["attempts"], failure, branch.key)
+                branch.due_at = time.monotonic() + delay
             continue
         try:
             branch.outcome = await replay(run, branch.key, branch.codec, step)
@@ -141,9 +135,8 @@ async def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
     if new := next((each.key for each in undecided if each.key not in run.journal.steps), None):
         _refuse_a_renamed_branch(run, key, new)
     if undecided:
-        await admit(
-            run, new or undecided[0].key, None if new else run.journal.steps[undecided[0].key]
-        )
+        first = new or undecided[0].key
+        await admit(run, first, run.journal.steps.get(first))
     return undecided
 
 
@@ -151,11 +144,8 @@ def _refuse_a_renamed_branch(run: Run, key: str, new: str) -> None:
     if not (run.journal.history and run.task.strict_replay):
         return
     for old, step in run.journal.steps.items():
-        if (
-            step.binding
-            and (step.detail or {}).get("branch_of") == key
-            and old not in run.journal.reached
-        ):
+        is_its_branch = (step.detail or {}).get("branch_of") == key
+        if is_its_branch and step.binding and old not in run.journal.reached:
             run.block(BlockedBy.DIVERGENCE, run.journal.history.divergence(new, old))
 
 
@@ -170,11 +160,8 @@ class _Scheduler:
         """Returns once each has an outcome. Whatever it does, none is running by then."""
         run, has_left_some = self._run, False
         if run.claim.last_try:
-            doubted = [
-                it
-                for it in branches
-                if (step := run.journal.steps.get(it.key)) and step.is_in_doubt
-            ]
+            in_doubt = {key for key, step in run.journal.steps.items() if step.is_in_doubt}
+            doubted = [each for each in branches if each.key in in_doubt]
             branches, has_left_some = doubted, len(doubted) < len(branches)
         self._later = [each for each in branches if each.later and not run.claim.last_try]
         waiting = deque(each for each in branches if not each.later or run.claim.last_try)

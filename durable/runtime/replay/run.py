@@ -106,6 +106,10 @@ class Run:
     def own_ids(self) -> tuple[UUID, ...]:
         return (self.claim.id,)
 
+    def attempt_of(self, step: OpenStep | None) -> int:
+        """Which try this is, of a step or else of the handler."""
+        return step.attempt if step else self.journal.attempts + 1
+
     def step_for(self, what: str) -> OpenStep | None:
         """The current step, for something that would go wrong if it were given another's."""
         if (step := self.open_steps.known) or not (candidates := self.open_steps.copy()):

@@ -220,9 +220,8 @@ class _Try:
             lost.__cause__, error = error, lost
             self._rerun(error, MAX_RERUNS)
         elif any(isinstance(each, SerializationFailure | DeadlockDetected) for each in causes):
-            time.sleep(
-                random.uniform(0, min(0.002 * 2**run.journal.reruns, 0.1))
-            )  # so that rivals part
+            longest = min(0.002 * 2**run.journal.reruns, 0.1)
+            time.sleep(random.uniform(0, longest))  # so that rivals part
             self._rerun(error, MAX_RERUNS_IN_CONFLICT)
         elif self._is_saving and causes:
             self._await_our_record(causes[0])

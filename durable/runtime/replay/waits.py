@@ -145,16 +145,11 @@ async def wait_for_all(
     mapped: frozenset[UUID] = frozenset(),
 ) -> list[Any]:
     kind, limit = StepKind.WAIT_FOR_ALL, time_limit(run, key, timeout)
-    step = await begin(run, key, kind)
+    stored = await begin(run, key, kind)
     targets = [(target_of(run, execution), execution) for execution in executions]
-    if step is None or step.status == StepStatus.WAITING:
-        branches: dict[str, UUID | Interest] = {str(id_): id_ for id_, _ in targets}
-        step = await evaluate(
-            run,
-            Wait(
-                run.fence, key, run.journal.position, kind, seconds(limit), branches, None, mapped
-            ),
-        )
+    step = await _decided(
+        run, key, kind, stored, limit, {str(id_): id_ for id_, _ in targets}, mapped
+    )
     if step.status != StepStatus.COMPLETED:
         raise await outcome_of(run, key, step, limit, None)
     results = await gathered_outcomes(run, key, step, targets)
@@ -231,10 +226,11 @@ async def _decided(
     stored: StoredStep | None,
     limit: timedelta | None,
     branches: dict[str, UUID | Interest],
+    mapped: frozenset[UUID] = frozenset(),
 ) -> StoredStep:
     if stored is not None and stored.status != StepStatus.WAITING:
         return stored
-    wait = Wait(run.fence, key, run.journal.position, kind, seconds(limit), branches)
+    wait = Wait(run.fence, key, run.journal.position, kind, seconds(limit), branches, None, mapped)
     return await evaluate(run, wait)
 
 

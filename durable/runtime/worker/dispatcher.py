@@ -18,10 +18,11 @@ from durable.runtime.worker.containment import (
     sift_through,
 )
 from durable.runtime.worker.intake import Group, Intake
+from durable.runtime.worker.job import Job
 from durable.runtime.worker.quarantine import Quarantine
 from durable.runtime.worker.thread_pool import RESERVED_FOR, ThreadPool
 from durable.runtime.worker.turns import Turns
-from durable.runtime.worker.workload import QUICK, Job, Workload
+from durable.runtime.worker.workload import QUICK, Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.entities import lines
 from durable.services.runs.admission import Limiter

@@ -43,7 +43,7 @@ class _Entry(Generic[Item, Reply]):
 class GroupCommit(Generic[Item, Reply]):
     """There is no timer, so a lone write waits for nothing.
 
-    A reply of None means busy: that member is deferred, and the rest go on. Now and then a member
+    A member whose row is busy is deferred, and the rest go on. Now and then a member
     that `needs_patience` is handed to a second thread, which may keep locks while it tries.
     A batch that is refused gets a thread too, which finds the culprits for `set_aside`.
     """
@@ -240,11 +240,11 @@ class GroupCommit(Generic[Item, Reply]):
             self._closed.wait(next(pause))
 
     def _answer(
-        self, batch: list[_Entry[Item, Reply]], replies: Sequence[Reply | None]
+        self, batch: list[_Entry[Item, Reply]], replies: Sequence[Reply]
     ) -> list[_Entry[Item, Reply]]:
         busy = []
         for entry, reply in zip(batch, replies, strict=True):
-            if reply is None:
+            if reply is self.kind.busy:
                 busy.append(entry)
             elif isinstance(entry.mailbox, Promise):
                 self._keep(entry.mailbox, reply)

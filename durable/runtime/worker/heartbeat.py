@@ -31,9 +31,8 @@ class Heartbeat:
         self._pool = pool
         self.lease = Lease(self._pool, name, ttl)
         self._announce, self._on_outdated = announce, on_outdated
-        self._timeouts = timeouts_for(
-            max(ttl, timedelta(seconds=10))
-        )  # for all but the lease itself
+        # For all but the lease itself, whose bounds may be too tight for anything else.
+        self._timeouts = timeouts_for(max(ttl, timedelta(seconds=10)))
         self._stopping = threading.Event()
         self._is_announced = False
         self._beat_at = 0.0

@@ -8,8 +8,9 @@ from uuid import UUID
 from durable.db.pool import Pool
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.containment import is_refusal
+from durable.runtime.worker.job import Job
 from durable.runtime.worker.quarantine import is_suspect
-from durable.runtime.worker.workload import Job, Workload
+from durable.runtime.worker.workload import Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.runs import load
 from durable.services.runs.claim import DEFERRED, Claim

@@ -13,15 +13,15 @@ from datetime import datetime
 from durable.db.lease import Lease
 from durable.models import StepKind
 from durable.runtime.replay.run import Run
+from durable.runtime.worker.job import Job
 from durable.services.executions.fence import Verdict
 from durable.services.steps.save import Saved, StepWrite, VerifyClaim, Write, save_steps
 from durable.sql.expressions import Executor
 
 
 class Lookahead:
-    def __init__(self, lease: Lease) -> None:
-        self.waiting: deque[Run] = deque()  # in the order that threads will take them
-        self._lease = lease
+    def __init__(self, lease: Lease, waiting: deque[Job]) -> None:
+        self._lease, self._waiting = lease, waiting
         self._starts = 0  # since the last statement
         self._heard: tuple[datetime, float] | None = None  # a statement's time, and ours
 
@@ -55,5 +55,5 @@ class Lookahead:
         runs = []
         with suppress(IndexError):
             for place in range(count):
-                runs.append(self.waiting[place])
+                runs.append(self._waiting[place].runs[0])
         return runs

@@ -3,8 +3,9 @@
 import time
 
 from durable.runtime.replay.run import Run
+from durable.runtime.worker.job import Job
 from durable.runtime.worker.thread_pool import ThreadPool
-from durable.runtime.worker.workload import Job, Workload
+from durable.runtime.worker.workload import Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.runs.outcomes import HandBack
 

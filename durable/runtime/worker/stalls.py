@@ -12,8 +12,8 @@ from uuid import UUID
 from durable.db.pool import Pool
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.heartbeat import Heartbeat
+from durable.runtime.worker.job import Job
 from durable.runtime.worker.thread_pool import ThreadPool
-from durable.runtime.worker.workload import Job
 from durable.services.workers.supervise import report_stuck
 from durable.values.display import counted, inert
 from durable.values.names import storable_text

@@ -16,8 +16,9 @@ from durable.runtime.replay.batch import execute_batch
 from durable.runtime.replay.executor import after_failure, execute
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.background import BackgroundThreads
+from durable.runtime.worker.job import Job
 from durable.runtime.worker.logs import CELL
-from durable.runtime.worker.workload import Job, Workload
+from durable.runtime.worker.workload import Workload
 from durable.services.runs.outcomes import Outcome
 
 RESERVED_FOR = 0.5  # seconds for which free threads are kept for a cell, whose claim may hang

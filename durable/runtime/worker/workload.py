@@ -1,47 +1,20 @@
 """The work that one cell has claimed, from when it waits for a thread until it is settled."""
 
-import sys
-import threading
 import time
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from traceback import walk_stack
-from types import TracebackType
 
 from durable.runtime.replay.executor import after_failure, announce
 from durable.runtime.replay.run import Run
+from durable.runtime.worker.job import Job
 from durable.runtime.worker.writer import Writer
 from durable.services.runs.outcomes import HandBack, Outcome, Requeue
 from durable.values.durations import spell
 
 QUICK = 0.025  # seconds: how far ahead we claim, at the least
 _REMEMBERED = 2000  # ends of runs, which also bounds how many are claimed ahead
-
-
-class Job:
-    """What one thread does at a time: a run, or the runs of a batch."""
-
-    __slots__ = ("lease_token", "runs", "started_at", "thread")
-    thread: threading.Thread
-
-    def __init__(self, runs: tuple[Run, ...], lease_token: int) -> None:
-        self.runs, self.lease_token = runs, lease_token
-        self.started_at: float | None = None
-
-    def is_overdue(self, grace: float = 0) -> bool:
-        limit = self.runs[0].task.timeout
-        if limit is None or self.started_at is None:
-            return False
-        return time.monotonic() - self.started_at > limit.total_seconds() + grace
-
-    def whereabouts(self) -> TracebackType | None:
-        """The line that its thread has reached, as a traceback."""
-        innermost, trace = sys._current_frames().get(self.thread.ident or 0), None
-        for frame, line in walk_stack(innermost) if innermost else ():
-            trace = TracebackType(trace, frame, frame.f_lasti, line or 0)
-        return trace
 
 
 class Workload:
@@ -51,7 +24,7 @@ class Workload:
         self.cell = writer.app.cell
         # Whoever removes a job from here settles it: its thread, a timeout or the shutdown.
         self.jobs: set[Job] = set()
-        self.waiting: deque[Job] = deque()
+        self.waiting = writer.waiting
         self.running: set[Job] = set()
         self.is_away = False  # the cell does not answer
         self.filled_at = self.served_at = 0.0  # when it last got jobs, and last began one
@@ -59,11 +32,9 @@ class Workload:
         self.low_water = 0  # with no more jobs than this, it is time to claim
         self.on_low_water: Callable[[], None] = lambda: None
         self.unsettled: Callable[[], int] = lambda: 0
-        self._writer, self._lookahead = writer, writer.lookahead
+        self._writer = writer
         self._quick_ends: deque[float] = deque(maxlen=_REMEMBERED)
         self._slow_ends: deque[float] = deque(maxlen=_REMEMBERED)
-        # With work waiting for every thread, nothing gains by hearing of an outcome sooner.
-        writer.settle_in_larger_batches(while_=self.waiting.__len__)
 
     def starts_soon(self) -> int:
         """How many more runs will start within the horizon, going by the last one."""
@@ -87,19 +58,17 @@ class Workload:
 
     def add(self, jobs: list[Job]) -> None:
         self.jobs.update(jobs)
-        self._lookahead.waiting.extend([job.runs[0] for job in jobs])
         self.waiting.extend(jobs)
         self.filled_at = time.monotonic()
 
     def begin(self, job: Job) -> bool:
         """For a job taken from `waiting`. False if it may not run, and has been handed back."""
         lease, first = self._writer.lease, job.runs[0]
-        self._lookahead.waiting.popleft()
         is_ours = lease.is_proved and lease.token == job.lease_token and not first.guard.gone
         if not is_ours or self._writer.stopping.is_set():
             self._abandon(job, _handed_back)
             return False
-        self._lookahead.run_starts(first)
+        self._writer.lookahead.run_starts(first)
         job.started_at = self.served_at = time.monotonic()
         self.running.add(job)
         return True
@@ -119,9 +88,7 @@ class Workload:
         """Release what has not begun."""
         while self.waiting:
             with suppress(IndexError):  # a thread has just taken the last
-                job = self.waiting.popleft()
-                self._lookahead.waiting.popleft()
-                self._abandon(job, _handed_back)
+                self._abandon(self.waiting.popleft(), _handed_back)
 
     def time_out(self, job: Job) -> bool:
         """Fail a job that is past its task's timeout. False if it has just ended by itself."""

@@ -28,19 +28,20 @@ R = TypeVar("R")
 
 class WriteKind(Generic[W, R]):
     gone: ClassVar[Any] = Verdict.GONE  # the reply to a run whose claim is no longer its own
+    busy: ClassVar[Any] = Verdict.BUSY
 
     def __init__(self, pool: Pool, made_work: Callable[[], object]) -> None:
         self._pool, self._made_work = pool, made_work
 
-    def commit(self, writes: list[W], poll: float, timeouts: Timeouts | None) -> Sequence[R | None]:
-        """A reply for each, or None where its row was busy. It may keep locks for `poll` seconds.
+    def commit(self, writes: list[W], poll: float, timeouts: Timeouts | None) -> Sequence[R]:
+        """A reply for each, which is `busy` if its row was. It may keep locks for `poll` seconds.
 
         A batch whose reply was lost is sent again, so committing twice must do no harm.
         """
         raise NotImplementedError
 
-    def set_aside(self, write: W, error: Exception) -> R | None:
-        """For a write that the server refuses even alone. None if it must be tried again."""
+    def set_aside(self, write: W, error: Exception) -> R:
+        """For a write that the server refuses even alone. `busy` has it tried again."""
         raise NotImplementedError
 
     def weight(self, write: W) -> int:
@@ -53,19 +54,15 @@ class WriteKind(Generic[W, R]):
 
     def _block(
         self, claim: tuple[UUID, int], what: str, error: Exception, *, had_effect: bool = False
-    ) -> R | None:
+    ) -> R:
         """This takes the claim away, so the handler unwinds as it does after a takeover."""
         is_blocked = block_claim(self._pool, claim, what, error, had_effect=had_effect)
-        reply: R | None = self.gone if is_blocked else None
+        reply: R = self.gone if is_blocked else self.busy
         return reply
 
 
-def _unless_busy(replies: Sequence[R]) -> list[R | None]:
-    return [None if reply is Verdict.BUSY else reply for reply in replies]
-
-
 class Steps(WriteKind[StepOrCheck, Saved]):
-    gone = Saved(Verdict.GONE, None)
+    gone, busy = Saved(Verdict.GONE, None), Saved(Verdict.BUSY, None)
 
     def __init__(self, pool: Pool, made_work: Callable[[], object], lookahead: Lookahead) -> None:
         super().__init__(pool, made_work)
@@ -73,16 +70,16 @@ class Steps(WriteKind[StepOrCheck, Saved]):
 
     def commit(
         self, writes: list[StepOrCheck], poll: float, timeouts: Timeouts | None
-    ) -> list[Saved | None]:
+    ) -> list[Saved]:
         if timeouts or any(isinstance(write, StepWrite) and write.attached for write in writes):
             with self._pool.transaction(timeouts) as conn:
                 replies = self._lookahead.save_steps(conn, writes)
             self._made_work()
         else:  # one statement, which needs no transaction
             replies = self._lookahead.save_steps(self._pool, writes)
-        return [None if saved.verdict is Verdict.BUSY else saved for saved in replies]
+        return [self.busy if saved.verdict is Verdict.BUSY else saved for saved in replies]
 
-    def set_aside(self, write: StepOrCheck, error: Exception) -> Saved | None:
+    def set_aside(self, write: StepOrCheck, error: Exception) -> Saved:
         if not isinstance(write, StepWrite):
             return self._block(write.fence[:2], "checking its claim", error)
         what, had_effect = f'saving step "{write.step["key"]}"', write.step["kind"] == StepKind.STEP
@@ -93,13 +90,11 @@ class Steps(WriteKind[StepOrCheck, Saved]):
 
 
 class Waits(WriteKind[Wait, Answer]):
-    def commit(
-        self, writes: list[Wait], poll: float, timeouts: Timeouts | None
-    ) -> list[Answer | None]:
+    def commit(self, writes: list[Wait], poll: float, timeouts: Timeouts | None) -> list[Answer]:
         with self._pool.transaction(timeouts) as conn:
-            return _unless_busy(evaluate_waits(conn, writes, poll))
+            return evaluate_waits(conn, writes, poll)
 
-    def set_aside(self, write: Wait, error: Exception) -> Answer | None:
+    def set_aside(self, write: Wait, error: Exception) -> Answer:
         return self._block(write.fence[:2], f'deciding wait "{write.key}"', error)
 
     def needs_patience(self, write: Wait) -> bool:
@@ -107,18 +102,16 @@ class Waits(WriteKind[Wait, Answer]):
 
 
 class Outputs(WriteKind[Outbox, Verdict]):
-    def commit(
-        self, writes: list[Outbox], poll: float, timeouts: Timeouts | None
-    ) -> list[Verdict | None]:
+    def commit(self, writes: list[Outbox], poll: float, timeouts: Timeouts | None) -> list[Verdict]:
         taken = {outbox: outbox.take() for outbox in set(writes)}
         with self._pool.transaction(timeouts) as conn:
             verdicts = dict(zip(taken, store_output(conn, list(taken.values())), strict=True))
         for outbox, verdict in verdicts.items():
             if verdict is not Verdict.BUSY:
                 outbox.discard(taken[outbox])
-        return _unless_busy([verdicts[each] for each in writes])
+        return [verdicts[each] for each in writes]
 
-    def set_aside(self, write: Outbox, error: Exception) -> Verdict | None:
+    def set_aside(self, write: Outbox, error: Exception) -> Verdict:
         what = "saving its stream or its progress"
         return self._block(write.take().fence[:2], what, error, had_effect=True)
 
@@ -129,14 +122,14 @@ class Outputs(WriteKind[Outbox, Verdict]):
 class Permits(WriteKind[Ask | GiveBack, Decision | Verdict]):
     def commit(
         self, writes: list[Ask | GiveBack], poll: float, timeouts: Timeouts | None
-    ) -> list[Decision | Verdict | None]:
+    ) -> list[Decision | Verdict]:
         with self._pool.transaction(timeouts) as conn:
             answers, has_woken = decide(conn, writes)
         if has_woken or Decision.WAIT in answers:  # a chore must learn when to look again
             self._made_work()
-        return _unless_busy(answers)
+        return answers
 
-    def set_aside(self, write: Ask | GiveBack, error: Exception) -> Decision | Verdict | None:
+    def set_aside(self, write: Ask | GiveBack, error: Exception) -> Decision | Verdict:
         if isinstance(write, GiveBack):
             return Verdict.OK  # it lapses with its claim
         return self._block(write.fence[:2], f'taking a permit of limit "{write.limit.name}"', error)
@@ -151,7 +144,7 @@ class Outcomes(WriteKind[Outcome, Verdict]):
 
     def commit(
         self, writes: list[Outcome], poll: float, timeouts: Timeouts | None
-    ) -> list[Verdict | None]:
+    ) -> list[Verdict]:
         verdicts, may_have_made_work = [Verdict.OK] * len(writes), False
         left: Sequence[int] = range(len(writes))
         if self._last_stood_alone and not timeouts:  # so these may well need no transaction either
@@ -164,13 +157,13 @@ class Outcomes(WriteKind[Outcome, Verdict]):
                 verdicts[n] = verdict
         done = [each for each, it in zip(writes, verdicts, strict=True) if it is not Verdict.BUSY]
         self._on_settled(done, may_have_made_work)
-        return _unless_busy(verdicts)
+        return verdicts
 
-    def set_aside(self, write: Outcome, error: Exception) -> Verdict | None:
+    def set_aside(self, write: Outcome, error: Exception) -> Verdict:
         assert write.token is not None
         claim, what = (write.id, write.token), "saving how its run ended"
         had_effect = isinstance(write, Ending) or bool(as_stop(write.transition).failure)
-        if (reply := self._block(claim, what, error, had_effect=had_effect)) is not None:
+        if (reply := self._block(claim, what, error, had_effect=had_effect)) is not self.busy:
             self._on_settled([write], True)
         return reply
 

@@ -6,6 +6,7 @@ that the server refuses, so that the rest go on.
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from durable.runtime.replay.outbox import Outbox
 from durable.runtime.worker.background import BackgroundThreads, Outage
 from durable.runtime.worker.containment import blocked_for, is_refusal, is_timeout, probe, reason
 from durable.runtime.worker.group_commit import GroupCommit
+from durable.runtime.worker.job import Job
 from durable.runtime.worker.lookahead import Lookahead
 from durable.runtime.worker.write_kinds import Outcomes, Outputs, Permits, Steps, Waits
 from durable.services.permits.grant import Ask, GiveBack
@@ -42,7 +44,8 @@ class Writer:
         self.app, self.lease = app, lease
         self.stopping = threading.Event()
         self.is_retiring = False
-        self.lookahead = Lookahead(lease)
+        self.waiting: deque[Job] = deque()  # for a thread, in the order that they will start
+        self.lookahead = Lookahead(lease, self.waiting)
         self.settled = 0
         self.unsettled: set[tuple[UUID, int | None]] = set()  # claims, by id and token
         self.on_progress: Callable[[bool], None] = lambda may_have_made_work: None
@@ -70,6 +73,8 @@ class Writer:
         # No thread waits for these, so they must not hold up the steps for which one does.
         self._openings = queue("opening waits", steps.kind)
         self._outcomes = queue("settling", Outcomes(pool, self._count))
+        # With work waiting for every thread, nothing gains by hearing of an outcome sooner.
+        self._outcomes.can_wait = self.waiting.__len__
 
     @property
     def is_congested(self) -> bool:
@@ -101,9 +106,6 @@ class Writer:
     def _park(self, release: Release, opened: Saved) -> None:
         parked = release if opened.is_stored else release._replace(transition=Requeue())
         self._outcomes.send(parked, BULKY)
-
-    def settle_in_larger_batches(self, while_: Callable[[], object]) -> None:
-        self._outcomes.can_wait = while_
 
     def close(self) -> None:
         for queue in dict.fromkeys((*self._queues.values(), self._openings, self._outcomes)):

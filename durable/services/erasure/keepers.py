@@ -9,8 +9,8 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
 from durable.models import Status, StepKind
 from durable.services.erasure.remove import BATCH, REASON
-from durable.services.erasure.survey import Survey, in_batches, one_of
-from durable.services.scans import Begin, scan
+from durable.services.erasure.survey import Survey, one_of
+from durable.services.scans import Begin, in_batches, scan
 from durable.sql.expressions import ONE, Column, Row, among, as_json, as_text, packed_ids
 from durable.sql.tables import (
     entities,
@@ -65,13 +65,12 @@ def entities_that_keep(begin: Begin, survey: Survey) -> set[tuple[str, str]]:
     """Those with a state that an erased call may have written."""
     c, members = entities.c, survey.members
     completed = (each for each in members.values() if each.status == Status.COMPLETED)
-    called = [*{(each.entity, each.entity_id) for each in completed if each.entity}]
+    called = {(each.entity, each.entity_id) for each in completed if each.entity}
     query = sa.select(c.name, c.id)
     found: list[Row] = []
-    for start in range(0, len(called), BATCH):
-        these = sa.tuple_(c.name, c.id).in_(called[start : start + BATCH])
+    for batch in in_batches(called, BATCH):
         with begin() as conn:
-            found += conn.execute(query.where(these))
+            found += conn.execute(query.where(sa.tuple_(c.name, c.id).in_(batch)))
     # Retention may have removed the call that wrote one last.
     if removed := set(survey.met(executions)) - members.keys():
         found += scan(begin, entities, query.where(one_of(c.version, removed)))

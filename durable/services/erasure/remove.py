@@ -13,12 +13,13 @@ import sqlalchemy as sa
 
 from durable.models import UNSUCCESSFUL, Cause
 from durable.services.entities.lines import advance
-from durable.services.erasure.survey import Member, Survey, in_batches, one_of
+from durable.services.erasure.survey import Member, Survey, one_of
 from durable.services.events import terms
-from durable.services.locks import lock_all
-from durable.services.scans import Begin, scan
+from durable.services.locks import lock_all, remove_unlocked
+from durable.services.permits.room import IS_OFFER
+from durable.services.scans import Begin, in_batches, scan
 from durable.sql.contention import Busy, retry_while_busy
-from durable.sql.expressions import ONE, Column, looked_up, materialized
+from durable.sql.expressions import ONE, Column
 from durable.sql.tables import (
     entities,
     events,
@@ -71,9 +72,9 @@ def _hold(conn: sa.Connection, ids: list[UUID], members: dict[UUID, Member]) -> 
 
 def remove(begin: Begin, survey: Survey, removed: Callable[[list[UUID]], None]) -> None:
     """`removed` hears of each batch of executions or events that has gone. Raises Outdated."""
-    for start in range(0, len(survey.throttles), BATCH):
-        listed = sa.tuple_(throttles.c.task, throttles.c.key, throttles.c.execution_id)
-        _commit(begin, _delete, throttles, listed.in_(survey.throttles[start : start + BATCH]))
+    throttle = sa.tuple_(throttles.c.task, throttles.c.key, throttles.c.execution_id)
+    for batch in in_batches(survey.throttles, BATCH):
+        _commit(begin, _delete, throttles, throttle.in_(batch))
     for table, run in groupby(reversed(survey.trail), survey.trail.get):
         for ids in _weighed(list(run), survey.members):
             if table is events:
@@ -115,15 +116,11 @@ def _remove_executions(conn: sa.Connection, ids: list[UUID], members: dict[UUID,
     if allowances:
         # An allowance holds its key. Whoever adds a ticket writes its row, so lock, then look.
         lock_all(conn, limits, these := limits.c.id.in_(allowances))
-        is_awaited = sa.exists().where(
+        has_line = sa.exists().where(
             permits.c.limit_id == limits.c.id, permits.c.offered_at.is_(None)
         )
-        is_offered = sa.exists().where(
-            permits.c.limit_id == limits.c.id,
-            permits.c.offered_at.is_not(None),
-            permits.c.claim_token.is_(None),
-        )
-        conn.execute(sa.delete(limits).where(these, ~is_awaited, ~is_offered))
+        has_offer = sa.exists().where(permits.c.limit_id == limits.c.id, IS_OFFER)
+        conn.execute(sa.delete(limits).where(these, ~has_line, ~has_offer))
 
 
 def _open_calls(entity: Column | str, entity_id: Column | str) -> sa.Exists:
@@ -134,11 +131,8 @@ def _open_calls(entity: Column | str, entity_id: Column | str) -> sa.Exists:
 def _remove_open_turns(conn: sa.Connection, lines: set[tuple[str, str]]) -> None:
     """Of the lines that are empty. A worker has any that is locked, and is about to delete it."""
     t = open_turns.c
-    needless = sa.select(t.id).where(
-        sa.tuple_(t.entity, t.entity_id).in_(lines), ~_open_calls(t.entity, t.entity_id)
-    )
-    free = materialized(needless.with_for_update(skip_locked=True), "free")
-    conn.execute(sa.delete(open_turns).where(looked_up(t.id, free.c.id)))
+    these = sa.tuple_(t.entity, t.entity_id).in_(lines)
+    conn.execute(remove_unlocked(open_turns, these, ~_open_calls(t.entity, t.entity_id)))
 
 
 def _remove_events(conn: sa.Connection, ids: list[UUID]) -> None:
@@ -159,9 +153,8 @@ def _remove_receipts(begin: Begin, survey: Survey) -> None:
         return
     r = receipts.c
     query = sa.select(r.execution_id, r.event_id).where(one_of(r.event_id, event_ids))
-    keys = list(map(tuple, scan(begin, receipts, query)))
-    for start in range(0, len(keys), BATCH):
-        _commit(begin, _remove_receipts_by_key, keys[start : start + BATCH])
+    for keys in in_batches(map(tuple, scan(begin, receipts, query)), BATCH):
+        _commit(begin, _remove_receipts_by_key, keys)
 
 
 def _remove_receipts_by_key(conn: sa.Connection, keys: list[tuple[UUID, UUID]]) -> None:

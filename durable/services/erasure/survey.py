@@ -1,7 +1,7 @@
 """Finding all that belongs to a subject. Nothing here writes."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -12,12 +12,11 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from durable.models import Role, Status, StepKind
 from durable.services.entities.state import read_state
 from durable.services.erasure.subjects import Owner, Subject
-from durable.services.scans import Begin, scan
+from durable.services.scans import Begin, in_batches, scan
 from durable.sql.expressions import Column, Row, among, as_text, packed_ids
 from durable.sql.tables import events, executions, steps, stream_items, throttles
 
 EMITTED_BY = "emitted_by"  # a key of an event's `origin`, which the executions it triggers inherit
-_BATCH = 1000
 _e, _s, _v = executions.c, steps.c, events.c
 
 
@@ -60,11 +59,6 @@ def one_of(column: Column, ids: Iterable[UUID]) -> Column:
     listed = sa.cast(sa.literal(packed_ids(ids)["p_ids"], sa.Text), ARRAY(sa.Uuid))
     each = sa.func.unnest(listed)
     return column.in_(sa.select(each if isinstance(column.type, sa.Uuid) else as_text(each)))
-
-
-def in_batches(ids: Collection[UUID], size: int = _BATCH) -> Iterator[list[UUID]]:
-    listed = list(ids)
-    return (listed[start : start + size] for start in range(0, len(listed), size))
 
 
 class Survey:

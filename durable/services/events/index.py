@@ -14,6 +14,7 @@ from durable.sql.expressions import (
     looked_up,
     materialized,
     packed,
+    size_before,
     skip_locked,
 )
 from durable.sql.tables import events
@@ -28,8 +29,7 @@ UNINDEXED = sa.select(_v.id).where(_v.tags.is_(None)).order_by(_v.name, _v.emitt
 def _next_batch() -> Query:
     held = skip_locked(UNINDEXED.add_columns(_v.name, _v.size, _v.payload).limit(inline(_BATCH)))
     h = materialized(held, "held").c
-    before = sa.func.sum(h.size).over(rows=(None, 0)) - h.size
-    s = sa.select(h.id, h.name, h.payload, before.label("before")).subquery().c
+    s = sa.select(h.id, h.name, h.payload, size_before(h.size)).subquery().c
     return sa.select(s.id, s.name, as_text(s.payload)).where(s.before < inline(_BATCH_CHARACTERS))
 
 

@@ -20,6 +20,7 @@ from durable.sql.expressions import (
     lateral,
     materialized,
     parameter,
+    size_before,
 )
 from durable.sql.tables import events, firings, triggers
 from durable.tasks import Task
@@ -48,12 +49,12 @@ def _take_firings() -> Query:
     )
     oldest = ours.order_by(_f.event_id).limit(inline(BATCH))
     free = materialized(oldest.with_for_update(skip_locked=True), "free").c
-    ahead = sa.func.sum(free.size).over(order_by=free.event_id) - free.size
-    queued = sa.select(free.task, free.event_id, ahead.label("ahead")).subquery("queued").c
+    before = size_before(free.size, free.event_id)
+    queued = sa.select(free.task, free.event_id, before).subquery("queued").c
     taken = (
         sa.delete(firings)
         .where(_f.task == queued.task, _f.event_id == queued.event_id)
-        .where(queued.ahead < parameter("room", sa.Integer))
+        .where(queued.before < parameter("room", sa.Integer))
         .returning(_f.event_id)
         .cte("taken")
     )

@@ -1,7 +1,5 @@
 """Cancelling an execution and its linked tree."""
 
-from uuid import UUID
-
 import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, InvalidValue
@@ -32,17 +30,13 @@ def cancel(session: SessionLike, execution: ExecutionRef, *, reason: str | None 
     """
     ending = cancellation(execution, reason)
     with joined(session) as conn:
-        return retry_while_busy(conn, lambda: try_cancel(conn, ending)) or _refuse_unknown(
-            conn, ending.id
-        )
+        if retry_while_busy(conn, lambda: try_cancel(conn, ending)):
+            return True
+        if not exists(conn, ending.id):
+            raise ExecutionNotFound(ending.id)
+    return False
 
 
 def try_cancel(conn: sa.Connection, ending: Ending) -> bool:
     """Raises Busy."""
     return end_or_raise(conn, [ending])[0]
-
-
-def _refuse_unknown(conn: sa.Connection, execution_id: UUID) -> bool:
-    if not exists(conn, execution_id):
-        raise ExecutionNotFound(execution_id)
-    return False

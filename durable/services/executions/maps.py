@@ -103,6 +103,11 @@ def unstarted(conn: sa.Connection, parent: UUID, wait_key: str) -> set[UUID]:
     return set(conn.scalars(_UNSTARTED, {"p_id": parent, "p_key": wait_key}))
 
 
+def count_unstarted(conn: sa.Connection, parent: UUID, wait_key: str) -> int:
+    its = (_m.execution_id == parent) & (_m.wait_key == wait_key)
+    return conn.scalar(sa.select(sa.func.max(_m.rest)).where(its)) or 0
+
+
 def count_again(conn: sa.Connection, child: UUID) -> None:
     """A child that has been counted as ended is reopened. The caller holds its waiters' locks."""
     s = subscriptions.c

@@ -11,7 +11,6 @@ from durable.services import retention
 from durable.sql.expressions import (
     NOW,
     ONE,
-    Column,
     Query,
     among,
     found,
@@ -55,12 +54,6 @@ def _execution_is_expendable() -> sa.ColumnElement[bool]:
         _e.discarded | is_owed(_e).is_not(True),
         ~is_not_undone,
     )
-
-
-def remove_unlocked(table: sa.Table, *conditions: Column) -> sa.Delete:
-    free = sa.select(*table.primary_key).where(*conditions)
-    held = materialized(free.with_for_update(skip_locked=True, of=table), "expendable").c
-    return sa.delete(table).where(*(looked_up(key, held[key.name]) for key in table.primary_key))
 
 
 def _keep_outcomes(expendable: sa.CTE) -> sa.Insert:

@@ -9,9 +9,9 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from durable.limits import Limit
-from durable.services.executions.remove import remove_unlocked
 from durable.services.leases import is_live
 from durable.services.limits.figures import FIGURES, with_figures
+from durable.services.locks import remove_unlocked
 from durable.services.permits.grant import LINES_AT_ONCE, check_lines
 from durable.services.permits.room import its_execution
 from durable.sql.expressions import ONE, Query, among_names, found, inline, lateral

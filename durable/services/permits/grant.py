@@ -19,11 +19,11 @@ from durable.limits import Limit
 from durable.models import Status
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.executions.lock import lock_ids
-from durable.services.executions.remove import remove_unlocked
 from durable.services.executions.wake import count_down
 from durable.services.limits.allowance import recording_starts
 from durable.services.limits.figures import FIGURES, as_limit, as_member, limit_batch
-from durable.services.permits.room import IS_LIVE, Room, read_rooms
+from durable.services.locks import remove_unlocked
+from durable.services.permits.room import IS_LIVE, IS_OFFER, Room, read_rooms
 from durable.services.steps.save import LockClaim, save_steps
 from durable.sql.expressions import (
     NOW,
@@ -191,8 +191,7 @@ _DUE = (
     .limit(inline(LINES_AT_ONCE))
 )
 _OFFERED = sa.select(_p.step_key, _p.limit_id).where(
-    _p.execution_id == parameter("id", sa.Uuid),
-    unindexed(_p.offered_at.is_not(None) & _p.claim_token.is_(None)),
+    _p.execution_id == parameter("id", sa.Uuid), unindexed(IS_OFFER)
 )
 NEXT_CHECK = sa.select(_l.check_at).order_by(_l.check_at).limit(ONE)
 

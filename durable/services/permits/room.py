@@ -32,6 +32,7 @@ OFFER_LASTS = 10  # seconds for which a step that has been woken keeps newcomers
 MOST_WOKEN = 1000
 _e, _p = executions.c, permits.c
 
+IS_OFFER = _p.offered_at.is_not(None) & _p.claim_token.is_(None)  # that is not yet taken up
 IS_FRESH = _p.offered_at > NOW - interval(inline(OFFER_LASTS))
 
 

@@ -11,7 +11,7 @@ from durable.models import Execution
 from durable.services.entities.lines import MOST_COUNTED
 from durable.services.queries.executions import reading
 from durable.services.queries.overview import BRIEF
-from durable.sql.expressions import as_text
+from durable.sql.expressions import as_text, count_of
 from durable.sql.tables import entities, executions
 from durable.values import names
 from durable.values.names import ExecutionRef
@@ -49,8 +49,7 @@ def entity_info(
         history = list(reader.scalars(ended.options(*BRIEF).limit(limit + 1)))
     if not (stored or line or history or after):
         raise EntityNotFound(f'{name} "{entity_id}" has no state, and no call to it is stored')
-    some = in_line.with_only_columns(_e.id).limit(MOST_COUNTED).subquery()
-    count = conn.execute(sa.select(sa.func.count()).select_from(some)).scalar_one()
+    count = conn.execute(count_of(in_line.with_only_columns(_e.id), MOST_COUNTED)).scalar_one()
     state, updated_at, version = stored or (None, None, None)
     return EntityInfo(
         name,

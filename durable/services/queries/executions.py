@@ -49,6 +49,10 @@ _WITH_DETAILS = (selectinload(Execution.steps), selectinload(Execution.subscript
 _RECENT, _MOST_SORTED = 20_000, 100_000
 MOST_COUNTED = 25_000
 _MOST_COUNTED_SLOWLY = 5_000  # where each row's meta or error has to be taken apart
+_LOOKUPS = (  # the filters that an index serves
+    *("search", "fields", "meta", "dedupe_key", "parent", "entity_id", "blocked", "owed"),
+    *("counted_as", "error_group", "ended_since", "ended_until"),
+)
 # Implied by each status, and spelled as the partial indexes are, so that history is not read.
 _INDEXED_STATUSES = {
     Status.PENDING: sa.or_(_e.ready, HAS_TIMER, _e.after_id.is_not(None)),
@@ -209,17 +213,7 @@ def _page_of_long_history(
 def _is_indexed(filters: Filters) -> bool:
     statuses = _statuses(filters)
     is_open = statuses is not None and statuses <= _INDEXED_STATUSES.keys()
-    lookups: tuple[str, ...] = (
-        "search",
-        "fields",
-        "meta",
-        "dedupe_key",
-        "parent",
-        "blocked",
-        "entity_id",
-    )
-    lookups += ("counted_as", "owed", "error_group", "ended_since", "ended_until")
-    return is_open or any(filters.get(name) for name in lookups)
+    return is_open or any(filters.get(name) for name in _LOOKUPS)
 
 
 def _statuses(filters: Filters) -> set[Status] | None:

@@ -6,7 +6,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.sql.expressions import Query, as_text, batch, inline, lateral, packed
+from durable.sql.expressions import Query, as_text, batch, inline, lateral, packed, size_before
 from durable.sql.tables import executions, stream_items
 
 _MOST_ENTRIES, _MOST_BYTES = 200, 128 * 1024  # for one reader at a time
@@ -35,10 +35,9 @@ def _news() -> Query:
     asked = batch(n=sa.Integer, id=sa.Uuid, after=sa.BigInteger)
     row = lateral(sa.select(_e.id, _e.ended_at, _e.stream_length).where(_e.id == asked.c.id))
     size = sa.func.coalesce(sa.func.octet_length(as_text(_i.value)), inline(0))
-    before = sa.func.sum(size).over(order_by=_i.number, rows=(None, 0)) - size
     entry = (
         sa.select(_i.number, _i.step_key, as_text(_i.value).label("value"), _i.replaces)
-        .add_columns(before.label("before"))
+        .add_columns(size_before(size, _i.number))
         .where(row.c.stream_length > asked.c.after)
         .where(_i.execution_id == asked.c.id, _i.number > asked.c.after)
         .order_by(_i.number)

@@ -11,13 +11,13 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import NOTES, STARTS_CHILDREN, Execution, Status, StepKind, StepStatus
-from durable.services.executions.maps import MAP_WAIT
+from durable.services.executions.maps import MAP_WAIT, count_unstarted
 from durable.services.queries.excerpts import LONGEST_VALUE, STEPS_A_PAGE, step_page
 from durable.services.queries.explain.wording import awaited_event, limit_name, quoted
 from durable.services.queries.overview import executions_by_id
 from durable.sql import expressions
 from durable.sql.expressions import Row, as_text
-from durable.sql.tables import limits, map_items, permits, steps, subscriptions
+from durable.sql.tables import limits, permits, steps, subscriptions
 from durable.values.display import clock_time, counted
 
 _MOST_NAMED = 3  # executions or events, for one step
@@ -216,10 +216,9 @@ class _Reader:
             entry.is_nested = entry.step.result is not None or entry.state != "completed"
             if self._is_waiting_at(key):
                 self._leave_open(entry, entry.step.deadline)
-        unstarted = self._unstarted(entries)
-        for key, count in unstarted.items():
-            if entry_of_map := entries.get(key.removesuffix(MAP_WAIT)):
-                entry_of_map.summary += f", {count:,} not started"
+        for key in _keys_of(entries, StepKind.MAP):
+            if count := count_unstarted(self._conn, execution.id, key + MAP_WAIT):
+                entries[key].summary += f", {count:,} not started"
         if execution.ended_at or execution.step_key not in entries:
             return
         entry = entries[execution.step_key]
@@ -233,16 +232,8 @@ class _Reader:
         if events := [awaited_event(row.event, row.match) for row in first if row.event]:
             entry.summary = f"for {' or '.join(events)}"
         elif entry.step and entry.step.kind in _GATHERS:
-            left = first[0][-1] + unstarted.get(entry.label, 0)
+            left = first[0][-1] + count_unstarted(self._conn, execution.id, entry.label)
             entry.summary = f"for {counted(left, 'execution')}"
-
-    def _unstarted(self, entries: dict[str, Entry]) -> dict[str, int]:
-        m, found = map_items.c, {}
-        for key in _keys_of(entries, StepKind.MAP):
-            its = (m.execution_id == self._execution.id) & (m.wait_key == key + MAP_WAIT)
-            if count := self._conn.scalar(sa.select(sa.func.max(m.rest)).where(its)):
-                found[key + MAP_WAIT] = count
-        return found
 
     def _is_waiting_at(self, key: str) -> bool:
         return bool(self._execution.status == Status.WAITING and self._execution.step_key == key)

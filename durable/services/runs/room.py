@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from durable.limits import Limit
 from durable.services.limits.allowance import Allowance, allowances, as_allowance, asking
 from durable.services.limits.figures import WHOLE, settings_of_task
-from durable.sql.expressions import Query, Row, among_names, inline
+from durable.sql.expressions import Query, Row, among_names, count_of, inline
 from durable.sql.tables import executions, limit_settings
 from durable.tasks import Batching, Limits
 from durable.values.calendar import Window
@@ -21,8 +21,7 @@ _e = executions.c
 def _of_tasks() -> Query:
     each = allowances()
     of_groups = settings_of_task(each.c.name).where(limit_settings.c.key > inline(WHOLE))
-    some = of_groups.limit(inline(_MOST_COUNTED)).subquery()
-    count = sa.select(sa.func.count()).select_from(some).scalar_subquery()
+    count = count_of(of_groups, _MOST_COUNTED).scalar_subquery()
     return sa.select(each, count.label("group_settings"))
 
 

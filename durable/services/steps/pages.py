@@ -23,6 +23,7 @@ from durable.sql.expressions import (
     inline,
     packed_ids,
     parameter,
+    size_before,
 )
 from durable.sql.tables import executions, steps, subscriptions
 
@@ -50,8 +51,7 @@ def _arrived() -> Query:
     first = first.where(_ours, _s.status.is_not(None), came_in_time(_s.ended_at, _deadline))
     f = first.order_by(*order).limit(inline(_MOST_OUTCOMES)).subquery().c
     size = sa.func.length(as_text(f.outcome))
-    before = sa.func.sum(size).over(order_by=(f.ended_at, f.source_id), rows=(None, 0)) - size
-    s = sa.select(*f, before.label("before")).subquery().c
+    s = sa.select(*f, size_before(size, f.ended_at, f.source_id)).subquery().c
     return (
         sa.select(
             s.source_id,

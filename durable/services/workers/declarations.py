@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from durable.models.schedule import Declaration
-from durable.services.executions.remove import remove_unlocked
 from durable.services.leases import is_live
+from durable.services.locks import remove_unlocked
 from durable.services.retention import is_abandoned
 from durable.services.schedules import REMOVED, block
 from durable.sql import expressions

@@ -5,6 +5,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
+from durable.services.locks import remove_unlocked
 from durable.sql.expressions import NOW, inline, insert_from, interval, parameter
 from durable.sql.tables import leases, lost_workers, workers
 
@@ -19,8 +20,7 @@ _copied = {name: _w[name] for name in _lost.keys() if name in _w}  # noqa: SIM11
 _values = _copied | {"seen_at": LAST_RENEWAL, "lost_at": NOW}
 _its = sa.select(*_values.values()).select_from(WITH_LEASES).where(_w.id == _worker)
 _RECORD = insert_from(lost_workers, _values, _its).on_conflict_do_nothing()
-_old = sa.select(_lost.id).where(~IS_RECENT).with_for_update(skip_locked=True).correlate(None)
-_FORGET_OLD = sa.delete(lost_workers).where(_lost.id.in_(_old))
+_FORGET_OLD = remove_unlocked(lost_workers, ~IS_RECENT)
 _TAKE_BACK = sa.delete(lost_workers).where(_lost.id == _worker)
 
 

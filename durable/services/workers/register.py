@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from durable.services import retention
-from durable.services.executions.remove import remove_unlocked
+from durable.services.locks import remove_unlocked
 from durable.services.retention import is_abandoned
 from durable.services.runs.claim import Claimant
 from durable.services.workers import routing

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from durable import ConfigurationError, Durable, PermanentError, Retry, Worker
-from durable.runtime.worker.workload import Job
+from durable.runtime.worker.job import Job
 from durable.services.workers import rescue
 from durable.testing import drain
 from tests.support.barriers import eventually

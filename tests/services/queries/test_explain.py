@@ -274,6 +274,10 @@ def test_a_batch_that_is_gathering_says_how_full_it_is(app, start_worker, reads)
     handle, _ = app.invoke_many(index, [1, 2])
     reads(handle, "<any>, but its batch has 2 of 10 members, and gathers until <time>.")
 
+    app.set_limit(index, group="paused", concurrency=0)
+    app.invoke_many(index, range(20), group="paused")
+    reads(handle, "<any>, but its batch has 2 of 10 members, and gathers until <time>.")
+
 
 def test_a_queue_or_task_that_nobody_serves_comes_with_the_nearest_name(app, idle_worker, reads):
     app.task(noop, name="send_email", queue="emails")

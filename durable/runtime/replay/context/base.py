@@ -83,11 +83,7 @@ class BaseContext:
     @property
     def attempt(self) -> int:
         """Which try this is: 1, plus the failures since a step was last stored."""
-        return (
-            step.attempt
-            if (step := self._run.step_for("attempt"))
-            else self._run.journal.attempts + 1
-        )
+        return self._run.attempt_of(self._run.step_for("attempt"))
 
     @property
     def run_number(self) -> int:
@@ -119,9 +115,7 @@ class BaseContext:
     @property
     def logger(self) -> logging.LoggerAdapter[logging.Logger]:
         """A logger whose records carry `execution_id`, `task` and `attempt`."""
-        attempt = (
-            step.attempt if (step := self._run.open_steps.known) else self._run.journal.attempts + 1
-        )
+        attempt = self._run.attempt_of(self._run.open_steps.known)
         extra = {"execution_id": str(self.execution_id), "task": self.task, "attempt": attempt}
         return _MergingAdapter(_task_log, extra)
 

@@ -12,25 +12,21 @@ from durable.models.execution import was_dismissed
 from durable.services.entities.lines import MOST_COUNTED, count_ahead
 from durable.services.events import consume
 from durable.services.events.consume import Interest
+from durable.services.executions.maps import count_unstarted
 from durable.services.queries.explain.holds import why_held, why_limited
 from durable.services.queries.explain.wording import awaited_event, brief, quoted, worker_name
 from durable.services.queries.overview import WorkerInfo, list_workers
 from durable.sql.expressions import Row, now, parameter
-from durable.sql.tables import executions, map_items, steps, subscriptions
+from durable.sql.tables import executions, steps, subscriptions
 from durable.values.display import counted, stamp
 from durable.values.matching import Pattern
 
 _MOST_BRANCHES = 3  # that are named
 
 _e, _s = executions.c, subscriptions.c
+_UNREAD = ("payload", "result", "traceback", "progress", "deadline")
 _READ = (
-    sa.select(
-        *(
-            column
-            for column in _e
-            if column.name not in ("payload", "result", "traceback", "progress", "deadline")
-        )
-    )
+    sa.select(*(column for column in _e if column.name not in _UNREAD))
     .add_columns(steps.c.kind, steps.c.deadline, _e.deadline.label("fails_at"))
     .outerjoin_from(
         executions, steps, (steps.c.execution_id == _e.id) & (steps.c.key == _e.step_key)
@@ -42,9 +38,6 @@ _BRANCHES = (
     .add_columns(_s.match)
     .where(_s.execution_id == parameter("id", sa.Uuid), _s.wait_key == parameter("key"))
     .order_by(_s.key, _s.source_id)
-)
-_UNSTARTED = sa.select(sa.func.max(map_items.c.rest)).where(
-    map_items.c.execution_id == parameter("id", sa.Uuid), map_items.c.wait_key == parameter("key")
 )
 _IN_DOUBT = sa.select(steps.c.key).where(
     steps.c.execution_id == parameter("id", sa.Uuid),
@@ -130,7 +123,7 @@ class Narrator:
         last = None
         if following and len(others) < len(unmet):
             last = f"{'its child ' * (following.parent_id == row.id)}{_named(following)}"
-        later = self._conn.scalar(_UNSTARTED, {"p_id": row.id, "p_key": row.step_key}) or 0
+        later = count_unstarted(self._conn, row.id, row.step_key)
         if row.kind == StepKind.WAIT_FOR_ALL and len(branches) + later > 1:
             what = f"{len(unmet) + later:,} of {len(branches) + later:,} executions"
             what += f" ({later:,} not yet started)" if later else ""

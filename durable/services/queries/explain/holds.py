@@ -11,9 +11,9 @@ from durable.services.limits.allowance import Allowance
 from durable.services.permits.room import count_ahead, read_rooms
 from durable.services.queries.explain.wording import limit_name, nearest, quoted
 from durable.services.queries.overview import WorkerInfo, task_names
-from durable.services.runs.room import gathers_until, read_task_rooms, registered_limits
+from durable.services.runs.room import TaskRoom, gathers_until, read_task_rooms, registered_limits
 from durable.sql.contention import INDEX_PLANS, table_settings
-from durable.sql.expressions import Row
+from durable.sql.expressions import Row, count_of
 from durable.sql.routing import ITS_QUEUE
 from durable.sql.tables import executions, permits, queues, tasks
 from durable.sql.tables import limits as limit_records
@@ -38,7 +38,8 @@ def why_held(conn: sa.Connection, row: Row, workers: list[WorkerInfo], now: date
     if conn.scalar(sa.select(queues.c.paused).where(queues.c.name == queue)):
         return f"queue {quoted(queue)} is paused"
     limits = registered_limits(task)
-    full = read_task_rooms(conn, {row.task: limits})[row.task].obstacle(row.group, row.resuming)
+    room = read_task_rooms(conn, {row.task: limits})[row.task]
+    full = room.obstacle(row.group, row.resuming)
     if full and full.limit.concurrency == 0:  # as with a paused queue, no worker would help
         return _at_limit(full, now)
     alive = [worker for worker in workers if worker.alive]
@@ -48,7 +49,7 @@ def why_held(conn: sa.Connection, row: Row, workers: list[WorkerInfo], now: date
     return (
         _outside_window(limits, now)
         or (full and _at_limit(full, now))
-        or _gathering(conn, row, limits, queue, now)
+        or _gathering(conn, row, limits, room, queue, now)
         or _behind_others(conn, row, queue, able)
     )
 
@@ -91,14 +92,14 @@ def _standing(full: Allowance, noun: str, now: datetime) -> str:
 
 
 def _gathering(
-    conn: sa.Connection, row: Row, limits: Limits, queue: str, now: datetime
+    conn: sa.Connection, row: Row, limits: Limits, room: TaskRoom, queue: str, now: datetime
 ) -> str | None:
     if (batching := limits.batching) is None or row.resuming:
         return None
-    ready = sa.select(_e.run_at, _e.resuming).where(
-        _e.ready, _e.queue == queue, _e.task == row.task
+    ready = sa.select(_e.run_at, _e.resuming, _e.group).filter_by(
+        ready=True, queue=queue, task=row.task
     )
-    members = conn.execute(ready.limit(batching.size)).all()
+    members = room.in_groups_with_room(conn.execute(ready.limit(_MOST_COUNTED)).all())
     if (until := gathers_until(batching, members, now)) is None:
         return None
     size = f"{len(members):,} of {batching.size:,}"
@@ -112,16 +113,13 @@ def _behind_others(conn: sa.Connection, row: Row, queue: str, able: list[WorkerI
     if not row.ready:
         return busy
     is_ahead = sa.tuple_(-_e.priority, _e.run_at, _e.id) < (-row.priority, row.run_at, row.id)
-    ahead = _count(conn, _e.ready, _e.queue == queue, is_ahead, most=_MOST_COUNTED)
+    ahead = conn.scalar(
+        count_of(sa.select(_e.id).where(_e.ready, _e.queue == queue, is_ahead), _MOST_COUNTED)
+    )
     if not ahead:
         return f"{busy}; it is next in line"
     at_least = "at least " if ahead == _MOST_COUNTED else ""
     return f"{busy}, with {at_least}{counted(ahead, 'execution')} ahead of it"
-
-
-def _count(conn: sa.Connection, *where: sa.ColumnElement[bool], most: int | None = None) -> int:
-    rows = sa.select(_e.id).where(*where).limit(most).subquery()
-    return conn.execute(sa.select(sa.func.count()).select_from(rows)).scalar_one()
 
 
 def why_limited(conn: sa.Connection, row: Row, now: datetime) -> str | None:
