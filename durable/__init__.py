@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from durable.runtime.streams import StreamItem
     from durable.runtime.worker.worker import Worker
     from durable.services import Invocation, QueueStats
-    from durable.tasks import Retry, RetryAfter, Task
+    from durable.tasks import Retry, RetryAfter, Snooze, Task
     from durable.values.was import Was
 
 # Imported on first use, so that `durable --help` does not wait for SQLAlchemy and pydantic.
@@ -71,6 +71,7 @@ _HOMES = {
     "QueueStats": "services",
     "Retry": "tasks",
     "RetryAfter": "tasks",
+    "Snooze": "tasks",
     "Status": "models",
     "StreamItem": "runtime.streams",
     "Task": "tasks",
@@ -119,6 +120,7 @@ __all__ = [
     "RetryAfter",
     "ScheduleNotFound",
     "SchemaError",
+    "Snooze",
     "Status",
     "StepFailed",
     "StreamItem",

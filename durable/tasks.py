@@ -37,11 +37,15 @@ class RetryAfter(DurableError):
     """Raise `RetryAfter("30s")` to say when the next try is. It spends an attempt."""
 
     def __init__(self, delay: Duration) -> None:
-        self.delay = duration(delay, "RetryAfter")
+        self.delay = duration(delay, type(self).__name__)
         super().__init__(self.delay)
 
     def __str__(self) -> str:
         return f"try again after {spell(self.delay)}"
+
+
+class Snooze(RetryAfter):
+    """Raise `Snooze("30s")` to be tried again then, as when not ready yet. It spends no attempt."""
 
 
 class _Default(int):
@@ -57,6 +61,7 @@ class Retry:
 
     `delays` lists the exact pauses instead, and so gives one attempt more than it has pauses.
     Errors of the classes in `unless` are permanent: they get no retry, and keep their class.
+    With `on`, only errors of those classes are retried, and any other spends all the attempts.
     """
 
     attempts: int = _Default(3)
@@ -65,6 +70,7 @@ class Retry:
     max_delay: Duration = "1h"
     delays: Sequence[Duration] | None = None
     unless: tuple[type[Exception], ...] = ()
+    on: tuple[type[Exception], ...] | None = None
 
     def __post_init__(self) -> None:
         names.whole_number(self.attempts, "attempts")
@@ -72,10 +78,11 @@ class Retry:
         duration(self.max_delay, "max_delay")
         if not isinstance(self.factor, int | float) or not 1 <= self.factor < float("inf"):
             raise ConfigurationError(f"factor={self.factor!r} must be a number from 1 up")
-        unless = tuple(self.unless) if isinstance(self.unless, tuple | list) else (self.unless,)
-        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in unless):
-            raise ConfigurationError(f"unless={self.unless!r} must hold classes, like (KeyError,)")
-        object.__setattr__(self, "unless", unless)
+        object.__setattr__(self, "unless", _classes(self.unless, "unless"))
+        if self.on is not None:
+            object.__setattr__(self, "on", _classes(self.on, "on"))
+        if self.on == ():
+            raise ConfigurationError("on=() would retry nothing: for that, write Retry(attempts=1)")
         if self.delays is not None:
             self._take_delays(self.delays)
 
@@ -92,7 +99,11 @@ class Retry:
 
     def delay_after(self, error: BaseException, attempt: int) -> timedelta | None:
         """The pause before the next try, or None if this failure is final."""
+        if issubclass(type(error), Snooze):
+            return cast(Snooze, error).delay
         if attempt >= self.attempts or is_permanent(error, self.unless):
+            return None
+        if self.on and not is_wholly(error, (RetryAfter, *self.on)):
             return None
         if issubclass(type(error), RetryAfter):
             return cast(RetryAfter, error).delay
@@ -113,6 +124,13 @@ class Retry:
         except OverflowError:
             seconds = seconds and longest
         return timedelta(seconds=min(seconds, longest) * random.uniform(0.75, 1))
+
+
+def _classes(given: Any, option: str) -> tuple[type[Exception], ...]:
+    kinds = tuple(given) if isinstance(given, tuple | list | set) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise ConfigurationError(f"{option}={given!r} must hold classes, like (ConnectionError,)")
+    return kinds
 
 
 def retry_policy(retry: Retry) -> Retry:

@@ -22,6 +22,7 @@ from durable.runtime.replay.run import Interrupt
 from durable.runtime.worker.containment import is_outage, reason
 from durable.runtime.worker.logs import current_cell
 from durable.services import QueueStats, queue_stats
+from durable.tasks import Snooze
 from durable.values.encoding.secrets import MASK
 from durable.values.failures import describe
 from durable.values.names import MAX_TEXT
@@ -113,7 +114,7 @@ class _Tracing:
             try:
                 yield span
             except BaseException as raised:
-                if (error := _error_behind(raised)) is not None:
+                if not isinstance(error := _error_behind(raised), Snooze | None):
                     span.record_exception(error, _masked(error))
                     span.set_attribute("error.type", type(error).__qualname__)
                     span.set_status(StatusCode.ERROR)

@@ -342,6 +342,7 @@ class Step(Base):
         return f"<Step {self.key!r} {self.kind} {self.status}>"
 
 
+SNOOZED = "Snooze"  # the `error_type` of an execution whose last run asked to be tried later
 KEPT = ""
 """The key of a subscription that keeps the outcome of a child which retention has removed, for a
 parent that may be retried. It has `tags` if the child may have had effects that need undoing."""

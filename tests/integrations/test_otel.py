@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased
 from opentelemetry.trace import StatusCode
 from pydantic import BaseModel
 
-from durable import Durable, PermanentError, Retry, StepFailed
+from durable import Durable, PermanentError, Retry, Snooze, StepFailed
 from durable.integrations.otel import instrument
 
 SECRET = "4111-1111-1111-1111"
@@ -157,6 +157,17 @@ def test_a_failing_step_is_an_error_on_each_attempt_but_not_for_a_run_that_catch
     assert [step.attributes["error.type"] for step in steps] == ["ConnectionError"] * 2
     assert steps[0].events[0].attributes["exception.message"] == "the bank is away"
     assert [run.status.is_ok for run in collector.spans("run fulfil")] == [False, True]
+
+
+def test_a_snooze_is_no_error(app, collector, drain):
+    def poll():
+        raise Snooze("1h")
+
+    app.invoke(app.task(lambda ctx: ctx.step("poll", poll), name="job"))
+    drain()
+
+    spans = collector.spans("step poll") + collector.spans("run job")
+    assert [each.status.is_ok for each in spans] == [True, True]
 
 
 @pytest.mark.parametrize(("sampler", "runs"), [(None, 4), (ParentBased(ALWAYS_OFF), 0)])

@@ -296,9 +296,8 @@ class Attempt:
         if not self._policy.had_no_effect(error):
             self._keep_mark()
         attempts = self.step.attempt
-        delay = self._policy.delay_after(error, attempts)
-        if delay is not None and not run.claim.last_try:
-            backoff = Backoff(delay.total_seconds(), attempts, describe(error), self.key)
+        backoff = Backoff.after(error, self._policy, attempts, self.key)
+        if backoff and not run.claim.last_try:
             await self._note_backoff(backoff)
             raise Later(backoff) from error
         text = dump_failure(error, unless)

@@ -10,6 +10,7 @@ from typing import Any
 
 from durable.errors import CODE_FAULTS, ON_MISUSE, InvalidValue, PermanentError, UsageError
 from durable.models import BlockedBy
+from durable.models.execution import SNOOZED
 from durable.runtime import signals
 from durable.runtime.forks import call_unforked
 from durable.runtime.hooks import RunEnded, RunOutcome
@@ -218,15 +219,19 @@ def failed(run: Run, error: BaseException) -> Outcome:
 
 
 def after_failure(run: Run, error: BaseException) -> Outcome:
-    attempts = run.journal.attempts + 1
-    if (
-        run.journal.has_stored(error)
-        or (delay := run.task.retry.delay_after(error, attempts)) is None
-    ):
+    backoff = Backoff.after(error, run.task.retry, run.journal.attempts + 1, None)
+    if backoff is None or run.journal.has_stored(error):
         return _failed_for_good(run, error)
-    seconds = delay.total_seconds()
-    _report(run, logging.WARNING, error, "failed, and is tried again in %.1f s", seconds)
-    return run.released(Backoff(seconds, attempts, describe(error)))
+    _report_backoff(run, error, backoff)
+    return run.released(backoff)
+
+
+def _report_backoff(run: Run, error: BaseException | None, backoff: Backoff) -> None:
+    where = "" if backoff.step_key is None else f" in step {backoff.step_key!r}"
+    if backoff.failure.error_type == SNOOZED:
+        return _report(run, logging.DEBUG, None, "snoozes%s for %.1f s", where, backoff.delay)
+    message = "failed%s, and is tried again in %.1f s"
+    _report(run, logging.WARNING, error, message, where, backoff.delay)
 
 
 def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
@@ -240,9 +245,8 @@ def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
             what = "its handler" if key is None else f"step {key!r}"
             message = "runs %s again in %.1f s: %r"
             _report(run, logging.WARNING, None, message, what, delay, failure.error)
-        case Release(transition=Backoff(delay=delay, step_key=step_key)):
-            message = "failed in step %r, and is tried again in %.1f s"
-            _report(run, logging.WARNING, cause, message, step_key, delay)
+        case Release(transition=Backoff() as backoff):
+            _report_backoff(run, cause, backoff)
         case Ending(failure=Failure(error)):
             _report(run, logging.ERROR, None, "failed: %r", error)
     return run.outcome

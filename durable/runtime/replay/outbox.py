@@ -21,7 +21,7 @@ class Outbox:
         # What the handler has shown since its last keyed call, and was taken for a replay.
         self.skipped_items: list[str] = []
         self.skipped_progress: Progress | None = None
-        self._follows_a_failure = bool(claim.attempts or claim.retries)
+        self._follows_a_failure = bool(claim.attempts or claim.retries or claim.has_snoozed)
         self._fence, self._generation = Fence(claim.id, claim.token), claim.generation
         self._length = claim.shown.stream_length or 0
         self._marks = {"stream": claim.shown.stream_mark, "progress": claim.shown.progress_mark}

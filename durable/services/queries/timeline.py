@@ -11,6 +11,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import NOTES, STARTS_CHILDREN, Execution, Status, StepKind, StepStatus
+from durable.models.execution import SNOOZED
 from durable.services.executions.maps import MAP_WAIT, count_unstarted
 from durable.services.queries.excerpts import LONGEST_VALUE, STEPS_A_PAGE, step_page
 from durable.services.queries.explain.wording import awaited_event, limit_name, quoted
@@ -99,12 +100,16 @@ class _Reader:
         execution = self._execution
         since = max(entry.end if entry.end < self.end else entry.start for entry in entries)
         started = {e.label: e for e in entries if e.step and e.step.status == StepStatus.STARTED}
-        if execution.status == Status.PENDING and execution.attempts and not execution.last_try:
+        is_snoozing = execution.error_type == SNOOZED
+        is_between_tries = execution.status == Status.PENDING and not execution.last_try
+        if is_between_tries and (execution.attempts or is_snoozing):
             label = execution.step_key or "handler"
             if (again := started.get(label)) is None:
                 entries.append(again := Entry(label, "retrying", since, self.end))
             again.state, again.until, again.error = "retrying", execution.run_at, execution.error
-            again.summary = counted(execution.attempts, "failed attempt")
+            again.summary = (
+                "snoozing" if is_snoozing else counted(execution.attempts, "failed attempt")
+            )
         p = permits.c
         tickets = sa.select(p.step_key, p.wait_key, limits.c.name, limits.c.key)
         tickets = tickets.join_from(permits, limits, limits.c.id == p.limit_id)

@@ -88,6 +88,7 @@ class Claim(NamedTuple):
     redos: int = 0
     # A caller of release 0.2.0 has just retried it, and may have dropped a child without a redo.
     may_replace_children: bool = False
+    has_snoozed: bool = False  # its last run ended so
     deadline: datetime | None = None
     turn: Turn | None = None
     shown: Shown = Shown()

@@ -7,6 +7,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
+from durable.models.execution import SNOOZED
 from durable.services.executions.turns import is_stale, state_of
 from durable.services.runs.claim import DEFERRED, Claim, Shown, Turn
 from durable.services.runs.lanes import element
@@ -39,15 +40,18 @@ TURN_COLUMNS = (
     as_text(_STATE).label("state"),
     is_stale(executions).label("is_stale"),
 )
+_has_snoozed = _e.error_type.is_not_distinct_from(inline(SNOOZED))
 _is_retried_uncounted = (_e.runs > ONE) & ~_e.resuming & (_e.attempts + _e.retries == ZERO)
 _OWN = (
     as_text(_e.payload).label("payload"),
     _e.meta,
     *(_e.generation, _e.retries, _e.redos, _e.deadline),
-    _is_retried_uncounted.label("may_replace_children"),
+    (_is_retried_uncounted & ~_has_snoozed).label("may_replace_children"),
+    _has_snoozed.label("has_snoozed"),
     *TURN_COLUMNS,
     *(_e[name] for name in Shown._fields),
 )
+_FIELDS = [column.name for column in _OWN if column.name in Claim._fields]
 
 
 class Loaded(NamedTuple):
@@ -125,19 +129,10 @@ _LOAD_RESULT = sa.select(sa.func.coalesce(as_text(_s.result), inline("null"))).w
 
 
 def _whole(claim: Claim, values: Sequence[Any]) -> Claim:
-    payload, meta, generation, retries, redos, deadline, may_replace_children, *rest = values
+    own = dict(zip(_FIELDS, values, strict=False))
+    rest = values[len(own) :]
     turn, shown = Turn(*rest[: len(TURN_COLUMNS)]), Shown(*rest[len(TURN_COLUMNS) :])
-    return claim._replace(
-        payload=payload,
-        meta=meta,
-        generation=generation,
-        retries=retries,
-        redos=redos,
-        deadline=deadline,
-        may_replace_children=may_replace_children,
-        turn=turn if turn.entity else None,
-        shown=shown,
-    )
+    return claim._replace(**own, turn=turn if turn.entity else None, shown=shown)
 
 
 def load_claims(

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from typing import NamedTuple, Self
 from uuid import UUID
 
 from durable.models import BlockedBy
+from durable.models.execution import SNOOZED
 from durable.services.executions.finish import Ending
 from durable.services.steps.save import StepWrite
-from durable.tasks import EndPolicy
-from durable.values.failures import Failure
+from durable.tasks import EndPolicy, Retry, Snooze
+from durable.values.failures import Failure, describe
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,19 @@ class Backoff:
     attempts: int
     failure: Failure
     step_key: str | None = None
+
+    @classmethod
+    def after(
+        cls, error: BaseException, policy: Retry, attempt: int, key: str | None
+    ) -> Self | None:
+        """What follows the failure of this attempt, or None if that is final."""
+        if (delay := policy.delay_after(error, attempt)) is None:
+            return None
+        if issubclass(type(error), Snooze):
+            return cls(
+                delay.total_seconds(), attempt - 1, Failure(describe(error).error, SNOOZED), key
+            )
+        return cls(delay.total_seconds(), attempt, describe(error), key)
 
 
 @dataclass(frozen=True, slots=True)

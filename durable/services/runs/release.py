@@ -125,6 +125,7 @@ def _release() -> Query:
     is_due = (t.due_at <= t.now).is_(True)
     waits, never_began = t.waits.is_(True), t.unstarted.is_(True)
     has_failed = t.error.is_not(None) & ~e.last_try  # whose error says why it is stopping
+    keeps_its_error = e.last_try | never_began | (e.attempts > ZERO)
     released = (
         sa.update(executions)
         .where(looked_up(e.id, t.id))
@@ -146,7 +147,7 @@ def _release() -> Query:
             losses=e.losses + sa.cast(t.lost.is_(True), sa.Integer),
             reruns=e.reruns + sa.cast(t.rerun.is_(True), sa.Integer),
             **{
-                name: sa.case((has_failed, t[name]), (e.last_try | (e.attempts > ZERO), e[name]))
+                name: sa.case((has_failed, t[name]), (keeps_its_error, e[name]))
                 for name in Failure._fields
             },
         )

@@ -164,8 +164,9 @@ def _save() -> Query:
     # Wrapped, so that it is one hash table and not a join that compares every pair.
     is_new = (m.id.in_(sa.select(saved.c.execution_id)) & m.locked).self_group().is_(True)
     had_trouble = m.row_attempts + m.row_losses + m.row_reruns > ZERO
+    had_trouble |= m.row_backoff_key.is_not(None)  # which a snooze leaves, with no count
     # A run completes only after its own steps, so these need not change `ctid` to be seen.
-    is_up_to_date = m.row_has_dependents & ~had_trouble & m.row_backoff_key.is_(None)
+    is_up_to_date = m.row_has_dependents & ~had_trouble
     progressed = (
         sa.update(executions)
         .where(

@@ -114,6 +114,6 @@ def test_large_payloads_start_their_tasks_a_few_at_a_time(app, scene, monkeypatc
 
     def start():
         with scene.transaction() as conn:
-            return deliver.start_triggered(conn, app.tasks)
+            return triggers.start_triggered(conn, app.tasks)
 
     assert [start() for _ in range(4)] == [1, 3, 2, 0]

@@ -8,7 +8,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import Role, Status, StepKind, StepStatus
-from durable.models.execution import was_dismissed
+from durable.models.execution import SNOOZED, was_dismissed
 from durable.services.entities.lines import MOST_COUNTED, count_ahead
 from durable.services.events import consume
 from durable.services.events.consume import Interest
@@ -176,6 +176,10 @@ class Narrator:
         if row.blocked_reason:
             again = "is due another try" if is_due else f"is tried again at {at}"
             return f"is blocked because {brief(row.blocked_reason, 900)}; it {again}{outlook}"
+        if row.error_type == SNOOZED and not row.resuming:
+            return (
+                f"{'has snoozed' if is_due else 'is snoozing'}{_in_step(row)} until {at}{outlook}"
+            )
         if row.attempts and row.error and not row.resuming:
             failure = f"{counted(row.attempts, 'failed attempt')}{_in_step(row)}"
             state = f"has been due a retry since {at}" if is_due else f"is backing off until {at}"
