@@ -90,7 +90,7 @@ def upgrade_alone(
     with closing(pool), _explained(schema):
         while not stage.is_last:
             with (begin or pool.transaction)() as conn:
-                stage = _migrate(conn, schema, some, KEEPS_TRYING_FOR)
+                stage = _migrate(conn, schema, some, KEEPS_TRYING_FOR, report)
             applied += stage.applied
             if stage.place:
                 report_place(stage.place)
@@ -251,7 +251,13 @@ def _fill_reporter(pool: Pool, schema: str, report: Report) -> Callable[[fills.P
     return report_place
 
 
-def _migrate(conn: sa.Connection, schema: str, attempt: Callable[[Tries], T], patience: str) -> T:
+def _migrate(
+    conn: sa.Connection,
+    schema: str,
+    attempt: Callable[[Tries], T],
+    patience: str,
+    report: Report = log.info,
+) -> T:
     """Wait for other migrations, and then call `attempt` until it gets its locks."""
     if conn.dialect.name != "postgresql":
         raise SchemaError(f"durable needs PostgreSQL, and this database is {conn.dialect.name}")
@@ -268,7 +274,7 @@ def _migrate(conn: sa.Connection, schema: str, attempt: Callable[[Tries], T], pa
 
     with _explained(schema):
         prepare(conn, schema)
-        return tries.repeat(bounded)
+        return tries.repeat(bounded, report)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """How a migration gets its locks on a busy database. Every query queues behind one that waits for a
 table, so it waits briefly, lets go of everything, and tries again."""
 
+import random
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -28,12 +29,14 @@ class Tries:
         self._wait = 0.0
         self._refused: list[str] = []  # the tables that a try failed to get, the latest first
 
-    def repeat(self, attempt: Callable[[], T]) -> T:
+    def repeat(self, attempt: Callable[[], T], report: Callable[[str], object]) -> T:
         """Each try is a savepoint, which is undone after a lock timeout or a deadlock."""
         give_up = time.monotonic() + duration(self._patience, "patience").total_seconds()
         waits = pauses(_FIRST_WAIT, _LONGEST_WAIT)
+        is_reported = False
         while True:
-            self._wait = min(next(waits), give_up - time.monotonic())
+            began = time.monotonic()
+            self._wait = min(next(waits), give_up - began)
             try:
                 with self.conn.begin_nested():
                     return attempt()
@@ -41,8 +44,11 @@ class Tries:
                 if not (is_contended(error) or _was_refused_by_a_node(error)):
                     raise
             # The application has been queueing behind this try, and needs time to catch up.
-            if time.monotonic() + (pause := 2 * self._wait) >= give_up:
+            if time.monotonic() + (pause := 2 * (time.monotonic() - began)) >= give_up:
                 raise gave_up(self._patience, "a table that a long transaction holds")
+            if not is_reported:
+                report(f"A table is busy, so the migration keeps trying for {self._patience}.")
+                is_reported = True
             time.sleep(pause)
 
     def lock(self, tables: Iterable[str]) -> None:
@@ -59,13 +65,15 @@ class Tries:
             return
         # This holds up no query. It makes autovacuum give way, which takes longer than `wait`.
         conn.exec_driver_sql(f"LOCK TABLE {', '.join(names)} IN SHARE UPDATE EXCLUSIVE MODE")
-        safe_until = time.monotonic() + self._safe_wait()
+        safe_until = time.monotonic() + (safe := self._safe_wait())
+        # A defeated try only wastes its wait, so most are brief. A few outlast slow transactions.
+        brief = safe / 50 ** random.random()
         for name in names:
             self._refused.insert(0, name)
             with local_settings(conn, {"lock_timeout": timeout_setting(wait)}):
                 conn.exec_driver_sql(f"LOCK TABLE {name}" + " NOWAIT" * (wait <= 0))
             del self._refused[0]
-            wait = safe_until - time.monotonic()
+            wait = min(brief, safe_until - time.monotonic())
 
     def giving_way(self) -> AbstractContextManager[None]:
         """For statements that may wait for one lock while the try holds others."""

@@ -15,6 +15,7 @@ def test_the_rehearsal_knows_each_of_the_changelogs_steps():
 def test_a_small_rehearsal_is_clean_and_tampering_shows(tmp_path):
     report = Rehearsal(Server(), tmp_path, size=12_000, lease=4, linger=3).run()
     assert report.failed_checks == {}
+    assert "A table is busy" in report.migration_log
     assert "Going through limit_starts" in report.migration_log
     assert "Building the index" in report.migration_log
 

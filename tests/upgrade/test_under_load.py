@@ -98,9 +98,10 @@ def test_a_try_begins_with_the_table_that_the_last_one_could_not_get(app, engine
     """
     with engine.begin() as caller:
         caller.exec_driver_sql("SELECT FROM durable.schedules")
-        migrating = threads.submit(app.migrate)
+        migrating = threads.submit(app.migrate, progress=(lines := []).append)
         eventually(lambda: run(engine, waits_empty_handed))
     assert migrating.result()
+    assert lines == ["A table is busy, so the migration keeps trying for 1min."]
 
 
 def test_a_migration_gives_up_in_the_end(app, engine, monkeypatch):

@@ -17,7 +17,7 @@ from tests.chaos.customer import Customer
 from tests.upgrade.rehearsal.app import RELEASE, app, build, journal, listen, note, sell, tills
 
 KEPT = ("transfers", "cancels", "retries", "receipts", "heard", "times")  # of the customer
-_TRANSFERS_A_ROUND, _CHILDREN = 3, 5
+_TRANSFERS_A_ROUND, _CHILDREN = 5, 5
 stopping = threading.Event()
 
 
