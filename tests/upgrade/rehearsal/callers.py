@@ -133,7 +133,8 @@ def keep_ordering():
         time.sleep(0.2)
         customer.follow_up()
     customer.resume_amended()
-    customer.read_streams_again()  # which waits for those who follow one
+    for reader in customer._readers:  # of streams, which may be far back in the backlog
+        reader.join()
     kept = {name: getattr(customer, name) for name in KEPT}
     journal.path.with_name("customer.pickle").write_bytes(pickle.dumps(kept))
 

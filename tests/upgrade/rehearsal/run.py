@@ -154,8 +154,8 @@ class Rehearsal(ExitStack):
         self._say("Letting the work end")
         for callers in self._callers:
             callers.terminate()
-        if any([callers.wait(2 * PATIENCE) for callers in self._callers]):  # noqa: C419
-            raise AssertionError(self._old.read_log("callers") + self._new.read_log("callers"))
+        statuses = [callers.wait(10 * PATIENCE) for callers in self._callers]
+        assert not any(statuses), self._old.read_log("callers") + self._new.read_log("callers")
         self._customer = Customer([self._app], 0, None)
         vars(self._customer).update(pickle.loads((self._logs / "customer.pickle").read_bytes()))
         self._app.pause_schedule("ticks")
