@@ -51,7 +51,7 @@ def build(conn: sa.Connection, index: Index, how: str = "") -> None:
 
 def build_concurrently(pool: Pool, index: Index, report: Callable[[str], object]) -> None:
     """It holds up no query, so it waits for other transactions for as long as they take."""
-    report(f"Building the index {index.name}. The new release can already run.")
+    report(f'Building the index {index.name}. The new release can already use "{index.schema}".')
     waits = pauses(0.05, 1)
     with _watched(pool, index, report):
         while not _try_to_build(pool, index):
