@@ -1,6 +1,6 @@
 """The front door. Its methods are in the modules beside this one, by subject."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from durable.app.calling import Calling
@@ -64,15 +64,29 @@ class Durable(Operating, Scheduling, Calling, Declaring):
         """
         return sum(rotate_secrets(it.database.pool.transaction, self.keys) for it in self.cells())
 
-    def check(self, *, task: TaskRef | None = None, sample: int | None = None) -> list[Problem]:
-        """Replay the open executions against this code, and say which would be blocked or stranded.
+    def check(
+        self,
+        *,
+        task: TaskRef | None = None,
+        sample: int | None = None,
+        queues: Iterable[str] | str = (),
+        removed: Iterable[str] | str = (),
+    ) -> list[Problem]:
+        """Say what a deploy of this code would block, strand or forget. It is empty if all is well.
 
-        It calls no step's function and writes nothing. The list is empty if all is well. `task`
-        keeps to one task's executions, and `sample` to that many in each cell, picked at random.
+        It replays the open executions, calls no step's function and writes nothing.
+
+        - `task`: keep to one task's work.
+        - `sample`: keep to that many executions in each cell, picked at random.
+        - `queues`: all that will be served. By default, those of the app's tasks, and any others
+          that a live worker serves.
+        - `removed`: names of tasks and entities that are meant to go, with what they have stored.
         """
         tasks = [] if task is None else [task_name(task)]
+        served, gone = ({it} if isinstance(it, str) else set(it) for it in (queues, removed))
         with self.keys.in_use():
-            return [found for cell in self.cells() for found in Check(cell, tasks, sample).run()]
+            checks = (Check(cell, tasks, sample, served, gone) for cell in self.cells())
+            return [problem for check in checks for problem in check.run()]
 
     def lease(self, name: str, *, ttl: Duration = "30s") -> Lease:
         """A lock across machines, for a `with` block, which raises LeaseHeld if another has it.

@@ -1,163 +1,193 @@
-"""`app.check()`: what would become of the open executions under the code at hand."""
+"""`app.check()`: what would become of the stored work under the code at hand."""
 
-import ast
-import inspect
-import textwrap
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import islice
+from typing import TypeVar
 from uuid import UUID
 
 from durable.errors import ConfigurationError, InvalidValue
 from durable.runtime.application import Application
 from durable.runtime.dry_run import Finding, Replayer
-from durable.services.entities.state import states_after
-from durable.services.queries import histories
+from durable.runtime.guards import Guard, Guards
+from durable.services.queries import histories, upcoming
 from durable.services.queries.explain.wording import nearest
 from durable.services.queries.histories import Recording
 from durable.services.queries.overview import task_names
-from durable.tasks import EntitySpec, Task
+from durable.services.workers.routing import queues_served_by_choice
 from durable.values import names
 
-_PAGE = 1000
+T = TypeVar("T")
+_IF_MEANT = "If it is meant to go, pass --removed"
 
 
 @dataclass(frozen=True)
 class Problem:
-    """The open executions of one task that would be blocked or stranded for one cause.
+    """The work of one task, or the states of one entity, that a deploy would harm for one cause.
 
-    `count` says how many there are, `example` is the id of one, and `reason` explains that one.
+    `count` says how many there are, and `reason` explains one of them. `example` is the id of that
+    execution, or of the call that wrote that state, and None for a schedule.
     `schema` is their cell.
     """
 
     task: str
     cause: str
     count: int
-    example: UUID
+    example: UUID | None
     reason: str  # of the example
     schema: str
 
     def __str__(self) -> str:
-        return f'{self.count:,} of "{self.task}", such as {self.example}: {self.reason}'
-
-
-@dataclass(frozen=True)
-class Guard:
-    """A `ctx.patched` name in a task's code."""
-
-    task: str
-    name: str
-    needed_by: int  # open executions that get False
-    removable: bool  # none does, and all of them were replayed
+        such_as = f", such as {self.example}" if self.example else ""
+        return f'{self.count:,} of "{self.task}"{such_as}: {self.reason}'
 
 
 class Check:
-    def __init__(self, app: Application, tasks: Collection[str], sample: int | None) -> None:
-        self._app, self._tasks, self._replayer = app, tasks, Replayer(app)
+    def __init__(
+        self,
+        app: Application,
+        tasks: Collection[str],
+        sample: int | None,
+        queues: Collection[str] = (),
+        removed: Collection[str] = (),
+    ) -> None:
+        self._app, self._tasks, self._removed = app, tasks, removed
         self._sample = None if sample is None else names.whole_number(sample, "sample")
-        self._pool = app.database.pool
+        self._pool, self._replayer = app.database.pool, Replayer(app)
+        self._begin = self._pool.transaction
+        self._guards = Guards(task for task in app.tasks.values() if self._covers(task.name))
         self._problems: dict[tuple[str, str], Problem] = {}
-        self._needed: Counter[tuple[str, str]] = Counter()
         self.checked = 0
-        with self._pool.transaction() as conn:
-            self._open = histories.count_open(conn, tasks)
+        with self._begin() as conn:
+            self._open = histories.count(conn, histories.open_ids(tasks))
+            declared = {task.queue for task in app.tasks.values()}
+            self._queues = queues or declared | queues_served_by_choice(conn)
             known = {*app.tasks, *task_names(conn)}
             for name in set(tasks) - known:
                 # A misspelt name would pass the check.
-                if not histories.count_open(conn, [name]):
+                if not histories.count(conn, histories.open_ids([name])):
                     raise ConfigurationError(f'there is no task "{name}"{nearest(name, known)}')
         self.total = min(self._open, self._sample or self._open)
 
     def run(self, on_progress: Callable[[int], object] = lambda count: None) -> list[Problem]:
-        for ids in self._pages():
-            with self._pool.snapshot() as conn:
-                recordings = histories.recordings(conn, ids)
-            self.replay(recordings)
+        for ids in histories.in_pages(self._begin, histories.open_ids(self._tasks), self._sample):
+            self._check_executions(ids)
             on_progress(self.checked)
-        for spec in self._app.entities.values():
-            if not self._tasks or any(name.startswith(f"{spec.name}.") for name in self._tasks):
-                self._check_states(spec)
+        for children in self._sampled(upcoming.mapped_children(self._begin)):
+            for child, finding in self._findings(children):
+                why = f"it is yet to be started by this execution's map, and {finding.reason}"
+                self._note(child.task, f"{finding.cause} in a map", child.id, why)
+        for ticks in self._sampled(upcoming.ticks(self._begin)):
+            schedules = {tick.id: name for tick, name in ticks}
+            for tick, finding in self._findings((tick, None) for tick, _ in ticks):
+                why = f'in schedule "{schedules[tick.id]}", {finding.reason}'
+                self._note(tick.task, f"{finding.cause} in a schedule", None, why)
+        self._check_entities()
         return sorted(self._problems.values(), key=lambda each: (each.task, each.cause))
 
-    def replay(self, recordings: list[Recording]) -> None:
-        self.checked += len(recordings)
-        for recording in recordings:
-            for finding in undeclared(self._app, recording):
-                self._note(recording.task, recording.id, finding)
-        for run in self._replayer.replay(r for r in recordings if r.task in self._app.tasks):
-            if run.finding:
-                self._note(run.task.name, run.claim.id, run.finding)
-            for name, answers in list(run.journal.patches.items()):
-                self._needed[run.task.name, name] += not all(answers)
-
     def guards(self) -> list[Guard]:
-        declared = [t for t in self._app.tasks.values() if t.name in (self._tasks or [t.name])]
-        found = {(task.name, name) for task in declared for name in _guards_in(task)}
-        troubled = {task for task, _ in self._problems}
+        """Call it after `run`. It replays the ended executions that a retry would bring to one."""
         is_whole = self.total == self._open
-        return [
-            Guard(task, name, needed, is_whole and not needed and task not in troubled)
-            for task, name in sorted(found | self._needed.keys())
-            for needed in [self._needed[task, name]]
-        ]
+        for ids in histories.in_pages(self._begin, histories.retryable_ids(self._guards.tasks)):
+            with self._pool.snapshot() as conn:
+                recordings = histories.recordings(conn, ids)
+            self._guards.count(self._replayer.replay(recordings), has_ended=True)
+        troubled = {task for task, _ in self._problems}
+        return self._guards.verdicts(self._guards.tasks - troubled if is_whole else ())
 
-    def _check_states(self, spec: EntitySpec) -> None:
-        """Those with no open call too, as their next one would be blocked."""
-        last, left = "", self._sample or float("inf")
-        while left > 0:
-            with self._pool.transaction() as conn:
-                rows = states_after(conn, spec.name, last)
-            for last, version, text in rows:
-                try:
-                    spec.codec.load(text, classes=True)
-                except InvalidValue as error:
-                    why = f'the state of {spec.name} "{last}" {error}'
-                    self._note(spec.name, version, Finding("unreadable state", why))
-            left = left - len(rows) if rows else 0
+    def _covers(self, task: str) -> bool:
+        return not self._tasks or task in self._tasks
 
-    def _pages(self) -> Iterator[list[UUID]]:
-        for ids in self._ids():
-            with self._pool.transaction() as conn:
-                pages = histories.in_pages(conn, ids)
-            yield from pages
+    def _sampled(self, pages: Iterable[list[T]]) -> Iterable[list[T]]:
+        return (page[: self._sample] for page in islice(pages, 1)) if self._sample else pages
 
-    def _ids(self) -> Iterator[list[UUID]]:
-        """Each read is a transaction of its own, so that no old snapshot slows the workers."""
-        if self._sample:
-            with self._pool.transaction() as conn:
-                ids = histories.sample_open(conn, self._tasks, self._sample)
-            yield from (ids[start : start + _PAGE] for start in range(0, len(ids), _PAGE))
-            return
-        ids = [UUID(int=0)]
-        while ids:
-            with self._pool.transaction() as conn:
-                ids = histories.next_open(conn, self._tasks, ids[-1], _PAGE)
-            yield ids
+    def _check_executions(self, ids: list[UUID]) -> None:
+        with self._pool.snapshot() as conn:
+            recordings, kept = histories.recordings(conn, ids), upcoming.kept_queues(conn, ids)
+        self.checked += len(recordings)
+        for recording, finding in self._findings((each, kept.get(each.id)) for each in recordings):
+            self._note(recording.task, finding.cause, recording.id, finding.reason)
+        ours = {each.id: each for each in recordings if each.task in self._app.tasks}
 
-    def _note(self, task: str, example: UUID, finding: Finding) -> None:
-        first = Problem(task, finding.cause, 0, example, finding.reason, self._app.schema)
-        problem = self._problems.get((task, finding.cause), first)
-        self._problems[task, finding.cause] = replace(problem, count=problem.count + 1)
+        undoing = (it for each in ours.values() for it in upcoming.compensations(each))
+        runs = self._replayer.replay(each for each in undoing if each.task in self._app.tasks)
+        broken = {
+            run.claim.id: f'its compensation "{run.task.name}" could not run: {run.finding.reason}'
+            for run in runs
+            if run.finding
+        }
+        unreadable: dict[UUID, str] = {}
+        for reader, result in upcoming.unread_results(self._begin, list(ours.values())):
+            try:
+                self._app.result_codec(result.task).load(result.text or "null", classes=True)
+            except InvalidValue as error:
+                unreadable[reader] = f'the result of "{result.task}" {result.id} {error}'
+        for cause, found in (("broken compensation", broken), ("unreadable result", unreadable)):
+            for id_, why in found.items():
+                self._note(ours[id_].task, cause, id_, why)
+
+    def _findings(
+        self, work: Iterable[tuple[Recording, str | None]]
+    ) -> Iterator[tuple[Recording, Finding]]:
+        """Each comes with the queue that it stays in, or None if it follows its task."""
+        declared = []
+        for recording, kept_queue in work:
+            if not self._covers(recording.task):
+                continue
+            for finding in undeclared(self._app, recording, self._removed):
+                yield recording, finding
+            if task := self._app.tasks.get(recording.task):
+                declared.append(recording)
+                if (queue := kept_queue or task.queue) not in self._queues:
+                    fix = "keep a worker on it, and name all the served queues with --queue"
+                    why = f'no worker would serve its queue "{queue}": {fix}'
+                    yield recording, Finding("unserved queue", why)
+        runs = self._replayer.replay(declared)
+        self._guards.count(runs)
+        yield from (
+            (it, run.finding) for it, run in zip(declared, runs, strict=True) if run.finding
+        )
+
+    def _check_entities(self) -> None:
+        """Those with no open call too, as their next one would be blocked or start from nothing."""
+        wanted = {task.partition(".")[0] for task in self._tasks}
+        with self._begin() as conn:
+            stored = list(upcoming.stored_entities(conn))
+        for name, first_id, version in stored:
+            if wanted and name not in wanted:
+                continue
+            if spec := self._app.entities.get(name):
+                for state in islice(upcoming.states(self._begin, name), self._sample):
+                    try:
+                        spec.codec.load(state.text, classes=True)
+                    except InvalidValue as error:
+                        why = f'the state of {name} "{state.id}" {error}'
+                        self._note(name, "unreadable state", state.version, why)
+            elif name not in self._removed:
+                with self._begin() as conn:
+                    count = upcoming.count_states(conn, name)
+                why = (
+                    f'entity "{name}" is not declared, so no call would find the state of '
+                    f'"{first_id}" again: keep its name in app.entity(). {_IF_MEANT}'
+                )
+                self._note(name, "undeclared entity", version, why, count)
+
+    def _note(self, task: str, cause: str, example: UUID | None, why: str, count: int = 1) -> None:
+        first = Problem(task, cause, 0, example, why, self._app.schema)
+        problem = self._problems.get((task, cause), first)
+        self._problems[task, cause] = replace(problem, count=problem.count + count)
 
 
-def undeclared(app: Application, recording: Recording) -> Iterator[Finding]:
+def undeclared(
+    app: Application, recording: Recording, removed: Collection[str] = ()
+) -> Iterator[Finding]:
+    def is_missing(task: str) -> bool:
+        return task not in app.tasks and {task, task.partition(".")[0]}.isdisjoint(removed)
+
     fix = "is not declared: keep it until its executions have ended, or keep its name with name="
-    if recording.task not in app.tasks:
-        yield Finding("undeclared task", f'task "{recording.task}" {fix}')
-    elif missing := recording.compensations - app.tasks.keys():
+    if is_missing(recording.task):
+        yield Finding("undeclared task", f'task "{recording.task}" {fix}. {_IF_MEANT}')
+    elif recording.task in app.tasks and (
+        missing := set(filter(is_missing, recording.compensations))
+    ):
         yield Finding("undeclared compensation", f'its compensation "{min(missing)}" {fix}')
-
-
-def _guards_in(task: Task[Any, Any]) -> list[str]:
-    """The names that its handler spells out, which no open execution need have reached."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(task.handler)))
-    except (OSError, TypeError, SyntaxError):
-        return []
-    found = []
-    for node in ast.walk(tree):
-        match node:
-            case ast.Call(ast.Attribute(attr="patched"), [ast.Constant(str(name)), *_]):
-                found.append(name)
-    return found

@@ -40,8 +40,11 @@ class DryRun(Run):
         self.release(Requeue())
 
     def replay(self) -> None:
-        if self.claim.turn and self.claim.turn.is_stale:
-            return  # it fails at its turn under any release
+        if self.claim.turn and self.claim.turn.is_stale:  # as a forced retry would run it
+            self.claim = self.claim._replace(turn=self.claim.turn._replace(is_stale=False))
+            self.replay()
+            self.finding = None  # without one, it fails at its turn under any release
+            return
         try:
             # A handler that has made no keyed call may do its work in its body.
             history = self.journal.history

@@ -3,22 +3,26 @@
 import sqlalchemy as sa
 
 from durable.models import Status
-from durable.sql.expressions import ONE, Column, Query, inline, unindexed
+from durable.sql.expressions import ONE, Column, Query, found, inline, unindexed
 from durable.sql.tables import executions, tasks
 
 _e = executions.c
 
 
-def _its_queue() -> Column:
-    its = tasks.alias("its_task").c
-    # Release 0.2.0 does not say whether `queue=` was given, so go by the queues that the task had.
-    stays = sa.func.coalesce(_e.queue_given, _e.queue != sa.all_(its.former_queues), sa.true())
-    follows = (~stays | _e.queue.is_(None)) & unindexed(_e.status != inline(Status.COMPLETED))
-    registered = sa.select(its.queue).where(its.name == _e.task, follows).correlate(executions)
-    return sa.func.coalesce(registered.scalar_subquery(), _e.queue)
+_its = tasks.alias("its_task").c
+_registered = sa.select(_its.queue).where(_its.name == _e.task).correlate(executions)
+# Release 0.2.0 does not say whether `queue=` was given, so go by the queues that the task has had.
+_has_had_it = _e.queue == sa.any_(sa.func.array_append(_its.former_queues, _its.queue))
+_follows = _e.queue.is_(None) | sa.func.coalesce(~_e.queue_given, _has_had_it)
+_is_unfinished = unindexed(_e.status != inline(Status.COMPLETED))
 
-
-ITS_QUEUE = _its_queue()
+KEPT_QUEUE = sa.case(
+    (sa.func.coalesce(_e.queue_given, ~found(_registered.where(_has_had_it))), _e.queue)
+)
+"""NULL for an execution that follows its task."""
+ITS_QUEUE = sa.func.coalesce(
+    _registered.where(_follows, _is_unfinished).scalar_subquery(), _e.queue
+)
 """What an execution's `queue` should be. The column lags while its task is moving."""
 IS_STRAY = _e.queue.is_distinct_from(ITS_QUEUE)
 MOVES = (

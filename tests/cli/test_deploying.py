@@ -40,6 +40,17 @@ def test_check_is_a_gate(cli, project, asleep):
     assert "name the app" in cli("check", code=2).output
 
 
+def test_check_is_told_what_is_meant_and_counts_what_may_be_retried(cli, app, project, asleep):
+    project("good", SOURCE.format(key="charge"))
+    app.cancel(asleep[0])
+    app.invoke("order", queue="bulk")
+    app.invoke("retired")
+
+    assert "2 problems" in cli("check", "good", code=1).stdout
+    told = cli("check", "good", "--queue", "default,bulk", "--removed", "retired").stdout
+    assert "needed by 2 executions, counting 1 that may be retried." in told
+
+
 def test_what_is_blocked_is_listed_counted_and_retried_in_bulk(cli, app, clock, asleep):
     del app.tasks["order"]
     app.task(lambda ctx: ctx.step("pay", int), name="order")

@@ -19,25 +19,46 @@ from durable.values.display import counted, inert
     "-t", "--task", "tasks", multiple=True, metavar="NAME", help="Repeat it, or use commas."
 )
 @click.option("--sample", type=count, metavar="N", help="Replay only this many, picked at random.")
+@click.option(
+    "-q",
+    "--queue",
+    "--queues",
+    "queues",
+    multiple=True,
+    metavar="NAME",
+    help="All the queues that will be served. Repeat it, or use commas.",
+)
+@click.option(
+    "--removed",
+    multiple=True,
+    metavar="NAME",
+    help="A task or an entity that is meant to go. Repeat it, or use commas.",
+)
 @json_option
 @apps.schema_option
 @apps.needs_code
 @in_each_cell()
-def check(tasks: tuple[str, ...], sample: int | None, as_json: bool) -> None:
+def check(
+    tasks: tuple[str, ...],
+    sample: int | None,
+    queues: tuple[str, ...],
+    removed: tuple[str, ...],
+    as_json: bool,
+) -> None:
     """Replay the open executions against this code, before you deploy it.
 
-    It calls no step's function and writes nothing. It exits with 1 if any execution would be
-    blocked or stranded.
+    It calls no step's function and writes nothing. It exits with 1 if any execution, schedule
+    or state would be blocked, stranded or forgotten.
     """
     from durable.cli import terminal
     from durable.runtime.check import Check
 
     apps.require_tasks(app := apps.current_app())
-    checking = Check(app, listed(tasks), sample)
+    checking = Check(app, listed(tasks), sample, listed(queues), listed(removed))
     bar = terminal.progress("Replaying", checking.total, shown=checking.total > 1000)
     with bar as reach, redirect_stdout(sys.stderr):  # or a handler's prints would spoil the JSON
         problems = checking.run(reach)
-    guards = checking.guards()
+        guards = checking.guards()
     if as_json:
         found = {"problems": list(map(asdict, problems)), "guards": list(map(asdict, guards))}
         terminal.print_json({"checked": checking.checked} | found)
@@ -49,9 +70,11 @@ def check(tasks: tuple[str, ...], sample: int | None, as_json: bool) -> None:
             if guard.removable:
                 click.echo(inert(f"{named} can go: keep its new path."))
             elif guard.needed_by:
-                click.echo(
-                    inert(f"{named} is still needed by {counted(guard.needed_by, 'execution')}.")
+                needed = f"{named} is still needed by {counted(guard.needed_by, 'execution')}"
+                ended = f", counting {guard.retryable:,} that may be retried" * bool(
+                    guard.retryable
                 )
+                click.echo(inert(f"{needed}{ended}."))
         verdict = counted(len(problems), "problem") if problems else "no problems"
         click.echo(f"Checked {counted(checking.checked, 'open execution')}: {verdict}.")
     if problems:

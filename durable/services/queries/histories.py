@@ -1,24 +1,25 @@
 """Reading what executions have stored, to replay it away from a worker. Nothing here writes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import OPEN
+from durable.models import OPEN, UNSUCCESSFUL, Cause
+from durable.models.execution import is_dismissed
 from durable.services.executions.senders import SENDER, Sender
 from durable.services.executions.turns import state_of
 from durable.services.queries.executions import conditions
 from durable.services.runs.claim import Claim, Turn
 from durable.services.runs.load import TURN_COLUMNS
+from durable.services.scans import PAGE, PAGE_BYTES, Begin, in_batches
 from durable.services.steps.save import STEP_COLUMNS, StoredStep
-from durable.sql.expressions import Query, among, as_text, packed_ids
+from durable.sql.expressions import FIRST_ID, Query, among, as_text, packed_ids
 from durable.sql.tables import entities, executions, steps
 
 _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
-_PAGE_BYTES = 8 * 1024 * 1024
 _e, _s = executions.c, steps.c
 
 
@@ -50,23 +51,50 @@ class Recording(NamedTuple):
         return Claim(**{name: fields[name] for name in Claim._fields if name in fields})
 
 
-def _open(tasks: Collection[str]) -> Query:
+def open_ids(tasks: Collection[str]) -> Query:
     of_tasks = [_e.task.in_(list(tasks))] if tasks else []
     return sa.select(_e.id).where(*conditions({"status": OPEN}), *of_tasks)
 
 
-def count_open(conn: sa.Connection, tasks: Collection[str]) -> int:
-    return conn.execute(
-        sa.select(sa.func.count()).select_from(_open(tasks).subquery())
-    ).scalar_one()
+def retryable_ids(tasks: Collection[str]) -> Query:
+    """Those that have failed or were cancelled, less most of those that no retry would reopen."""
+    undoing = executions.alias("undoing").c
+    is_unstarted = sa.exists().where(
+        undoing.parent_id == _s.execution_id,
+        undoing.origin["compensates"].astext == _s.key,
+        undoing.runs == 0,
+        ~is_dismissed(undoing),
+    )
+    is_undone = sa.exists().where(
+        _s.execution_id == _e.id, _s.compensate.is_not(None), ~is_unstarted
+    )
+    is_replaced = _e.stop_cause.in_([Cause.SUPERSEDE, Cause.REPLACED]).is_(True)
+    return sa.select(_e.id).where(
+        *conditions({"status": UNSUCCESSFUL, "dismissed": False}),
+        _e.task.in_(list(tasks)),
+        ~is_replaced,
+        ~is_undone,
+    )
 
 
-def next_open(conn: sa.Connection, tasks: Collection[str], after: UUID, limit: int) -> list[UUID]:
-    return list(conn.scalars(_open(tasks).where(_e.id > after).order_by(_e.id).limit(limit)))
+def count(conn: sa.Connection, ids: Query) -> int:
+    return conn.execute(sa.select(sa.func.count()).select_from(ids.subquery())).scalar_one()
 
 
-def sample_open(conn: sa.Connection, tasks: Collection[str], size: int) -> list[UUID]:
-    return sorted(conn.scalars(_open(tasks).order_by(sa.func.random()).limit(size)))
+def in_pages(begin: Begin, ids: Query, sample: int | None = None) -> Iterator[list[UUID]]:
+    """In groups that are small enough to load at once. Each read is a transaction of its own, so
+    that no old snapshot slows the workers."""
+    if sample:
+        with begin() as conn:
+            picked = sorted(conn.scalars(ids.order_by(sa.func.random()).limit(sample)))
+        for page in in_batches(picked):
+            yield from _by_size(begin, page)
+        return
+    page = [FIRST_ID]
+    while page:
+        with begin() as conn:
+            page = list(conn.scalars(ids.where(_e.id > page[-1]).order_by(_e.id).limit(PAGE)))
+        yield from _by_size(begin, page)
 
 
 _its_results = sa.select(sa.func.sum(sa.func.pg_column_size(_s.result))).where(
@@ -88,14 +116,15 @@ _EXECUTIONS = sa.select(
 _STEPS = sa.select(_s.execution_id, _s.key, *STEP_COLUMNS)
 
 
-def in_pages(conn: sa.Connection, ids: Sequence[UUID]) -> list[list[UUID]]:
-    """These ids, in groups that are small enough to load at once."""
+def _by_size(begin: Begin, ids: Sequence[UUID]) -> list[list[UUID]]:
+    with begin() as conn:
+        rows = conn.execute(_SIZES.where(among(_e.id)), packed_ids(ids)).all()
     pages: list[list[UUID]] = []
     room = 0
-    for execution_id, *sizes in conn.execute(_SIZES.where(among(_e.id)), packed_ids(ids)):
+    for execution_id, *sizes in rows:
         if room <= 0:
             pages.append([])
-            room = _PAGE_BYTES
+            room = PAGE_BYTES
         pages[-1].append(execution_id)
         room -= sum(filter(None, sizes))
     return pages

@@ -78,6 +78,12 @@ def callers_queues(conn: sa.Connection) -> dict[str, list[str]]:
     return queues
 
 
+def queues_served_by_choice(conn: sa.Connection) -> set[str]:
+    """Those that a live worker was told to serve, though none of its tasks declares them."""
+    live = conn.execute(sa.select(_w.queues, _w.task_queues).where(is_live(_w.lease_name)))
+    return {name for served, its in live for name in set(served) - set((its or {}).values())}
+
+
 def note_other(conn: sa.Connection, task: str, queue: str) -> None:
     """Some release has the task in this queue."""
     _change(conn, _NOTE_OTHER, task, queue)
