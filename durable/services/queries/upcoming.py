@@ -21,7 +21,7 @@ _e, _m, _n, _s, _w = executions.c, map_items.c, entities.c, schedules.c, subscri
 
 def _unstarted(stands_for: UUID, task: str, payload: str | None, **rest: Any) -> Recording:
     blank = Recording(stands_for, task, payload, False, None, None, 0, None, {}, set())
-    return blank._replace(**rest)
+    return blank._replace(payload_lenient=None, **rest)
 
 
 def compensations(of: Recording) -> Iterator[Recording]:
