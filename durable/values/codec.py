@@ -228,7 +228,7 @@ class TypedCodec(Codec):
             return stored
         # A payload such as a UUID stays a bare JSON string if its annotation says all the rest.
         data, record = _parts(stored.text)
-        if record and not re.search('"(object|unknown|was)"', json.dumps(record)):
+        if record and not re.search('"(object|.unknown|was)"', json.dumps(record)):
             with suppress(Exception):
                 text = _encoded(data)
                 again = data if self._shape.fits(data) else self._validator.validate_json(text)

@@ -17,6 +17,7 @@ from durable.values.codec import MAX_BYTES, codec_for
 from durable.values.encoding import lookup, secrets
 from durable.values.encoding.layouts import assign, attributes, layout_of
 from durable.values.encoding.limits import survey
+from durable.values.encoding.renames import Renames, Source, Undeclared
 from durable.values.names import storable_text
 from durable.values.redaction import redacted
 
@@ -185,9 +186,17 @@ def _rebuilt(kind: type, stored: dict[str, Any]) -> Exception:
 
 
 def _fill_in(error: Exception, args: list[Any]) -> None:
-    """Fields that a deploy has added, and slots, which only `args` kept in the first release."""
+    """Fields that a deploy has added or renamed, and slots, which 0.1.0 kept only in `args`."""
     layout, held = layout_of(type(error)), attributes(error)
     given = {} if held.keys() & layout.fields else dict(zip(layout.fields, args, strict=False))
+    held |= given
+    renames = Renames()
+    moves = renames.moves(layout, held, {}, Source.INSTANCE, lambda name, _: [held[name]])
+    given |= {field.name: held[old] for old, field in moves.items() if field}
+    try:
+        renames.refuse([Source.INSTANCE])
+    except Undeclared as doubt:
+        raise InvalidValue(doubt.problem) from None
     missing = {name: field for name, field in layout.fields.items() if name not in held}
     assign(error, {name: field.default() for name, field in missing.items() if field.default})
     assign(error, given)

@@ -81,6 +81,11 @@ class OpenState:
         return data
 
     @cached_property
+    def had_misfits(self) -> bool:
+        """If not, a misfit is new even if its JSON is not, as with "5" for `Decimal(5)`."""
+        return '"unchecked"' in self.found.text
+
+    @cached_property
     def _data(self) -> Any:
         return tagged.split_record(tagged.decode(self.found.text))[0]
 
@@ -141,7 +146,7 @@ class _StateWriter(Writer):
     def _instance(self, instance: Any, shape: Shape, depth: int) -> Flat:
         data, note = super()._instance(instance, shape, depth)
         layout = layout_of(type(instance), shape)
-        if not layout.has_rules and "unchecked" not in note:
+        if "unchecked" not in note and (not layout.has_rules or data == self._open.was(self.path)):
             return data, note
         fields, others = layout.take_apart(instance)
         changed = self._changed(layout, fields, data)
@@ -169,7 +174,7 @@ class _StateWriter(Writer):
 
     def _changed(self, layout: Layout, fields: dict[str, Any], data: Any) -> list[Field]:
         """Those that the call has changed, and that validation might refuse."""
-        old, had_misfits = self._open.was(self.path), '"unchecked"' in self._open.found.text
+        old = self._open.was(self.path)
         is_keyed = type(data) is dict and type(old) is dict and not layout.is_root
         changed = []
         for name, part in fields.items():
@@ -180,7 +185,7 @@ class _StateWriter(Writer):
             if field.shape.fits(part):
                 is_settled = is_same or not layout.has_rules
             else:
-                is_settled = is_same and had_misfits
+                is_settled = is_same and self._open.had_misfits
             if not is_settled:
                 changed.append(field)
         return changed

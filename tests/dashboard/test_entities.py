@@ -1,7 +1,9 @@
 """An entity's page, and what its calls show."""
 
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, make_dataclass
 
+from durable import Durable, Worker
 from tests.support.billing import Billing
 
 
@@ -52,3 +54,21 @@ def test_a_call_is_retried_from_the_present_state(app, operator, drain):
     drain()
 
     assert (renewal.result(0), len(billing.charges)) == (None, 1)
+
+
+def test_retrying_a_call_says_that_a_field_will_take_its_default(app, url, operator, drain):
+    with closing(Durable(url)) as earlier:
+        chats = earlier.entity("chat", make_dataclass("Chat", [("messages", int, 3)]))
+        earlier.invoke(chats.task(lambda ctx: None, name="say"), entity_id="a")
+        Worker(earlier).drain()
+    say = app.entity("chat", Chat).task(lambda ctx: ctx.state.turns, name="say")
+    call = app.invoke(say, entity_id="a")
+    drain()
+
+    page = operator.open(call)
+    assert 'Was("messages")' in app.explain(call)
+    assert "will take its default" in page.text
+    operator.post(*page.actions("Retry execution"))
+    drain()
+
+    assert (call.result(0), app.get_state("chat", "a")) == (0, Chat(0))

@@ -1,7 +1,7 @@
 """Deploys and rollbacks that add, drop and rename the fields of what is stored."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, make_dataclass, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, NamedTuple
@@ -14,7 +14,9 @@ from cryptography.fernet import Fernet
 from pydantic import AfterValidator, BaseModel, Field, SecretStr
 
 from durable import ConfigurationError, Durable, InvalidValue, PermanentError, Was, Worker
+from durable.runtime.replay.app_calls import digest_of
 from durable.values.codec import codec_for
+from durable.values.failures import dump_failure, load_failure
 from tests.values.classes import (
     KINDS,
     as_dataclass,
@@ -465,6 +467,52 @@ def test_was_works_in_a_named_tuple_and_leaves_a_lone_parameter_alone():
 
     assert codec_for(After).load(text).value == ("a", 5)
     assert codec_for(Annotated[int, Was("amount")]).load("5") == ("5", 5)
+
+
+def test_a_renamed_field_of_a_stored_error_is_never_its_default():
+    def declined(name, hint):
+        return make_dataclass("Declined", [("code", str), (name, hint, 0)], bases=(PermanentError,))
+
+    text = dump_failure(declined("amount", int)(code="51", amount=500))
+
+    later = declined("cents", int)
+    with pytest.raises(InvalidValue, match='holds "amount" where Declined now has "cents"'):
+        load_failure("charge", text)
+    later = declined("cents", Annotated[int, Was("amount")])
+    assert load_failure("charge", text) == later("51", 500)
+
+
+def test_an_old_name_that_has_gone_stale_is_not_read_after_a_rollback(wallets):
+    both = wallets(as_dataclass("Wallet", amount=(int, 0), cents=(int, 0)))
+    both.set(amount=500, cents=500)
+    wallets(as_dataclass("Wallet", cents=(Annotated[int, Was("amount")], 0))).set(cents=700)
+
+    assert both.state.cents == 700
+    assert 'holds "cents"' in wallets(as_dataclass("Wallet", amount=(int, 0))).call().blocked_reason
+
+
+def test_older_code_does_not_read_an_event_whose_field_has_been_renamed(release):
+    older, order = release(), as_dataclass("Order", amount=(int, 0))
+
+    @older.task(on_event="ordered")
+    def pay(ctx, order: order):
+        return order.amount
+
+    Worker(older).drain()
+    release().emit("ordered", as_dataclass("Order", cents=(Annotated[int, Was("amount")], 0))(500))
+    Worker(older).drain()
+
+    assert 'holds "cents"' in older.list_executions()[0].blocked_reason
+
+
+def test_a_models_extras_do_not_change_the_digest_of_a_call_that_an_earlier_release_made():
+    codec = codec_for(model := as_open_model("Order", id=(int, 0)))
+    earlier = '{"id":1,"note":"a","$durable":{"stored_as":"object"}}'
+    text = codec.store(model(id=1, note="a"), "it").text
+
+    assert (text != earlier, digest_of([text])) == (True, digest_of([earlier]))
+    later = as_open_model("Order", id=(int, 0), memo=(str, ""))
+    assert codec_for(later).load(text).value == later(id=1, note="a")
 
 
 def test_a_wrong_was_is_refused():

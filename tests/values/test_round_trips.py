@@ -11,6 +11,7 @@ from durable import PermanentError
 from durable.values.codec import codec_for
 from durable.values.encoding import tagged
 from durable.values.failures import dump_failure, load_failure
+from durable.values.states import StateCodec
 from tests.values.generating import Types, anatomy
 
 SEEDS = range(int(os.environ.get("VALUE_SEEDS", 80)))
@@ -50,3 +51,16 @@ def test_a_permanent_error_comes_back_as_it_was():
             vars(error).update(make())
 
         assert anatomy(load_failure("k", dump_failure(error))) == anatomy(error), seed
+
+
+def test_a_state_that_is_given_any_value_of_its_type_comes_back():
+    for seed in SEEDS:
+        hint, make = Types(seed, loose=False).any()
+        cls = dataclasses.make_dataclass("State", [("it", hint, None)])
+        codec, text = StateCodec(cls), None
+        for state in (cls(make()), cls(make())):
+            text = codec.open(text).store(state)
+            found = codec.open(text)
+
+            assert anatomy(found.found.value) == anatomy(state), seed
+            assert found.found.text == text, seed

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from durable.errors import UsageError
 from durable.services.steps.save import StoredStep
+from durable.values.encoding.encode import without_unknown_keys
 from durable.values.encoding.secrets import without_secrets
 
 Within = sa.Transaction | Literal["ambient"] | None  # the transaction that a call has joined
@@ -26,7 +27,7 @@ class AppCall(NamedTuple):
 
 
 def digest_of(arguments: object) -> str:
-    text = without_secrets(json.dumps(arguments, default=str))
+    text = without_secrets(without_unknown_keys(json.dumps(arguments, default=str)))
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 

@@ -11,7 +11,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from durable.values.encoding import hints, lookup, tagged
-from durable.values.encoding.encode import FACTORIES, MAPPINGS, SEQUENCES, Kept, UnknownField
+from durable.values.encoding.encode import (
+    FACTORIES,
+    MAPPINGS,
+    SEQUENCES,
+    UNKNOWN,
+    Kept,
+    UnknownField,
+)
 from durable.values.encoding.layouts import Field, Layout, layout_for, layout_of, layouts_of
 from durable.values.encoding.renames import Note, Renames, Source
 from durable.values.encoding.scalars import BY_NAME, Unstorable, in_zone
@@ -40,7 +47,7 @@ class Reader:
         kept: Kept | None = None,
     ) -> None:
         self._classes, self._insists, self._builds = classes, insists, builds
-        self._known: dict[str, type | None] = dict(known or {})
+        self._known: dict[str, type | None] = {**known} if known else {}
         self._keeps_types = False
         self.kept = Kept() if kept is None else kept
         self.renames = Renames(self.kept)
@@ -63,7 +70,7 @@ class Reader:
             if kind == "defaultdict":
                 return defaultdict(_FACTORIES[note["factory"]], pairs)
             mapping = _MAPPINGS[kind](pairs)
-            return self._noted(mapping, note) if "unknown" in note or "was" in note else mapping
+            return self._noted(mapping, note) if UNKNOWN in note or "was" in note else mapping
         if kind == "enum":
             return self._member(data, note, shape)
         if kind == "parsed":
@@ -116,13 +123,13 @@ class Reader:
 
     def _class(self, note: Note, shape: Shape, keys: Any = None) -> type | None:
         """The class of a member of an enum or, if it has `keys`, of an instance."""
+        name, only = note.get("of", ""), shape.only_class
+        if only and name in shape.names_of_only_class and issubclass(only, Enum) == (keys is None):
+            return only
 
         def is_wanted(cls: type) -> bool:
             return is_recordable(cls) and issubclass(cls, Enum) == (keys is None)
 
-        name, only = note.get("of", ""), shape.only_class
-        if only and (not name or name == lookup.name_of(only)) and is_wanted(only):
-            return only
         named = [*{o.cls: None for o in shape.classes if o.cls and is_wanted(o.cls)}]
         if not name:
             return named[0] if len(named) == 1 else None
@@ -147,9 +154,7 @@ class Reader:
         def is_the_same(cls: type) -> bool:
             if not (is_wanted(cls) and lookup.is_same_project(name, cls)):
                 return False
-            return keys is None or {field.key for field in layout_of(cls).fields.values()} == {
-                *keys
-            }
+            return keys is None or {it.key for it in layout_of(cls).fields.values()} == {*keys}
 
         found = self._known[name] = lookup.namesake(name, is_the_same)
         if found is None and self._insists:
@@ -199,7 +204,9 @@ class Reader:
                     unknown[key] = UnknownField(name, (item, its), name in unset, key in unchecked)
                 continue
             inner, is_trusted = field.shape, key in unchecked
-            value = self.read(item, its, inner.or_anything if is_trusted else inner)
+            value = (
+                self.read(item, its, inner.or_anything if is_trusted else inner) if its else item
+            )
             if its == "serialized" and not is_trusted:
                 retyped[field.name] = item
             elif not inner.exact.fits(value):

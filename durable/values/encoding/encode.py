@@ -6,6 +6,7 @@ whose other keys describe the parts. `decode.py` is the reverse of this file.
 
 import json
 import math
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -27,6 +28,7 @@ from durable.values.encoding.tagged import TAG, Foreign, checked_text, packed_se
 
 Flat = tuple[Any, Any]  # the data and its note
 
+UNKNOWN = "$unknown"  # in a note: the keys that the class did not have when it was written
 SEQUENCES = {list, tuple, set, frozenset, deque}
 MAPPINGS = {dict, OrderedDict, Counter, defaultdict}
 FACTORIES = (list, dict, set, int, float, str, bool, tuple)  # of a defaultdict
@@ -53,7 +55,19 @@ class Kept(dict[int, tuple[Any, dict[str, UnknownField]]]):
             self[id(owner)] = owner, fields
 
 
+def without_unknown_keys(text: str) -> str:
+    """For a digest of JSON that quotes stored values, which must stay what it was on 0.2.0."""
+    if UNKNOWN not in text:
+        return text
+    text = re.sub(r',\\"\$unknown\\":\[.*?\\"\]', "", text)
+    return text.replace(r"{\"is\":\"object\"}", r"\"object\"")
+
+
 def _note(kind: str, **details: Any) -> Any:
+    return _note_of(kind, details)
+
+
+def _note_of(kind: str, details: dict[str, Any]) -> Any:
     note = {"is": kind}
     for name, detail in details.items():
         if detail:
@@ -137,7 +151,7 @@ class Writer:
             table = _table(note for _, note in items) if notes else {}
             parts: dict[str, Any] = {"types": notes} if "kinds" in table else table
             if shape.has_typed_dicts and (layout := layout_for(value, shape)) and layout.is_dict:
-                parts["unknown"] = [key for key in data if key not in layout.known]
+                parts[UNKNOWN] = [key for key in data if key not in layout.known]
                 parts["was"] = layout.old_names
             note = _note(kind, **parts, keys=key_note, numbered=key_type is int, factory=factory)
             return data, None if note == "dict" else note
@@ -167,62 +181,56 @@ class Writer:
     def _instance(self, instance: Any, shape: Shape, depth: int) -> Flat:
         name, layout = self._name(instance, shape), layout_of(type(instance), shape)
         fields, others = layout.take_apart(instance)
-        parts: dict[str, Flat] = {}
-        unchecked, aliases, unsaid = [], {}, self._unsaid
+        data: Any = {}
+        types, unchecked, aliases, unsaid = {}, [], {}, self._unsaid
         for field_name, part in fields.items():
-            field = layout.fields[field_name]
+            key = (field := layout.fields[field_name]).key
             try:
-                parts[field.key] = self._part(part, field.shape, depth, field)
+                data[key], types[key] = self._part(part, field.shape, depth, field)
                 if not field.shape.fits(part):
-                    unchecked.append(field.key)
+                    unchecked.append(key)
             except Foreign:
                 if not (flat := _serialized(instance, layout, field)):
                     raise
-                parts[field.key] = flat
-            if field.key != field_name:
-                aliases[field.key] = field_name
-        unset, extras, unknown = [], {}, []
+                data[key], types[key] = flat
+            if key != field_name:
+                aliases[key] = field_name
+        unset, extras = [], {}
         if layout.is_model:
             unset = [name for name in fields if name not in instance.__pydantic_fields_set__]
-            for key, part in (instance.__pydantic_extra__ or {}).items():
-                stored_key = key
-                while stored_key == TAG or stored_key in parts or stored_key in layout.by_key:
-                    stored_key += "_"
-                    extras[key] = stored_key
-                parts[stored_key] = self._part(part, ANY, depth, key)
-                unknown.append(stored_key)
-                unset += [] if key in instance.__pydantic_fields_set__ else [key]
+            for extra, part in (instance.__pydantic_extra__ or {}).items():
+                key = extra
+                while key == TAG or key in data or key in layout.by_key:
+                    extras[extra] = key = f"{key}_"
+                data[key], types[key] = self._part(part, ANY, depth, extra)
+                unset += [] if extra in instance.__pydantic_fields_set__ else [extra]
         for key, old in self._unknown(instance).items() if self.kept else ():
-            if key not in parts:
-                parts[key] = old.flat
-                unknown.append(key)
+            if key not in data:
+                data[key], types[key] = old.flat
                 aliases |= {key: old.name} if key != old.name else {}
                 unset += [old.name] if old.is_unset else []
                 unchecked += [key] if old.is_unchecked else []
         is_typed = self._unsaid > unsaid
         state, derived = self._state(others, depth) if others else (None, None)
-        data: Any = {key: data for key, (data, _) in parts.items()}
-        note = _note(
-            "object",
-            of=name,
-            types={key: note for key, (_, note) in parts.items() if note},
-            aliases=aliases,
-            unset=unset,
-            unchecked=unchecked,
-            unknown=unknown,
-            was=layout.old_names,
-            absent=len(fields) < len(layout.fields) and [*layout.fields.keys() - fields.keys()],
-            extras=[*extras.items()],
-            state=state,
-            derived=derived,
-            order=layout.is_tuple and [*data],
-            root=layout.is_root,
-            typed=is_typed,
-            row=name and layout.is_tuple and _is_mere_row(layout.cls),
-        )
-        return [*data.values()] if layout.is_tuple else data[
-            "root"
-        ] if layout.is_root else data, note
+        details = {
+            "of": name,
+            "types": {key: note for key, note in types.items() if note},
+            "aliases": aliases,
+            "unset": unset,
+            "unchecked": unchecked,
+            UNKNOWN: len(data) > len(fields) and [*data][len(fields) :],
+            "was": layout.old_names,
+            "absent": len(fields) < len(layout.fields) and [*layout.fields.keys() - fields.keys()],
+            "extras": extras and [*extras.items()],
+            "state": state,
+            "derived": derived,
+            "order": layout.is_tuple and [*data],
+            "root": layout.is_root,
+            "typed": is_typed,
+            "row": name and layout.is_tuple and _is_mere_row(layout.cls),
+        }
+        data = [*data.values()] if layout.is_tuple else data["root"] if layout.is_root else data
+        return data, _note_of("object", details)
 
     def _unknown(self, instance: Any) -> dict[str, UnknownField]:
         return self.kept.of(instance) if self.kept else {}

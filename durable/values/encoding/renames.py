@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from durable.values.encoding import hints, secrets
-from durable.values.encoding.encode import Kept, UnknownField
+from durable.values.encoding.encode import UNKNOWN, Kept, UnknownField
 from durable.values.encoding.layouts import Field, Layout, layout_for, with_roots
 from durable.values.encoding.scalars import Unstorable
 from durable.values.encoding.shapes import Shape
@@ -26,6 +26,7 @@ _MOST_NAMED = 5
 class Source(Enum):
     """What a doubted value was stored as. Only an instance surely had the old name as a field."""
 
+    DECLARED = "declared"  # a `Was` has tied the two names, so nothing but a retry excuses it
     INSTANCE = "instance"
     TYPED_DICT = "typed dict"
     OTHER = "other"  # plain data, or an instance of another class that still exists
@@ -84,42 +85,38 @@ class Renames:
         self, layout: Layout, stored: Mapping[str, Any], note: Note, source: Source, read: Readings
     ) -> dict[str, Field | None]:
         """The stored keys that go to a field of another name. None discards one."""
-        names, unknown = note.get("aliases", {}), note.get("unknown", ())
+        names, unknown = note.get("aliases", {}), note.get(UNKNOWN, ())
         found = {k: layout.fields.get(names.get(k, k)) or layout.by_key.get(k) for k in stored}
         keys = {field.name: key for key, field in found.items() if field}
         strays = [key for key in stored if not found[key] and key not in layout.known]
         moves: dict[str, Field | None] = {}
-        doubted: list[tuple[str, Field]] = []
+
+        def doubt(key: str, field: Field, source: Source) -> None:
+            self.doubts.append(
+                Doubt(source, layout.cls.__name__, names.get(key, str(key)), field.name)
+            )
+
         for key in sorted(strays, key=unknown.__contains__):
-            if field := layout.by_old_name.get(names.get(key, key)) or layout.by_old_name.get(key):
-                new = keys.setdefault(field.name, key)
-                if new == key:
-                    moves[key] = field
-                # It has both names, and code that was rolled back has written the old one since.
-                elif new in unknown and key not in unknown and stored[key] is not None:
-                    if stored[new] is None or stored[new] == stored[key]:
-                        moves |= {key: field, new: None}
-                    else:
-                        doubted.append((key, field))
-        for field in layout.fields.values():
-            if field.name in keys or field.name in note.get("absent", ()):
+            forward = layout.by_old_name.get(names.get(key, key)) or layout.by_old_name.get(key)
+            # After a rollback, it is the stored value that says what its field was called.
+            back = (layout.fields.get(old) for old in note.get("was", {}).get(key, ()))
+            if not (field := forward or next(filter(None, back), None)):
                 continue
-            if any(path[0] in stored for path in field.inputs):
-                continue
-            for key in strays:
-                if key in moves or key in unknown:
-                    continue
-                if field.name in note.get("was", {}).get(key, ()):  # a rename has been rolled back
-                    if stored[key] is None:
-                        moves[key] = field
-                    else:
-                        doubted.append((key, field))
-                elif None not in field.shape.was and stored[key] is not None:
-                    doubted += [(key, field)] if _would_fit(key, field, read) else []
-        cls = layout.cls.__name__
-        self.doubts += [
-            Doubt(source, cls, names.get(k, str(k)), field.name) for k, field in doubted
-        ]
+            own = keys.setdefault(field.name, key)
+            if own == key and (forward or stored[key] is None):
+                moves[key] = field
+            elif key in unknown or (own != key and own not in unknown):
+                continue  # the field's own value is the newer one
+            elif own != key and stored[own] in (None, stored[key]) and forward:
+                moves |= {key: field, own: None}
+            elif own == key or stored[key] not in (None, stored[own]):
+                doubt(key, field, Source.DECLARED)
+        left = [k for k in strays if k not in moves and k not in unknown and stored[k] is not None]
+        for name, field in layout.fields.items():
+            is_there = name in keys or any(path[0] in stored for path in field.inputs)
+            if not (is_there or name in note.get("absent", ()) or None in field.shape.was):
+                for key in [key for key in left if _would_fit(key, field, read)]:
+                    doubt(key, field, source)
         self.revised |= bool(moves)
         return moves
 
@@ -152,7 +149,7 @@ class Renames:
         if not self.doubts:
             return
         accepted, usual = EXCUSES.get()
-        doubted = usual if doubted is None else doubted
+        doubted = {Source.DECLARED, *(usual if doubted is None else doubted)}
         doubts = [it for it in self.doubts if it.source in doubted and str(it) not in accepted]
         if doubts:
             named = ", and ".join([*dict.fromkeys(map(str, doubts))][:_MOST_NAMED])

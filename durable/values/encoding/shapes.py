@@ -6,13 +6,12 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cached_property, lru_cache
-from itertools import repeat
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
 
-from durable.values.encoding import hints
+from durable.values.encoding import hints, lookup
 from durable.values.encoding.scalars import SCALARS
 from durable.values.was import Was
 
@@ -99,11 +98,12 @@ class Option:
         if self.is_typed_dict:
             if kind is not dict or not value.keys() >= self._required_keys:
                 return False
-            if self.is_exact and (
-                len(self.places) > len(parts) or not value.keys() <= parts.keys()
-            ):
+            if self.is_exact and not value.keys() <= self._exact_keys:
                 return False
-            return all(map(Shape.fits, map(parts.get, value, repeat(ANY)), value.values()))
+            for key, item in value.items():  # noqa: SIM110 (a generator would double the cost)
+                if not parts.get(key, ANY).fits(item):
+                    return False
+            return True
         if kind is not cls and not (
             self.admits(kind) and (cls not in _BUILT_IN or kind is bool or is_recordable(kind))
         ):
@@ -115,6 +115,11 @@ class Option:
         if None in parts:
             return parts[None].all_fit(value) and parts.get(..., ANY).all_fit(value.values())
         return isinstance(value, _REITERABLE) and parts[...].all_fit(value)
+
+    @cached_property
+    def _exact_keys(self) -> set[str]:
+        """None will do if one has been renamed, as a rollback needs a note of that."""
+        return set() if len(self.places) > len(self.parts) else {*self.parts}
 
     @cached_property
     def _required_keys(self) -> set[str]:
@@ -171,6 +176,7 @@ class Shape:
         self.options = tuple(options)
         self.classes = [option for option in self.options if option.is_recordable]
         self.only_class = self.classes[0].cls if len(self.classes) == 1 else None
+        self.names_of_only_class = ("", self.only_class and lookup.name_of(self.only_class))
         self.is_open = any(option.cls is None for option in self.options)
         self.was = [*dict.fromkeys(name for option in self.options for name in option.was)]
         plain = [o for o in self.options if not o.is_recoded and o.literals is None]

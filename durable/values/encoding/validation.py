@@ -133,12 +133,11 @@ def despite_expiry(data: Any, shape: Shape) -> Any:
     for layout in layouts:
         fields = {f.name: part for key, part in parts.items() if (f := layout.by_key.get(key))}
         extras = {key: part for key, part in parts.items() if key not in layout.by_key}
-        doubtful = [
-            name
-            for name, field in layout.fields.items()
-            if name not in fields
-            or not (_holds_time(fields[name]) or field.shape.fits(fields[name]))
-        ]
+        timed = {
+            it.name for key, it in layout.by_key.items() if parts.get(key) is not data.get(key)
+        }
+        fitting = {name for name, part in fields.items() if layout.fields[name].shape.fits(part)}
+        doubtful = layout.fields.keys() - timed - fitting
         try:
             valid = layout.validate(fields, doubtful, strict=False)
         except ValidationError:
@@ -147,9 +146,3 @@ def despite_expiry(data: Any, shape: Shape) -> Any:
     if layouts:
         raise Unstorable("holds a time that has passed, and does not suit its class otherwise")
     return parts
-
-
-def _holds_time(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(_holds_time, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, date)
