@@ -75,6 +75,36 @@ def test_a_value_loads(annotation, text, value, classes):
     assert again.text == revised
 
 
+@dataclass
+class Stop:
+    city_name: str = ""
+
+
+class Route(BaseModel, alias_generator=str.upper):
+    stop: Stop
+
+
+class Packed(BaseModel):
+    value: int = 0
+
+    @pydantic.model_serializer
+    def pack(self):
+        return {"v": self.value}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def unpack(cls, data):
+        return {"value": data["v"]}
+
+
+def test_keys_that_a_model_spells_in_its_own_way_are_no_renames():
+    sent = MESSAGE.store(Packed(v=5), "it").text
+
+    assert codec_for(Route).load('{"STOP":{"CITY_NAME":"Oslo"}}').value.stop == Stop("Oslo")
+    assert codec_for(Packed).load('{"v":5}').value.value == 5
+    assert codec_for(Packed).accept(sent, "it", is_addressed=True).value.value == 5
+
+
 def test_a_value_is_parsed_once_and_keeps_the_fields_that_its_class_dropped():
     calls = []
 

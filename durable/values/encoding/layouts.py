@@ -113,7 +113,16 @@ class Layout:
         self.is_tuple = issubclass(cls, tuple)
         self.is_dict = hasattr(cls, "__required_keys__")
         self.validates_itself = self.is_model or "__pydantic_validator__" in vars(cls)
-        self.takes_extras = self.is_model and cls.model_config.get("extra") == "allow"
+        self.config = (
+            cls.model_config if self.is_model else vars(cls).get("__pydantic_config__") or {}
+        )
+        self.takes_extras = self.is_model and self.config.get("extra") == "allow"
+        own = cls.__pydantic_decorators__ if self.validates_itself else None
+        self.has_model_serializer = bool(own and own.model_serializers)
+        self.has_model_validators = bool(own and own.model_validators)
+        self._has_validators = own and (
+            own.model_validators or own.field_validators or own.validators
+        )
         fields = list(self._fields(arguments))
         if len({TAG, *(field.key for field in fields)}) <= len(fields):
             fields = [field._replace(key=field.name) for field in fields]
@@ -134,20 +143,8 @@ class Layout:
     @functools.cached_property
     def has_rules(self) -> bool:
         """Whether validation may refuse a field that has the right types."""
-        if not all(field.shape.is_bare for field in self.fields.values()):
-            return True
-        if not self.validates_itself:
-            return False
-        declared = self.cls.__pydantic_decorators__
-        config = (
-            self.cls.model_config if self.is_model else getattr(self.cls, "__pydantic_config__", {})
-        )
-        validators = declared.field_validators or declared.model_validators or declared.validators
-        return bool(validators or config.keys() - {"extra", "frozen"})
-
-    @functools.cached_property
-    def has_model_validators(self) -> bool:
-        return self.validates_itself and bool(self.cls.__pydantic_decorators__.model_validators)
+        is_bare = all(field.shape.is_bare for field in self.fields.values())
+        return bool(self._has_validators or self.config.keys() - {"extra", "frozen"} or not is_bare)
 
     def _fields(self, arguments: tuple[Any, ...]) -> Iterator[Field]:
         cls = self.cls

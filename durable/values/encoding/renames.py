@@ -34,12 +34,13 @@ class Source(Enum):
 
 class Doubt(NamedTuple):
     source: Source
-    cls: str
+    layout: Layout
     old: str
     new: str
 
     def __str__(self) -> str:
-        return f'holds {json.dumps(self.old[:100])} where {self.cls} now has "{self.new}"'
+        old, cls = json.dumps(self.old[:100]), self.layout.cls.__name__
+        return f'holds {old} where {cls} now has "{self.new}"'
 
 
 class Excuses(NamedTuple):
@@ -92,9 +93,7 @@ class Renames:
         moves: dict[str, Field | None] = {}
 
         def doubt(key: str, field: Field, source: Source) -> None:
-            self.doubts.append(
-                Doubt(source, layout.cls.__name__, names.get(key, str(key)), field.name)
-            )
+            self.doubts.append(Doubt(source, layout, names.get(key, str(key)), field.name))
 
         for key in sorted(strays, key=unknown.__contains__):
             forward = layout.by_old_name.get(names.get(key, key)) or layout.by_old_name.get(key)
@@ -125,9 +124,15 @@ class Renames:
         if not shape.has_fields:
             return value
         layout = layout_for(value, with_roots(shape)) if isinstance(value, dict) else None
+        before = len(self.doubts)
         if layout and not layout.known.issuperset(value):
             value = self._moved(value, layout, self.notes.get(id(value), (None, {}))[1])
+        outer = len(self.doubts)
         value = mapped(value, shape, lambda item, its, _: self.applied(item, its))
+        if layout and layout.has_model_serializer and layout.has_model_validators:
+            del self.doubts[before:]  # its keys mean whatever its validator makes of them
+        if layout and "alias_generator" in layout.config:  # it respells plain classes within it too
+            self.doubts[outer:] = [it for it in self.doubts[outer:] if it.layout.validates_itself]
         if layout and layout.is_dict and self._kept is not None and value.keys() - layout.known:
             self._kept[id(value)] = value, {}  # a TypedDict holds its unknown keys itself
         return value
