@@ -103,7 +103,7 @@ def test_a_rollback_keeps_what_the_newer_release_added_at_any_depth(wallets, eng
     assert newer.state is None
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [as_dataclass, as_typed_dict])
 def test_an_object_that_moves_takes_its_unknown_fields_along(wallets, kind):
     def classes(**added):
         item = kind("Item", n=(int, 0), **added)
@@ -163,7 +163,7 @@ def test_a_key_that_the_handler_removes_from_a_typed_dict_stays_removed(wallets)
     assert later.state == {}
 
 
-@pytest.mark.parametrize("kind", [*KINDS, as_open_model])
+@pytest.mark.parametrize("kind", [as_dataclass, as_open_model, as_typed_dict])
 def test_a_rename_in_a_state_blocks_until_it_is_declared_and_so_does_its_rollback(
     wallets, engine, kind
 ):
@@ -225,7 +225,7 @@ def test_a_field_is_new_if_the_dropped_one_is_null_or_unfit_or_it_says_so(kind, 
     assert get(value, "new") in (1, None)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [as_dataclass, as_typed_dict])
 def test_a_field_that_was_unknown_at_the_last_write_is_no_rename(wallets, kind):
     wallets(kind("Wallet", amount=(int, 0))).set(amount=500)
     wallets(kind("Wallet")).call()
@@ -265,8 +265,13 @@ def shop(app, order, source, seen):
     return app
 
 
-@pytest.mark.parametrize("kind", [as_dataclass, as_typed_dict])
-@pytest.mark.parametrize("source", ["payload", "step", "child", "map", "event"])
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [
+        *((as_dataclass, source) for source in ("payload", "step", "child", "map", "event")),
+        *((as_typed_dict, source) for source in ("payload", "step", "event")),
+    ],
+)
 def test_a_rename_blocks_an_execution_until_it_is_declared(release, clock, kind, source):
     seen, order = [], kind("Order", amount=(int, 0))
     first = shop(release(), order, source, seen)

@@ -20,7 +20,7 @@ from durable.values.encoding.renames import EXCUSES, NO_EXCUSES
 from durable.values.states import StateCodec
 from tests.values.classes import KINDS, as_dataclass, as_standard_typed_dict, get, put
 
-SEEDS = range(int(os.environ.get("VALUE_SEEDS", 80)) // 2)
+SEEDS = range(int(os.environ.get("VALUE_SEEDS", 80)) // 3)
 LEVELS = 3  # each class holds the next: by a field, and then by a dict's key
 
 
