@@ -87,13 +87,14 @@ class Check:
 
     def guards(self) -> list[Guard]:
         """Call it after `run`. It replays the ended executions that a retry would bring to one."""
-        is_whole = self.total == self._open
+        if self.total < self._open:  # a sample can show only that a guard is needed
+            return self._guards.verdicts(())
         for ids in histories.in_pages(self._begin, histories.retryable_ids(self._guards.tasks)):
             with self._pool.snapshot() as conn:
                 recordings = histories.recordings(conn, ids)
             self._guards.count(self._replayer.replay(recordings), has_ended=True)
         troubled = {task for task, _ in self._problems}
-        return self._guards.verdicts(self._guards.tasks - troubled if is_whole else ())
+        return self._guards.verdicts(self._guards.tasks - troubled)
 
     def _covers(self, task: str) -> bool:
         return not self._tasks or task in self._tasks

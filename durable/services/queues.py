@@ -25,6 +25,7 @@ from durable.sql.expressions import (
     packed_ids,
     unindexed,
 )
+from durable.sql.routing import IS_STRAY
 from durable.sql.tables import executions, queues
 from durable.sql.transaction import SessionLike, joined
 from durable.values import names
@@ -57,7 +58,8 @@ def drop_queue(session: SessionLike, name: str, *, force: bool = False) -> int:
 
 def drop_in_batches(begin: Begin, name: str, force: bool) -> int:
     """With `force`, open executions are cancelled, but compensations and their children run on."""
-    in_queue: Column = _e.queue == names.name(name, "a queue's name")
+    # What is still on its way out of the queue, after its task, is no longer the queue's.
+    in_queue: Column = (_e.queue == names.name(name, "a queue's name")) & ~IS_STRAY
     is_open = in_queue & _e.ended_at.is_(None)
     with begin() as conn:
         if not force and (count := conn.scalar(sa.select(sa.func.count()).where(is_open))):

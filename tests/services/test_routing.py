@@ -161,6 +161,18 @@ def test_work_waits_for_no_queue_that_has_yet_to_get_a_worker(release, start_wor
     assert old.invoke("send").result("30s") == "email"
 
 
+def test_dropping_the_old_queue_spares_what_has_yet_to_move(release):
+    old, new = release("mail"), release("email")
+    follows, stays = (old.invoke("send", queue=it, delay="1h") for it in (None, "mail"))
+
+    with Worker(new):
+        assert new.drop_queue("mail", force=True) == 1
+
+    drain(new, skip_ahead=True)
+    assert follows.result(0) == "email"
+    assert stays.id not in {each.id for each in new.list_executions()}
+
+
 def test_explain_names_the_queue_that_it_is_moving_to(release):
     old, new = release("mail"), release("email")
     drain(old)

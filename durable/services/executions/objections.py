@@ -27,7 +27,7 @@ from durable.sql.tables import executions, steps, subscriptions
 
 REMOVED = "{} has been removed, and any of its effects would be repeated"
 _MOST_NAMED = 10  # steps
-_ACTS = (StepKind.STEP, StepKind.INVOKE_AND_WAIT, StepKind.EMIT, StepKind.CANCEL, *STARTS_CHILDREN)
+_ACTS = (StepKind.STEP, StepKind.EMIT, StepKind.CANCEL, *STARTS_CHILDREN)
 _e, _s, _w = executions.c, steps.c, subscriptions.c
 _took_effect_unstored = _s.detail[UNSTORABLE].astext.is_not(None)
 
@@ -78,6 +78,7 @@ def _to_its_standing(conn: sa.Connection, row: Row) -> str | None:
 def _lasting_effects(conn: sa.Connection, row: Row) -> list[str]:
     """The first of its steps that have done something which no compensation undoes."""
     has_acted = _s.kind.in_(_ACTS) & (_s.status == StepStatus.COMPLETED) & _s.compensate.is_(None)
+    has_acted |= _s.kind == StepKind.INVOKE_AND_WAIT  # even a child that failed may have
     its = sa.select(_s.key).where(_s.execution_id == row.id, has_acted)
     return list(conn.scalars(its.order_by(_s.position).limit(_MOST_NAMED + 1)))
 

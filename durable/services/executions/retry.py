@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 from uuid import UUID
 
@@ -10,7 +10,6 @@ import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
 from durable.models import (
-    NOTES,
     STARTS_CHILDREN,
     UNSUCCESSFUL,
     BlockedBy,
@@ -20,29 +19,21 @@ from durable.models import (
     StepKind,
     StepStatus,
 )
-from durable.services.executions import followups, maps, objections
+from durable.services.executions import followups, maps, objections, rewind
 from durable.services.executions.cancel import PARENT_TIMED_OUT, cancellation
 from durable.services.executions.finish import end_or_raise
 from durable.services.executions.followups import UNSTORABLE
 from durable.services.executions.lock import lock_ids, lock_one
 from durable.services.executions.maps import MAP_WAIT
-from durable.services.executions.turns import is_stale
 from durable.sql.contention import Busy, retry_while_busy
 from durable.sql.expressions import (
     NOW,
     Row,
     among,
-    as_text,
-    from_now,
     packed_ids,
-    subselect,
 )
 from durable.sql.tables import (
-    bookmarks,
     executions,
-    map_items,
-    receipts,
-    step_progress,
     steps,
     subscriptions,
 )
@@ -56,6 +47,7 @@ _e, _s = executions.c, steps.c
 _WAITS_FOR_ONE = (StepKind.WAIT_FOR_RESULT, StepKind.WAIT_FOR_ANY, StepKind.AS_COMPLETED)
 _ROLES = sa.select(_e.id, _e.parent_id, _e.role).where(among(_e.id))
 _ALONE = "Invoke only that child afresh, as a fresh parent would repeat what the others have done"
+_IS_GONE = f"has been removed. {_ALONE}. That repeats whatever the child had done"
 _CLEARED = (
     *("ended_at", "remove_at", "stop_cause", "step_key", "after_id", "cancelled_children"),
     *("last_error", "backoff_key", "deadline", *Failure._fields),
@@ -114,7 +106,7 @@ class _Retry:
         origin = renames.accepting(row.origin, row.blocked_reason)
         this = sa.update(executions).where(_e.id == row.id).values(origin=origin)
         if row.blocked_by == BlockedBy.DIVERGENCE:
-            _unbind(self._conn, row.id)
+            rewind.unbind(self._conn, row.id)
             this = this.values(backoff_key=None)
         self._conn.execute(
             this.values(
@@ -135,11 +127,8 @@ class _Retry:
         forgotten: list[Row] = []
         replaced: set[UUID] = set()
         awaited_at: dict[UUID, str] = {}
-        if to_forget := self._steps_to_forget(row, from_step):
-            first = to_forget[0][0].position
-            # Another outcome may lead another way, past none of the steps that followed.
-            _unbind(conn, row.id, _s.position > first)
-            _show_anew(conn, row.id, first)
+        if to_forget := rewind.steps_to_forget(conn, row, from_step):
+            rewind.go_back_to(conn, row.id, to_forget[0][0].position)
         redos = row.redos + (from_step is not None)
         for step, is_asked in to_forget:
             # Only its row remembers the idempotency key that a step had before a `from_step`.
@@ -147,10 +136,10 @@ class _Retry:
                 step.kind == StepKind.STEP and (step.detail or {}).get("redos", 0) < redos
             )
             if step.is_in_doubt or (has_older_key and not is_asked):
-                _undecide(conn, row.id, step.key, StepStatus.STARTED)
+                rewind.undecide(conn, row.id, step.key, StepStatus.STARTED)
             elif not is_asked and (child := self._child_to_await_again(step)):
                 awaited_at[child] = step.key
-                _undecide(conn, row.id, step.key, StepStatus.WAITING)
+                rewind.undecide(conn, row.id, step.key, StepStatus.WAITING)
             else:
                 forgotten.append(step)
                 replaced.update(self._give_up_children(row, step, from_step))
@@ -158,10 +147,10 @@ class _Retry:
         for step in forgotten:
             if step.key in (row.step_key, from_step):
                 needed.update(self._awaited_children(row, step, replaced))
-        _forget(conn, row.id, [step.key for step in forgotten], from_step)
-        _renew_timeouts(conn, row.id)
+        rewind.forget(conn, row.id, [step.key for step in forgotten], from_step)
+        rewind.renew_timeouts(conn, row.id)
         if row.entity:
-            _untie_from_its_state(conn, row.id, self._force)
+            rewind.untie_from_its_state(conn, row.id, self._force)
         conn.execute(
             sa.update(executions)
             .where(_e.id == row.id)
@@ -173,48 +162,6 @@ class _Retry:
         needed = needed.union(awaited_at) - replaced
         children = [self._needed_child(each, awaited_at.get(each)) for each in sorted(needed)]
         return [child for child in children if child.status in UNSUCCESSFUL]
-
-    def _steps_to_forget(self, row: Row, from_step: str | None) -> list[tuple[Row, bool]]:
-        """Each with whether the caller asked for it to be redone."""
-        names_others = _s.kind.in_(STARTS_CHILDREN) | (
-            (_s.kind == StepKind.WAIT_FOR_ALL) & _s.key.in_([row.step_key, from_step])
-        )
-        is_in_doubt = sa.and_(
-            _s.compensate.is_not(None),
-            _s.status != StepStatus.COMPLETED,
-            _s.detail[UNSTORABLE].astext.is_(None),
-        )
-        stored = self._conn.execute(
-            sa.select(_s.key, _s.kind, _s.status, _s.detail, _s.position)
-            .add_columns(is_in_doubt.label("is_in_doubt"))
-            .add_columns(sa.case((names_others, as_text(_s.result))).label("others"))
-            .where(_s.execution_id == row.id)
-            .order_by(_s.position, _s.kind.in_(NOTES))
-        ).all()
-        keys = [step.key for step in stored]
-        if from_step is not None and from_step not in keys:
-            known = ", ".join(map(repr, keys[:20])) or "none"
-            raise NotRetryable(f"execution {row.id} has no step {from_step!r}. Its steps: {known}")
-        first_redone = len(keys) if from_step is None else keys.index(from_step)
-
-        call_of = {step.key: (step.detail or {}).get("branch_of") for step in stored}
-
-        def is_sibling(step: Row) -> bool:
-            """Of the branch that failed. One that was backing off has its attempts anew too."""
-            is_backing_off = step.status == StepStatus.STARTED
-            return bool(call_of[step.key]) and (
-                is_backing_off or call_of[step.key] == call_of.get(row.step_key)
-            )
-
-        def ended_the_run(step: Row) -> bool:
-            may_fail = step.status != StepStatus.COMPLETED or step.kind == StepKind.WAIT_FOR_ALL
-            return bool(may_fail and (step.key == row.step_key or is_sibling(step)))
-
-        return [
-            (step, index >= first_redone)
-            for index, step in enumerate(stored)
-            if index >= first_redone or step.status == StepStatus.WAITING or ended_the_run(step)
-        ]
 
     def _child_to_await_again(self, step: Row) -> UUID | None:
         """Of an `invoke_and_wait`. With none, the step is forgotten and looks its key up again."""
@@ -267,18 +214,14 @@ class _Retry:
         kept = objections.removed_children(conn, parent.id, removed)
         for gone in removed:
             if gone not in kept or kept[gone].status != Status.COMPLETED:
-                self._refuse(
-                    f"step {step.key!r} awaits execution {gone}, which has been removed. {_ALONE}"
-                )
+                self._refuse(f"step {step.key!r} awaits execution {gone}, which {_IS_GONE}")
         return {row.id for row in stored if (row.parent_id, row.role) == (parent.id, Role.LINKED)}
 
     def _needed_child(self, child_id: UUID, awaited_at: str | None) -> Row:
         """`awaited_at` is the step that started this child alone, if there is one."""
         conn = self._conn
         if (child := lock_one(conn, child_id)) is None:
-            self._refuse(
-                f"its child {child_id} was cancelled with it, and has been removed. {_ALONE}"
-            )
+            self._refuse(f"its child {child_id} was cancelled with it, and {_IS_GONE}")
         named = f'its child "{child.task}" {child_id}'
         if child.last_try:
             self._refuse(f"{named} is still stopping. Retry once that has ended")
@@ -322,16 +265,6 @@ def _cancelled_by_its_timeout(conn: sa.Connection, parent: UUID, wait: Row) -> l
     return list({UUID(child) for child, _ in started}.intersection(conn.scalars(late)))
 
 
-def _renew_timeouts(conn: sa.Connection, execution_id: UUID) -> None:
-    """Other waits are forgotten, and so begin anew. An `as_completed` keeps what it has given."""
-    conn.execute(
-        sa.update(steps)
-        .where(_s.execution_id == execution_id, _s.kind == StepKind.AS_COMPLETED)
-        .where(_s.deadline.is_not(None))
-        .values(deadline=from_now(_s.detail["timeout"].as_float()))
-    )
-
-
 def _started_by(step: Row) -> list[UUID]:
     if step.kind == StepKind.INVOKE_AND_WAIT and (step.detail or {}).get("linked"):
         return [UUID(step.detail["execution"])]
@@ -370,62 +303,3 @@ def _take_back_outcome(conn: sa.Connection, execution_id: UUID) -> None:
     maps.count_again(conn, execution_id)
     untold = sa.update(subscriptions).values(status=None, outcome=None, ended_at=None)
     conn.execute(untold.where(is_told))
-
-
-def _unbind(conn: sa.Connection, execution_id: UUID, *which: sa.ColumnElement[bool]) -> None:
-    conn.execute(
-        sa.update(steps).where(_s.execution_id == execution_id, *which).values(binding=False)
-    )
-
-
-def _undecide(conn: sa.Connection, execution_id: UUID, key: str, status: StepStatus) -> None:
-    conn.execute(
-        sa.update(steps)
-        .where(_s.execution_id == execution_id, _s.key == key)
-        .values(status=status, result=None, ended_at=None, started_at=NOW)
-        .values(detail=_s.detail.op("-")(sa.cast("attempts", sa.Text)))
-        .values(
-            deadline=subselect(NOW + (_s.deadline - _s.started_at))
-            if status == StepStatus.WAITING
-            else None
-        )
-    )
-
-
-def _forget(conn: sa.Connection, id_: UUID, keys: list[str], from_step: str | None) -> None:
-    """Delete these steps, with their progress, and make the events that they took unread."""
-    gone = sa.delete(steps).where(_s.execution_id == id_, _s.key.in_(keys))
-    events = conn.scalars(gone.returning(_s.detail["event"].astext)).all()
-    give_back(conn, id_, [UUID(event) for event in events if event])
-    # A step that was under way has progress and no row. It comes after any that can be named.
-    theirs = step_progress.c.step_key.in_(keys) | (from_step is not None)
-    conn.execute(sa.delete(step_progress).where(step_progress.c.execution_id == id_, theirs))
-    its_maps = map_items.c.wait_key.in_([f"{key}{MAP_WAIT}" for key in keys])
-    conn.execute(sa.delete(map_items).where(map_items.c.execution_id == id_, its_maps))
-
-
-def _show_anew(conn: sa.Connection, id_: UUID, position: int) -> None:
-    """What the handler publishes or reports after the step at this position is no replay."""
-    here = sa.cast([position, 0], _e.stream_mark.type)
-    marks = (_e.progress_mark, _e.stream_mark)
-    lowered = {mark: sa.case((mark > here, here), else_=mark) for mark in marks}
-    conn.execute(sa.update(executions).where(_e.id == id_).values(lowered))
-
-
-def give_back(conn: sa.Connection, execution_id: UUID, event_ids: Collection[UUID]) -> None:
-    """Make these events unread again. The caller holds the execution's lock."""
-    taken = (receipts.c.execution_id == execution_id) & receipts.c.event_id.in_(event_ids)
-    conn.execute(sa.delete(receipts).where(taken))
-    conn.execute(sa.delete(bookmarks).where(bookmarks.c.execution_id == execution_id))
-
-
-def _untie_from_its_state(conn: sa.Connection, call_id: UUID, force: bool) -> None:
-    """Let a call start from the state that it finds, if it is forced or has no step left."""
-    its, this = _s.execution_id == call_id, _e.id == call_id
-    is_free = ~sa.exists().where(its, _s.kind.not_in(NOTES))
-    if force:
-        # While the state is as it was, the steps may rest on defaults that the call filled in.
-        is_free |= is_stale(executions) | ~sa.exists().where(its, _s.kind == StepKind.STATE)
-    if conn.scalar(sa.select(is_free).select_from(executions).where(this)):
-        conn.execute(sa.delete(steps).where(its, _s.kind == StepKind.STATE))
-        conn.execute(sa.update(executions).where(this).values(state_seen=None))

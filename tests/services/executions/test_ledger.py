@@ -130,7 +130,7 @@ class Operations:
     def retry(self, choice, then_work):
         if row := self.pick(choice, lambda row: row.status in UNSUCCESSFUL):
             with suppress(NotRetryable):
-                self.app.retry(row.id)
+                self.app.retry(row.id, force=then_work)
                 self.retried.add(row.id)
         if then_work:
             self.work(None, refunds=False)

@@ -1,0 +1,142 @@
+"""What a retry does to the stored steps of one execution, whose lock the caller holds."""
+
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.errors import NotRetryable
+from durable.models import (
+    NOTES,
+    STARTS_CHILDREN,
+    StepKind,
+    StepStatus,
+)
+from durable.services.executions.followups import UNSTORABLE
+from durable.services.executions.maps import MAP_WAIT
+from durable.services.executions.turns import is_stale
+from durable.sql.expressions import (
+    NOW,
+    Row,
+    as_text,
+    from_now,
+    subselect,
+)
+from durable.sql.tables import (
+    bookmarks,
+    executions,
+    map_items,
+    receipts,
+    step_progress,
+    steps,
+)
+
+_e, _s = executions.c, steps.c
+
+
+def steps_to_forget(conn: sa.Connection, row: Row, from_step: str | None) -> list[tuple[Row, bool]]:
+    """Each with whether the caller asked for it to be redone."""
+    names_others = _s.kind.in_(STARTS_CHILDREN) | (
+        (_s.kind == StepKind.WAIT_FOR_ALL) & _s.key.in_([row.step_key, from_step])
+    )
+    is_in_doubt = sa.and_(
+        _s.compensate.is_not(None),
+        _s.status != StepStatus.COMPLETED,
+        _s.detail[UNSTORABLE].astext.is_(None),
+    )
+    stored = conn.execute(
+        sa.select(_s.key, _s.kind, _s.status, _s.detail, _s.position)
+        .add_columns(is_in_doubt.label("is_in_doubt"))
+        .add_columns(sa.case((names_others, as_text(_s.result))).label("others"))
+        .where(_s.execution_id == row.id)
+        .order_by(_s.position, _s.kind.in_(NOTES))
+    ).all()
+    keys = [step.key for step in stored]
+    if from_step is not None and from_step not in keys:
+        known = ", ".join(map(repr, keys[:20])) or "none"
+        raise NotRetryable(f"execution {row.id} has no step {from_step!r}. Its steps: {known}")
+    first_redone = len(keys) if from_step is None else keys.index(from_step)
+
+    call_of = {step.key: (step.detail or {}).get("branch_of") for step in stored}
+
+    def is_sibling(step: Row) -> bool:
+        """Of the branch that failed. One that was backing off has its attempts anew too."""
+        is_backing_off = step.status == StepStatus.STARTED
+        return bool(call_of[step.key]) and (
+            is_backing_off or call_of[step.key] == call_of.get(row.step_key)
+        )
+
+    def ended_the_run(step: Row) -> bool:
+        may_fail = step.status != StepStatus.COMPLETED or step.kind == StepKind.WAIT_FOR_ALL
+        return bool(may_fail and (step.key == row.step_key or is_sibling(step)))
+
+    return [
+        (step, index >= first_redone)
+        for index, step in enumerate(stored)
+        if index >= first_redone or step.status == StepStatus.WAITING or ended_the_run(step)
+    ]
+
+
+def unbind(conn: sa.Connection, execution_id: UUID, *which: sa.ColumnElement[bool]) -> None:
+    conn.execute(
+        sa.update(steps).where(_s.execution_id == execution_id, *which).values(binding=False)
+    )
+
+
+def undecide(conn: sa.Connection, execution_id: UUID, key: str, status: StepStatus) -> None:
+    conn.execute(
+        sa.update(steps)
+        .where(_s.execution_id == execution_id, _s.key == key)
+        .values(status=status, result=None, ended_at=None, started_at=NOW)
+        .values(detail=_s.detail.op("-")(sa.cast("attempts", sa.Text)))
+        .values(
+            deadline=subselect(NOW + (_s.deadline - _s.started_at))
+            if status == StepStatus.WAITING
+            else None
+        )
+    )
+
+
+def forget(conn: sa.Connection, id_: UUID, keys: list[str], from_step: str | None) -> None:
+    """Delete these steps, with their progress, and make the events that they took unread."""
+    gone = sa.delete(steps).where(_s.execution_id == id_, _s.key.in_(keys))
+    events = conn.scalars(gone.returning(_s.detail["event"].astext)).all()
+    taken = receipts.c.event_id.in_([UUID(event) for event in events if event])
+    conn.execute(sa.delete(receipts).where(receipts.c.execution_id == id_, taken))
+    conn.execute(sa.delete(bookmarks).where(bookmarks.c.execution_id == id_))
+    # A step that was under way has progress and no row. It comes after any that can be named.
+    theirs = step_progress.c.step_key.in_(keys) | (from_step is not None)
+    conn.execute(sa.delete(step_progress).where(step_progress.c.execution_id == id_, theirs))
+    its_maps = map_items.c.wait_key.in_([f"{key}{MAP_WAIT}" for key in keys])
+    conn.execute(sa.delete(map_items).where(map_items.c.execution_id == id_, its_maps))
+
+
+def go_back_to(conn: sa.Connection, id_: UUID, position: int) -> None:
+    """Another outcome here may lead another way, past none of the steps that followed. So those no
+    longer bind, and what the handler publishes or reports from here on is no replay."""
+    unbind(conn, id_, _s.position > position)
+    here = sa.cast([position, 0], _e.stream_mark.type)
+    marks = (_e.progress_mark, _e.stream_mark)
+    lowered = {mark: sa.case((mark > here, here), else_=mark) for mark in marks}
+    conn.execute(sa.update(executions).where(_e.id == id_).values(lowered))
+
+
+def untie_from_its_state(conn: sa.Connection, call_id: UUID, force: bool) -> None:
+    """Let a call start from the state that it finds, if it is forced or has no step left."""
+    its, this = _s.execution_id == call_id, _e.id == call_id
+    is_free = ~sa.exists().where(its, _s.kind.not_in(NOTES))
+    if force:
+        # While the state is as it was, the steps may rest on defaults that the call filled in.
+        is_free |= is_stale(executions) | ~sa.exists().where(its, _s.kind == StepKind.STATE)
+    if conn.scalar(sa.select(is_free).select_from(executions).where(this)):
+        conn.execute(sa.delete(steps).where(its, _s.kind == StepKind.STATE))
+        conn.execute(sa.update(executions).where(this).values(state_seen=None))
+
+
+def renew_timeouts(conn: sa.Connection, execution_id: UUID) -> None:
+    """Other waits are forgotten, and so begin anew. An `as_completed` keeps what it has given."""
+    conn.execute(
+        sa.update(steps)
+        .where(_s.execution_id == execution_id, _s.kind == StepKind.AS_COMPLETED)
+        .where(_s.deadline.is_not(None))
+        .values(deadline=from_now(_s.detail["timeout"].as_float()))
+    )
