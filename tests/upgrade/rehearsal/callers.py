@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from random import Random
 
 import sqlalchemy as sa
@@ -122,7 +122,7 @@ def keep_calling(*calls, pause):
     for number, call in enumerate(itertools.cycle(calls)):
         if stopping.wait(pause):
             return
-        with timed(call.__name__):
+        with suppress(Exception), timed(call.__name__):  # the checks tell of a failure
             call(f"{RELEASE} {call.__name__} {number}")
 
 
