@@ -96,6 +96,7 @@ def test_an_interrupted_migration_is_finished_by_the_next(app, engine, alembic, 
     if way == "down and up":
         with engine.begin() as conn:
             migrations.downgrade(conn, "0009")
+            assert fills.stored_place(conn, "durable") is None
     if way == "alembic":
         command.upgrade(alembic, "head")
     elif way == "alone":
