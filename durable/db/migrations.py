@@ -111,11 +111,12 @@ def downgrade(conn: sa.Connection, revision: str, *, schema: str = SCHEMA) -> li
                 "downgrade with the release that applied it"
             )
         planned = [each for each in known if target < each <= reached]
+        run = _runner(tries, MigrationStep.downgrade_from_script)
         tries.lock(_locks_of(planned))
         for each in reversed(planned):
             if _declared(each, "fills"):
                 fills.store_place(conn, schema, None)
-            _run(tries, each, MigrationStep.downgrade_from_script)
+            run(each)
         return planned[::-1]
 
     return _migrate(conn, schema, attempt, LOCK_TIMEOUT)
@@ -172,13 +173,11 @@ def _locks_of(revisions: Iterable[str]) -> list[str]:
     return [table for each in revisions for table in _declared(each, "locks")]
 
 
-def _context(conn: sa.Connection, schema: str, *steps: MigrationStep) -> MigrationContext:
-    table = {"version_table": VERSION_TABLE, "version_table_schema": schema}
-    return MigrationContext.configure(conn, opts={"fn": lambda *_: steps, **table})
-
-
 def _reached(conn: sa.Connection, schema: str) -> str:
-    return _context(conn, schema).get_current_revision() or ""
+    if not sa.inspect(conn).has_table(VERSION_TABLE, schema):
+        return ""
+    versions = sa.table(VERSION_TABLE, sa.column("version_num"), schema=schema)
+    return conn.scalar(sa.select(versions)) or ""
 
 
 def _advance(tries: Tries, *, target: str, is_alone: bool) -> _Stage:
@@ -200,10 +199,11 @@ def _advance(tries: Tries, *, target: str, is_alone: bool) -> _Stage:
     lacking = indexes.lacking(conn, schema, definitions)
     unbuilt = [it for it in lacking if is_alone and fills.is_large(conn, schema, it.table)]
     built_here = [it for it in lacking if it not in unbuilt]
+    run = _runner(tries, MigrationStep.upgrade_from_script)
     if reached:
         tries.lock([*_locks_of(planned), *(it.table for it in built_here)])
     for each in planned:
-        _run(tries, each, MigrationStep.upgrade_from_script)
+        run(each)
         if place := _fill(tries, each, None, is_alone=is_alone):
             return _Stage(applied, is_last=False, place=place)
         applied.append(each)
@@ -212,13 +212,20 @@ def _advance(tries: Tries, *, target: str, is_alone: bool) -> _Stage:
     return _Stage(applied, unbuilt=unbuilt)
 
 
-def _run(tries: Tries, revision: str, step: Callable[..., Any]) -> None:
-    conn, schema = tries.conn, tries.schema
-    context = _context(conn, schema, step(scripts().revision_map, scripts().get_revision(revision)))
-    # One that lists no locks has to wait for its tables as it comes to them.
-    with tries.giving_way() if _declared(revision, "locks") else nullcontext():
-        # Not through alembic.command, which would clear the `op` of a host's migration.
-        context.run_migrations(op=Operations(context), schema=schema)
+def _runner(tries: Tries, step: Callable[..., MigrationStep]) -> Callable[[str], None]:
+    """Runs one revision at a time. They share a context, as Alembic logs each that is made."""
+    steps: list[MigrationStep] = []
+    table = {"version_table": VERSION_TABLE, "version_table_schema": tries.schema}
+    context = MigrationContext.configure(tries.conn, opts={"fn": lambda *_: steps, **table})
+
+    def run(revision: str) -> None:
+        steps[:] = [step(scripts().revision_map, scripts().get_revision(revision))]
+        # One that lists no locks has to wait for its tables as it comes to them.
+        with tries.giving_way() if _declared(revision, "locks") else nullcontext():
+            # Not through alembic.command, which would clear the `op` of a host's migration.
+            context.run_migrations(op=Operations(context), schema=tries.schema)
+
+    return run
 
 
 def _fill(
