@@ -1,5 +1,8 @@
 """Let executions follow their task to another queue, and refuse a call to a task that its entity
-lacks. The new columns are empty, so no row is read or written."""
+lacks. The new columns are empty, so no row is read or written.
+
+From this revision on, the note of a stored value may also list the fields that its class did not
+know. Older values need no change, and the callers of release 0.2.0 pass over the new keys."""
 
 from pathlib import Path
 
