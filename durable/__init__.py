@@ -49,12 +49,13 @@ if TYPE_CHECKING:
     from durable.runtime.streams import StreamItem
     from durable.runtime.worker.worker import Worker
     from durable.services import Invocation, QueueStats
-    from durable.tasks import Retry, RetryAfter, Snooze, Task
+    from durable.tasks import BoundTask, Retry, RetryAfter, Snooze, Task
     from durable.values.was import Was
 
 # Imported on first use, so that `durable --help` does not wait for SQLAlchemy and pydantic.
 _HOMES = {
     "BatchContext": "runtime.replay.batch",
+    "BoundTask": "tasks",
     "Call": "runtime.replay.calls",
     "Context": "runtime.replay.context",
     "DeadLetter": "runtime.replay.context.base",
@@ -82,6 +83,7 @@ _HOMES = {
 
 __all__ = [
     "BatchContext",
+    "BoundTask",
     "Call",
     "ConfigurationError",
     "Context",

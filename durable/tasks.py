@@ -6,11 +6,27 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import time, timedelta
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, cast, get_args
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    TypeGuard,
+    TypeVar,
+    cast,
+    get_args,
+    overload,
+)
 
-from durable.errors import ConfigurationError, DurableError, InvalidValue
+from durable.errors import ConfigurationError, DurableError, InvalidValue, UsageError
 from durable.limits import parse_rate
-from durable.values import matching, names, signatures
+from durable.values import arguments, matching, names, signatures
+from durable.values.arguments import Arguments
 from durable.values.calendar import CatchUp, Cron, Window
 from durable.values.codec import PLAIN, Codec, codec_for, codec_of
 from durable.values.durations import Duration, duration, optional_duration, positive_duration, spell
@@ -18,8 +34,16 @@ from durable.values.encoding import hints
 from durable.values.failures import is_permanent, is_wholly
 from durable.values.states import StateCodec
 
-P = TypeVar("P", contravariant=True)
+if TYPE_CHECKING:
+    from durable.runtime.replay.context import EntityContext
+    from durable.runtime.replay.handle import Handle
+
+A = ParamSpec("A")
+B = ParamSpec("B")
+F = TypeVar("F", covariant=True)
+P = TypeVar("P")
 R = TypeVar("R", covariant=True)
+T = TypeVar("T")
 
 DEFAULT_QUEUE = "default"
 
@@ -214,16 +238,23 @@ class EntitySpec:
         return StateCodec(self.state_type)
 
 
-@dataclass(frozen=True, eq=False)
-class Task(Generic[P, R]):
-    """What `@app.task` returns: a handler that takes a payload `P` and returns an `R`.
+class TaskOf(Protocol[F]):
+    """For type checkers: a task whose handler can be called as an `F`."""
 
-    Pass it to `invoke`. `name` and `queue` are as declared, and `handler` is your function.
+    @property
+    def handler(self) -> F: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Task(Generic[A, R]):
+    """What `@app.task` returns: a handler that has the parameters `A` and returns an `R`.
+
+    Calling it just calls your function, which is `handler`. One that takes a context must be given
+    the caller's, and then runs as part of that handler. `name` and `queue` are as declared.
     """
 
     name: str
-    handler: Callable[..., Any] = field(repr=False)
-    payload_parameter: inspect.Parameter | None = field(repr=False)
+    handler: Callable[A, R] = field(repr=False)
     queue: str
     retry: Retry = field(repr=False)
     timeout: timedelta | None = field(repr=False)
@@ -233,11 +264,91 @@ class Task(Generic[P, R]):
     trigger: matching.Pattern | None = field(repr=False)
     strict_replay: bool = field(repr=False)
     entity: EntitySpec | None = field(repr=False)
+    app: Any = field(repr=False, default=None)  # the one that declared it
 
-    # Codecs are built on first use, when forward references can be resolved.
+    def __post_init__(self) -> None:
+        doc, name = self.handler.__doc__, getattr(self.handler, "__name__", self.name)
+        vars(self).update(__doc__=doc, __name__=name)
+
+    def __call__(self, /, *args: A.args, **kwargs: A.kwargs) -> R:
+        if self.signature.takes_context:
+            ctx = args[0] if args else next(filter(_is_context, kwargs.values()), None)
+            if not _is_context(ctx) or (self.entity and ctx._entity is not self.entity):
+                whose = f'a call to "{self.entity.name}"' if self.entity else "a handler"
+                raise UsageError(
+                    f'task "{self.name}" takes a context: start it with invoke, or to run it as '
+                    f"part of {whose}, pass that one's ctx first"
+                )
+        return self.handler(*args, **kwargs)
+
+    # An `EntityContext` will do for any context, so it stands for whichever the handler takes.
+    @overload
+    def bind(
+        self: "TaskOf[Callable[Concatenate[EntityContext[Any], B], T]]",
+        /,
+        *args: B.args,
+        **kwargs: B.kwargs,
+    ) -> "BoundTask[T]": ...
+    @overload
+    def bind(self, /, *args: A.args, **kwargs: A.kwargs) -> "BoundTask[R]": ...
+    def bind(self, /, *args: Any, **kwargs: Any) -> "BoundTask[Any]":
+        """The task with these arguments, for any call that takes a task and its payload.
+
+        Leave out the context. An unknown or missing argument raises InvalidValue. A batch task
+        takes one member's payload.
+        """
+        if self.limits.batching:
+            if len(args) != 1 or kwargs:
+                raise self._wrong("is a batch task: give it one payload, by position")
+            return BoundTask(self, args[0])
+        given = dict(zip(self._positional, args, strict=False))
+        if len(given) < len(args):
+            if _is_context(args[0]):
+                raise self._wrong("is given its own context when it runs: leave out ctx")
+            raise self._wrong(f"takes {len(given)} arguments by position, not {len(args)}")
+        if twice := given.keys() & kwargs.keys():
+            raise self._wrong(f"was given {min(twice)!r} twice, by position and by name")
+        if why := arguments.objection(self.signature, given := given | kwargs):
+            raise self._wrong(why)
+        return BoundTask(self, Arguments(given))
+
+    @overload
+    def invoke(
+        self: "TaskOf[Callable[Concatenate[EntityContext[Any], B], T]]",
+        /,
+        *args: B.args,
+        **kwargs: B.kwargs,
+    ) -> "Handle[T]": ...
+    @overload
+    def invoke(self, /, *args: A.args, **kwargs: A.kwargs) -> "Handle[R]": ...
+    def invoke(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Start an execution with these arguments, and return its handle.
+
+        It is `app.invoke(task.bind(...))`, which is also the way to give options.
+        """
+        return self.app.invoke(self.bind(*args, **kwargs))
+
+    # These are worked out on first use, when forward references can be resolved.
+    @cached_property
+    def signature(self) -> signatures.Signature:
+        return signatures.signature_of(self.handler)
+
+    @cached_property
+    def argument_names(self) -> set[str]:
+        """Those that stored arguments may have."""
+        return {*self.signature.parameters, *arguments.old_names(self.handler, self.signature)}
+
+    @cached_property
+    def _positional(self) -> list[str]:
+        return [p.name for p in self.signature.parameters.values() if p.kind != p.KEYWORD_ONLY]
+
+    @cached_property
+    def arguments_codec(self) -> Codec:
+        return arguments.codec_of_arguments(self.handler, self.signature)
+
     @cached_property
     def payload_codec(self) -> Codec:
-        return self._codec(self.payload_parameter.name) if self.payload_parameter else PLAIN
+        return self._codec(self.signature.payload.name) if self.signature.payload else PLAIN
 
     @cached_property
     def result_codec(self) -> Codec:
@@ -245,24 +356,46 @@ class Task(Generic[P, R]):
 
     @cached_property
     def payload_is_optional(self) -> bool:
-        parameter = self.payload_parameter
+        parameter = self.signature.payload
         return parameter is None or parameter.default is not parameter.empty
 
+    def missing(self, *, has_payload: bool) -> Sequence[str]:
+        """The parameters that it would lack. After a context, a payload left out is None."""
+        signature = self.signature
+        return (
+            signature.beside_payload
+            if has_payload or signature.takes_context
+            else signature.required
+        )
+
     def store_payload(self, payload: Any) -> str | None:
-        """The payload as validated JSON, or None if it is omitted. Raises InvalidValue."""
+        """A payload or `Arguments` as validated JSON, or None for nothing. Raises InvalidValue."""
+        if type(payload) is Arguments:
+            return self._store_arguments(payload)
+        if missing := self.missing(has_payload=payload is not OMITTED):
+            raise self._wrong(f"{arguments.lacking(missing)}: use its bind(...), or arguments=")
         if payload is OMITTED:
             if self.payload_is_optional:
                 return None
             payload = None
-        if self.payload_parameter is None:
+        if self.signature.payload is None:
             if payload is None:
                 return None
-            raise InvalidValue(f'task "{self.name}" takes no payload: add a parameter after ctx')
-        codec, what = self.payload_codec, f'the payload of "{self.name}"'
-        text, valid = codec.store(payload, what)
-        if refusal := codec.unknown_key(payload, valid, what):
-            raise refusal
-        return text
+            raise self._wrong("takes no payload: give its handler a parameter for one")
+        return _validated(self.payload_codec, payload, f'the payload of "{self.name}"')
+
+    def _store_arguments(self, given: Arguments) -> str | None:
+        if self.limits.batching:
+            raise self._wrong("is a batch task: give it a payload, and no arguments=")
+        if why := arguments.objection(self.signature, given.names):
+            raise self._wrong(why)
+        if not given.names:
+            return None
+        what = f'the call of "{self.name}"'
+        return arguments.marked(_validated(self.arguments_codec, given.values, what))
+
+    def _wrong(self, why: str) -> InvalidValue:
+        return InvalidValue(f'task "{self.name}" {why}')
 
     def _codec(self, parameter: str) -> Codec:
         if not self.limits.batching:
@@ -281,11 +414,58 @@ class Task(Generic[P, R]):
         return codec_for(member)
 
 
+def _is_context(value: object) -> TypeGuard[signatures.AnyContext]:
+    return isinstance(value, signatures.AnyContext)
+
+
+def _validated(codec: Codec, value: Any, what: str) -> str:
+    text, valid = codec.store(value, what)
+    if refusal := codec.unknown_key(value, valid, what):
+        raise refusal
+    return text
+
+
+class BoundTask(Generic[R]):
+    """What `task.bind(...)` returns. It stands wherever a task and its payload do."""
+
+    __slots__ = ("payload", "task")
+
+    def __init__(self, task: Task[..., R], payload: Any) -> None:
+        self.task, self.payload = task, payload
+
+    def __repr__(self) -> str:
+        return f"<BoundTask {self.task.name!r}>"
+
+
 Declared = Mapping[str, Task[Any, Any]]
 """A worker's tasks, by name."""
 
 TaskRef = Task[Any, Any] | str
 """A task, or its name."""
+
+
+# For type checkers. As a `Task` is generic in all of its parameters, these pick out the payload.
+TakesNothing: TypeAlias = (
+    BoundTask[T] | TaskOf[Callable[[], T]] | TaskOf[Callable[["EntityContext[Any]"], T]]
+)
+TakesPayload: TypeAlias = TaskOf[Callable[[P], T]] | TaskOf[Callable[["EntityContext[Any]", P], T]]
+
+
+def unbound(
+    task: TaskRef | BoundTask[Any], payload: Any, named: Mapping[str, Any] | None
+) -> tuple[TaskRef, Any]:
+    """A call's task, and the payload or `Arguments` to store, whichever way they were given."""
+    if isinstance(task, BoundTask):
+        if payload is not OMITTED or named is not None:
+            raise InvalidValue(f"{task!r} has its arguments already: give them all to bind")
+        return task.task, task.payload
+    return task, payload if named is None else payload_or_arguments(payload, named)
+
+
+def payload_or_arguments(payload: Any, named: Mapping[str, Any] | None) -> Any:
+    if named is not None and payload is not OMITTED:
+        raise InvalidValue("a payload and arguments= contradict each other: give one")
+    return payload if named is None else Arguments(named)
 
 
 def standalone_name(task: TaskRef, use: str) -> str:
@@ -301,6 +481,10 @@ def standalone_name(task: TaskRef, use: str) -> str:
 def task_name(task: TaskRef) -> str:
     if isinstance(task, Task):
         return task.name
+    if isinstance(task, BoundTask):
+        raise InvalidValue(
+            f"{task!r} has arguments, which would be lost here: give the task itself"
+        )
     if callable(task):
         raise InvalidValue(f"{task!r} is not a task: decorate it with @app.task")
     return names.name(task, "a task's name")
@@ -331,12 +515,12 @@ def declare(
         if options.get(dependent) is not None and all(options.get(n) is None for n in needs):
             raise ConfigurationError(f"{dependent}= does nothing without {'= or '.join(needs)}=")
 
+    signature = _checked_signature(name, handler)
     timezone = options.get("timezone", "UTC")
     cron, event, timeout = options.get("cron"), options.get("on_event"), options.get("timeout")
     task: Task[Any, Any] = Task(
         name=name,
         handler=handler,
-        payload_parameter=_payload_parameter(name, handler),
         queue=names.name(options.get("queue", DEFAULT_QUEUE), "a queue's name"),
         retry=retry_policy(options.get("retry", Retry())),
         timeout=None if timeout is None else positive_duration(timeout, "timeout"),
@@ -350,13 +534,19 @@ def declare(
         strict_replay=options.get("strict_replay") is not False and not batching,
         entity=entity,
     )
-    if task.cron and not task.payload_is_optional:
+    if task.cron and _needs_a_payload(signature):
         raise ConfigurationError(
             f'task "{name}" needs a payload, which cron= cannot give: '
             "give the parameter a default, or use app.schedule"
         )
-    if batching and not task.payload_parameter:
-        raise ConfigurationError(f'batch task "{name}" must take (ctx, payloads)')
+    if task.trigger and signature.beside_payload:
+        raise ConfigurationError(
+            f'task "{name}" is given only its event\'s payload, and also needs '
+            f"{signature.beside_payload[0]!r}: give that a default, or take one dataclass or model"
+        )
+    first = signature.payload
+    if batching and (not first or first.kind == first.KEYWORD_ONLY or signature.beside_payload):
+        raise ConfigurationError(f'batch task "{name}" must take (payloads) or (ctx, payloads)')
     return task
 
 
@@ -368,17 +558,25 @@ def refuse_async(fn: Callable[..., Any], what: str) -> None:
         )
 
 
-def _payload_parameter(name: str, handler: Callable[..., Any]) -> inspect.Parameter | None:
+def _checked_signature(name: str, handler: Callable[..., Any]) -> signatures.Signature:
     refuse_async(handler, f'task "{name}"')
     if inspect.isgeneratorfunction(handler):
         raise ConfigurationError(f'task "{name}" is a generator: return a value instead')
-    parameters = signatures.parameters_of(handler)
-    if not 1 <= len(parameters) <= 2 or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
-        raise ConfigurationError(
-            f'task "{name}" must take (ctx) or (ctx, payload): '
-            "put several values in one dict, dataclass or model"
-        )
-    return parameters[1] if len(parameters) == 2 else None
+    signature = signatures.signature_of(handler)
+    for parameter in signature.parameters.values():
+        if parameter.kind in signatures.VARIADIC:
+            raise ConfigurationError(
+                f'task "{name}" takes {parameter}, and arguments are stored by name: name each '
+                "parameter, or take a list or a dict. A decorator needs functools.wraps"
+            )
+        if signatures.says_context(handler, parameter):
+            raise ConfigurationError(f'task "{name}" must take its context first, by position')
+    return signature
+
+
+def _needs_a_payload(signature: signatures.Signature) -> bool:
+    first = signature.payload
+    return bool(signature.beside_payload or (first and first.default is first.empty))
 
 
 def _end_policy(name: str, options: TaskOptions) -> EndPolicy:

@@ -17,9 +17,9 @@ from durable.runtime.replay.transactions import next_seed
 from durable.runtime.streams import Reader, StreamItem
 from durable.services.entities.state import read_state
 from durable.services.events.emit import new_event
-from durable.services.executions.options import Invocation, InvokeOptions
+from durable.services.executions.options import Invocation, InvokeOptions, Items, task_and_items
 from durable.sql.transaction import SessionLike
-from durable.tasks import OMITTED, Task, TaskRef
+from durable.tasks import OMITTED, TakesNothing, TakesPayload, Task, unbound
 from durable.values import names
 from durable.values.codec import PLAIN
 from durable.values.durations import Duration
@@ -64,7 +64,7 @@ class Calling(Caller):
     @overload
     def invoke(
         self,
-        task: Task[None, R],
+        task: TakesNothing[R],
         *,
         session: SessionLike | None = ...,
         **options: Unpack[InvokeOptions],
@@ -72,9 +72,18 @@ class Calling(Caller):
     @overload
     def invoke(
         self,
-        task: Task[P, R],
+        task: TakesPayload[P, R],
         payload: P,
         *,
+        session: SessionLike | None = ...,
+        **options: Unpack[InvokeOptions],
+    ) -> Handle[R]: ...
+    @overload
+    def invoke(
+        self,
+        task: Task[..., R],
+        *,
+        arguments: Mapping[str, Any],
         session: SessionLike | None = ...,
         **options: Unpack[InvokeOptions],
     ) -> Handle[R]: ...
@@ -84,21 +93,24 @@ class Calling(Caller):
         task: str,
         payload: Any = ...,
         *,
+        arguments: Mapping[str, Any] | None = ...,
         session: SessionLike | None = ...,
         **options: Unpack[InvokeOptions],
     ) -> Handle[Any]: ...
     def invoke(
         self,
-        task: TaskRef,
+        task: Any,
         payload: Any = OMITTED,
         *,
+        arguments: Mapping[str, Any] | None = None,
         session: SessionLike | None = None,
         **options: Unpack[InvokeOptions],
     ) -> Handle[Any]:
-        """Start an execution of a task, given as itself or by name, and return its handle.
+        """Start an execution of a task, and return its handle.
 
-        With no payload, the handler's default applies. A payload that does not fit the handler's
-        annotation, or cannot be stored, raises InvalidValue.
+        Give it `task.bind(...)`, or else a task or its name, with `arguments` by name or a payload
+        for the first parameter. What is left out takes the handler's default. A value that does not
+        fit its annotation, or cannot be stored, raises InvalidValue.
 
         - `queue`: another queue than the task's.
         - `priority`: a larger one runs first. By default, 0.
@@ -110,13 +122,23 @@ class Calling(Caller):
         - `group`: what the task's `group_concurrency` counts it under.
         - `meta`: fields to search by, such as `{"order": 7}`. Children inherit them.
         """
+        task, payload = unbound(task, payload, arguments)
         return self.invoke_as(task, [payload], session, options)[0]
 
     @overload
     def invoke_many(
         self,
-        task: Task[P, R],
+        task: TakesPayload[P, R],
         payloads: Iterable[P | Invocation[P]],
+        *,
+        session: SessionLike | None = ...,
+        **options: Unpack[InvokeOptions],
+    ) -> list[Handle[R]]: ...
+    @overload
+    def invoke_many(
+        self,
+        task: Task[..., R] | Items[R],
+        payloads: Items[R] = ...,
         *,
         session: SessionLike | None = ...,
         **options: Unpack[InvokeOptions],
@@ -132,17 +154,18 @@ class Calling(Caller):
     ) -> list[Handle[Any]]: ...
     def invoke_many(
         self,
-        task: TaskRef,
-        payloads: Iterable[Any],
+        task: Any,
+        payloads: Iterable[Any] = OMITTED,
         *,
         session: SessionLike | None = None,
         **options: Unpack[InvokeOptions],
     ) -> list[Handle[Any]]:
         """Start one execution for each payload, in one commit, and return their handles in order.
 
-        It takes the options of `invoke`. Wrap a payload in `Invocation` to give it its own.
+        An item may be a bound task, and a list of those needs no task before it. It takes the
+        options of `invoke`. Wrap an item in `Invocation` to give it its own.
         """
-        return self.invoke_as(task, payloads, session, options)
+        return self.invoke_as(*task_and_items(task, payloads), session, options)
 
     @overload
     def wait_for_result(self, execution: Handle[R], *, timeout: Duration | None = ...) -> R: ...

@@ -1,18 +1,19 @@
 """Declaring an app's tasks, entities, limits and middleware."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, Unpack, cast, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
 from durable.errors import ConfigurationError
 from durable.limits import Limit, parse_rate
 from durable.runtime.caller import Caller, on_every_run
 from durable.runtime.entities import EntityType
 from durable.runtime.replay.batch import BatchContext
-from durable.runtime.replay.context import Context, Middleware
+from durable.runtime.replay.context import Middleware
 from durable.tasks import Batching, CommonOptions, EntitySpec, Task, TaskOptions, declare
 from durable.values import names
 from durable.values.durations import Duration, duration
 
+A = ParamSpec("A")
 P = TypeVar("P")
 R = TypeVar("R")
 S = TypeVar("S")
@@ -20,31 +21,27 @@ M = TypeVar("M", bound=Middleware)
 
 
 class TaskDecorator(Protocol):
-    @overload
-    def __call__(self, handler: Callable[[Context, P], R], /) -> Task[P, R]: ...
-    @overload
-    def __call__(self, handler: Callable[[Context], R], /) -> Task[None, R]: ...
+    def __call__(self, handler: Callable[A, R], /) -> Task[A, R]: ...
 
 
 class BatchTaskDecorator(Protocol):
-    def __call__(self, handler: Callable[[BatchContext, list[P]], Any], /) -> Task[P, Any]: ...
+    @overload
+    def __call__(self, handler: Callable[[BatchContext, list[P]], Any], /) -> Task[[P], Any]: ...
+    @overload
+    def __call__(self, handler: Callable[[list[P]], Any], /) -> Task[[P], Any]: ...
 
 
 class Declaring(Caller):
     @overload
-    def task(
-        self, handler: Callable[[Context, P], R], /, **options: Unpack[TaskOptions]
-    ) -> Task[P, R]: ...
-    @overload
-    def task(
-        self, handler: Callable[[Context], R], /, **options: Unpack[TaskOptions]
-    ) -> Task[None, R]: ...
+    def task(self, handler: Callable[A, R], /, **options: Unpack[TaskOptions]) -> Task[A, R]: ...
     @overload
     def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
     def task(self, handler: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
         """Declare a handler, as `@app.task` or `@app.task(...)`.
 
-        The handler takes `(ctx)` or `(ctx, payload)`. A bad option raises a ValueError at once.
+        The handler is an ordinary function, with no `*args` or `**kwargs`. It gets a context if its
+        first parameter is annotated as one, or has no annotation and is named `ctx`, `context` or
+        with a leading underscore. A bad option raises a ValueError at once.
 
         - `name`: the task's name. By default, the function's.
         - `queue`: where its executions go. By default, "default".
@@ -70,12 +67,16 @@ class Declaring(Caller):
     ) -> BatchTaskDecorator:
         """Declare a handler of up to `size` payloads, gathered for up to `wait`.
 
-        It takes `(ctx, payloads)`, and returns None, or a list with a result or an exception for
-        each payload. Of the options of `task`, it takes `name`, `queue`, `retry`, `timeout`,
+        It takes `(payloads)` or `(ctx, payloads)`, and returns None, or a list with a result or an
+        exception for each. Of the options of `task`, it takes `name`, `queue`, `retry`, `timeout`,
         `dead_letter`, `remove_on_complete`, `remove_on_fail`, `window` and `timezone`.
         """
         batching = Batching(names.whole_number(size, "size"), duration(wait, "wait"))
-        return lambda handler: self.add_task(declare(handler, cast(TaskOptions, options), batching))
+
+        def add(handler: Callable[..., Any]) -> Task[..., Any]:
+            return self.add_task(declare(handler, cast(TaskOptions, options), batching))
+
+        return add
 
     def entity(self, name: str, state: Callable[[], S]) -> EntityType[S]:
         """Declare a kind of entity. Each new id starts from `state()`, so give fields defaults."""

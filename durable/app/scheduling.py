@@ -1,5 +1,6 @@
 """Schedules that are made or steered at run time."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -11,7 +12,7 @@ from durable.runtime.caller import Caller
 from durable.runtime.replay.handle import Handle
 from durable.services.queries.executions import read_outcome
 from durable.sql.transaction import SessionLike
-from durable.tasks import OMITTED, TaskRef, task_name
+from durable.tasks import OMITTED, BoundTask, TaskRef, task_name, unbound
 from durable.values.calendar import CatchUp
 
 
@@ -19,9 +20,10 @@ class Scheduling(Caller):
     def schedule(
         self,
         name: str,
-        task: TaskRef,
+        task: TaskRef | BoundTask[Any],
         payload: Any = OMITTED,
         *,
+        arguments: Mapping[str, Any] | None = None,
         cron: str,
         timezone: str = "UTC",
         catch_up: CatchUp = "latest",
@@ -31,12 +33,13 @@ class Scheduling(Caller):
 
         `catch_up` says which missed ticks run: "latest", "all" or "none".
         """
+        target, payload = unbound(task, payload, arguments)
 
         def define(conn: sa.Connection) -> None:
             services.schedule(
                 conn,
                 name,
-                self.resolve(task),
+                self.resolve(target),
                 payload,
                 cron=cron,
                 timezone=timezone,

@@ -39,7 +39,9 @@ class Report:
         self._execution = services.get_execution(conn, execution_id)
         self._explanation = services.explain(conn, execution_id)
         self._tree = services.execution_tree(conn, execution_id, min(limit, 2**30) + 1, brief=True)
-        self._timeline = timeline(conn, excerpts.execution_excerpt(conn, execution_id), None, limit)
+        excerpt = excerpts.execution_excerpt(conn, execution_id)
+        self._timeline = timeline(conn, excerpt, None, limit)
+        self._given = "arguments" if excerpt.has_arguments else "payload"
         self._items = excerpts.last_items(conn, execution_id, min(limit, excerpts.LAST_ITEMS))
         self._now = clock.now(conn)
 
@@ -94,7 +96,7 @@ class Report:
             "deadline": execution.deadline and stamp(execution.deadline, self._now),
             "progress": execution.progress is not None and _value(execution.progress, 1000),
             "attempts": execution.attempts,
-            "payload": _value(execution.payload, 1000),
+            self._given: _value(execution.payload, 1000),
             "result": execution.status == Status.COMPLETED and _value(execution.result, 1000),
             "error": execution.error and clipped(execution.error, 1000),
         }

@@ -169,7 +169,7 @@ class Application:
         return replace(task, end_policy=task.end_policy._replace(dead_letter=self._dead_letter))
 
     def add_task(self, task: T) -> T:
-        task = self._with_defaults(task)
+        task = replace(self._with_defaults(task), app=self)
         if (first := self.tasks.setdefault(task.name, task)) is not task:
             raise ConfigurationError(
                 f'there is already a task named "{task.name}", in {first.handler.__module__}: '

@@ -26,7 +26,7 @@ from durable.services.executions.options import Invoked, InvokeOptions, Request,
 from durable.sql.expressions import Executor
 from durable.sql.fitness import explaining_refusals
 from durable.sql.transaction import SessionLike, connection_of, joined
-from durable.tasks import TaskRef, task_name
+from durable.tasks import TaskRef
 from durable.values.encoding.keys import CURRENT_KEYS
 
 R = TypeVar("R")
@@ -102,14 +102,14 @@ class Caller(Application):
 
     def invoke_as(
         self,
-        task: TaskRef,
+        task: TaskRef | None,
         payloads: Iterable[Any],
         session: SessionLike | None,
         options: InvokeOptions,
         same_call: object = None,
     ) -> list[Handle[Any]]:
         """`invoke_many`, for integrations. A replay knows it by `same_call`, or by its payloads."""
-        task = self.resolve(task)
+        task = task and self.resolve(task)
         token = CURRENT_KEYS.set(self.keys)  # `in_use`, spelled out for the hottest call
         try:
             wanted = requests(task, payloads, options, origin(self))
@@ -119,7 +119,7 @@ class Caller(Application):
             wanted = tied_to(run, wanted, next_seed())
         if replayed_run() and not all(each.row.get("dedupe_key") for each in wanted):
             started = self._once(
-                f'app.invoke("{task_name(task)}")',
+                f'app.invoke("{wanted[0].row["task"]}")',
                 same_call or [each.row["payload"] for each in wanted],
                 session,
                 lambda: [(str(each.id), each.created) for each in self._submit(wanted, session)],

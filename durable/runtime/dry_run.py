@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, NoReturn
 from durable.errors import CODE_FAULTS, PermanentError, UsageError
 from durable.models import BlockedBy
 from durable.runtime.application import Application
-from durable.runtime.replay.executor import call_handler, read_payload, read_state
+from durable.runtime.replay.executor import call_handler, read_state
 from durable.runtime.replay.history import History
+from durable.runtime.replay.payloads import read_payload
 from durable.runtime.replay.run import CURRENT_RUN, Interrupt, Run
 from durable.services.queries.histories import Recording
 from durable.services.runs.outcomes import (

@@ -1,23 +1,55 @@
 """Declaring an entity's tasks."""
 
-from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar, Unpack, cast, overload
+from collections.abc import Callable, Collection
+from datetime import date, time, timedelta
+from enum import Enum
+from typing import (
+    Any,
+    ClassVar,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    SupportsFloat,
+    TypeVar,
+    Unpack,
+    cast,
+    overload,
+)
+from uuid import UUID
+
+from pydantic import BaseModel
 
 from durable.errors import ConfigurationError
 from durable.runtime.application import Application
 from durable.runtime.replay.context import EntityContext
 from durable.tasks import EntitySpec, EntityTaskOptions, Task, TaskOptions, declare
 
-P = TypeVar("P")
+A = ParamSpec("A")
 R = TypeVar("R")
 S = TypeVar("S")
 
 
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+# A first parameter that is surely no context, so that one of another entity is still rejected.
+_Scalar = SupportsFloat | int | UUID | date | time | timedelta | Enum | None
+V = TypeVar("V", bound=_Scalar | Collection[Any] | BaseModel | _Dataclass)
+
+
 class EntityTaskDecorator(Protocol[S]):
     @overload
-    def __call__(self, handler: Callable[[EntityContext[S], P], R], /) -> Task[P, R]: ...
+    def __call__(
+        self, handler: Callable[Concatenate[EntityContext[S], A], R], /
+    ) -> Task[Concatenate[EntityContext[S], A], R]: ...
     @overload
-    def __call__(self, handler: Callable[[EntityContext[S]], R], /) -> Task[None, R]: ...
+    def __call__(
+        self, handler: Callable[Concatenate[V, A], R], /
+    ) -> Task[Concatenate[V, A], R]: ...
+    @overload
+    def __call__(self, handler: Callable[[], R], /) -> Task[[], R]: ...
 
 
 class EntityType(Generic[S]):
@@ -30,12 +62,19 @@ class EntityType(Generic[S]):
 
     @overload
     def task(
-        self, handler: Callable[[EntityContext[S], P], R], /, **options: Unpack[EntityTaskOptions]
-    ) -> Task[P, R]: ...
+        self,
+        handler: Callable[Concatenate[EntityContext[S], A], R],
+        /,
+        **options: Unpack[EntityTaskOptions],
+    ) -> Task[Concatenate[EntityContext[S], A], R]: ...
     @overload
     def task(
-        self, handler: Callable[[EntityContext[S]], R], /, **options: Unpack[EntityTaskOptions]
-    ) -> Task[None, R]: ...
+        self, handler: Callable[Concatenate[V, A], R], /, **options: Unpack[EntityTaskOptions]
+    ) -> Task[Concatenate[V, A], R]: ...
+    @overload
+    def task(
+        self, handler: Callable[[], R], /, **options: Unpack[EntityTaskOptions]
+    ) -> Task[[], R]: ...
     @overload
     def task(self, /, **options: Unpack[EntityTaskOptions]) -> EntityTaskDecorator[S]: ...
     def task(self, handler: Any = None, /, **options: Unpack[EntityTaskOptions]) -> Any:

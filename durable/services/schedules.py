@@ -38,7 +38,7 @@ from durable.sql.expressions import (
 )
 from durable.sql.tables import executions, schedules, tasks
 from durable.sql.transaction import SessionLike, joined
-from durable.tasks import OMITTED, Declared, Task, TaskRef, standalone_name
+from durable.tasks import OMITTED, BoundTask, Declared, Task, TaskRef, standalone_name, unbound
 from durable.values import names
 from durable.values.calendar import CatchUp, Cron
 from durable.values.seeds import derived
@@ -52,15 +52,17 @@ _s, _e = schedules.c, executions.c
 def schedule(
     session: SessionLike,
     name: str,
-    task: TaskRef,
+    task: TaskRef | BoundTask[Any],
     payload: Any = OMITTED,
     *,
+    arguments: Mapping[str, Any] | None = None,
     cron: str,
     timezone: str = "UTC",
     catch_up: CatchUp = "latest",
 ) -> None:
     """Create or replace the schedule of this name. Repeating a call changes nothing."""
     name = names.name(name, "a schedule's name")
+    task, payload = unbound(task, payload, arguments)
     parsed = Cron.parse(cron, timezone, catch_up)
     what = {
         "task": standalone_name(task, "a schedule"),

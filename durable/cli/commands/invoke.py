@@ -12,6 +12,7 @@ from durable.cli import apps
 from durable.cli.errors import Command
 from durable.cli.filters import meta_option, unique_fields
 from durable.cli.parameters import json_option, payload_argument
+from durable.cli.parameters import payload as json_value
 from durable.values.typed import length, moment
 
 if TYPE_CHECKING:
@@ -23,6 +24,9 @@ _length_option = partial(click.option, type=length, metavar="DURATION")
 @click.command(cls=Command)
 @click.argument("task")
 @payload_argument
+@click.option(
+    "--arguments", type=json_value, metavar="JSON", help="Values by name, instead of a payload."
+)
 @click.option("-q", "--queue", metavar="NAME", help="[default: the task's own]")
 @click.option("--priority", type=int, metavar="N", help="A larger one runs first.")
 @_length_option("--delay", help="Start this long from now.")

@@ -363,6 +363,11 @@ def _compensation(run: Run, given: TaskRef | None) -> str | None:
             f'compensate="{task.name}" is a task of an entity, which only a call to the same '
             "entity can give an id: use a plain task that invokes it"
         )
+    if isinstance(task, Task) and (missing := task.missing(has_payload=True)):
+        raise UsageError(
+            f'compensate="{task.name}" is given only the step\'s result, and also needs '
+            f"{missing[0]!r}: give that a default, or return all that it needs from the step"
+        )
     return task_name(task)
 
 

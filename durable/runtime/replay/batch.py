@@ -17,9 +17,9 @@ from durable.runtime.replay.executor import (
     completed,
     enter,
     failed,
-    read_payload,
     through_middleware,
 )
+from durable.runtime.replay.payloads import read_payload
 from durable.runtime.replay.run import Interrupt, Run
 from durable.services.runs.outcomes import Outcome, Requeue
 from durable.services.steps.save import VerifyClaim
@@ -105,7 +105,7 @@ def execute_batch(runs: Sequence[Run]) -> list[Outcome]:
                 now = run.writer.commit(VerifyClaim(run.fence)).now
             run.guard.now = now or run.guard.now
             run.check_deadline()
-            [payloads[run]] = read_payload(run) or [None]
+            [payloads[run]] = read_payload(run)[0] or [None]
         except BaseException as error:
             outcomes[run] = failed(run, error)
     if payloads:
@@ -117,8 +117,9 @@ def _call(members: list[Run], payloads: list[Any]) -> list[Outcome]:
     ctx = BatchContext(members)
     lead, task = ctx._run, members[0].task
     enter(lead)
+    args = (ctx, payloads) if task.signature.takes_context else (payloads,)
     try:
-        results = through_middleware(ctx, partial(call_unforked, task.handler, ctx, payloads))
+        results = through_middleware(ctx, partial(call_unforked, task.handler, *args))
         results = [None] * len(members) if results is None else results
         if not isinstance(results, list | tuple) or len(results) != len(members):
             raise UsageError(

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from durable.errors import UsageError
 from durable.limits import Limit
 from durable.runtime.replay.closures import captured_by
-from durable.tasks import Retry, TaskRef
+from durable.tasks import Retry, Task, TaskRef
 from durable.values.codec import Codec, codec_for, codec_of
 from durable.values.durations import Duration
 
@@ -73,7 +73,7 @@ def codec_of_call(key: str, call: StepCall) -> Codec:
 def _result_codec(fn: Callable[..., Any]) -> Codec:
     """Resolving an annotation can cost more than all the rest of a step."""
     if type(fn) is not FunctionType:
-        return codec_of(fn)
+        return fn.result_codec if isinstance(fn, Task) else codec_of(fn)
     if (codec := _result_codecs.get(fn)) is None:
         codec = _result_codecs[fn] = codec_of(fn)
     return codec

@@ -58,14 +58,16 @@ class _Children:
         self,
         run: Run,
         key: str,
-        task: TaskRef,
+        task: TaskRef | None,
         payloads: Iterable[Any],
         linked: bool,
         options: InvokeOptions,
     ) -> None:
         role = Role.LINKED if linked else Role.CHILD
         inherited = {"parent_id": run.claim.id, "role": role.value, "meta": run.claim.meta}
-        wanted = requests(run.app.resolve(task), payloads, options, inherited | origin(run.app))
+        wanted = requests(
+            task and run.app.resolve(task), payloads, options, inherited | origin(run.app)
+        )
         self.wanted = tied_to(run, wanted, seed_for(run, key))
         self._run, self.rows = run, [request.row for request in self.wanted]
         self.can_attach = len(self.rows) <= _FEW and all(each.is_plain for each in self.wanted)
@@ -107,7 +109,7 @@ class _StartingHandle(Handle[Any]):
 
     __slots__ = ("_commit", "_id")
 
-    def __init__(self, id_: UUID, run: Run, task: TaskRef) -> None:
+    def __init__(self, id_: UUID, run: Run, task: TaskRef | None) -> None:
         super().__init__(id_, True, run.app, task)
         self._commit = run.behind
 
@@ -126,7 +128,7 @@ async def invoke(
     run: Run,
     key: str,
     kind: StepKind,
-    task: TaskRef,
+    task: TaskRef | None,
     payloads: Iterable[Any],
     linked: bool,
     options: InvokeOptions,
@@ -147,7 +149,12 @@ async def invoke(
 
 
 async def _checked(
-    run: Run, key: str, task: TaskRef, payloads: Iterable[Any], linked: bool, options: InvokeOptions
+    run: Run,
+    key: str,
+    task: TaskRef | None,
+    payloads: Iterable[Any],
+    linked: bool,
+    options: InvokeOptions,
 ) -> _Children:
     children = _Children(run, key, task, payloads, linked, options)
     if name := run.app.unvetted(children.wanted):
@@ -159,7 +166,7 @@ async def _checked(
 async def map_(
     run: Run,
     key: str,
-    task: TaskRef,
+    task: TaskRef | None,
     payloads: Iterable[Any],
     concurrency: int | None,
     timeout: Duration | None,
@@ -181,7 +188,7 @@ async def map_(
     return await wait_for_all(run, wait_key, handles, timeout, return_exceptions, linked)
 
 
-def _handles(run: Run, task: TaskRef, listed: str) -> list[Handle[Any]]:
+def _handles(run: Run, task: TaskRef | None, listed: str) -> list[Handle[Any]]:
     return [Handle(UUID(id_), created, run.app, task) for id_, created in json.loads(listed)]
 
 

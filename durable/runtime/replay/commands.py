@@ -19,6 +19,7 @@ from durable.runtime.replay.writes import accept, alone, new_step, save_behind
 from durable.services.events.emit import insert_events, new_event, try_publish
 from durable.services.executions.cancel import cancellation, try_cancel
 from durable.services.executions.lock import exists
+from durable.services.executions.options import store_payload
 from durable.services.runs.outcomes import Continue
 from durable.services.steps.save import Attachment, StepOutcome, StoredStep, perform
 from durable.values.names import ExecutionRef
@@ -87,6 +88,6 @@ async def continue_as_new(run: Run, payload: Any) -> NoReturn:
             "a call to an entity cannot continue_as_new, as it would keep the turn for ever: "
             "return, and invoke the next call with entity_id=ctx.entity_id"
         )
-    text = run.task.store_payload(payload)
+    text = store_payload(run.task, payload)
     await admit(run, _CONTINUE)
     run.release(Continue(text))

@@ -19,11 +19,10 @@ from durable.runtime.replay.clearance import require_claim
 from durable.runtime.replay.context import Context, EntityContext
 from durable.runtime.replay.journal import StoredFailure
 from durable.runtime.replay.keyed import fetch, revise, store_input
+from durable.runtime.replay.payloads import is_compensation, read_payload
 from durable.runtime.replay.run import BLOCKED_DELAY, CURRENT_RUN, Interrupt, Misuse, Run
 from durable.runtime.replay.state import STATE_KEY, HeldState
-from durable.runtime.replay.writes import alone
 from durable.services.executions.finish import Ending
-from durable.services.executions.senders import sender_of
 from durable.services.runs.outcomes import (
     Backoff,
     Block,
@@ -37,10 +36,6 @@ from durable.services.runs.outcomes import (
     Suspend,
     Transition,
 )
-from durable.values.codec import CodeUnready, RawJson
-from durable.values.encoding import secrets
-from durable.values.encoding.keys import CURRENT_KEYS
-from durable.values.encoding.renames import EXCUSES, Source, excuses
 from durable.values.failures import Failure, describe, is_permanent
 from durable.values.names import storable_text
 from durable.values.redaction import redact_record
@@ -66,11 +61,15 @@ def call_handler(run: Run) -> Any:
     enter(run)
     if run.claim.deadline:
         run.drive(require_claim(run))  # for the time, which has moved on since it was claimed
-    handler, arguments = run.task.handler, read_payload(run)
+    handler, (args, kwargs) = run.task.handler, read_payload(run)
     ctx: Context = EntityContext(run) if read_state(run) else Context(run)
+    if run.task.signature.takes_context:
+        args = (ctx, *args)
+    if kwargs:
+        handler = partial(handler, **kwargs)
     if run.app.hooks.around_run:
-        return through_middleware(ctx, partial(_on_this_thread, run, handler, ctx, *arguments))
-    return _on_this_thread(run, handler, ctx, *arguments)
+        return through_middleware(ctx, partial(_on_this_thread, run, handler, *args))
+    return _on_this_thread(run, handler, *args)
 
 
 def _on_this_thread(run: Run, handler: Callable[..., Any], *arguments: Any) -> Any:
@@ -89,73 +88,11 @@ def through_middleware(ctx: Context, call: Callable[[], Any]) -> Any:
     return call()
 
 
-def read_payload(run: Run) -> tuple[Any, ...]:
-    """Every kind of run begins with it, so it also says how the run's values are to be read."""
-    task, claim = run.task, run.claim
-    CURRENT_KEYS.set(run.app.keys)
-    EXCUSES.set(excuses(claim.origin, is_from_older_release=bool(claim.payload_lenient)))
-    secrets.watch()
-    if task.payload_parameter is None or (claim.payload is None and task.payload_is_optional):
-        return ()
-    codec, stored = task.payload_codec, claim.payload or "null"
-    is_valid = claim.payload_checked or _is_letter_of_same_type(run)
-    try:
-        if is_valid and _is_compensation(run):  # it may ask for only a part of its step's result
-            text, value = codec.load(stored, classes=True, doubted=[Source.INSTANCE])
-        elif is_valid:
-            text, value = codec.load(stored)
-        else:
-            what, has_passed = f'the payload of "{task.name}"', run.journal.has_begun
-            is_addressed = _was_given_for_its_task(run)
-            text, value = codec.accept(
-                stored, what, has_passed=has_passed, is_addressed=is_addressed
-            )
-    except InvalidValue as error:
-        why = f"the payload {error}" if is_valid else str(error)
-        # It suited some code once, so the fault is the deploy's and not the caller's.
-        if claim.payload_checked or run.journal.has_begun or isinstance(error, CodeUnready):
-            run.unreadable(why)
-        raise PermanentError(why) from None
-    if not claim.payload_checked:
-        _refuse_unknown_key(run, stored, value)
-    if text != stored:
-        run.revised_payload = text
-        if secrets.PREFIX in text:  # it may have come in the clear, from a caller without the task
-            run.drive(store_input(run))
-    return (value,)
-
-
-def _is_letter_of_same_type(run: Run) -> bool:
-    """Its payload has been through these validators, and a second time might change it."""
-    failed = (run.claim.origin or {}).get("dead_letter")
-    source = run.app.tasks.get(failed["task"]) if failed else None
-    return source is not None and source.payload_codec is run.task.payload_codec
-
-
-def _was_given_for_its_task(run: Run) -> bool:
-    return {"event", "dead_letter"}.isdisjoint(run.claim.origin or ())
-
-
-def _refuse_unknown_key(run: Run, stored: str, value: Any) -> None:
-    """The check that a caller makes if it has the task. What no caller gave for it is exempt."""
-    task, claim = run.task, run.claim
-    if run.journal.has_begun or not _was_given_for_its_task(run):
-        return
-    what = f'the payload of "{task.name}"'
-    if (refusal := task.payload_codec.unknown_key(RawJson(stored), value, what)) is None:
-        return
-    sender = claim.sender or run.drive(alone(run, partial(sender_of, execution=claim.id)))
-    if sender == "parent":  # its code may just be newer, and a failure would undo its steps
-        run.unreadable(str(refusal))
-    if sender == "caller":
-        raise PermanentError(f"{refusal}. If a newer release has the field, retry once that runs")
-
-
 def read_state(run: Run) -> bool:
     """Give the run its entity's state as the call found it. False if its task has no entity."""
     spec, turn, task = run.task.entity, run.claim.turn, run.task.name
     if spec is None:
-        if turn and not _is_compensation(run):
+        if turn and not is_compensation(run):
             raise UsageError(f'"{task}" is no task of an entity, and was invoked with an entity_id')
         return False
     if turn is None or turn.entity != spec.name:
@@ -177,10 +114,6 @@ def read_state(run: Run) -> bool:
         run.drive(revise(run, STATE_KEY, revised, step.detail))
     run.state = HeldState(state, turn.state, None if step else revised)
     return True
-
-
-def _is_compensation(run: Run) -> bool:
-    return "compensates" in (run.claim.origin or ())
 
 
 def _flush_output(run: Run) -> None:
@@ -255,7 +188,7 @@ def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
 def _misused(run: Run, misuse: Misuse) -> Outcome:
     """A fault in the code is not a failure of the work, so what has begun waits for a deploy."""
     error, key = misuse
-    if not run.journal.has_begun and not _is_compensation(run):
+    if not run.journal.has_begun and not is_compensation(run):
         return _failed_for_good(run, error, key)
     where = f' in step "{key}"' if key else ""
     reason = storable_text(f"the deployed code has a mistake{where}: {describe(error).error}")

@@ -43,7 +43,7 @@ class Handle(Generic[R]):
 
     __slots__ = ("_app", "_task", "created", "id", "schema")
 
-    def __init__(self, id: UUID, created: bool, app: Application, task: TaskRef) -> None:
+    def __init__(self, id: UUID, created: bool, app: Application, task: TaskRef | None) -> None:
         self.id = id
         self.created = created
         self.schema = app.schema
@@ -92,7 +92,7 @@ def id_in(app: Application, execution: ExecutionRef) -> UUID:
 
 def task_of(execution: object, stored_name: str) -> TaskRef:
     """A handle knows its task's result type, even when another app declares the task."""
-    return execution._task if isinstance(execution, Handle) else stored_name
+    return (execution._task if isinstance(execution, Handle) else None) or stored_name
 
 
 def unsuccessful(execution_id: UUID, status: str, error: str) -> Exception:

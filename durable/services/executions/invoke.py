@@ -1,6 +1,6 @@
 """Invoking tasks, with deduplication, supersede, debounce and throttle."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any, Unpack
@@ -21,7 +21,13 @@ from durable.services.executions.insert import (
     new_rows,
 )
 from durable.services.executions.lock import lock_one
-from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
+from durable.services.executions.options import (
+    Invoked,
+    InvokeOptions,
+    Request,
+    requests,
+    task_and_items,
+)
 from durable.sql.contention import Busy, retry_while_busy, try_once, without_waiting
 from durable.sql.expressions import (
     NOW,
@@ -38,24 +44,33 @@ from durable.sql.expressions import (
 )
 from durable.sql.tables import executions, throttles
 from durable.sql.transaction import SessionLike, joined
-from durable.tasks import OMITTED, TaskRef
+from durable.tasks import OMITTED, BoundTask, TaskRef, unbound
 from durable.values.failures import Failure
 
 SUPERSEDED = "superseded by reinvoke"
 
 
 def invoke(
-    session: SessionLike, task: TaskRef, payload: Any = OMITTED, **options: Unpack[InvokeOptions]
+    session: SessionLike,
+    task: TaskRef | BoundTask[Any],
+    payload: Any = OMITTED,
+    *,
+    arguments: Mapping[str, Any] | None = None,
+    **options: Unpack[InvokeOptions],
 ) -> Invoked:
     """Add an execution to the session's transaction. It takes the options of `Durable.invoke`."""
+    task, payload = unbound(task, payload, arguments)
     return invoke_many(session, task, [payload], **options)[0]
 
 
 def invoke_many(
-    session: SessionLike, task: TaskRef, payloads: Iterable[Any], **options: Unpack[InvokeOptions]
+    session: SessionLike,
+    task: TaskRef | Iterable[Any],
+    payloads: Iterable[Any] = OMITTED,
+    **options: Unpack[InvokeOptions],
 ) -> list[Invoked]:
     """Add one execution for each payload, or `Invocation`, to the session's transaction."""
-    checked = requests(task, payloads, options)
+    checked = requests(*task_and_items(task, payloads), options)
     with joined(session) as conn:
         if name := calls.called_by_name(checked):
             calls.require_task(conn, name)

@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
+from itertools import groupby
+from typing import Any, Generic, NamedTuple, TypeAlias, TypedDict, TypeVar, Unpack
 from uuid import UUID
 
 from uuid_utils.compat import uuid7
 
 from durable.errors import ConfigurationError, InvalidValue
-from durable.tasks import OMITTED, Task, TaskRef, task_name
+from durable.tasks import OMITTED, BoundTask, Task, TaskRef, payload_or_arguments, task_name
 from durable.values import names
+from durable.values.arguments import NO_ARGUMENTS, Arguments, marked
 from durable.values.codec import MESSAGE
 from durable.values.durations import (
     Duration,
@@ -40,11 +42,23 @@ class InvokeOptions(TypedDict, total=False):
 
 
 class Invocation(Generic[P]):
-    """A payload for `invoke_many`, with options of `invoke` that apply to it alone."""
+    """An item of `invoke_many` or `map`, with options of `invoke` that apply to it alone.
 
-    def __init__(self, payload: P, **options: Unpack[InvokeOptions]) -> None:
-        self.payload = payload
+    It holds a payload, a bound task or `arguments`.
+    """
+
+    def __init__(
+        self,
+        payload: P = OMITTED,
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        **options: Unpack[InvokeOptions],
+    ) -> None:
+        self.payload: P = payload_or_arguments(payload, arguments)
         self.options = options
+
+
+Items: TypeAlias = Iterable[BoundTask[P] | Invocation[BoundTask[P]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,14 +92,38 @@ def new_id() -> UUID:
     return uuid7()
 
 
+def task_and_items(task: Any, items: Iterable[Any]) -> tuple[TaskRef | None, Iterable[Any]]:
+    """For a call that takes many. Bound tasks may come alone, and None says that they differ."""
+    if items is not OMITTED:
+        return task, items
+    if isinstance(task, str) or not isinstance(task, Iterable):
+        raise InvalidValue("give a task and a list of payloads, or a list of bound tasks")
+    items = list(task)
+    tasks = set(map(_task_of, items))
+    return tasks.pop() if len(tasks) == 1 else None, items
+
+
+def _task_of(item: Any) -> Task[..., Any]:
+    bound = item.payload if isinstance(item, Invocation) else item
+    if not isinstance(bound, BoundTask):
+        raise InvalidValue(
+            f"a {type(bound).__name__} does not say which task it is for: "
+            "give the task before the list, or use task.bind(...)"
+        )
+    return bound.task
+
+
 def requests(
-    task: TaskRef,
+    task: TaskRef | None,
     payloads: Iterable[Any],
     options: InvokeOptions,
     inherited: Mapping[str, Any] | None = None,
 ) -> list[Request]:
     """`inherited` holds row values that the options add to, such as a parent's `meta`."""
-    if isinstance(payloads, str | bytes | Mapping):
+    if task is None:
+        runs = groupby(payloads, _task_of)
+        return [each for its, run in runs for each in requests(its, run, options, inherited)]
+    if isinstance(payloads, str | bytes | Mapping | BoundTask):
         raise InvalidValue(f"give a list of payloads, not a {type(payloads).__name__}")
     base: dict[str, Any] = {"task": task_name(task), **(inherited or {})}
     if isinstance(task, Task):
@@ -100,23 +138,30 @@ def requests(
         if is_call is not None and is_call != ("entity" in template.row):
             raise _entity_mismatch(base["task"], is_call)
         row = {**template.row, "id": uuid7(), "payload": store_payload(task, payload)}
-        if (template.debounce or template.throttle is not None) and row["payload"] not in (
-            None,
-            "null",
-        ):
+        if (template.debounce or template.throttle is not None) and row["payload"] not in _NOTHING:
             _require_key(template, "payloads")
         made.append(Request(row, *template[1:]))
     return made
 
 
 def store_payload(task: TaskRef, payload: Any) -> str | None:
+    """It also takes `Arguments`, and the same task when it is bound."""
+    if type(payload) is BoundTask:
+        if payload.task.name != task_name(task):
+            raise InvalidValue(
+                f'{payload!r} was given to "{task_name(task)}": leave out the latter'
+            )
+        task, payload = payload.task, payload.payload
     if isinstance(task, Task):
         return task.store_payload(payload)
     if payload is OMITTED:
         return None
+    if type(payload) is Arguments:
+        return marked(MESSAGE.store(payload.values, f'the call of "{task}"').text)
     return MESSAGE.store(payload, f'the payload of "{task}"').text
 
 
+_NOTHING = (None, "null", NO_ARGUMENTS)
 _EXCLUSIVE = (("run_at", "delay", "debounce"), ("supersede", "throttle", "debounce"))
 
 
@@ -177,8 +222,9 @@ def _template(base: dict[str, Any], options: InvokeOptions) -> Request:
 def _entity_mismatch(task: str, is_call: bool) -> Exception:
     if is_call:
         return InvalidValue(
-            f'"{task}" is a task of an entity: say which one with entity_id=. '
-            "From another of its tasks, that may be entity_id=ctx.entity_id"
+            f'"{task}" is a task of an entity: say which one with entity_id=, as in '
+            "app.invoke(task.bind(...), entity_id=7). From another of its tasks, that may be "
+            "entity_id=ctx.entity_id"
         )
     return InvalidValue(
         f'"{task}" is no task of an entity: name one as "ENTITY.{task}", or leave out entity_id='

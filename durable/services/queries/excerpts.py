@@ -10,7 +10,7 @@ from durable.models import NOTES, STARTS_CHILDREN
 from durable.sql.expressions import Column, Row, as_text
 from durable.sql.tables import executions, queues, steps, stream_items, tasks
 from durable.sql.transaction import SessionLike, joined
-from durable.values import names
+from durable.values import arguments, names
 from durable.values.names import ExecutionRef
 
 LONGEST_VALUE = 30_000
@@ -18,6 +18,8 @@ STEPS_A_PAGE = 100
 LAST_ITEMS = 20
 _VALUES = ("payload", "result", "progress", "value")
 _e, _s = executions.c, steps.c
+# By its text, since PostgreSQL's JSON operators refuse a value that holds a NUL.
+_HAS_ARGUMENTS = as_text(_e.payload).regexp_match(arguments.MARKED)
 
 
 class StepPage(NamedTuple):
@@ -38,7 +40,8 @@ def _clipped(table: sa.FromClause) -> list[Column]:
 def execution_excerpt(session: SessionLike, execution: ExecutionRef) -> Row:
     execution_id = names.execution_id(execution)
     with joined(session) as conn:
-        row = conn.execute(sa.select(*_clipped(executions)).where(_e.id == execution_id)).first()
+        its = sa.select(*_clipped(executions), _HAS_ARGUMENTS.label("has_arguments"))
+        row = conn.execute(its.where(_e.id == execution_id)).first()
     if row is None:
         raise ExecutionNotFound(execution_id)
     return row

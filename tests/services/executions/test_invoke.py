@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from durable import (
     ConfigurationError,
+    Context,
     Durable,
     ExecutionNotFound,
     InvalidValue,
@@ -155,6 +156,10 @@ def test_an_execution_is_found_by_any_spelling_of_its_id(app, note):
         app.get_execution("order 7")
 
 
+def context_last(n: int, ctx: Context):
+    pass
+
+
 async def asynchronous(ctx):
     pass
 
@@ -164,8 +169,9 @@ async def asynchronous(ctx):
     [
         (asynchronous, "async def"),
         (lambda ctx: (yield), "generator"),
-        (lambda: None, r"\(ctx, payload\)"),
-        (lambda ctx, a, b: None, r"\(ctx, payload\)"),
+        (lambda ctx, *args: None, r"takes \*args"),
+        (lambda a, **kwargs: None, r"takes \*\*kwargs"),
+        (context_last, "its context first"),
     ],
 )
 def test_a_handler_of_the_wrong_shape_is_refused(handler, message):

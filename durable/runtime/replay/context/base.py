@@ -15,6 +15,7 @@ from durable.runtime.replay.clearance import require_claim, yield_to_shutdown
 from durable.runtime.replay.driver import Engine
 from durable.runtime.replay.open_steps import CURRENT_STEP
 from durable.runtime.replay.run import Interrupt, Run
+from durable.values.signatures import AnyContext
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -56,11 +57,15 @@ def keyed(method: F) -> F:
     return cast(F, call)
 
 
-class BaseContext:
+class BaseContext(AnyContext):
     __slots__ = ("_run",)
 
     def __init__(self, run: Run) -> None:
         self._run = run
+
+    @property
+    def _entity(self) -> object:
+        return self._run.task.entity
 
     def _do(self, call: Callable[[Run, *Args], Engine[R]], *args: *Args) -> R:
         return self._run.drive(call(self._run, *args))

@@ -8,8 +8,8 @@ from durable.models import StepKind
 from durable.runtime.replay import children, commands
 from durable.runtime.replay.context.base import BaseContext, keyed
 from durable.runtime.replay.handle import Handle
-from durable.services.executions.options import Invocation, InvokeOptions
-from durable.tasks import OMITTED, Task, TaskRef
+from durable.services.executions.options import Invocation, InvokeOptions, Items, task_and_items
+from durable.tasks import OMITTED, TakesNothing, TakesPayload, Task, unbound
 from durable.values.durations import Duration
 from durable.values.names import ExecutionRef
 
@@ -24,7 +24,7 @@ class ChildCalls(BaseContext):
     def invoke(
         self,
         key: str,
-        task: Task[None, R],
+        task: TakesNothing[R],
         *,
         cancel_with_parent: bool = ...,
         **options: Unpack[InvokeOptions],
@@ -33,9 +33,19 @@ class ChildCalls(BaseContext):
     def invoke(
         self,
         key: str,
-        task: Task[P, R],
+        task: TakesPayload[P, R],
         payload: P,
         *,
+        cancel_with_parent: bool = ...,
+        **options: Unpack[InvokeOptions],
+    ) -> Handle[R]: ...
+    @overload
+    def invoke(
+        self,
+        key: str,
+        task: Task[..., R],
+        *,
+        arguments: Mapping[str, Any],
         cancel_with_parent: bool = ...,
         **options: Unpack[InvokeOptions],
     ) -> Handle[R]: ...
@@ -46,6 +56,7 @@ class ChildCalls(BaseContext):
         task: str,
         payload: Any = ...,
         *,
+        arguments: Mapping[str, Any] | None = ...,
         cancel_with_parent: bool = ...,
         **options: Unpack[InvokeOptions],
     ) -> Handle[Any]: ...
@@ -53,9 +64,10 @@ class ChildCalls(BaseContext):
     def invoke(
         self,
         key: str,
-        task: TaskRef,
+        task: Any,
         payload: Any = OMITTED,
         *,
+        arguments: Mapping[str, Any] | None = None,
         cancel_with_parent: bool = False,
         **options: Unpack[InvokeOptions],
     ) -> Handle[Any]:
@@ -64,15 +76,25 @@ class ChildCalls(BaseContext):
         With `cancel_with_parent`, it is cancelled if this execution fails or is cancelled. It takes
         the options of `Durable.invoke`.
         """
-        kind = StepKind.INVOKE
+        kind, (task, payload) = StepKind.INVOKE, unbound(task, payload, arguments)
         return self._do(children.invoke, key, kind, task, [payload], cancel_with_parent, options)[0]
 
     @overload
     def invoke_many(
         self,
         key: str,
-        task: Task[P, R],
+        task: TakesPayload[P, R],
         payloads: Iterable[P | Invocation[P]],
+        *,
+        cancel_with_parent: bool = ...,
+        **options: Unpack[InvokeOptions],
+    ) -> list[Handle[R]]: ...
+    @overload
+    def invoke_many(
+        self,
+        key: str,
+        task: Task[..., R] | Items[R],
+        payloads: Items[R] = ...,
         *,
         cancel_with_parent: bool = ...,
         **options: Unpack[InvokeOptions],
@@ -91,21 +113,21 @@ class ChildCalls(BaseContext):
     def invoke_many(
         self,
         key: str,
-        task: TaskRef,
-        payloads: Iterable[Any],
+        task: Any,
+        payloads: Iterable[Any] = OMITTED,
         *,
         cancel_with_parent: bool = False,
         **options: Unpack[InvokeOptions],
     ) -> list[Handle[Any]]:
-        """Start one child for each payload, as `invoke` does, in one commit."""
-        kind = StepKind.INVOKE_MANY
+        """Start one child for each payload or bound task, as `invoke` does, in one commit."""
+        kind, (task, payloads) = StepKind.INVOKE_MANY, task_and_items(task, payloads)
         return self._do(children.invoke, key, kind, task, payloads, cancel_with_parent, options)
 
     @overload
     def invoke_and_wait(
         self,
         key: str,
-        task: Task[None, R],
+        task: TakesNothing[R],
         *,
         timeout: Duration | None = ...,
         **options: Unpack[InvokeOptions],
@@ -114,9 +136,19 @@ class ChildCalls(BaseContext):
     def invoke_and_wait(
         self,
         key: str,
-        task: Task[P, R],
+        task: TakesPayload[P, R],
         payload: P,
         *,
+        timeout: Duration | None = ...,
+        **options: Unpack[InvokeOptions],
+    ) -> R: ...
+    @overload
+    def invoke_and_wait(
+        self,
+        key: str,
+        task: Task[..., R],
+        *,
+        arguments: Mapping[str, Any],
         timeout: Duration | None = ...,
         **options: Unpack[InvokeOptions],
     ) -> R: ...
@@ -127,6 +159,7 @@ class ChildCalls(BaseContext):
         task: str,
         payload: Any = ...,
         *,
+        arguments: Mapping[str, Any] | None = ...,
         timeout: Duration | None = ...,
         **options: Unpack[InvokeOptions],
     ) -> Any: ...
@@ -134,9 +167,10 @@ class ChildCalls(BaseContext):
     def invoke_and_wait(
         self,
         key: str,
-        task: TaskRef,
+        task: Any,
         payload: Any = OMITTED,
         *,
+        arguments: Mapping[str, Any] | None = None,
         timeout: Duration | None = None,
         **options: Unpack[InvokeOptions],
     ) -> Any:
@@ -145,13 +179,14 @@ class ChildCalls(BaseContext):
         Raises ExecutionFailed or ExecutionCancelled. After `timeout`, it cancels the child and
         raises WaitTimeout. It takes the options of `Durable.invoke`.
         """
+        task, payload = unbound(task, payload, arguments)
         return self._do(children.invoke_and_wait, key, task, payload, timeout, options)
 
     @overload
     def map(
         self,
         key: str,
-        task: Task[P, R],
+        task: TakesPayload[P, R],
         payloads: Iterable[P | Invocation[P]],
         *,
         concurrency: int | None = ...,
@@ -163,8 +198,32 @@ class ChildCalls(BaseContext):
     def map(
         self,
         key: str,
-        task: Task[P, R],
+        task: Task[..., R] | Items[R],
+        payloads: Items[R] = ...,
+        *,
+        concurrency: int | None = ...,
+        timeout: Duration | None = ...,
+        return_exceptions: Literal[False] = ...,
+        **options: Unpack[InvokeOptions],
+    ) -> list[R]: ...
+    @overload
+    def map(
+        self,
+        key: str,
+        task: TakesPayload[P, R],
         payloads: Iterable[P | Invocation[P]],
+        *,
+        concurrency: int | None = ...,
+        timeout: Duration | None = ...,
+        return_exceptions: bool,
+        **options: Unpack[InvokeOptions],
+    ) -> list[R | Exception]: ...
+    @overload
+    def map(
+        self,
+        key: str,
+        task: Task[..., R] | Items[R],
+        payloads: Items[R] = ...,
         *,
         concurrency: int | None = ...,
         timeout: Duration | None = ...,
@@ -187,19 +246,20 @@ class ChildCalls(BaseContext):
     def map(
         self,
         key: str,
-        task: TaskRef,
-        payloads: Iterable[Any],
+        task: Any,
+        payloads: Iterable[Any] = OMITTED,
         *,
         concurrency: int | None = None,
         timeout: Duration | None = None,
         return_exceptions: bool = False,
         **options: Unpack[InvokeOptions],
     ) -> list[Any]:
-        """Run a linked child for each payload, at most `concurrency` at a time.
+        """Run a linked child for each payload or bound task, at most `concurrency` at a time.
 
         The results are in the payloads' order, and failures are as in `wait_for_all`. At the
         `timeout` it cancels the open children, starts no more, and raises WaitTimeout.
         """
+        task, payloads = task_and_items(task, payloads)
         return self._do(
             children.map_, key, task, payloads, concurrency, timeout, return_exceptions, options
         )

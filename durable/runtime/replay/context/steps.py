@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from durable.runtime.replay import commands, parallel, patches, steps, transactions
 from durable.runtime.replay.calls import Call, StepCall, StepOptions
 from durable.runtime.replay.context.base import BaseContext, keyed
-from durable.tasks import OMITTED
+from durable.tasks import OMITTED, payload_or_arguments
 from durable.values import durations
 from durable.values.durations import Duration
 
@@ -22,13 +22,16 @@ class StepCalls(BaseContext):
     __slots__ = ()
 
     @keyed
-    def continue_as_new(self, payload: Any = OMITTED) -> NoReturn:
+    def continue_as_new(
+        self, payload: Any = OMITTED, *, arguments: Mapping[str, Any] | None = None
+    ) -> NoReturn:
         """Drop this execution's steps, and start its handler afresh with this payload.
 
-        It never returns. The id, the waiters, open children and unread events all stay, and
-        recorded compensations are dropped. Use it so that an endless loop stays quick.
+        For arguments, give it `arguments=`, or its own task bound to them. It never returns. The
+        id, the waiters, open children and unread events all stay, and recorded compensations are
+        dropped. Use it so that an endless loop stays quick.
         """
-        self._do(commands.continue_as_new, payload)
+        self._do(commands.continue_as_new, payload_or_arguments(payload, arguments))
 
     @overload
     def step(
