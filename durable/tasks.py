@@ -27,12 +27,13 @@ from durable.errors import ConfigurationError, DurableError, InvalidValue, Usage
 from durable.limits import parse_rate
 from durable.values import arguments, matching, names, signatures
 from durable.values.arguments import Arguments
-from durable.values.calendar import CatchUp, Cron, Window
+from durable.values.calendar import Timetable, Window
 from durable.values.codec import PLAIN, Codec, codec_for, codec_of
 from durable.values.durations import Duration, duration, optional_duration, positive_duration, spell
 from durable.values.encoding import hints
 from durable.values.failures import is_permanent, is_wholly
 from durable.values.states import StateCodec
+from durable.values.timetables import TimetableOptions, timetable
 
 if TYPE_CHECKING:
     from durable.runtime.replay.context import EntityContext
@@ -182,9 +183,7 @@ class EntityTaskOptions(CommonOptions, total=False):
     strict_replay: bool
 
 
-class TaskOptions(EntityTaskOptions, total=False):
-    cron: str | None
-    catch_up: CatchUp
+class TaskOptions(EntityTaskOptions, TimetableOptions, total=False):
     on_event: str | None
     match: Mapping[str, Any] | None
 
@@ -260,7 +259,7 @@ class Task(Generic[A, R]):
     timeout: timedelta | None = field(repr=False)
     end_policy: EndPolicy = field(repr=False)
     limits: Limits = field(repr=False)
-    cron: Cron | None = field(repr=False)
+    timetable: Timetable | None = field(repr=False)
     trigger: matching.Pattern | None = field(repr=False)
     strict_replay: bool = field(repr=False)
     entity: EntitySpec | None = field(repr=False)
@@ -508,16 +507,17 @@ def declare(
     if entity:
         name = names.name(f"{entity.name}.{name}", "a task's name")
     for dependent, needs in (
-        ("catch_up", ["cron"]),
+        *((option, ["cron", "every"]) for option in ("catch_up", "start", "jitter")),
         ("match", ["on_event"]),
-        ("timezone", ["cron", "window"]),
+        ("timezone", ["cron", "window", "every"]),
     ):
         if options.get(dependent) is not None and all(options.get(n) is None for n in needs):
             raise ConfigurationError(f"{dependent}= does nothing without {'= or '.join(needs)}=")
 
     signature = _checked_signature(name, handler)
     timezone = options.get("timezone", "UTC")
-    cron, event, timeout = options.get("cron"), options.get("on_event"), options.get("timeout")
+    event, timeout = options.get("on_event"), options.get("timeout")
+    is_scheduled = options.get("cron") is not None or options.get("every") is not None
     task: Task[Any, Any] = Task(
         name=name,
         handler=handler,
@@ -526,17 +526,15 @@ def declare(
         timeout=None if timeout is None else positive_duration(timeout, "timeout"),
         end_policy=_end_policy(name, options),
         limits=_limits(options, timezone, batching),
-        cron=None
-        if cron is None
-        else Cron.parse(cron, timezone, options.get("catch_up", "latest")),
+        timetable=timetable(options) if is_scheduled else None,
         trigger=None if event is None else matching.pattern(event, options.get("match")),
         # What a batch sleeps for may depend on who else is in it.
         strict_replay=options.get("strict_replay") is not False and not batching,
         entity=entity,
     )
-    if task.cron and _needs_a_payload(signature):
+    if task.timetable and _needs_a_payload(signature):
         raise ConfigurationError(
-            f'task "{name}" needs a payload, which cron= cannot give: '
+            f'task "{name}" needs a payload, which cron= or every= cannot give: '
             "give the parameter a default, or use app.schedule"
         )
     if task.trigger and signature.beside_payload:

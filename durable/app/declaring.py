@@ -50,9 +50,10 @@ class Declaring(Caller):
         - `dead_letter`: a task to invoke with the payload when an execution fails for good.
         - `remove_on_complete`, `remove_on_fail`: how long ended executions are kept. By default,
           for ever.
-        - `cron`: a cron line. `catch_up` says which missed ticks run: "latest", "all" or "none".
+        - `every`, `cron`: run it on a schedule. `start`, `jitter` and `catch_up` are as for
+          `app.schedule`.
         - `window`: the time of day when it may run, such as `("22:00", "06:00")`.
-        - `timezone`: the zone of `cron` and `window`. By default, "UTC".
+        - `timezone`: the zone of its schedule and its `window`. By default, "UTC".
         - `on_event`: start an execution for each event of this name that has the fields in `match`.
         - `concurrency`, `group_concurrency`: how many may run at once, in all and for each `group`.
         - `rate_limit`: how many may start in a period, such as `(100, "1m")`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -11,9 +11,9 @@ from durable import services
 from durable.runtime.caller import Caller
 from durable.runtime.replay.handle import Handle
 from durable.services.queries.executions import read_outcome
+from durable.services.schedules.steering import ScheduleOptions
 from durable.sql.transaction import SessionLike
 from durable.tasks import OMITTED, BoundTask, TaskRef, task_name, unbound
-from durable.values.calendar import CatchUp
 
 
 class Scheduling(Caller):
@@ -24,27 +24,22 @@ class Scheduling(Caller):
         payload: Any = OMITTED,
         *,
         arguments: Mapping[str, Any] | None = None,
-        cron: str,
-        timezone: str = "UTC",
-        catch_up: CatchUp = "latest",
         session: SessionLike | None = None,
+        **options: Unpack[ScheduleOptions],
     ) -> None:
-        """Create or replace the schedule of this name, which invokes `task` at each tick of `cron`.
+        """Create or replace the schedule of this name, which invokes `task` at each tick.
 
-        `catch_up` says which missed ticks run: "latest", "all" or "none".
+        - `every`: a period, such as "30s" or "1 month". Or else `cron`: a cron line.
+        - `start`: when its ticks begin. By default, a period is counted from now.
+        - `timezone`: whose calendar it follows. By default, that of a period's `start`, or "UTC".
+        - `catch_up`: which missed ticks run: "latest", which is the default, "all" or "none".
+        - `jitter`: each run is delayed by up to this.
+        - `queue`, `group`, `meta`, `priority`: for each run, as for `invoke`.
         """
         target, payload = unbound(task, payload, arguments)
 
         def define(conn: sa.Connection) -> None:
-            services.schedule(
-                conn,
-                name,
-                self.resolve(target),
-                payload,
-                cron=cron,
-                timezone=timezone,
-                catch_up=catch_up,
-            )
+            services.schedule(conn, name, self.resolve(target), payload, **options)
 
         with self.keys.in_use():
             self._write("app.schedule", name, session, define)
@@ -54,7 +49,7 @@ class Scheduling(Caller):
         return self._write("app.unschedule", name, session, partial(services.unschedule, name=name))
 
     def pause_schedule(self, name: TaskRef, *, session: SessionLike | None = None) -> None:
-        """Skip a schedule's ticks until it is resumed. A task stands for its own `cron=`.
+        """Skip a schedule's ticks until it is resumed. A task stands for its own schedule.
 
         The pause survives a deploy. Raises ScheduleNotFound.
         """

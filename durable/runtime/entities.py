@@ -80,7 +80,7 @@ class EntityType(Generic[S]):
     def task(self, handler: Any = None, /, **options: Unpack[EntityTaskOptions]) -> Any:
         """Declare a handler, which is invoked with `entity_id=` and named "<entity>.<function>".
 
-        It takes the options of `app.task`, except for `cron` and `on_event`.
+        It takes the options of `app.task`, except for those of a schedule and `on_event`.
         """
 
         def add(handler: Callable[..., Any]) -> Task[Any, Any]:

@@ -17,7 +17,7 @@ from durable.services.queries.overview import (
 )
 from durable.services.queries.stats import QueueStats, queue_stats
 from durable.services.queues import drop_queue, pause_queue, resume_queue
-from durable.services.schedules import (
+from durable.services.schedules.steering import (
     pause_schedule,
     resume_schedule,
     run_schedule,

@@ -38,9 +38,9 @@ from durable.sql.tables import events
 from durable.sql.transaction import joined
 from durable.tasks import DEFAULT_QUEUE
 from durable.values import matching, names
-from durable.values.calendar import Cron
 from durable.values.codec import MESSAGE
 from durable.values.encoding import tagged
+from durable.values.timetables import timetable
 
 AnySession = Session | scoped_session[Any]
 
@@ -265,12 +265,18 @@ class ScheduleFactory(_Factory):
     name = Sequence(lambda n: f"schedule-{n}")
     declared = False
     task = "task"
-    cron = "0 * * * *"
+    cron = LazyAttribute(lambda s: None if s.every else "0 * * * *")
+    every = start = jitter = None
     timezone = "UTC"
     catch_up = "latest"
     defined_at = LazyFunction(_now)
     fired_through = SelfAttribute("defined_at")
     seen_at = SelfAttribute("defined_at")
+    counted_from = LazyAttribute(lambda s: s.every and s.defined_at)
     next_at = LazyAttribute(
-        lambda s: Cron.parse(s.cron, s.timezone, s.catch_up).next_after(s.fired_through)
+        lambda s: (
+            timetable({name: getattr(s, name) for name in ("cron", "every", "start", "timezone")})
+            .counting_from(s.counted_from)
+            .next_after(s.fired_through)
+        )
     )

@@ -1,21 +1,25 @@
-"""Cron lines, time zones and daily windows."""
+"""Timetables, cron lines, time zones and daily windows."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta
 from difflib import get_close_matches
 from functools import lru_cache
+from itertools import islice
 from typing import Literal, NamedTuple, get_args
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
 
 from durable.errors import ConfigurationError
+from durable.values.durations import spell
 
 CatchUp = Literal["latest", "all", "none"]
 
 GRACE = timedelta(minutes=1)  # a tick fired within this is on time, not missed
+NEVER = datetime(9999, 7, 1, tzinfo=UTC)  # the next tick, once there is none
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
@@ -107,19 +111,84 @@ def zone(name: str) -> ZoneInfo:
     raise ConfigurationError(f'timezone={name!r} is unknown: use an IANA name like "{example}"')
 
 
-@dataclass(frozen=True)
-class Cron:
-    line: str
+def catch_up_policy(given: str) -> str:
+    if (policy := str(given).strip().lower()) not in get_args(CatchUp):
+        raise ConfigurationError(f'catch_up={given!r} must be "latest", "all" or "none"')
+    return policy
+
+
+def just_before(moment: datetime) -> datetime:
+    return moment - timedelta.resolution
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timetable(ABC):
+    """The moments at which a schedule ticks, and which of them run when they were missed."""
+
     timezone: str
     catch_up: str
+    start: datetime | None = None  # no tick comes before it
+    jitter: timedelta = timedelta(0)
+
+    @abstractmethod
+    def _following(self, after: datetime) -> datetime: ...
+
+    @property
+    def rule(self) -> dict[str, str | None]:
+        """As it is stored."""
+        return {"cron": None, "every": None}
+
+    @property
+    def description(self) -> str:
+        return f"{self}, with up to {spell(self.jitter)} of jitter" if self.jitter else str(self)
+
+    def counting_from(self, stored_at: datetime | None) -> "Timetable":
+        return self
+
+    def number(self, tick: datetime) -> int:
+        """Tells a tick from the others, even if the timetable is stored again a little later."""
+        return int(tick.timestamp())
+
+    def next_after(self, after: datetime) -> datetime:
+        """NEVER if it has no further tick."""
+        return _next_tick(self, after.astimezone(UTC))
+
+    def due(self, after: datetime, now: datetime, limit: int) -> tuple[list[datetime], datetime]:
+        """The ticks to fire now, and the moment up to which that settles the schedule."""
+        if self.catch_up == "all":
+            ticks = list(islice(self._ticks(after, now), limit))
+            return ticks, ticks[-1] if len(ticks) == limit else now
+        latest = self._latest(after, now)
+        missed = latest is None or (self.catch_up == "none" and now - latest > GRACE)
+        return ([] if missed or latest is None else [latest]), now
+
+    def _latest(self, after: datetime, now: datetime) -> datetime | None:
+        # Widen the look back rather than walk a long outage, or trust cronsim in reverse.
+        span = timedelta(minutes=1)
+        while span < now - after and self.next_after(now - span) > now:
+            span *= 4
+        return max(self._ticks(now - min(span, now - after), now), default=None)
+
+    def _ticks(self, after: datetime, until: datetime) -> Iterator[datetime]:
+        while (after := self.next_after(after)) <= until:
+            yield after
+
+
+@lru_cache(maxsize=1024)
+def _next_tick(timetable: Timetable, after: datetime) -> datetime:
+    first = timetable.start
+    return timetable._following(max(after, just_before(first)) if first else after)
+
+
+@dataclass(frozen=True)
+class Cron(Timetable):
+    line: str
 
     @classmethod
     def parse(cls, line: str, timezone: str, catch_up: str) -> "Cron":
-        cleaned = " ".join(str(line).split())
-        policy = str(catch_up).strip().lower()
-        if policy not in get_args(CatchUp):
-            raise ConfigurationError(f'catch_up={catch_up!r} must be "latest", "all" or "none"')
-        cron = cls(_NICKNAMES.get(cleaned.lower(), cleaned), zone(timezone).key, policy)
+        cleaned, policy = " ".join(str(line).split()), catch_up_policy(catch_up)
+        cleaned = _NICKNAMES.get(cleaned.lower(), cleaned)
+        cron = cls(cleaned, timezone=zone(timezone).key, catch_up=policy)
         try:
             _check(cron.line)
             cron.next_after(datetime(2000, 1, 1, tzinfo=UTC))
@@ -130,46 +199,17 @@ class Cron:
             ) from None
         return cron
 
-    def next_after(self, start: datetime) -> datetime:
-        return _next_tick(self, start.astimezone(UTC))
+    @property
+    def rule(self) -> dict[str, str | None]:
+        return {"cron": self.line, "every": None}
 
-    def due(self, after: datetime, now: datetime, limit: int) -> tuple[list[datetime], datetime]:
-        """The ticks to fire now, and the moment up to which that settles the schedule."""
-        if self.catch_up == "all":
-            ticks = []
-            for tick in self._ticks(after):
-                if tick > now:
-                    break
-                ticks.append(tick)
-                if len(ticks) == limit:
-                    return ticks, tick
-            return ticks, now
-        latest = self._latest(after, now)
-        missed = latest is None or (self.catch_up == "none" and now - latest > GRACE)
-        return ([] if missed or latest is None else [latest]), now
+    def _following(self, after: datetime) -> datetime:
+        ticks = CronSim(_for_cronsim(self.line), after.astimezone(ZoneInfo(self.timezone)))
+        # Started inside a repeated hour, cronsim first gives a moment that has passed.
+        return next(tick for local in ticks if (tick := local.astimezone(UTC)) > after)
 
-    def _latest(self, after: datetime, now: datetime) -> datetime | None:
-        # Widen the look back rather than walk a long outage, or trust cronsim in reverse.
-        span = timedelta(minutes=1)
-        while now - span > after and next(self._ticks(now - span)) > now:
-            span *= 4
-        latest = None
-        for tick in self._ticks(max(after, now - span)):
-            if tick > now:
-                break
-            latest = tick
-        return latest
-
-    def _ticks(self, after: datetime) -> Iterator[datetime]:
-        for local in CronSim(_for_cronsim(self.line), after.astimezone(ZoneInfo(self.timezone))):
-            # Started inside a repeated hour, cronsim first gives a moment that has passed.
-            if (tick := local.astimezone(UTC)) > after:
-                yield tick
-
-
-@lru_cache(maxsize=1024)
-def _next_tick(cron: Cron, start: datetime) -> datetime:
-    return next(cron._ticks(start))
+    def __str__(self) -> str:
+        return self.line
 
 
 @dataclass(frozen=True)

@@ -59,16 +59,21 @@ def positive_duration(value: Duration, option: str) -> timedelta:
     return length
 
 
+def parts(text: str) -> list[tuple[str, str]]:
+    """The amounts and units of a duration in lower case. Empty if it has anything else."""
+    return re.findall(_PART, text) if re.fullmatch(f"(?:{_PART})+", text) else []
+
+
 def _seconds_in(text: str, option: str) -> float:
     cleaned = text.strip().lower()
     if cleaned == "0":
         return 0
-    parts = re.findall(_PART, cleaned) if re.fullmatch(f"(?:{_PART})+", cleaned) else []
-    if not parts or any(unit not in _SECONDS_IN for _, unit in parts):
+    terms = parts(cleaned)
+    if not terms or any(unit not in _SECONDS_IN for _, unit in terms):
         raise InvalidDuration(
             f"{option}={text!r} is not a duration: {_EXAMPLES}. The units are ms, s, m, h, d and w"
         )
-    return float(sum(float(amount) * _SECONDS_IN[unit] for amount, unit in parts))
+    return float(sum(float(amount) * _SECONDS_IN[unit] for amount, unit in terms))
 
 
 def spell(length: timedelta) -> str:

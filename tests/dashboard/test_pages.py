@@ -322,7 +322,7 @@ def test_a_worker_and_what_it_runs_are_listed(app, operator, start_worker, gate)
 def test_a_schedule_that_nobody_fires_is_overdue(app, operator, clock):
     app.schedule("nightly", "report", cron="0 3 * * *", timezone="Europe/Paris")
     [row] = operator.get("/schedules").rows
-    assert (row["Task"], row["Cron"]) == ("report", "0 3 * * * Europe/Paris, catch up latest")
+    assert (row["Task"], row["Ticks"]) == ("report", "0 3 * * * Europe/Paris, catch up latest")
     assert re.search("03:00:00 CES?T in ", row["Next tick"])
 
     clock.advance("2d")

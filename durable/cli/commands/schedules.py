@@ -9,13 +9,14 @@ from durable.cli.cells import in_each_cell
 from durable.cli.errors import Group
 from durable.cli.parameters import json_option
 from durable.values.display import inert, relative, stamp
+from durable.values.durations import spell
 
 if TYPE_CHECKING:
     from durable.services.queries.schedules import Standing
 
 _SCHEDULE = (
-    *("name", "task", "queue", "cron", "timezone", "catch_up", "declared", "payload"),
-    *("paused", "blocked_reason"),
+    *("name", "task", "cron", "every", "start", "timezone", "catch_up", "declared", "payload"),
+    *("group", "priority", "meta", "paused", "blocked_reason"),
 )
 name_argument = click.argument("name", type=str.strip)
 
@@ -36,15 +37,20 @@ def schedules(as_json: bool) -> None:
         found, now = standings(conn), clock.now(conn)
     rows = [
         (
-            *(it.schedule.name, it.schedule.task, it.schedule.cron, it.schedule.timezone),
+            *(
+                it.schedule.name,
+                it.schedule.task,
+                it.schedule.timetable.description,
+                it.schedule.timezone,
+            ),
             terminal.state(it.health),
             it.next_at and stamp(it.next_at, now, it.schedule.timezone),
             it.last_run and f"{it.last_run.status}, {relative(it.last_run.created_at, now)}",
-            "cron=" if it.schedule.declared else "app.schedule",
+            "its task" if it.schedule.declared else "app.schedule",
         )
         for it in found
     ]
-    headers = ("name", "task", "cron", "time zone", "status", "next", "last run", "made by")
+    headers = ("name", "task", "ticks", "time zone", "status", "next", "last run", "made by")
     terminal.report(as_json, map(_as_data, found), headers, rows, "There are no schedules.")
 
 
@@ -53,7 +59,9 @@ def _as_data(standing: "Standing") -> dict[str, Any]:
 
     last_run = standing.last_run and terminal.summary(standing.last_run)
     now = {"status": standing.health, "next_at": standing.next_at, "last_run": last_run}
-    return terminal.fields_of(standing.schedule, _SCHEDULE) | now
+    its = standing.schedule
+    runs = {"queue": its.given_queue or its.queue, "jitter": its.jitter and spell(its.jitter)}
+    return terminal.fields_of(its, _SCHEDULE) | runs | now
 
 
 @schedules.command()

@@ -189,4 +189,5 @@ def task_names(conn: sa.Connection) -> list[str]:
 def list_schedules(session: SessionLike) -> list[Schedule]:
     """By name: those that tasks declare, and those made at run time."""
     with reading(session) as reader:
-        return list(reader.scalars(sa.select(Schedule).order_by(Schedule.name, Schedule.declared)))
+        listed = sa.select(Schedule).where(Schedule.entity.is_(None))
+        return list(reader.scalars(listed.order_by(Schedule.name, Schedule.declared)))

@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from durable.models import Execution, Schedule, Status
 from durable.services.queries.executions import IS_FAILING, reading
 from durable.services.queries.overview import BRIEF
-from durable.services.schedules import AWAITS_A_RUN, ITS_OPEN_TICKS, REMOVED, TICKS, tick_key
+from durable.services.schedules.firing import AWAITS_A_RUN, ITS_OPEN_TICKS, TICKS, tick_key
+from durable.services.schedules.steering import REMOVED
 from durable.sql.expressions import NOW, found, inline, interval
 from durable.sql.tables import executions, schedules
 from durable.values.calendar import GRACE
@@ -19,7 +20,7 @@ _s, _e = schedules.c, executions.c
 
 class Health(StrEnum):
     PAUSED = "paused"
-    REMOVED = "removed"  # its `cron=` has left the code
+    REMOVED = "removed"  # its `cron=` or `every=` has left the code
     BLOCKED = "blocked"
     FAILED = "failed"  # its last run
     FAILING = "failing"  # its last run is blocked, or is being tried again
@@ -38,7 +39,8 @@ TROUBLES = {
 }
 
 _a_while_ago = NOW - interval(inline(int(GRACE.total_seconds())))
-_unstarted = ITS_OPEN_TICKS.where(TICKS.c.runs == inline(0), TICKS.c.created_at < _a_while_ago)
+_due_since = sa.func.greatest(TICKS.c.created_at, TICKS.c.run_at)  # jitter may put it off
+_unstarted = ITS_OPEN_TICKS.where(TICKS.c.runs == inline(0), _due_since < _a_while_ago)
 _is_late = _s.next_at < _a_while_ago
 _SIGNS = {
     Health.PAUSED: _s.paused,
@@ -56,6 +58,7 @@ _health = sa.case(
 _STANDINGS = (
     sa.select(Schedule, Execution, _health)
     .outerjoin_from(Schedule, Execution, _e.id == _s.last_run_id)
+    .where(_s.entity.is_(None))
     .options(*BRIEF)
     .order_by(_s.name, _s.declared)
 )

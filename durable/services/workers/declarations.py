@@ -1,4 +1,4 @@
-"""Telling a `cron=` or `on_event=` that was taken out of the code from one whose workers are down.
+"""Telling a task's schedule or trigger that has left the code from one whose workers are down.
 
 It is out of the code while no live worker has it, and a worker of the same app runs without it.
 Nothing is owed for that time. For downtime, or while only other apps run, everything still is.
@@ -15,21 +15,22 @@ from durable.models.schedule import Declaration
 from durable.services.leases import is_live
 from durable.services.locks import remove_unlocked
 from durable.services.retention import is_abandoned
-from durable.services.schedules import REMOVED, block
+from durable.services.schedules.firing import block
+from durable.services.schedules.steering import REMOVED
 from durable.sql import expressions
 from durable.sql.expressions import ONE, Row, found
 from durable.sql.tables import events, firings, schedules
 from durable.tasks import Declared, Task
 from durable.values.calendar import GRACE
 
-_CRON = "cron"
+_CRON = "cron"  # a period too
 _SIBLINGS = 20
 declarations = cast(sa.Table, Declaration.__table__)
 _d = declarations.c
 
 
 def _declared_by(task: Task[Any, Any] | None) -> list[str]:
-    cron = [_CRON] if task and task.cron else []
+    cron = [_CRON] if task and task.timetable else []
     return cron + ([str(task.trigger.fingerprint)] if task and task.trigger else [])
 
 
@@ -66,9 +67,13 @@ def _cancel_debts(conn: sa.Connection, task: Task[Any, Any], dropped: Row) -> No
         )
         only_its = (firings.c.task == task.name) & (firings.c.fingerprints == [UUID(dropped.what)])
         conn.execute(sa.delete(firings).where(only_its, found(meanwhile.correlate(firings))))
-    elif task.cron and task.cron.next_after(dropped.dropped_at) < just_now:
+    elif task.timetable:
         its = schedules.c.declared & (schedules.c.name == task.name)
-        afresh = {"fired_through": now, "next_at": task.cron.next_after(now)}
+        counted_from = conn.scalar(sa.select(schedules.c.counted_from).where(its))
+        timetable = task.timetable.counting_from(counted_from or dropped.dropped_at)
+        if timetable.next_after(dropped.dropped_at) >= just_now:
+            return
+        afresh = {"fired_through": now, "next_at": timetable.next_after(now)}
         conn.execute(sa.update(schedules).where(its).values(afresh))
 
 

@@ -14,7 +14,7 @@ from durable.services.executions.wake import NEXT_TIMER
 from durable.services.permits.changes import CHANGED
 from durable.services.permits.grant import NEXT_CHECK
 from durable.services.runs.lanes import open_lanes
-from durable.services.schedules import BLOCKED_SCHEDULES, DUE_SCHEDULES
+from durable.services.schedules.firing import BLOCKED_SCHEDULES, NEXT_TICK
 from durable.services.workers.rescue import DEAD_WORKERS
 from durable.services.workers.routing import HAS_STRAYS
 from durable.sql.expressions import NOW, ONE, among_names, found
@@ -30,7 +30,7 @@ class PendingWork(NamedTuple):
     has_events: bool
     has_firings: bool
     has_strays: bool
-    has_due_schedules: bool
+    next_tick: datetime | None
     has_blocked_schedules: bool
     has_dead_workers: bool
     has_lines: bool
@@ -45,7 +45,7 @@ _PENDING_WORK = sa.select(
     found(UNDELIVERED),
     found(FIRINGS_FOR_TASKS),
     HAS_STRAYS,
-    found(DUE_SCHEDULES),
+    NEXT_TICK.scalar_subquery(),
     found(BLOCKED_SCHEDULES),
     found(DEAD_WORKERS),
     lines.HAS_WORK,
@@ -60,11 +60,10 @@ _ACTIVITY = sa.select(
         found(sa.select(ONE).select_from(open_lanes(unless_set=True))),
         found(UNDELIVERED),
         found(sa.select(ONE).where(among_names(firings.c.task, "triggered"))),
-        found(DUE_SCHEDULES),
         lines.HAS_WORK,
         found(UNINDEXED),
         found(CHANGED),
-        *(at.scalar_subquery() <= NOW for at in (NEXT_TIMER, NEXT_DEADLINE, NEXT_CHECK)),
+        *(at.scalar_subquery() <= NOW for at in (NEXT_TIMER, NEXT_TICK, NEXT_DEADLINE, NEXT_CHECK)),
     ),
 )
 

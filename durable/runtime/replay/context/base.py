@@ -107,7 +107,7 @@ class BaseContext(AnyContext):
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The cron tick that this execution stands for, or None if no schedule started it."""
+        """The tick that this execution stands for, or None if no schedule or timer started it."""
         tick = self.origin.get("scheduled_for")
         return datetime.fromisoformat(tick) if tick else None
 

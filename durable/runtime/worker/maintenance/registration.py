@@ -7,9 +7,9 @@ from durable.db.pool import Pool
 from durable.runtime.worker.containment import reason, sift_through
 from durable.runtime.worker.maintenance.chore import Chore, Period
 from durable.runtime.worker.maintenance.schedules import Scheduler
-from durable.services import schedules
 from durable.services.executions import wake
 from durable.services.runs.claim import Claimant
+from durable.services.schedules.steering import forget_abandoned, register_declared
 from durable.services.workers import declarations
 from durable.services.workers.register import register_tasks, undeclared_dead_letters
 from durable.sql import expressions
@@ -48,9 +48,9 @@ class Registration(Chore):
             now = expressions.now(conn)
             register_tasks(conn, claimant.queues, tasks)
             declarations.declare(conn, claimant.lease_name, tasks, is_starting=not self._first_at)
-            crons = schedules.register_crons(conn, tasks)
+            timings = register_declared(conn, tasks, now)
             declarations.note_dropped(conn, tasks, self._first_at or now)
-            schedules.forget_abandoned(conn, tasks)
-        self._scheduler.crons = crons | self._scheduler.crons
+            forget_abandoned(conn, tasks)
+        self._scheduler.timings = timings | self._scheduler.timings
         self._first_at, self._period.began_at = self._first_at or now, now
         return 0

@@ -1,0 +1,1 @@
+"""Schedules: those made at run time, those that tasks declare, and entities' timers."""
