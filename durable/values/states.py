@@ -3,10 +3,11 @@
 So it is validated again, and it is given back the fields that its classes do not have.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection
 from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -19,12 +20,22 @@ from durable.values.encoding.renames import NO_EXCUSES
 from durable.values.encoding.scalars import SCALARS
 from durable.values.encoding.shapes import Shape, has_fields, shape_of
 from durable.values.encoding.validation import carry_over, mismatch
-from durable.values.encoding.walking import items_of
-
-Place = tuple[Any, ...]  # the class of an object, and the field names and dict keys that lead to it
+from durable.values.encoding.walking import items_of, mapped
 
 _WHAT = "ctx.state"
 _ABSENT = object()
+
+
+class _Found(NamedTuple):
+    """An object or a collection, as the call found it. What replaces it inherits from it."""
+
+    value: Any
+    cls: type | None
+    unknown: dict[str, Any]
+    parts: dict[Any, "_Found"]  # by field, key or position
+
+
+_NOTHING = _Found(None, None, {}, {})
 
 
 class StateCodec(Codec):
@@ -32,8 +43,8 @@ class StateCodec(Codec):
         super().__init__(shape_of(state_type))
         self._type, self._codec = state_type, codec_for(state_type)
 
-    def load(self, text: str, *, kept: Kept | None = None, **_: Any) -> Stored:
-        return self._codec.load(text, classes=True, doubted=NO_EXCUSES.doubted, kept=kept)
+    def load(self, text: str, **_: Any) -> Stored:
+        return self._codec.load(text, classes=True, doubted=NO_EXCUSES.doubted)
 
     def open(self, text: str | None) -> "OpenState":
         """For a call to change. With no text, it is that of a new id. Raises InvalidValue."""
@@ -41,7 +52,7 @@ class StateCodec(Codec):
         if text is None:
             text, value = self._codec.store(self._type(), "at its start", classes=True)
         else:
-            text, value = self.load(text, kept=kept)
+            text, value = self._codec.load(text, classes=True, kept=kept)
         return OpenState(self._type, self._codec, Stored(text, value), kept)
 
 
@@ -51,8 +62,8 @@ class OpenState:
     def __init__(self, state_type: Any, codec: Codec, found: Stored, kept: Kept) -> None:
         self._type, self._codec, self._shape = state_type, codec, shape_of(state_type)
         self.found, self.kept = found, kept
-        # A handler may put a new object in the place of one that has unknown fields.
-        self.places = dict(self._places(found.value, self._shape, ())) if kept else {}
+        self.objects: dict[int, _Found] = {}  # by id
+        self.root = self._remember(found.value, self._shape) if kept else _NOTHING
 
     def store(self, value: Any) -> str:
         """Raises InvalidValue."""
@@ -102,20 +113,20 @@ class OpenState:
         carry_over(value, valid, self._shape, self.kept)
         return valid
 
-    def _places(self, value: Any, shape: Shape, path: Place) -> Iterator[tuple[Place, Any]]:
-        kind, parts = type(value), []
-        if isinstance(value, dict):
-            parts = [*items_of(value, shape)]
-            if id(value) in self.kept and (layout := layout_for(value, shape)):
-                yield (layout.cls, *path), layout.take_apart(value)[1]
-        elif has_fields(kind):
+    def _remember(self, value: Any, shape: Shape) -> _Found:
+        kind, parts = type(value), [*items_of(value, shape)]
+        unknown: dict[str, Any] = self.kept.of(value)
+        if has_fields(kind):
             fields = (layout := layout_of(kind, shape)).fields
             held = layout.take_apart(value)[0].items()
             parts = [(part, fields[name].shape, fields[name].key) for name, part in held]
-            if unknown := self.kept.of(value):
-                yield (kind, *path), unknown
-        for part, its, step in parts:
-            yield from self._places(part, its, (*path, step))
+        elif id(value) in self.kept and (typed_dict := layout_for(value, shape)):
+            kind, unknown = typed_dict.cls, typed_dict.take_apart(value)[1]
+        elif not parts:
+            return _NOTHING
+        inner = {step: self._remember(part, its) for part, its, step in parts}
+        found = self.objects[id(value)] = _Found(value, kind, unknown, inner)
+        return found
 
 
 class _StateWriter(Writer):
@@ -130,18 +141,41 @@ class _StateWriter(Writer):
         super().__init__(classes=True, kept=state.kept)
         self._open = state
         self.path: list[Any] = []  # the names, keys and positions that lead to the current part
+        self._found = state.root  # the current part, or else what it has replaced
 
     def _part(self, value: Any, shape: Shape, depth: int, place: Any) -> Flat:
         if type(value) in SCALARS or type(value) in (str, int):  # nothing lies further in
             return Writer._part(self, value, shape, depth, place)
-        self.path.append(place.key if type(place) is Field else place)
+        outer, step = self._found, place.key if type(place) is Field else place
+        self._found = self._open.objects.get(id(value)) or outer.parts.get(step, _NOTHING)
+        self.path.append(step)
         try:
             return super()._part(value, shape, depth, place)
         finally:
             self.path.pop()
+            self._found = outer
+
+    def _sequence(self, value: Any, shape: Shape, depth: int) -> Flat:
+        """A position says nothing of which item is there, so only an equal copy replaces one."""
+        if self._found.parts:
+            staying, copies = {*map(id, value)}, {}
+            gone: dict[str, deque[_Found]] = defaultdict(deque)
+            for item in self._found.parts.values():
+                if item.cls and id(item.value) not in staying:
+                    gone[repr(item.value)].append(item)
+            for n, new in enumerate(value) if gone else ():
+                alike = None if id(new) in self._open.objects else gone.get(repr(new))
+                if alike and alike[0].value == new:
+                    copies[n] = alike.popleft()
+            self._found = self._found._replace(parts=copies)
+        return super()._sequence(value, shape, depth)
+
+    def _inherited(self, value: Any, cls: type) -> dict[str, Any]:
+        found = self._found
+        return found.unknown if found.cls is cls and found.value is not value else {}
 
     def _unknown(self, instance: Any) -> dict[str, UnknownField]:
-        return self.kept.of(instance) or self._open.places.get((type(instance), *self.path), {})
+        return self._inherited(instance, type(instance)) | super()._unknown(instance)
 
     def _instance(self, instance: Any, shape: Shape, depth: int) -> Flat:
         data, note = super()._instance(instance, shape, depth)
@@ -152,9 +186,8 @@ class _StateWriter(Writer):
         changed = self._changed(layout, fields, data)
         if converted := self._converted(layout, fields, changed):
             extras = instance.__pydantic_extra__ if layout.is_model else None
-            unknown = self._unknown(instance)
+            self._found = _Found(None, layout.cls, self._unknown(instance), self._found.parts)
             instance = layout.build(fields | converted, others, extras, note.get("unset", ()))
-            self.kept.add(instance, unknown)
             data, note = super()._instance(instance, shape, depth)
         if changed and layout.has_model_validators and (adapter := hints.adapter_for(layout.cls)):
             _refuse_if_invalid(layout, lambda: adapter.validate_python(copy(instance)))
@@ -163,8 +196,7 @@ class _StateWriter(Writer):
     def _mapping(self, value: Any, shape: Shape, depth: int) -> Flat:
         if not (shape.has_typed_dicts and (layout := layout_for(value, shape)) and layout.is_dict):
             return super()._mapping(value, shape, depth)
-        if id(value) not in self.kept:
-            lost = self._open.places.get((layout.cls, *self.path), {})
+        if lost := self._inherited(value, layout.cls):
             value = value | {key: item for key, item in lost.items() if key not in value}
         data, note = super()._mapping(value, shape, depth)
         fields = layout.take_apart(value)[0]
@@ -205,7 +237,25 @@ class _StateWriter(Writer):
             _refuse_if_invalid(layout, lambda: layout.validate(valid, others))
         for name in misfits:
             carry_over(fields[name], valid[name], layout.fields[name].shape, self.kept)
-        return {name: valid[name] for name in misfits}
+        return {
+            name: _in_its_mappings(valid[name], fields[name], layout.fields[name].shape)
+            for name in misfits
+        }
+
+
+def _in_its_mappings(valid: Any, given: Any, shape: Shape) -> Any:
+    """Validation makes a plain dict of a defaultdict, whose defaults the next call relies on."""
+    if not (type(valid) in (dict, list) and isinstance(given, type(valid))):
+        return valid
+    before = given if isinstance(given, dict) else dict(enumerate(given))
+    valid = mapped(valid, shape, lambda item, its, at: _in_its_mappings(item, before.get(at), its))
+    if type(given) is dict or type(valid) is list:
+        return valid
+    same_kind = copy(given)
+    same_kind.clear()
+    for key, item in valid.items():
+        same_kind[key] = item
+    return same_kind
 
 
 def _refuse_if_invalid(layout: Layout, validate: Callable[[], object]) -> None:

@@ -1,6 +1,8 @@
 """Deploys and rollbacks that add, drop and rename the fields of what is stored."""
 
+from collections import Counter, defaultdict
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from dataclasses import dataclass, make_dataclass, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -598,3 +600,105 @@ def test_a_misfit_that_an_earlier_release_stored_stops_no_call(wallets, engine):
 
     assert (team.app.check(), team.set(plan="pro").status) == ([], "completed")
     assert team.set(seats="four").status == "failed"
+
+
+def test_a_new_open_model_inherits_a_newer_releases_fields_and_no_mere_extras(wallets):
+    older = wallets(wallet := as_open_model("Wallet", seats=(int, 0)))
+    newer = wallets(as_open_model("Wallet", seats=(int, 0), credit=(int, 0), email=(str, "")))
+    newer.set(credit=500, email="ada@example.com")
+
+    older.set(coupon="SPRING")
+    older.call(lambda ctx: delattr(ctx.state, "email") or setattr(ctx.state, "seats", "1"))
+    older.become(wallet.model_construct(seats="2"))
+
+    assert newer.state.model_dump() == {"seats": 2, "credit": 500, "email": ""}
+
+
+@pytest.mark.parametrize("kind", [as_dataclass, as_model, as_typed_dict])
+def test_unknown_fields_follow_copies_and_never_pass_to_another_object(wallets, kind):
+    def classes(**added):
+        card = kind("Card", last=(str, ""), **added)
+        item = kind("Item", card=(card | None, None), **added)
+        return kind("Cart", items=(list[item], []), saved=(item | None, None)), item, card
+
+    (cart, item, card), (newer_cart, newer_item, newer_card) = classes(), classes(n=(int, 0))
+    older, newer = wallets(cart), wallets(newer_cart)
+    newer.set(items=[newer_item(n=n, card=newer_card(last="a", n=n)) for n in (1, 2)])
+
+    def swap(ctx):
+        items, saved = get(ctx.state, "items"), get(ctx.state, "saved")
+        put(ctx.state, "saved", items.pop())
+        items.append(saved)
+
+    older.call(lambda ctx: setattr(ctx, "state", deepcopy(ctx.state)))
+    older.call(lambda ctx: put(get(ctx.state, "items")[0], "card", card(last="b")))
+    older.call(lambda ctx: get(ctx.state, "items").insert(0, item(card=card(last="b"))))
+    older.set(saved=item(card=card(last="c")))
+    older.call(swap)
+    older.call(swap)
+
+    items = [*get(newer.state, "items"), get(newer.state, "saved")]
+    found = [(get(it, "n") or 0, get(get(it, "card"), "n") or 0) for it in items]
+    assert found == [(0, 0), (1, 1), (2, 2), (0, 0)]
+
+
+@dataclass
+class Method:
+    label: str = ""
+
+
+@dataclass
+class Card(Method):
+    last: str = ""
+
+
+@dataclass
+class Voucher:
+    label: str = ""
+
+
+def test_a_rollback_keeps_a_class_that_the_older_code_lacks(wallets, engine):
+    main = (Method | None, None)
+    newer = wallets(as_dataclass("Wallet", main=main, spare=(Method | Voucher | None, None)))
+    older = wallets(as_dataclass("Wallet", main=main, spare=main))
+    newer.set(main=Card("a", "4242"), spare=Voucher("b"))
+
+    store_state(engine, stored_state(engine).replace(":Card", ":Gone"))
+    older.call(lambda ctx: setattr(ctx.state.main, "label", "c"))
+    older.call(lambda ctx: setattr(ctx.state, "spare", replace(ctx.state.spare, label="d")))
+    assert (older.state.main, older.state.spare) == (Method("c"), Method("d"))
+    store_state(engine, stored_state(engine).replace(":Gone", ":Card"))
+
+    assert (newer.state.main, newer.state.spare) == (Card("c", "4242"), Voucher("d"))
+    newer.set(main=Method("e"))
+    assert newer.state.main == Method("e")
+
+
+def test_validation_leaves_a_defaultdict_or_a_counter_what_it_is(wallets):
+    usage = wallets(
+        as_dataclass("Usage", spent=(dict[str, Decimal], {}), days=(list[dict[str, int]], []))
+    )
+    usage.set(spent=defaultdict(int), days=[Counter()])
+
+    def use(ctx, what):
+        ctx.state.spent[what] += 5
+        ctx.state.days[0][what] += 1
+
+    for what in ("sms", "mail"):
+        assert usage.call(lambda ctx, what=what: use(ctx, what)).error is None
+    assert (usage.state.days, type(usage.state.spent["mail"])) == ([{"sms": 1, "mail": 1}], Decimal)
+    assert "valid integer" in usage.set(days=[Counter(sms="three")]).error
+
+
+def test_a_call_from_0_2_0_is_not_blocked_by_an_undeclared_key_of_its_state(wallets, engine):
+    wallet = wallets(as_typed_dict("Wallet", note=(str, ""), seats=(int, 0)))
+    wallet.set(seats=1)
+    store_state(engine, '{"seats":1,"more":"b"}')
+    handle = wallet.app.invoke(wallet.task, entity_id="w")
+    with engine.begin() as conn:
+        conn.execute(sa.text("UPDATE durable.executions SET payload_lenient = true"))
+
+    Worker(wallet.app).drain()
+
+    assert wallet.app.get_execution(handle).status == "completed"
+    assert (wallet.app.check(), wallet.state) == ([], {"seats": 1, "more": "b"})

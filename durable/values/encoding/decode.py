@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict, deque, namedtuple
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from itertools import repeat
@@ -13,6 +14,7 @@ from pydantic import ValidationError
 from durable.values.encoding import hints, lookup, tagged
 from durable.values.encoding.encode import (
     FACTORIES,
+    LOST_CLASS,
     MAPPINGS,
     SEQUENCES,
     UNKNOWN,
@@ -164,6 +166,17 @@ class Reader:
             )
         return found
 
+    def _class_of_instance(self, note: Note, shape: Shape, keys: Any) -> tuple[type | None, str]:
+        """With the name of its real class, if another has to stand in, as after a rollback."""
+        name = note.get("once") or note.get("of", "")
+        cls = self._class(note, shape, keys)
+        if cls and "once" in note:
+            with suppress(Unstorable):  # it is still missing
+                real = self._class(note | {"of": name}, shape, keys)
+                cls = real if real and _is_named(real, name) else cls
+        is_itself = not (cls and self._classes) or "row" in note or _is_named(cls, name)
+        return cls, "" if is_itself else name
+
     def _member(self, data: Any, note: Note, shape: Shape) -> Any:
         value = self.read(data, note.get("value"), ANY)
         cls: Any = self._class(note, shape)
@@ -180,7 +193,7 @@ class Reader:
         stored = {"root": data} if "root" in note else data
         if "order" in note:
             stored = dict(zip(note["order"], data, strict=True))
-        cls = self._class(note, shape, stored)
+        cls, lost_class = self._class_of_instance(note, shape, stored)
         layout = layout_of(cls, shape) if cls else None
         if layout is None or not self._builds or layout.is_root != ("root" in note):
             return self._unbuilt(stored, note, shape, layout)
@@ -200,7 +213,7 @@ class Reader:
             if field is None or field.name in fields:
                 if layout.takes_extras:
                     extras[_extra_name(key, note)] = self.read(item, its, ANY)
-                else:
+                if not layout.takes_extras or key in note.get("declared", ()):
                     unknown[key] = UnknownField(name, (item, its), name in unset, key in unchecked)
                 continue
             inner, is_trusted = field.shape, key in unchecked
@@ -225,6 +238,8 @@ class Reader:
             scratch = layout.build(copy.deepcopy(fields), {}, extras, unset)
             others |= _derived(layout, scratch, note["derived"])
         instance = layout.build(fields, others, extras, unset)
+        if lost_class:
+            unknown[LOST_CLASS] = UnknownField(lost_class, (None, None))
         if unknown:
             self.kept.add(instance, unknown)
         return instance
@@ -292,6 +307,12 @@ class Reader:
         if "order" in note:
             return [*fields.values()]
         return self._noted(fields if layouts else dict(fields), note)
+
+
+@lru_cache(maxsize=1024)
+def _is_named(cls: type | None, name: str) -> bool:
+    """It may have moved to another module."""
+    return cls is not None and lookup.short_name(lookup.name_of(cls)) == lookup.short_name(name)
 
 
 def _row_class(name: str, fields: tuple[str, ...], known: type | None) -> type:

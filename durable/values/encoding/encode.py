@@ -29,6 +29,7 @@ from durable.values.encoding.tagged import TAG, Foreign, checked_text, packed_se
 Flat = tuple[Any, Any]  # the data and its note
 
 UNKNOWN = "$unknown"  # in a note: the keys that the class did not have when it was written
+LOST_CLASS = TAG  # among unknown fields, where none has this key: the class it was stored as
 SEQUENCES = {list, tuple, set, frozenset, deque}
 MAPPINGS = {dict, OrderedDict, Counter, defaultdict}
 FACTORIES = (list, dict, set, int, float, str, bool, tuple)  # of a defaultdict
@@ -204,8 +205,9 @@ class Writer:
                     extras[extra] = key = f"{key}_"
                 data[key], types[key] = self._part(part, ANY, depth, extra)
                 unset += [] if extra in instance.__pydantic_fields_set__ else [extra]
-        for key, old in self._unknown(instance).items() if self.kept else ():
-            if key not in data:
+        unknown = self._unknown(instance) if self.kept else {}
+        for key, old in unknown.items():
+            if key not in data and key != LOST_CLASS:
                 data[key], types[key] = old.flat
                 aliases |= {key: old.name} if key != old.name else {}
                 unset += [old.name] if old.is_unset else []
@@ -214,11 +216,16 @@ class Writer:
         state, derived = self._state(others, depth) if others else (None, None)
         details = {
             "of": name,
+            "once": LOST_CLASS in unknown and unknown[LOST_CLASS].name,
             "types": {key: note for key, note in types.items() if note},
             "aliases": aliases,
             "unset": unset,
             "unchecked": unchecked,
             UNKNOWN: len(data) > len(fields) and [*data][len(fields) :],
+            # Of an open model's keys, these are some release's fields. The rest are mere extras.
+            "declared": layout.takes_extras
+            and self.kept is not None
+            and [key for key in data if key in layout.by_key or key in unknown],
             "was": layout.old_names,
             "absent": len(fields) < len(layout.fields) and [*layout.fields.keys() - fields.keys()],
             "extras": extras and [*extras.items()],
@@ -233,7 +240,11 @@ class Writer:
         return data, _note_of("object", details)
 
     def _unknown(self, instance: Any) -> dict[str, UnknownField]:
-        return self.kept.of(instance) if self.kept else {}
+        """An open model holds its own, so a handler may have deleted one."""
+        unknown = self.kept.of(instance) if self.kept else {}
+        if (extras := getattr(instance, "__pydantic_extra__", None)) is None:
+            return unknown
+        return {key: old for key, old in unknown.items() if key in extras or key == LOST_CLASS}
 
     def _state(self, others: dict[str, Any], depth: int) -> tuple[Any, Any]:
         """Attributes that are not fields. One such as a lock must be made anew by the class."""
