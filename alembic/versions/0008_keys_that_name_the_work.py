@@ -25,10 +25,9 @@ def upgrade(op: Operations, schema: str) -> None:
     random = sa.text("gen_random_uuid()")
     op.alter_column("schedules", "key_seed", server_default=random, schema=schema)
     for table in ("executions", "schedules"):
-        # Only the rows that exist get the default, and none of them is rewritten.
+        # The default is for the rows that exist, and for those that 0.2.0's callers go on adding.
         lenient = sa.Column("payload_lenient", sa.Boolean, server_default=sa.true())
         op.add_column(table, lenient, schema=schema)
-        op.alter_column(table, "payload_lenient", server_default=None, schema=schema)
 
 
 def downgrade(op: Operations, schema: str) -> None:

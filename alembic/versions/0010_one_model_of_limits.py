@@ -7,7 +7,7 @@ from alembic.util import CommandError
 
 revision = "0010"
 down_revision = "0009"
-locks = ("permits", "limits", "starts")
+locks = ("permits", "limits", "starts", "limit_starts")
 # The first two see to it that the upgrade gives no rate a fresh allowance.
 fills = {
     "starts": """
@@ -38,6 +38,7 @@ indexes = {
     "starts_claimed": "starts (claim_token) WHERE claim_token IS NOT NULL",
 }
 
+REFUSAL = "workers_need_a_newer_release_of_durable"
 NAME = sa.Text(collation="C")
 MOMENT = sa.DateTime(timezone=True)
 NEW_COLUMNS = (
@@ -60,6 +61,11 @@ def _figures() -> list[sa.Column]:
 def upgrade(op: Operations, schema: str) -> None:
     for table, name, kind in NEW_COLUMNS:
         op.add_column(table, sa.Column(name, kind), schema=schema)
+    # Nobody would count what an old worker started from now on. It cannot fill this column, so it
+    # blocks the execution instead, and a new worker takes that.
+    refusal = sa.Column(REFUSAL, sa.Boolean, nullable=False, server_default=sa.true())
+    op.add_column("limit_starts", refusal, schema=schema)
+    op.alter_column("limit_starts", REFUSAL, server_default=None, schema=schema)
     op.create_table(
         "shared_limits",
         sa.Column("name", NAME, primary_key=True),
@@ -89,6 +95,7 @@ def downgrade(op: Operations, schema: str) -> None:
             f"{count} limits have a setting, which revision 0009 would ignore. See them with "
             "`durable limits`, and reset them first."
         )
+    op.drop_column("limit_starts", REFUSAL, schema=schema)
     is_not_a_tasks = f'task NOT IN (SELECT name FROM "{schema}".tasks)'
     op.execute(f"""
         INSERT INTO "{schema}".limit_starts

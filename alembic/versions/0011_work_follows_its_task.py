@@ -38,8 +38,8 @@ EDITS = {
         siblings text;
         is_queue_given boolean := queue IS NOT NULL;""",
     "\n        LOOP": REFUSE_AN_UNKNOWN_CALL,
-    "id, task, queue, payload,": "id, task, queue, queue_given, payload,",
-    "new_id(), task, queue,": "new_id(), task, queue, is_queue_given,",
+    "id, task, queue, payload,": "id, task, queue, queue_given, payload_lenient, payload,",
+    "new_id(), task, queue,": "new_id(), task, queue, is_queue_given, NULL,",
 }
 
 

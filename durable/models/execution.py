@@ -107,8 +107,10 @@ class Execution(Base):
     payload: Mapped[Any] = mapped_column(Value, nullable=True)
     # The invoker checked the payload, so a worker that cannot read it has the wrong code.
     payload_checked: Mapped[bool] = mapped_column(server_default=sa.false())
-    # True if it dates from a release that ignored unknown keys, so they must not fail it now.
-    payload_lenient: Mapped[bool | None]
+    # True if it comes from a release that ignored unknown keys, so they must not fail it now.
+    payload_lenient: Mapped[bool | None] = mapped_column(
+        default=sa.cast(sa.null(), sa.Boolean), server_default=sa.true()
+    )
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     # Where it came from: "scheduled_for", "dead_letter", "dead_letters", "compensates",
     # "lacks", "dismissed", "event", "trace", "under_a_turn", "map", "passed_key",

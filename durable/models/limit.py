@@ -113,5 +113,6 @@ class LimitStart(Base):
     limit_id: Mapped[UUID] = mapped_column(primary_key=True)
     counts_until: Mapped[datetime] = mapped_column(primary_key=True)
     count: Mapped[int]
+    workers_need_a_newer_release_of_durable: Mapped[bool]  # it keeps them from adding a row
 
     __table_args__ = (Index("limit_starts_expiry", "counts_until"),)

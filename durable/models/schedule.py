@@ -44,8 +44,10 @@ class Schedule(Base):
     priority: Mapped[int | None]
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     payload: Mapped[Any] = mapped_column(Value, nullable=True)
-    # True if it dates from a release that ignored unknown keys, so they must not fail its ticks.
-    payload_lenient: Mapped[bool | None]
+    # True if it comes from a release that ignored unknown keys, so they must not fail its ticks.
+    payload_lenient: Mapped[bool | None] = mapped_column(
+        default=sa.cast(sa.null(), sa.Boolean), server_default=sa.true()
+    )
 
     # With neither a cron line nor a period, it ticks once, at `start`.
     cron: Mapped[str | None] = mapped_column(_CronLine, nullable=False)

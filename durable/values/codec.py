@@ -190,6 +190,8 @@ class TypedCodec(Codec):
         self._validator, self._keys = adapter.validator, KeyCheck(adapter.core_schema)
 
     def unknown_key(self, given: Any, valid: Any, what: str) -> InvalidValue | None:
+        if EXCUSES.get().ignores_unknown_keys:
+            return None
         if type(given) is RawJson:
             given = self._as_sent(str(given), Reader(builds=False))
         found = self._keys.unknown_key(given, valid)

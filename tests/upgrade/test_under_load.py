@@ -1,11 +1,14 @@
 """A migration among running processes: callers go on, and workers that it outdates stop."""
 
+import json
 import time
 from contextlib import closing
+from typing import NotRequired
 from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
+from typing_extensions import TypedDict
 
 from durable import Durable, SchemaError, Worker, WorkerFailed
 from durable.db import migrations
@@ -156,3 +159,61 @@ def test_an_outdated_cell_is_left_and_the_others_are_served(app, engine, start_w
     run(engine, "UPDATE durable.settings SET oldest_supported = '9999'")
     eventually(lambda: "no longer suits the workers" in caplog.text)
     assert app.using("north").invoke(job).result(SOON) == "done"
+
+
+class Note(TypedDict):
+    id: int
+    text: NotRequired[str]
+
+
+def test_what_the_callers_of_0007_go_on_sending_may_have_unknown_keys(url, app, engine, clock):
+    seen, sent = [], '{"id": 1, "more": "a"}'
+
+    @app.task(queue="notes")
+    def note(ctx, note: Note):
+        seen.append(note["id"])
+        if note["id"] == 1:
+            ctx.invoke("passed on", file, note)
+
+    @app.task(queue="notes")
+    def file(ctx, note: Note):
+        seen.append(3)
+
+    @app.task(queue="maps")
+    def notes(ctx):
+        ctx.map("each", note, [{"id": 2}] * 2, concurrency=1)
+
+    app.migrate()
+    app.invoke(notes)
+    app.schedule("notes", note, {"id": 2}, cron="0 0 1 1 *")
+    Worker(app, queues=["maps"]).drain()
+    for statement in (
+        f"""UPDATE durable.schedules SET payload = '{sent}', payload_lenient = DEFAULT
+            WHERE name = 'notes'""",
+        f"""INSERT INTO durable.executions
+                (id, task, queue, payload, payload_checked, ready, run_at, created_at, events_since)
+            SELECT gen_random_uuid(), 'note', 'notes', '{sent}', is_checked, true,
+                now(), now(), now()
+            FROM unnest(ARRAY[true, false]) is_checked""",
+        f"""UPDATE durable.map_items SET invocation = CAST(invocation AS jsonb) - 'queue_given'
+            || jsonb_build_object('payload', '{sent}') WHERE invocation LIKE '%%"note"%%'""",
+    ):
+        run(engine, statement)
+    assert app.check(task=note) == []
+    with closing(Durable(url)) as stranger:
+        from_python = stranger.invoke("note", json.loads(sent)).id
+    of_today = from_python, run(engine, f"SELECT durable.invoke('note', '{sent}')")
+    clock.advance("366d")
+    Worker(app, queues=["notes", "maps"]).drain()
+
+    assert sorted(seen) == [1] * 4 + [2] + [3] * 4
+    assert [app.get_execution(each).status for each in of_today] == ["failed"] * 2
+
+
+def test_the_workers_of_0007_can_start_nothing_under_a_shared_rate(app, engine):
+    """New workers would not count it. An old one blocks that execution, for a new one to take."""
+    start = "INSERT INTO durable.limit_starts VALUES (gen_random_uuid(), now(), 1)"
+    run(engine, start)
+    app.migrate()
+    with pytest.raises(sa.exc.IntegrityError, match="newer_release"):
+        run(engine, start)

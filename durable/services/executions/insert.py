@@ -35,6 +35,7 @@ new_rows = batch(
     queue_given=sa.Boolean,  # False if `queue` is only the task's, as the caller's code has it
     payload=sa.Text,
     checked=sa.Boolean,
+    payload_lenient=sa.Boolean,
     priority=sa.Integer,
     run_at=Timestamp,
     delay=sa.Double,
@@ -89,7 +90,7 @@ def invoked_values(after_id: Column) -> dict[str, Column]:
 
 _COPIED = ("id", "task", "origin", "dedupe_key", "holds_key", "parent_id", "role", "after_id")
 _VALUES = {
-    **{name: new_rows.c[name] for name in (*_COPIED, "entity", "entity_id")},
+    **{name: new_rows.c[name] for name in (*_COPIED, "entity", "entity_id", "payload_lenient")},
     **invoked_values(new_rows.c.after_id),
     "has_dependents": new_rows.c.has_dependents.is_(True),
     "created_at": NOW,

@@ -124,4 +124,11 @@ def count_again(conn: sa.Connection, child: UUID) -> None:
 def start_next(conn: sa.Connection, parents: Collection[UUID]) -> None:
     """The caller holds the parents' locks, and their counts are up to date."""
     if parents and (due := conn.scalars(_TAKE_NEXT, packed_ids(parents)).all()):
-        insert_executions(conn, [json.loads(each) | {"has_dependents": True} for each in due])
+        insert_executions(conn, [as_child(each) for each in due])
+
+
+def as_child(invocation: str) -> dict[str, Any]:
+    """The row of an item. Release 0.2.0 stored none with `queue_given`."""
+    row: dict[str, Any] = json.loads(invocation)
+    is_older = "checked" in row and "queue_given" not in row
+    return row | {"has_dependents": True, "payload_lenient": is_older or None}

@@ -6,21 +6,15 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.sql.expressions import inline
-from durable.sql.tables import executions, schedules
+from durable.sql.tables import executions
 
 # "stored" is a payload that was accepted before, by its caller or by an earlier release.
 Sender = Literal["caller", "parent", "stored"]
 
-_e, _s, _parent = executions.c, schedules.c, executions.alias("parent").c
+_e, _parent = executions.c, executions.alias("parent").c
 _by_parent = sa.select(_parent.payload_lenient).where(_parent.id == _e.parent_id)
-_by_schedule = sa.select(_s.payload_lenient).where(
-    _e.origin.has_key(inline("scheduled_for")),
-    _s.name == sa.func.substr(_e.dedupe_key, inline(len("schedule:") + 1)),
-    ~_s.declared,
-)
 _is_lenient = sa.func.coalesce(
-    _e.payload_lenient,
-    *(each.correlate(executions).scalar_subquery() for each in (_by_parent, _by_schedule)),
+    _e.payload_lenient, _by_parent.correlate(executions).scalar_subquery()
 )
 SENDER = sa.case(
     (_e.payload_checked | _is_lenient, inline("stored")),

@@ -8,6 +8,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import STARTS_CHILDREN, Status, StepKind, StepStatus
+from durable.services.executions.maps import as_child
 from durable.services.queries.histories import Recording
 from durable.services.runs.claim import Turn
 from durable.services.scans import Begin, in_batches, pages
@@ -21,7 +22,7 @@ _e, _m, _n, _s, _w = executions.c, map_items.c, entities.c, schedules.c, subscri
 
 def _unstarted(stands_for: UUID, task: str, payload: str | None, **rest: Any) -> Recording:
     blank = Recording(stands_for, task, payload, False, None, None, 0, None, {}, set())
-    return blank._replace(payload_lenient=None, **rest)
+    return blank._replace(payload_lenient=None)._replace(**rest)
 
 
 def compensations(of: Recording) -> Iterator[Recording]:
@@ -38,11 +39,12 @@ def mapped_children(begin: Begin) -> Iterator[list[tuple[Recording, str | None]]
     """Those that maps have yet to start, each with its parent's id, and any queue it was given."""
 
     def child(row: Row) -> tuple[Recording, str | None]:
-        new = json.loads(row.text)
+        new = as_child(row.text)
         turn = Turn(new["entity"], new["entity_id"], None) if "entity" in new else None
         recording = _unstarted(
             *(row.execution_id, new["task"], new["payload"]),
             payload_checked=new.get("checked", False),
+            payload_lenient=new["payload_lenient"],
             turn=turn,
             sender="stored" if "checked" in new or row.payload_lenient else "parent",
         )
@@ -62,7 +64,7 @@ def ticks(begin: Begin) -> Iterator[list[tuple[Recording, str]]]:
         sender = "stored" if is_checked or row.payload_lenient else "caller"
         return _unstarted(
             row.key_seed, row.task, row.text, payload_checked=is_checked, sender=sender
-        ), row.name
+        )._replace(payload_lenient=row.payload_lenient), row.name
 
     made = sa.select(_s.name, _s.task, _s.queue, _s.key_seed, _s.payload_lenient)
     for rows in pages(begin, made.where(~_s.declared), [_s.name], _s.payload):

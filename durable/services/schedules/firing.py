@@ -77,7 +77,7 @@ _NEXT_DUE = skip_locked(_due.where(_s.blocked_reason.is_(None)).limit(inline(BAT
 _LOCK = sa.select(_s.name).where(ARE_NAMED, ~AWAITS_A_RUN).with_for_update(skip_locked=True)
 RUNS = (
     *(_s.declared, _s.task, _s.queue, _s.given_queue, _s.group, _s.priority, _s.meta),
-    *(_s.entity, _s.entity_id, _s.timer),
+    *(_s.entity, _s.entity_id, _s.timer, _s.payload_lenient),
 )
 """What `invocation` needs of a schedule, beside its name and payload."""
 
@@ -236,6 +236,7 @@ def invocation(row: Row, at: datetime, seed: UUID, number: int) -> dict[str, Any
         "id": new_id(),
         "task": row.task,
         "payload": row.payload,
+        "payload_lenient": row.payload_lenient if row.payload else None,
         "checked": row.queue is not None,  # its caller had the task, and so validated it
         "queue": row.given_queue or row.queue,
         "queue_given": row.given_queue is not None,

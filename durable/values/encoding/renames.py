@@ -48,12 +48,14 @@ class Excuses(NamedTuple):
 
     accepted: str = ""
     doubted: frozenset[Source] = frozenset(Source)
+    ignores_unknown_keys: bool = False  # in the payloads that it gives, as its release did
 
 
 NO_EXCUSES = Excuses()
 # Release 0.2.0 did not note which keys of a TypedDict were unknown when it stored them.
-_OLDER_RELEASE = Excuses(doubted=NO_EXCUSES.doubted - {Source.TYPED_DICT})
-EXCUSES = ContextVar("durable_excuses", default=_OLDER_RELEASE)
+_OUTSIDE_A_RUN = Excuses(doubted=NO_EXCUSES.doubted - {Source.TYPED_DICT})
+_OLDER_RELEASE = _OUTSIDE_A_RUN._replace(ignores_unknown_keys=True)
+EXCUSES = ContextVar("durable_excuses", default=_OUTSIDE_A_RUN)
 
 
 def excuses(origin: dict[str, Any] | None, *, is_from_older_release: bool) -> Excuses:
@@ -153,7 +155,7 @@ class Renames:
         """Raises Undeclared if it has a doubt about one of these, which no retry has accepted."""
         if not self.doubts:
             return
-        accepted, usual = EXCUSES.get()
+        accepted, usual, _ = EXCUSES.get()
         doubted = {Source.DECLARED, *(usual if doubted is None else doubted)}
         doubts = [it for it in self.doubts if it.source in doubted and str(it) not in accepted]
         if doubts:

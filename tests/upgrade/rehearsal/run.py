@@ -104,6 +104,9 @@ class Rehearsal(ExitStack):
             migrating.result()
         self._migration = began, time.time()
 
+    def check_the_new_code(self):
+        self._new.run("check", "durable", "check", f"{_HERE}.app:app")
+
     def replace_the_workers(self):
         self._new_workers = self._start_workers(self._new)
         if not self._stop_first:
@@ -200,6 +203,7 @@ STEPS = {
     "If your steps can take more than a few seconds, stop the old workers, so that those steps "
     "finish.": Rehearsal.stop_the_old_workers_if_asked,
     "Run `durable migrate`.": Rehearsal.migrate,
+    "Run `durable check` with the new code.": Rehearsal.check_the_new_code,
     "Replace the old workers with new ones, which take over their work.": (
         Rehearsal.replace_the_workers
     ),
