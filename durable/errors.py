@@ -102,12 +102,28 @@ class StepFailed(DurableError):
 
 
 class ExecutionFailed(DurableError):
-    """The awaited execution failed. It has that one's `execution_id` and `error`."""
+    """The awaited execution failed. It has that one's `execution_id`, `error` and `cause`."""
 
-    def __init__(self, execution_id: UUID, error: str) -> None:
+    def __init__(
+        self, execution_id: UUID, error: str, cause: PermanentError | InvalidValue | None = None
+    ) -> None:
         super().__init__(execution_id, error)
         self.execution_id = execution_id
         self.error = error
+        self._cause = cause
+
+    @property
+    def cause(self) -> PermanentError | None:
+        """The PermanentError that it failed with, with its fields, or else None.
+
+        If its class is not known here, it is of the nearest base class that is. Raises InvalidValue
+        if one of its fields cannot be read here.
+        """
+        if isinstance(self._cause, InvalidValue):
+            raise InvalidValue(
+                f"the cause of execution {self.execution_id}'s failure {self._cause}"
+            )
+        return self._cause
 
     def __str__(self) -> str:
         return f"execution {self.execution_id} failed: {self.error}"

@@ -187,6 +187,8 @@ class Execution(Base):
     last_error: Mapped[str | None]
     error_type: Mapped[str | None]
     traceback: Mapped[str | None]
+    # The PermanentError that it failed with, for its waiters. Release 0.2.0 never clears it.
+    permanent_error: Mapped[Any] = mapped_column(Value, nullable=True, deferred=True)
 
     steps: Mapped[list["Step"]] = relationship(
         back_populates="execution", order_by="Step.position", passive_deletes="all"

@@ -195,5 +195,9 @@ def is_taken(execution_id: Column, event_id: Column) -> sa.ColumnElement[bool]:
 
 
 def outcome_of(execution: sa.FromClause) -> Column:
-    """What a waiter is given: the result, or else the error as a JSON string."""
-    return sa.func.coalesce(execution.c.result, sa.func.to_json(execution.c.error))
+    """What a waiter is given: the result, or else the error, as a string or beside its cause."""
+    e = execution.c
+    both = sa.func.json_build_object(inline("error"), e.error, inline("cause"), e.permanent_error)
+    return sa.func.coalesce(
+        e.result, sa.case((e.permanent_error.is_(None), sa.func.to_json(e.error)), else_=both)
+    )

@@ -10,7 +10,7 @@ import reprlib
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from durable.errors import InvalidValue, PermanentError, StepFailed, blank_error
 from durable.values.codec import MAX_BYTES, codec_for
@@ -147,6 +147,29 @@ def _contents(error: BaseException, unless: Kinds) -> dict[str, Any]:
     return _or({}, contents) if _is_marked(error, unless) else {}
 
 
+def dump_cause(error: BaseException, failure: Failure) -> str | None:
+    """The PermanentError that an execution fails with, if it does, for whoever waits for it."""
+    members = _members(error)
+    if len(members) > 1 or not (stored := _contents(members[0], ())):
+        return None
+    kinds = _built_in(type, "__mro__", type(members[0]))[1:]
+    bases = [lookup.name_of(kind) for kind in kinds if issubclass(kind, PermanentError)]
+    text = json.dumps(stored | {"bases": bases, "error": failure.error})
+    return text if len(text) <= MAX_BYTES else None
+
+
+def load_cause(stored: dict[str, Any]) -> PermanentError | InvalidValue:
+    """Of its own class or, as the waiter may be another service, the nearest that is known here.
+
+    If one of its fields cannot be read, it returns the reason.
+    """
+    found = (_class_named(name, PermanentError) for name in (stored["class"], *stored["bases"]))
+    try:
+        return cast(PermanentError, _restored(next(filter(None, found), PermanentError), stored))
+    except Exception as error:  # a class's own code may raise anything
+        return InvalidValue(str(error) if isinstance(error, InvalidValue) else _line(error))
+
+
 def load_failure(key: str, text: str) -> Exception:
     """Raises InvalidValue if the deployed code lacks a class that the failure needs.
 
@@ -161,16 +184,20 @@ def load_failure(key: str, text: str) -> Exception:
 def _loaded(key: str, stored: dict[str, Any]) -> Exception:
     if "class" not in stored:
         return StepFailed(key, stored["error"], stored["error_type"], stored["traceback"])
+    name, base = stored["class"], Exception if stored.get("by_policy") else PermanentError
+    if (kind := _class_named(name, base)) is None:
+        raise InvalidValue(f"holds a {name}, a class that this worker has not imported")
+    return _restored(kind, stored)
 
-    base = Exception if stored.get("by_policy") else PermanentError
 
+def _class_named(name: str, base: type) -> type | None:
     def is_wanted(cls: type) -> bool:
         return issubclass(cls, base)
 
-    name = stored["class"]
-    kind = lookup.find(name, is_wanted, [base])
-    if (kind := kind or lookup.namesake(name, is_wanted, base)) is None:
-        raise InvalidValue(f"holds a {name}, a class that this worker has not imported")
+    return lookup.find(name, is_wanted, [base]) or lookup.namesake(name, is_wanted, base)
+
+
+def _restored(kind: type, stored: dict[str, Any]) -> Exception:
     error = _rebuilt(kind, stored)
     if dataclasses.is_dataclass(kind):
         _fill_in(error, [_load_part(part) for part in stored["args"]])

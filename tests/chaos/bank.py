@@ -245,8 +245,8 @@ def build(url, journal, release=NEW):
         ctx.step("let go", lambda: journal.note("released", hold_key, asked_at, time.time()))
 
     @app.task(retry=soon)
-    def part(ctx, which):
-        return book(ctx, which[0], f"part {which[1]}", None, 0, 0.005)["leg"]
+    def part(ctx, number: int, nth: int):
+        return book(ctx, number, f"part {nth}", None, 0, 0.005)["leg"]
 
     @app.task(retry=soon)
     def waive(ctx, entry):
@@ -258,16 +258,15 @@ def build(url, journal, release=NEW):
         ctx.sleep("a day", "1d")
 
     @app.task(retry=soon)
-    def instalments(ctx, which):
-        number, paid = which
+    def instalments(ctx, number: int, paid: int = 0):
         book(ctx, number, f"instalment {paid}")
         if paid + 1 < INSTALMENTS:
-            ctx.continue_as_new([number, paid + 1])
+            ctx.continue_as_new(instalments.bind(number, paid=paid + 1))
 
     @branches.task(retry=soon)
-    def tally(ctx, which):
-        ctx.state.entries.append(which)
-        book(ctx, which[0], f"tally {which[1]}", None, 0, 0.005)
+    def tally(ctx, number: int, nth: int):
+        ctx.state.entries.append([number, nth])
+        book(ctx, number, f"tally {nth}", None, 0, 0.005)
         ctx.sleep("keep the turn", "5ms")
 
     @app.task(retry=soon)
@@ -352,8 +351,8 @@ def build(url, journal, release=NEW):
                 options = {"timeout": "300ms", "compensate": let_go}
                 noted(ctx, ctx.step, SLUGGISH, hold, ctx, SLUGGISH, **options)
             case "mapped":
-                parts = [[order.number, n] for n in range(PARTS)]
-                legs = ctx.map("parts", part, parts, concurrency=PARTS_AT_ONCE)
+                parts = [part.bind(order.number, n) for n in range(PARTS)]
+                legs = ctx.map("parts", parts, concurrency=PARTS_AT_ONCE)
                 if legs != [f"part {n}" for n in range(PARTS)]:
                     raise PermanentError("a child's result went astray")
             case "raced":
@@ -362,12 +361,12 @@ def build(url, journal, release=NEW):
                 with suppress(ExecutionFailed):
                     ctx.invoke_and_wait("expire", expire, order.number, deadline="500ms")
             case "in instalments":
-                ctx.invoke_and_wait("instalments", instalments, [order.number, 0])
+                ctx.invoke_and_wait("instalments", instalments.bind(order.number))
             case "quoted":
                 side_by_side(ctx, "quotes", [(quote, {"limit": quotes})] * 3)
                 book(ctx, order.number, "clearing", None, 0, 0.02, limit=clearing)
             case "tallied":
-                calls = [[order.number, n] for n in range(TALLIES)]
+                calls = [tally.bind(order.number, n) for n in range(TALLIES)]
                 sent = ctx.invoke_many("tally", tally, calls, entity_id=order.branch)
                 ctx.wait_for_all("tallied", sent)
             case "narrated":

@@ -1,6 +1,7 @@
 """A payload reaches its task as it was typed."""
 
 import os
+import re
 import subprocess
 import sys
 from decimal import Decimal
@@ -45,6 +46,31 @@ def test_a_number_stays_exact_when_the_app_checks_it_at_once(app, cli, project):
     execution = cli("invoke", "--app", "till", "pay", EXACT).stdout.strip()
 
     assert app.get_execution(execution).payload == EXACT
+
+
+@pytest.mark.parametrize("with_the_app", [(), ("--app", "till")])
+def test_arguments_are_given_and_shown_by_name(app, cli, project, drain, with_the_app):
+    @app.task
+    def pay(order: int, amount: Decimal):
+        return order, amount
+
+    project(
+        "till",
+        """
+        import decimal, durable
+        app = durable.Durable()
+        @app.task
+        def pay(order: int, amount: decimal.Decimal): ...
+        """,
+    )
+    invoke = ("invoke", *with_the_app, "pay")
+    execution = cli(*invoke, "--arguments", f'{{"amount": {EXACT}, "order": 7}}').stdout.strip()
+    assert "by their names" in cli(*invoke, "--arguments", "[7]", code=2).stderr
+    assert "contradict" in cli(*invoke, "7", "--arguments", "{}", code=2).stderr
+    drain()
+
+    assert app.wait_for_result(execution, timeout=0) == (7, Decimal(EXACT))
+    assert re.search(r'arguments +\{.*"order": 7', cli("show", execution).stdout)
 
 
 @pytest.mark.parametrize("argument", ["-", '"Köln €"'])

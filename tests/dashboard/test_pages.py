@@ -403,3 +403,11 @@ def test_mounted_in_a_flask_host_every_address_stays_under_the_prefix(url):
     ]
     assert len(addresses) > 40
     assert [each for each in addresses if not each.startswith("/ops/durable/")] == []
+
+
+def test_arguments_are_shown_by_name(app, operator):
+    send = app.task(lambda address: None, name="send")
+    named, plain = operator.open(send.invoke("<b>")), operator.open(app.invoke(send, "<b>"))
+
+    assert "Arguments {'address': '<b>'}" in named.text
+    assert "Payload '<b>'" in plain.text

@@ -1,6 +1,8 @@
 """`durable.invoke` and `durable.emit`, called from SQL."""
 
 from contextlib import closing
+from decimal import Decimal
+from typing import Any
 from uuid import uuid4
 
 import pytest
@@ -44,6 +46,31 @@ def test_options_mean_what_they_do_in_python(app, sql, drain, clock):
     clock.advance("2h")
     drain()
     assert app.wait_for_result(later) == 4
+
+
+def test_arguments_go_by_name_and_a_positional_value_is_still_a_payload(app, sql, drain):
+    @app.task
+    def pay(order: Any = None, total: Decimal = Decimal(0)):
+        return order, str(total)
+
+    given = """' {"total": 19.90, "order": 7}\n'"""
+    for kind in ("", "::text", "::varchar", "::json", "::jsonb"):
+        for task in ("'pay'", "'pay'::text", "'pay'::varchar"):
+            sql(f"SELECT durable.invoke({task}, arguments => {given}{kind}, queue => 'named')")
+            sql(f"SELECT durable.invoke({task}, {given}{kind}, queue => 'placed')")
+    empty = sql("SELECT durable.invoke('pay', arguments => '{ }', queue => 'named')")
+    for wrong in ("[7]", '{"$durable": 1}'):
+        with pytest.raises(DataError, match="argument"):
+            sql(f"SELECT durable.invoke('pay', arguments => '{wrong}')")
+    assert sql("SELECT count(*) FROM durable.executions WHERE payload->>'total' = '19.90'") == 30
+    drain(queues=["named", "placed"])
+
+    def results(queue):
+        return [it.result for it in app.list_executions(queue=queue) if it.id != empty]
+
+    assert results("named") == [(7, "19.90")] * 15
+    assert results("placed") == [({"order": 7, "total": 19.9}, "0")] * 15
+    assert app.wait_for_result(empty, timeout=0) == (None, "0")
 
 
 def test_events_are_matched_deduplicated_and_in_time_however_late_a_worker_comes(

@@ -47,11 +47,10 @@ class Shop:
 
     def ring(self, ctx, job):
         ctx.state.calls.append(ctx.execution_id)
-        self.node(ctx, job)
+        self.node(ctx, *job)
         return len(ctx.state.calls)
 
-    def node(self, ctx, job):
-        place, plan = job
+    def node(self, ctx, place, plan):
         charges, children = self.used[ctx.execution_id, ctx._run.claim.generation] = [], []
         for index, move in enumerate(plan):
             key, here = str(index), (*place, index)
@@ -75,7 +74,7 @@ class Shop:
             elif move == "nap":
                 ctx.sleep(key, "1h")
             elif move == "continue" and ctx.task != "till.ring":
-                ctx.continue_as_new((here, plan[index + 1 :]))
+                ctx.continue_as_new(arguments={"place": here, "plan": plan[index + 1 :]})
 
     def _charging(self, ctx, place, move):
         if move == "fail once":
@@ -94,6 +93,8 @@ class Shop:
         timeout = "30m" if "briefly" in way else None
         if "calls" in way and all(isinstance(move, str) for plan in plans for move in plan):
             task, options = "till.ring", {"entity_id": TILL}
+        else:  # a call to the till has a payload, and a node has arguments
+            jobs = [self.app.tasks[task].bind(*job) for job in jobs]
         if "deadline" in way:
             options = {"deadline": "30m"}
         if way.startswith("await"):
@@ -123,6 +124,8 @@ class Shop:
             is_news = known is None or known.status == "waiting"
             if is_news and self.app.get_execution(error.execution_id).status != "failed":
                 self.mistakes.append(f"a parent was given a failure that has been retried: {error}")
+            if error.error.startswith("PermanentError") != (error.cause is not None):
+                self.mistakes.append(f"a parent was given the cause {error.cause!r} for: {error}")
             raise
 
     def _charge(self, ctx, place, move):

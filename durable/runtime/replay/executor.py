@@ -36,7 +36,7 @@ from durable.services.runs.outcomes import (
     Suspend,
     Transition,
 )
-from durable.values.failures import Failure, describe, is_permanent
+from durable.values.failures import Failure, describe, dump_cause, is_permanent
 from durable.values.names import storable_text
 from durable.values.redaction import redact_record
 
@@ -207,7 +207,7 @@ def _failed_for_good(run: Run, error: BaseException, key: str | None = None) -> 
     if key is None and (behind := _step_behind(run, error)):
         key, attempts = behind.step_key, max(attempts, behind.attempts)
     _report(run, logging.ERROR, error, "failed: %r", failure.error, attempt=attempts)
-    return run.failure(failure, attempts, key)
+    return run.failure(failure, attempts, key)._replace(permanent_error=dump_cause(error, failure))
 
 
 def _step_behind(run: Run, error: BaseException | None) -> StoredFailure | None:

@@ -25,6 +25,7 @@ from durable.sql.expressions import Row
 from durable.tasks import TaskRef
 from durable.values import names
 from durable.values.durations import Duration, optional_duration, spell
+from durable.values.failures import load_cause
 from durable.values.names import ExecutionRef
 
 R = TypeVar("R", covariant=True)
@@ -95,9 +96,18 @@ def task_of(execution: object, stored_name: str) -> TaskRef:
     return (execution._task if isinstance(execution, Handle) else None) or stored_name
 
 
-def unsuccessful(execution_id: UUID, status: str, error: str) -> Exception:
-    kind = ExecutionFailed if status == Status.FAILED else ExecutionCancelled
-    return kind(execution_id, error)
+def unsuccessful(app: Application, execution_id: UUID, status: str, outcome: Any) -> Exception:
+    """The exception for an outcome that `outcome_of` gave."""
+    error, cause = (
+        (outcome["error"], outcome["cause"]) if type(outcome) is dict else (outcome, None)
+    )
+    if status != Status.FAILED:
+        return ExecutionCancelled(execution_id, error)
+    # Release 0.2.0 may have retried it, and then ended it in another way.
+    if cause is None or cause["error"] != error:
+        return ExecutionFailed(execution_id, error)
+    with app.keys.in_use():
+        return ExecutionFailed(execution_id, error, load_cause(cause))
 
 
 def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
@@ -117,7 +127,7 @@ def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration
         why = _why_blocked(app, execution_id) if row else ""
         raise WaitTimeout(f"execution {execution_id} did not end within {spell(limit)}{why}")
     if row.status != Status.COMPLETED:
-        raise unsuccessful(execution_id, row.status, json.loads(row.value or '""'))
+        raise unsuccessful(app, execution_id, row.status, json.loads(row.value or '""'))
     try:
         codec = app.result_codec(task_of(execution, row.task))
         return codec.load(row.value or "null", classes=True).value

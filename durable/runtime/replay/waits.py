@@ -168,7 +168,7 @@ async def gathered_outcomes(
         if (member := gathered.get(str(id_))) is None:
             run.unreadable(f'step "{key}" did not wait for execution {id_}')
         if member["status"] != StepStatus.COMPLETED:
-            error = unsuccessful(id_, member["status"], member["result"])
+            error = unsuccessful(run.app, id_, member["status"], member["result"])
             outcomes.append(run.journal.note_failure(key, error))
             continue
         codec = run.app.result_codec(task_of(execution, member["task"]))
@@ -275,7 +275,8 @@ async def outcome_of(
     elif "not_found" in detail:
         error = ExecutionNotFound(UUID(detail["not_found"]))
     else:
-        error = unsuccessful(UUID(detail["execution"]), step.status, json.loads(step.result))
+        awaited = UUID(detail["execution"])
+        error = unsuccessful(run.app, awaited, step.status, json.loads(step.result))
     return run.journal.note_failure(key, error)
 
 

@@ -65,6 +65,7 @@ class Ending(NamedTuple):
     state: NewState | None = None  # of its entity, if it completes
     streamed: int | None = None  # as in a `Fence`
     has_doubts: bool = False  # it completes, though a step is in doubt
+    permanent_error: str | None = None  # as its waiters will rebuild it
 
 
 class Stopped(NamedTuple):
@@ -214,6 +215,7 @@ class _Plan:
             "step_key": fate.step_key,
             "cause": fate.cause and fate.cause.value,
             "last_error": fate.last_error,
+            "permanent_error": fate.permanent_error,
             "cancelled_children": self.cancelled_children.get(fate.id),
             **fate.failure._asdict(),
         }
@@ -342,6 +344,7 @@ _fates = batch(
     step_key=sa.Text,
     cause=sa.Text,
     last_error=sa.Text,
+    permanent_error=sa.Text,
     cancelled_children=ARRAY(sa.Uuid),
     keep=sa.Double,
 )
@@ -362,6 +365,9 @@ def _why_it_stops() -> dict[str, Column]:
         "last_error": kept("last_error", e.error),
         "error_type": kept("error_type", e.error_type),
         "traceback": kept("traceback", e.traceback),
+        "permanent_error": sa.case(
+            (is_reason & was_flagged, e.permanent_error), else_=as_json(f.permanent_error)
+        ),
         "step_key": kept("step_key", sa.case((~e.resuming, e.step_key))),
         "attempts": sa.func.coalesce(f.attempts, e.attempts),
         "stop_cause": f.cause,

@@ -50,7 +50,7 @@ _ALONE = "Invoke only that child afresh, as a fresh parent would repeat what the
 _IS_GONE = f"has been removed. {_ALONE}. That repeats whatever the child had done"
 _CLEARED = (
     *("ended_at", "remove_at", "stop_cause", "step_key", "after_id", "cancelled_children"),
-    *("last_error", "backoff_key", "deadline", *Failure._fields),
+    *("last_error", "permanent_error", "backoff_key", "deadline", *Failure._fields),
 )
 
 

@@ -16,7 +16,7 @@ from durable.values.names import ExecutionRef
 LONGEST_VALUE = 30_000
 STEPS_A_PAGE = 100
 LAST_ITEMS = 20
-_VALUES = ("payload", "result", "progress", "value")
+_VALUES = ("payload", "result", "permanent_error", "progress", "value")
 _e, _s = executions.c, steps.c
 # By its text, since PostgreSQL's JSON operators refuse a value that holds a NUL.
 _HAS_ARGUMENTS = as_text(_e.payload).regexp_match(arguments.MARKED)

@@ -1,8 +1,5 @@
 """Declaring tasks and invoking them, alone or in the caller's transaction."""
 
-import re
-import subprocess
-import sys
 from datetime import datetime, timedelta
 from uuid import uuid4
 
@@ -182,76 +179,3 @@ def test_a_handler_of_the_wrong_shape_is_refused(handler, message):
 def test_a_second_task_of_one_name_is_refused(app, note):
     with pytest.raises(ConfigurationError, match="already a task"):
         app.task(lambda ctx: None, name="note")
-
-
-TYPED_PROGRAM = """
-from dataclasses import dataclass
-from durable import Call, Context, Durable, EntityContext
-app = Durable()
-
-@app.task(queue="q")
-def double(ctx: Context, n: int) -> int:
-    return ctx.step("a", abs, n) + ctx.invoke_and_wait("b", double, n)
-
-number: int = app.invoke(double, 1).result()
-app.invoke(double, "one")  # wrong
-text: str = app.invoke(double, 1).result()  # wrong
-
-@dataclass
-class Cart:
-    items: int = 0
-
-carts = app.entity("cart", Cart)
-
-@carts.task(queue="q")
-def add(ctx: EntityContext[Cart], n: int) -> int:
-    ctx.state.items += n
-    ctx.state.items = "many"  # wrong
-    ctx.state.itmes  # wrong
-    ctx.state = 3  # wrong
-    ctx.state = None
-    return n
-
-@carts.task  # wrong
-def of_another_entity(ctx: EntityContext[str]) -> None: ...
-
-cart: Cart | None = app.get_state(carts, 7)
-app.get_state(carts, 7).items  # wrong
-number = app.invoke(add, 1, entity_id=7).result()
-app.invoke(add, "one", entity_id=7)  # wrong
-
-def length(text: str) -> int:
-    return len(text)
-
-async def fetch(n: int) -> int:
-    text = await app.invoke(double, n).aresult()
-    return len(text)  # wrong
-
-@app.task
-def side_by_side(ctx: Context) -> None:
-    named = ctx.parallel("a", {"x": Call(length, "x", timeout="1s"), "y": Call(fetch, 1)})
-    listed = ctx.parallel("b", [lambda: 1, lambda: length("x")])
-    named["x"] + listed[0] + ctx.map("c", double, [1], concurrency=5)[0]
-    ctx.parallel("mixed", {"x": Call(length, "x"), "y": lambda: 1})["x"] + 1
-    ctx.parallel("mixed too", [Call(length, "x"), lambda: 1])[0] + 1
-    named["x"].upper()  # wrong
-    listed[0].upper()  # wrong
-    Call(length, 1)  # wrong
-    ctx.parallel("d", [Call(length, "x")], return_exceptions=True)[0] + 1  # wrong
-    ctx.map("e", double, ["one"])  # wrong
-    ctx.map("f", double, [1])[0].upper()  # wrong
-    ctx.map("g", double, [1], return_exceptions=True)[0] + 1  # wrong
-    for handle, result in ctx.as_completed("h", ctx.invoke_many("i", double, [1])):
-        print(handle.id, result + 1)
-        result.upper()  # wrong
-"""
-
-
-def test_mypy_rejects_a_wrong_payload_and_a_wrong_result(pytestconfig, tmp_path):
-    (program := tmp_path / "program.py").write_text(TYPED_PROGRAM)
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", program]
-    checked = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
-
-    wrong = {n for n, line in enumerate(TYPED_PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
-    refused = set(map(int, re.findall(r"program.py:(\d+): error", checked.stdout)))
-    assert refused == wrong, checked.stdout

@@ -89,8 +89,10 @@ class Operations:
 
     def start(self, plan, deadline=None):
         self.orders += 1
-        job = (self.orders,), plan
-        self.app.invoke("node", job, dedupe_key="order", supersede=True, deadline=deadline)
+        job = {"place": (self.orders,), "plan": plan}
+        self.app.invoke(
+            "node", arguments=job, dedupe_key="order", supersede=True, deadline=deadline
+        )
 
     def invoke(self, plan, fault, deadline):
         self.start(plan, deadline)

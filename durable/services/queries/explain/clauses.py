@@ -24,7 +24,7 @@ from durable.values.matching import Pattern
 _MOST_BRANCHES = 3  # that are named
 
 _e, _s = executions.c, subscriptions.c
-_UNREAD = ("payload", "result", "traceback", "progress", "deadline")
+_UNREAD = ("payload", "result", "traceback", "permanent_error", "progress", "deadline")
 _READ = (
     sa.select(*(column for column in _e if column.name not in _UNREAD))
     .add_columns(steps.c.kind, steps.c.deadline, _e.deadline.label("fails_at"))
