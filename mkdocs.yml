@@ -37,6 +37,7 @@ plugins:
             filters:  # these are for durable itself
               - "!^_"
               - "!^(backoff|delay_after|store_payload|invoke_as|require_commits|resolve|twin)$"
+              - "!^(argument_names|arguments_codec|missing|signature)$"
               - "!^(cells|database|for_worker|home|keys|schemas|use_keys)$"
             heading_level: 3
             members_order: source
@@ -54,6 +55,7 @@ nav:
       - from-celery.md
   - Write workflows:
       - workflows.md
+      - arguments.md
       - values.md
       - transactions.md
       - children.md

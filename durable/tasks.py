@@ -383,13 +383,11 @@ class Task(Generic[A, R]):
             raise self._wrong("takes no payload: give its handler a parameter for one")
         return _validated(self.payload_codec, payload, f'the payload of "{self.name}"')
 
-    def _store_arguments(self, given: Arguments) -> str | None:
+    def _store_arguments(self, given: Arguments) -> str:
         if self.limits.batching:
             raise self._wrong("is a batch task: give it a payload, and no arguments=")
         if why := arguments.objection(self.signature, given.names):
             raise self._wrong(why)
-        if not given.names:
-            return None
         what = f'the call of "{self.name}"'
         return arguments.marked(_validated(self.arguments_codec, given.values, what))
 
@@ -567,7 +565,7 @@ def _checked_signature(name: str, handler: Callable[..., Any]) -> signatures.Sig
                 f'task "{name}" takes {parameter}, and arguments are stored by name: name each '
                 "parameter, or take a list or a dict. A decorator needs functools.wraps"
             )
-        if signatures.says_context(handler, parameter):
+        if not signature.takes_context and signatures.says_context(handler, parameter):
             raise ConfigurationError(f'task "{name}" must take its context first, by position')
     return signature
 

@@ -41,7 +41,10 @@ def run(script, url, folder):
 def test_the_readmes_first_example_runs_on_an_empty_database(empty_url, tmp_path):
     (tmp_path / "shop.py").write_text(blocks(ROOT / "README.md")[0])
 
-    assert run("shop.py", empty_url, tmp_path) == "charged order 7\nreceipt for charge-7\n"
+    assert run("shop.py", empty_url, tmp_path).splitlines() == [
+        "charged order 7",
+        "receipt for charge-7 sent to ada@example.com",
+    ]
 
 
 @pytest.mark.parametrize(

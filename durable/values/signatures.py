@@ -79,11 +79,16 @@ def _decorated(handler: Handler, inner: list[Parameter]) -> Signature:
     wrappers = list(_wrappers(handler))
     if (own := next(filter(_is_explicit, wrappers), None)) is not None:
         takes_context = bool(own and start) or _starts_with_context(handler, own)
-        own = [p for p in own[takes_context:] if p.kind != p.KEYWORD_ONLY or p.name in hint]
-        if len(own) != 1 or own[0].kind == Parameter.KEYWORD_ONLY or not others:
-            return _plain(takes_context, own)
-        only = own[0].replace(name=likeliest(own[0].name, "payload")[0].name)
-        return _plain(takes_context, [only])._replace(by_position=[only])
+        ours = [p for p in own[takes_context:] if p.kind != p.KEYWORD_ONLY]
+        by_name = [
+            p for p in own if p.kind == p.KEYWORD_ONLY and (p.name in hint or p.default is p.empty)
+        ]
+        if len(ours) != 1 or not others:
+            return _plain(takes_context, ours + by_name)
+        only = ours[0].replace(name=likeliest(ours[0].name, "payload")[0].name)
+        return _plain(takes_context, [only, *by_name])._replace(by_position=[only])
+    if not start and len(named) < len(inner):
+        return _plain(False, inner)  # for its `*args` or `**kwargs` to be refused
 
     is_ours = {name: it is hints.Unknown or _could_be_stored(it) for name, it in hint.items()}
     found = _plain(bool(start), [p for p in named[start:] if is_ours[p.name]])

@@ -101,6 +101,21 @@ def test_bare_results_go_up_down_and_up_and_replay_as_themselves(alembic, engine
     assert {step.status for step in execution.steps} == {"completed"}
 
 
+def test_a_downgrade_refuses_to_leave_arguments_to_be_taken_for_a_payload(alembic, app, drain):
+    app.migrate()
+    child = app.task(lambda ctx, n: ctx.sleep("nap", "1h"), name="child")
+    fan_out = app.task(lambda ctx: ctx.map("m", [child.bind(1)] * 2, concurrency=1), name="parent")
+    parent = app.invoke(fan_out)
+    app.schedule("daily", child.bind(1), cron="0 0 1 1 *")
+    drain()
+
+    with pytest.raises(CommandError, match="3 open executions or schedules have arguments"):
+        command.downgrade(alembic, "0012")
+    app.cancel(parent)
+    app.unschedule("daily")
+    command.downgrade(alembic, "0012")
+
+
 def test_a_downgrade_refuses_to_drop_what_an_open_execution_needs(alembic, engine, app, drain):
     app.migrate()
     waiter = app.invoke(app.task(lambda ctx: ctx.wait_for_event("a", "paid"), name="waiter"))

@@ -68,6 +68,18 @@ def test_an_invoke_commits_or_rolls_back_with_the_request(durable, site):
     assert notes(site) == {"good": False}
 
 
+def test_a_task_invokes_on_the_current_apps_database(durable, site, empty_url):
+    greet = durable.task(lambda name, end="!": f"{current_app.name} {name}{end}", name="greet")
+    with flask_app(durable, empty_url, "other") as other:
+        durable.migrate()
+        for app in (site, other):
+            with app.app_context():
+                handle = greet.invoke("ada", end="?")
+                drain(durable)
+                assert handle.result(timeout=0) == f"{app.name} ada?"
+                assert len(durable.list_executions()) == 1
+
+
 def test_each_run_has_an_app_context_of_its_own_which_middleware_sees(durable, site):
     teardowns = []
     site.teardown_appcontext(teardowns.append)

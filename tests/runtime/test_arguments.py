@@ -375,6 +375,15 @@ def test_a_deploy_that_does_not_suit_the_arguments_blocks_until_one_does(
     assert handle.result(0) == [7, "a", False]
 
 
+def test_no_arguments_are_not_a_payload_of_none(app, deploy):
+    handle = app.task(lambda ctx: None, name="job").invoke()
+
+    [problem] = deploy(job=lambda ctx, order: order)
+
+    assert "order: Field required" in problem.reason
+    assert app.get_execution(handle).blocked_reason
+
+
 def test_a_caller_without_the_task_is_checked_by_the_worker(app, send, stranger, drain):
     app.task(lambda order: None, name="one")
 
@@ -436,12 +445,23 @@ def test_a_decorator_may_pass_arguments_on_or_supply_some(app, drain):
     def explicit(ctx, n: int, text: str, db):
         return n, text, db
 
+    def renames(fn):
+        return functools.wraps(fn)(lambda c, given, *, db="db": fn(c, given, db))
+
+    @app.task
+    @renames
+    def renamed(ctx, n: int, db):
+        return n, "a", db
+
     handles = [task.invoke("1", text="a") for task in (plain, supplied, explicit)]
+    handles += [app.invoke(renamed, "1"), renamed.invoke(n="1")]
+    with pytest.raises(ConfigurationError, match=r"takes \*args"):
+        app.task(passes(lambda *args: None), name="variadic")
     with pytest.raises(InvalidValue, match="needs the argument 'text'"):
         plain.invoke(1)
     drain()
 
-    assert results(*handles) == [(1, "a", "db")] * 3
+    assert results(*handles) == [(1, "a", "db")] * 5
 
 
 def test_a_secret_argument_is_stored_encrypted_and_survives_a_rotation(url, stranger, engine):

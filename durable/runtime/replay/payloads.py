@@ -96,7 +96,7 @@ def _as_dead_letter(run: Run, stored: str, names: Collection[str]) -> Given:
         return [
             _read(run, source.arguments_codec, stored, True, arguments.marked)[first.name]
         ], None
-    return _as_payload(run, stored)
+    return _as_payload(run, stored if names else None)
 
 
 def _read(run: Run, codec: Codec, stored: str, is_valid: bool, form: Callable[[str], str]) -> Any:

@@ -52,6 +52,18 @@ def assert_failed(handle, message):
         handle.result(timeout=0)
 
 
+def test_a_tasks_own_invoke_joins_atomic():
+    note = app.task(lambda text, times: Note.objects.create(text=text * times).text, name="note")
+    with suppress(ZeroDivisionError), transaction.atomic():
+        note.invoke("lost", 1)
+        raise ZeroDivisionError
+    with transaction.atomic():
+        note.invoke("a", times=2)
+    Worker(app).drain()
+
+    assert notes() == ["aa"]
+
+
 def test_invoke_emit_and_cancel_roll_back_with_atomic(outsider):
     earlier = app.invoke("jot", "earlier")
     with suppress(ZeroDivisionError), transaction.atomic():

@@ -6,10 +6,10 @@ from types import ModuleType
 
 import sqlalchemy as sa
 from alembic.operations import Operations
-from alembic.util import load_python_file
+from alembic.util import CommandError, load_python_file
 
-revision = "0012"
-down_revision = "0011"
+revision = "0013"
+down_revision = "0012"
 locks = ("executions",)
 
 KINDS = ("text", "json", "jsonb")
@@ -41,6 +41,14 @@ INVOKE = """
     RETURNS uuid LANGUAGE sql RETURN {schema}.invoke(
         CAST(task AS text), {schema}.mark_arguments(CAST(arguments AS text)), {passed})
 """
+# In a map's item, the payload is a string within the JSON.
+STILL_NEEDED = r"""
+    SELECT count(*) FROM (
+        SELECT CAST(payload AS text) AS stored FROM {schema}.executions WHERE ended_at IS NULL
+        UNION ALL SELECT CAST(payload AS text) FROM {schema}.schedules
+        UNION ALL SELECT CAST(invocation AS text) FROM {schema}.map_items
+    ) AS given WHERE stored ~ 'stored_as.*"arguments\\?"\:true[}}][}}]'
+"""
 
 
 def upgrade(op: Operations, schema: str) -> None:
@@ -60,6 +68,11 @@ def upgrade(op: Operations, schema: str) -> None:
 
 
 def downgrade(op: Operations, schema: str) -> None:
+    if count := op.get_bind().scalar(sa.text(STILL_NEEDED.format(schema=f'"{schema}"'))):
+        raise CommandError(
+            f"{count} open executions or schedules have arguments, which an older release would "
+            "take for a payload. Let them end, or cancel and unschedule them."
+        )
     first = _revision_0005()
     others = ", ".join(first.FUNCTIONS["invoke"][2].values())
     with first._within_what_citus_can_copy(op, schema):
