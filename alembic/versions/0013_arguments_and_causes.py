@@ -47,6 +47,7 @@ STILL_NEEDED = r"""
         SELECT CAST(payload AS text) AS stored FROM {schema}.executions WHERE ended_at IS NULL
         UNION ALL SELECT CAST(payload AS text) FROM {schema}.schedules
         UNION ALL SELECT CAST(invocation AS text) FROM {schema}.map_items
+            JOIN {schema}.executions e ON e.id = execution_id AND e.ended_at IS NULL
     ) AS given WHERE stored ~ 'stored_as.*"arguments\\?"\:true[}}][}}]'
 """
 
