@@ -3,8 +3,9 @@
 So it is validated again, and it is given back the fields that its classes do not have.
 """
 
+import json
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from durable.values.encoding.encode import Flat, Kept, UnknownField, Writer
 from durable.values.encoding.layouts import Field, Layout, layout_for, layout_of
 from durable.values.encoding.limits import survey
 from durable.values.encoding.renames import NO_EXCUSES
-from durable.values.encoding.scalars import SCALARS
+from durable.values.encoding.scalars import SCALARS, Unstorable
 from durable.values.encoding.shapes import Shape, has_fields, shape_of
 from durable.values.encoding.validation import carry_over, mismatch
 from durable.values.encoding.walking import items_of, mapped
@@ -90,6 +91,11 @@ class OpenState:
             elif type(data) is dict and (str(step) in data or step != "root"):
                 data = data.get(str(step), _ABSENT)
         return data
+
+    @cached_property
+    def held(self) -> set[str]:
+        """The JSON of each object that the call found, wherever it was."""
+        return {json.dumps(each) for each in _objects_in(self._data)}
 
     @cached_property
     def had_misfits(self) -> bool:
@@ -182,6 +188,15 @@ class _StateWriter(Writer):
         layout = layout_of(type(instance), shape)
         if "unchecked" not in note and (not layout.has_rules or data == self._open.was(self.path)):
             return data, note
+        try:
+            return self._checked(instance, shape, depth, (data, note))
+        except Unstorable:
+            if json.dumps(data) in self._open.held:  # it has only moved, as items of a list do
+                return data, note
+            raise
+
+    def _checked(self, instance: Any, shape: Shape, depth: int, flat: Flat) -> Flat:
+        (data, note), layout = flat, layout_of(type(instance), shape)
         fields, others = layout.take_apart(instance)
         changed = self._changed(layout, fields, data)
         if converted := self._converted(layout, fields, changed):
@@ -241,6 +256,13 @@ class _StateWriter(Writer):
             name: _in_its_mappings(valid[name], fields[name], layout.fields[name].shape)
             for name in misfits
         }
+
+
+def _objects_in(data: Any) -> Iterator[dict[str, Any]]:
+    if type(data) is dict:
+        yield data
+    for part in data.values() if type(data) is dict else data if type(data) is list else ():
+        yield from _objects_in(part)
 
 
 def _in_its_mappings(valid: Any, given: Any, shape: Shape) -> Any:

@@ -702,3 +702,16 @@ def test_a_call_from_0_2_0_is_not_blocked_by_an_undeclared_key_of_its_state(wall
 
     assert wallet.app.get_execution(handle).status == "completed"
     assert (wallet.app.check(), wallet.state) == ([], {"seats": 1, "more": "b"})
+
+
+@pytest.mark.parametrize("kind", [as_dataclass, as_model])
+def test_an_item_that_only_moves_is_not_validated_again(wallets, kind):
+    def deploy(hint):
+        hold = kind("Hold", seats=(hint, 9))
+        return wallets(kind("Show", holds=(list[hold], []), last=(hold | None, None))), hold
+
+    (older, hold), (stricter, _) = deploy(int), deploy(Annotated[int, Field(ge=5)])
+    older.set(holds=[hold(seats=n) for n in (1, 2, 3)])
+
+    assert stricter.call(lambda ctx: put(ctx.state, "last", ctx.state.holds.pop(0))).error is None
+    assert "equal to 5" in stricter.call(lambda ctx: put(ctx.state.last, "seats", 4)).error
