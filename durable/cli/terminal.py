@@ -156,9 +156,8 @@ def _about(execution: Execution) -> str:
         f"{key}={value if isinstance(value, str) else as_plain_json(value)}"
         for key, value in (execution.meta or {}).items()
     ]
-    return clipped(
-        " ".join(filter(None, [execution.entity_id, execution.dedupe_key, *known_by])), 60
-    )
+    label = f"timer {execution.timer}" if execution.timer else execution.dedupe_key
+    return clipped(" ".join(filter(None, [execution.entity_id, label, *known_by])), 60)
 
 
 def confirm(question: str) -> None:

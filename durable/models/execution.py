@@ -114,7 +114,7 @@ class Execution(Base):
     meta: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     # Where it came from: "scheduled_for", "dead_letter", "dead_letters", "compensates",
     # "lacks", "dismissed", "event", "trace", "under_a_turn", "map", "passed_key",
-    # "accepted_defaults".
+    # "accepted_defaults", "timer".
     origin: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     dedupe_key: Mapped[str | None] = mapped_column(Name)
     # True or None, never False: the unique index lets any number of Nones share a key.
@@ -296,6 +296,11 @@ class Execution(Base):
     def is_blocked(self) -> bool:
         """It waits for code that suits it. `blocked_reason` says what is wrong."""
         return self.status == Status.PENDING and self.blocked_reason is not None
+
+    @property
+    def timer(self) -> str | None:
+        """The name of its entity's timer, if it is a tick of one."""
+        return (self.origin or {}).get("timer")
 
     @property
     def is_dismissed(self) -> bool:

@@ -15,6 +15,7 @@ from durable.services.queries.explain.wording import nearest
 from durable.services.queries.histories import Recording
 from durable.services.queries.overview import task_names
 from durable.services.workers.routing import queues_served_by_choice
+from durable.sql.expressions import Row
 from durable.values import names
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ class Problem:
     """The work of one task, or the states of one entity, that a deploy would harm for one cause.
 
     `count` says how many there are, and `reason` explains one of them. `example` is the id of that
-    execution, or of the call that wrote that state, and None for a schedule.
+    execution, or of the call that wrote that state, and None for a schedule or a timer.
     `schema` is their cell.
     """
 
@@ -78,10 +79,7 @@ class Check:
                 why = f"it is yet to be started by this execution's map, and {finding.reason}"
                 self._note(child.task, f"{finding.cause} in a map", child.id, why)
         for ticks in self._sampled(upcoming.ticks(self._begin)):
-            schedules = {tick.id: name for tick, name in ticks}
-            for tick, finding in self._findings((tick, None) for tick, _ in ticks):
-                why = f'in schedule "{schedules[tick.id]}", {finding.reason}'
-                self._note(tick.task, f"{finding.cause} in a schedule", None, why)
+            self._check_ticks(ticks)
         self._check_entities()
         return sorted(self._problems.values(), key=lambda each: (each.task, each.cause))
 
@@ -126,6 +124,19 @@ class Check:
         for cause, found in (("broken compensation", broken), ("unreadable result", unreadable)):
             for id_, why in found.items():
                 self._note(ours[id_].task, cause, id_, why)
+
+    def _check_ticks(self, ticks: list[tuple[Recording, Row]]) -> None:
+        schedules = {tick.id: row for tick, row in ticks}
+        for tick, finding in self._findings((tick, row.given_queue) for tick, row in ticks):
+            row = schedules[tick.id]
+            kind = "timer" if row.entity else "schedule"
+            name = (
+                f'"{row.timer}" of {row.entity} "{row.entity_id}"'
+                if row.entity
+                else f'"{row.name}"'
+            )
+            why = f"in {kind} {name}, {finding.reason}"
+            self._note(tick.task, f"{finding.cause} in a {kind}", None, why)
 
     def _findings(
         self, work: Iterable[tuple[Recording, str | None]]

@@ -40,13 +40,14 @@ log = logging.getLogger("durable")
 class Erased:
     """What `app.erase` removed, and what it had to leave.
 
-    - `executions`, `steps`, `stream_items`, `events` and `entities` count what has gone.
+    - `executions`, `steps`, `stream_items`, `events`, `entities` and `timers` count what has gone.
     - `open` is how many of those executions had not ended.
     - `kept_by` has the ids of other executions that hold an erased result or event, or that an
       erased one started for someone else.
-    - `schedules` names those whose payload may hold the same data.
+    - `schedules` names those whose payload or `meta` may hold the same data.
     - `not_undone` names the task of each erased compensation that had not completed.
-    - `states` has the name and id of each entity whose state an erased call may have written.
+    - `states` has the name and id of each entity whose state an erased call may have written,
+      or whose timers may hold the same data.
     - `kept_events` has the ids of the events that an erased execution emitted for someone else.
     """
 
@@ -61,6 +62,7 @@ class Erased:
     not_undone: list[str] = field(default_factory=list)
     states: list[tuple[str, str]] = field(default_factory=list)
     kept_events: list[UUID] = field(default_factory=list)
+    timers: int = 0
 
 
 def subject_of(
@@ -106,6 +108,7 @@ class Erasure:
         self._name_keepers()
         self._count(survey.trail)
         self._erased.entities, self._erased.open = int(survey.has_state), len(survey.open)
+        self._erased.timers = survey.timers
         return self._erased
 
     def carry_out(self, force: bool, timeout: Duration) -> Erased:
@@ -135,6 +138,7 @@ class Erasure:
                 if rounds > 2:
                     self._check_time("more of it kept arriving")
                 rounds += 1
+                self._erased.timers = max(self._erased.timers, survey.timers)
                 with suppress(remove.Outdated):
                     remove.freeze(self._begin, survey)
                     remove.remove(self._begin, survey, self._count)
@@ -208,8 +212,10 @@ class Erasure:
         erased, begin, survey = self._erased, self._begin, self._survey
         kept_by = {*erased.kept_by, *keepers.executions_that_keep(begin, survey)}
         erased.kept_by = sorted(kept_by - survey.trail.keys())
-        erased.schedules = sorted({*erased.schedules, *keepers.schedules_that_keep(begin, survey)})
-        erased.states = sorted({*erased.states, *keepers.entities_that_keep(begin, survey)})
+        schedules = keepers.schedules_that_keep(begin, survey)
+        erased.schedules = sorted({*erased.schedules, *(s.name for s in schedules if not s.entity)})
+        timed = {(each.entity, each.entity_id) for each in schedules if each.entity}
+        erased.states = sorted({*erased.states, *timed, *keepers.entities_that_keep(begin, survey)})
         erased.kept_events = sorted(survey.others_events)
 
     def _count(self, ids: Iterable[UUID]) -> None:

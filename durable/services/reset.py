@@ -5,11 +5,12 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from durable.models import Base, Status, StepKind
+from durable.models.schedule import NO_CRON
 from durable.services.executions.deadlines import NEXT_DEADLINE
 from durable.services.executions.wake import HAS_TIMER
 from durable.services.permits.grant import NEXT_CHECK
 from durable.services.queries.limits import held_by_task_limits
-from durable.sql.tables import executions, limits, settings, steps
+from durable.sql.tables import executions, limits, schedules, settings, steps
 
 _e = executions.c
 _is_asleep = sa.exists().where(
@@ -19,6 +20,9 @@ _is_asleep = sa.exists().where(
 )
 _TIMERS = sa.select(_e.run_at).where(HAS_TIMER, _e.run_at.is_not(None), _e.blocked_reason.is_(None))
 _PAUSES = _TIMERS.where((_e.status == Status.PENDING) | _is_asleep)
+_s = schedules.c
+_TICKS = sa.select(_s.next_at).where(_s.entity.is_not(None), _s.blocked_reason.is_(None))
+_LAST_TICKS = _TICKS.where(_s.cron == NO_CRON, _s.every.is_(None))  # of those that tick once
 # No amount of time frees a line that a setting has paused.
 _NEXT_CHECK = NEXT_CHECK.where(limits.c.concurrency.is_distinct_from(0))
 
@@ -28,16 +32,16 @@ def _ends_of_rates(conn: sa.Connection) -> list[datetime]:
 
 
 def next_timer(conn: sa.Connection) -> datetime | None:
-    """When the next sleep, backoff, delay, timeout, deadline or wait for a limit is over."""
-    firsts = (_TIMERS.order_by(_e.run_at).limit(1), NEXT_DEADLINE, _NEXT_CHECK)
+    """When the next sleep, backoff, delay, timeout, deadline, timer or wait for a limit is over."""
+    soonest = (_TIMERS.order_by(_e.run_at).limit(1), _TICKS.order_by(_s.next_at).limit(1))
+    firsts = (*soonest, NEXT_DEADLINE, _NEXT_CHECK)
     return min([*filter(None, map(conn.scalar, firsts)), *_ends_of_rates(conn)], default=None)
 
 
 def is_any_pausing(conn: sa.Connection) -> bool:
-    """Some execution needs only time to go on: it sleeps, backs off, is delayed or limited."""
-    return bool(
-        conn.scalar(sa.select(_PAUSES.exists() | _NEXT_CHECK.exists())) or _ends_of_rates(conn)
-    )
+    """Some work needs only time: it sleeps, backs off, is delayed or limited, or ticks once."""
+    is_any = _PAUSES.exists() | _NEXT_CHECK.exists() | _LAST_TICKS.exists()
+    return bool(conn.scalar(sa.select(is_any)) or _ends_of_rates(conn))
 
 
 def empty(conn: sa.Connection) -> None:

@@ -1,4 +1,4 @@
-"""Storing a schedule, whether a caller, a task or an entity defines it."""
+"""A schedule's row, whether a caller, a task or an entity defines it, and the key of its ticks."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -37,9 +37,9 @@ class Definition(NamedTuple):
 
 
 ARE_NAMED = (_s.declared == parameter("declared", sa.Boolean)) & among_names(_s.name, "names")
-TIMETABLE = (_s.cron, _s.every, _s.start, _s.counted_from, _s.timezone, _s.catch_up, _s.jitter)
 STORED: Query = sa.select(
-    *(_s.name, _s.key_seed, _s.defined_at, _s.fired_through, _s.next_at, *TIMETABLE)
+    *(_s.name, _s.key_seed, _s.defined_at, _s.fired_through, _s.next_at),
+    *(_s.cron, _s.every, _s.start, _s.counted_from, _s.timezone, _s.catch_up, _s.jitter),
 )
 """What `keeps_its_ticks` and `row_for` need of a schedule as it stands."""
 _HOLD = STORED.where(ARE_NAMED).order_by(_s.name).with_for_update(key_share=True)
@@ -68,6 +68,17 @@ _replaced = {*_VALUES, "blocked_reason", "payload_lenient"} - {"name", "declared
 _STORE = _new.on_conflict_do_update(
     schedules.primary_key, set_={name: _new.excluded[name] for name in sorted(_replaced)}
 )
+
+
+def tick_key(name: str, declared: bool) -> str:
+    """Finds a schedule's executions. None of them holds the key, so it deduplicates nothing."""
+    return f"{'cron' if declared else 'schedule'}:{name}"
+
+
+def is_open_tick(table: sa.FromClause) -> sa.ColumnElement[bool]:
+    t = table.c
+    is_open = t.holds_key.is_(None) & t.ended_at.is_(None)
+    return sa.and_(is_open, t.origin.has_key(inline("scheduled_for")))
 
 
 def named(names: Sequence[str], declared: bool) -> dict[str, Any]:

@@ -60,9 +60,9 @@ def drain(
     """Run a worker until nothing is due in any of `schemas`, by default the app's.
 
     `skip_ahead=True` moves the clock on until nothing sleeps, backs off, is delayed or waits for a
-    rate; a duration moves it by that much. Either way, timers on the way fire in their order. With
-    `crash_after`, an execution that stores the step of that key loses its worker, until the next
-    drain.
+    rate, and no entity has a timer that ticks once. A duration moves it by that much. Either way,
+    timers on the way fire in their order. With `crash_after`, an execution that stores the step of
+    that key loses its worker, until the next drain.
 
     With `replay`, each handler starts again from the top after every step, and the drain raises
     AssertionError if one then takes another path. Otherwise it warns of what is left blocked.

@@ -150,3 +150,17 @@ def test_users_text_is_never_markup_or_a_control_sequence(cli, app, start_worker
         assert DEFUSED in raw, args
         assert raw.replace("\n", "").isprintable(), args
     assert cli.json("show", handle)["payload"] == HOSTILE + "\ud800"
+
+
+def test_an_entity_is_shown_with_its_timers(cli, app, drain):
+    @app.entity("plan", dict).task
+    def renew(ctx, seats: int = 1):
+        ctx.schedule("renewal", renew.bind(seats=3), every="monthly")
+
+    app.invoke(renew, entity_id=7)
+    drain()
+
+    [timer] = cli.json("entity", "plan", 7)["timers"]
+    assert (timer["name"], timer["every"], timer["payload"]) == ("renewal", "1 month", {"seats": 3})
+    assert "every 1 month" in cli("entity", "plan", 7).output
+    assert cli.json("schedules") == []

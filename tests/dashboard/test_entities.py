@@ -72,3 +72,19 @@ def test_retrying_a_call_says_that_a_field_will_take_its_default(app, url, opera
     drain()
 
     assert (call.result(0), app.get_state("chat", "a")) == (0, Chat(0))
+
+
+def test_an_entity_shows_its_timers_and_the_schedules_do_not(app, operator, drain):
+    @app.entity("chat", Chat).task
+    def nudge(ctx):
+        if not ctx.scheduled_for:
+            ctx.schedule("<b>weekly", nudge, every="1w", jitter="5m")
+            ctx.schedule("at once", nudge, delay=0)
+
+    app.invoke(nudge, entity_id="a")
+    drain()
+
+    entity = operator.get("/entity", name="chat", id="a")
+    assert "<b>weekly chat.nudge every 7 days, with up to 5m of jitter" in entity.text
+    assert "Timer at once" in operator.open(app.list_executions()[0]).text
+    assert "No schedules" in operator.get("/schedules").text

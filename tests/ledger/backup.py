@@ -5,7 +5,7 @@ import sqlalchemy as sa
 # Each before those that refer to it.
 _TABLES = (
     *("executions", "steps", "subscriptions", "map_items", "entities", "open_turns"),
-    *("permits", "limits", "starts", "settings"),
+    *("permits", "limits", "starts", "schedules", "settings"),
 )
 
 

@@ -25,6 +25,7 @@ from durable.services.runs.outcomes import (
     Release,
 )
 from durable.services.runs.settle import settle
+from durable.services.schedules.firing import due_schedules, fire_schedules
 from durable.services.steps.parking import load_events
 from tests.support.barriers import PATIENCE, eventually
 
@@ -63,13 +64,14 @@ class HandWorker:
         self._settle(outcome)
 
     def do_chores(self):
-        """Deadlines, timers, limits and entities' lines. Returns whether any had work."""
+        """Deadlines, timers, limits, schedules and lines. Returns whether any had work."""
         for rounds in count():
             with self.pool.transaction() as conn:
                 done = (
                     fail_overdue(conn, overdue(conn, ()))
                     + TIMERS.apply(conn, TIMERS.find(conn))
                     + check_due(conn)
+                    + fire_schedules(conn, due_schedules(conn))
                 )
                 if lines := lines_to_advance(conn):
                     done += advance(conn, lines).progress

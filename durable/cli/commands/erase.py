@@ -92,6 +92,7 @@ def _counts(erased: "Erased") -> str:
     parts = [counted(erased.executions, "execution"), counted(erased.steps, "step")]
     parts += [counted(erased.stream_items, "stream item")] if erased.stream_items else []
     parts += ["the entity's state"] if erased.entities else []
+    parts += [counted(erased.timers, "timer")] if erased.timers else []
     return f"{', '.join(parts)} and {counted(erased.events, 'event')}"
 
 

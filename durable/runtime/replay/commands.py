@@ -86,7 +86,7 @@ async def continue_as_new(run: Run, payload: Any) -> NoReturn:
     if run.claim.turn:
         raise UsageError(
             "a call to an entity cannot continue_as_new, as it would keep the turn for ever: "
-            "return, and invoke the next call with entity_id=ctx.entity_id"
+            "set a timer with ctx.schedule, and return"
         )
     text = store_payload(run.task, payload)
     await admit(run, _CONTINUE)

@@ -26,6 +26,7 @@ from durable.runtime.replay.state import HeldState
 from durable.services.executions.deadlines import MISSED
 from durable.services.executions.fence import Fence
 from durable.services.executions.finish import Ending
+from durable.services.executions.timers import TimerChanges
 from durable.services.executions.turns import NewState
 from durable.services.runs.claim import Claim
 from durable.services.runs.outcomes import (
@@ -77,6 +78,7 @@ class Run:
     app_calls: AppCalls | None = None
     outbox: Outbox | None = None
     state: HeldState | None = None  # of the entity that it calls
+    timers: TimerChanges | None = None  # likewise
     revised_payload: str | None = None  # what validation made of it, until that is stored
     loaded_event: LoadedEvent | None = None  # that its open wait would be given
 
@@ -197,13 +199,23 @@ class Run:
         id_, token, after, streamed = self.fence
         return Release(id_, token, transition, self.task.end_policy, after, streamed)
 
+    def timer_changes(self) -> TimerChanges:
+        if self.timers is None:
+            turn = self.claim.turn
+            assert turn is not None
+            self.timers = TimerChanges(turn.entity, turn.entity_id, self.claim.seed)
+        return self.timers
+
     def completion(self, result: str, state: NewState | None) -> Ending:
         claim, journal = self.claim, self.journal
+        if self.state and self.state.value is None:
+            self.timer_changes().remove_all()
         return Ending(
             *(claim.id, Status.COMPLETED, claim.token, result, self.task.end_policy),
             after=journal.last_stored,
             streamed=self.outbox.streamed if self.outbox else None,
             state=state,
+            timers=self.timers,
             has_doubts=bool(journal.steps) and journal.has_doubts,
         )
 

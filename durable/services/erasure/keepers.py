@@ -77,15 +77,20 @@ def entities_that_keep(begin: Begin, survey: Survey) -> set[tuple[str, str]]:
     return {(name, id_) for name, id_ in found if (name, id_) != survey.subject.entity}
 
 
-def schedules_that_keep(begin: Begin, survey: Survey) -> list[str]:
-    """Those with a payload that started an erased execution, or that has the meta's fields."""
+def schedules_that_keep(begin: Begin, survey: Survey) -> list[Row]:
+    """Those with the meta, or with a payload that has its fields or started an erased execution.
+
+    Each has a `name`, and if it is a timer, an `entity` and an `entity_id`.
+    """
     c, meta = schedules.c, survey.subject.meta or {}
     ticks = {
         key.removeprefix("schedule:") for each in survey.members.values() if (key := each.tick_key)
     }
     if not (ticks or meta):
         return []
-    query = sa.select(c.name, c.payload).where(~c.declared, c.payload.is_not(None))
+    is_marked = survey.subject.has_its_meta(c.meta)
+    query = sa.select(c.name, c.entity, c.entity_id, c.payload, is_marked.label("is_marked"))
+    query = query.where(~c.declared, c.payload.is_not(None) | is_marked)
 
     def has_the_fields(payload: Any) -> bool:
         return isinstance(payload, dict) and all(
@@ -94,7 +99,8 @@ def schedules_that_keep(begin: Begin, survey: Survey) -> list[str]:
         )
 
     return [
-        name
-        for name, payload in scan(begin, schedules, query)
-        if name in ticks or (meta and has_the_fields(payload))
+        row
+        for row in scan(begin, schedules, query)
+        if row.is_marked or row.name in ticks or (meta and has_the_fields(row.payload))
+        if (row.entity, row.entity_id) != survey.subject.entity
     ]

@@ -29,6 +29,7 @@ from durable.sql.tables import (
     open_turns,
     permits,
     receipts,
+    schedules,
     throttles,
 )
 
@@ -72,6 +73,8 @@ def _hold(conn: sa.Connection, ids: list[UUID], members: dict[UUID, Member]) -> 
 
 def remove(begin: Begin, survey: Survey, removed: Callable[[list[UUID]], None]) -> None:
     """`removed` hears of each batch of executions or events that has gone. Raises Outdated."""
+    if survey.subject.entity:  # first, or they would keep adding calls
+        _commit(begin, _remove_timers, *survey.subject.entity)
     throttle = sa.tuple_(throttles.c.task, throttles.c.key, throttles.c.execution_id)
     for batch in in_batches(survey.throttles, BATCH):
         _commit(begin, _delete, throttles, throttle.in_(batch))
@@ -162,10 +165,15 @@ def _remove_receipts_by_key(conn: sa.Connection, keys: list[tuple[UUID, UUID]]) 
     _delete(conn, receipts, sa.tuple_(receipts.c.execution_id, receipts.c.event_id).in_(keys))
 
 
+def _remove_timers(conn: sa.Connection, entity: str, entity_id: str) -> None:
+    _delete(conn, schedules, (schedules.c.entity == entity) & (schedules.c.entity_id == entity_id))
+
+
 def _remove_state(conn: sa.Connection, entity: str, entity_id: str) -> None:
     # Under the lock that gives turns, so that no call can start from the state and write it back.
     if advance(conn, []).is_contended:
         raise Busy("the entity's line")
+    _remove_timers(conn, entity, entity_id)  # before we look, as one may be firing
     if conn.scalar(sa.select(_open_calls(entity, entity_id))):
         raise Outdated
     _delete(conn, entities, (entities.c.name == entity) & (entities.c.id == entity_id))

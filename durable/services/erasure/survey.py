@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.models import Role, Status, StepKind
-from durable.services.entities.state import read_state
+from durable.services.entities.state import count_timers, read_state
 from durable.services.erasure.subjects import Owner, Subject
 from durable.services.scans import Begin, in_batches, scan
 from durable.sql.expressions import Column, Row, among, as_text, packed_ids
@@ -74,7 +74,7 @@ class Survey:
         self.others: dict[UUID, Row] = {}
         self.others_events: set[UUID] = set()
         self.throttles: list[tuple[Any, ...]] = []
-        self.has_state = False
+        self.has_state, self.timers = False, 0
         self._owner = Owner(subject)
         self._emitted: set[UUID] = set()  # as `ctx.emit` recorded them
         if subject.execution:
@@ -112,6 +112,7 @@ class Survey:
         if entity := self.subject.entity:
             with self._begin() as conn:
                 self.has_state = read_state(conn, *entity) is not None
+                self.timers = count_timers(conn, *entity)
 
     def _meet(self, table: sa.Table, ids: Iterable[UUID]) -> list[UUID]:
         """Returns those that are new."""

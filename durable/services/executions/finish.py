@@ -14,6 +14,7 @@ from durable.services.executions import followups, maps
 from durable.services.executions.fence import Verdict, claims, fenced, may_go_on
 from durable.services.executions.lock import SUCCESSOR, WAITER, Affected, lock_affected
 from durable.services.executions.remove import remove_if_due
+from durable.services.executions.timers import TimerChanges, TimerPlan, change_timers, plan_timers
 from durable.services.executions.turns import NewState, give_up_turns
 from durable.services.executions.wake import came_in_time, count_down
 from durable.sql.contention import Busy
@@ -63,6 +64,7 @@ class Ending(NamedTuple):
     after: str | None = None  # the last step that the run has stored
     last_error: str | None = None  # what `failure` traces, when its `error` is a reason to stop
     state: NewState | None = None  # of its entity, if it completes
+    timers: TimerChanges | None = None  # likewise
     streamed: int | None = None  # as in a `Fence`
     has_doubts: bool = False  # it completes, though a step is in doubt
     permanent_error: str | None = None  # as its waiters will rebuild it
@@ -81,23 +83,39 @@ class Stopped(NamedTuple):
 def end(conn: sa.Connection, endings: Sequence[Ending | Stopped], poll: float = 0) -> list[Verdict]:
     """OK where this call decided the end, BUSY where it was deferred, and otherwise GONE."""
     verdicts = [Verdict.OK] * len(endings)
+    asked = {n: it.timers for n, it in enumerate(endings) if isinstance(it, Ending) and it.timers}
+    timers = plan_timers(conn, asked)
+    # The ticks that a call drops end with it, or else it waits for them.
+    drops = [(n, _dropped(*tick)) for n, it in timers.items() for tick in it.dropped.items()]
     roots = [
         {"n": n, "id": root.id, "token": root.token, "cascades": _cascades(root)}
-        for n, root in enumerate(endings)
+        for n, root in enumerate([*endings, *(tick for _, tick in drops)])
     ]
     sets, deferred = lock_affected(conn, roots, poll)
+    deferred |= asked.keys() - timers.keys()
+    deferred |= {n for place, (n, _) in enumerate(drops, len(endings)) if place in deferred}
     plan = _Plan()
     for n, ending in enumerate(endings):
         if n in deferred:
             verdicts[n] = Verdict.BUSY
         elif not plan.add_root(ending, sets.get(n, [])):
             verdicts[n] = Verdict.GONE
+    # A call that was told to stop has another fate than the ending that it asked for.
+    plan.timers = {n: it for n, it in timers.items() if plan.fates.get(endings[n].id) is endings[n]}
+    for place, (n, tick) in enumerate(drops, len(endings)):
+        is_dropped = n in plan.timers and plan.add_root(tick, sets.get(place, []))
+        verdicts.append(Verdict.OK if is_dropped else Verdict.GONE)
     # Only now the cascades, so that a child which ends in this batch keeps its own outcome.
     for n, rows in sets.items():
         if verdicts[n] == Verdict.OK:
             plan.add_descendants(rows)
     plan.carry_out(conn)
-    return verdicts
+    return verdicts[: len(endings)]
+
+
+def _dropped(tick: UUID, why: str) -> Ending:
+    reason = Failure(f"Cancelled: {why}")
+    return Ending(tick, Status.CANCELLED, failure=reason, cause=Cause.REPLACED)
 
 
 def _cascades(root: Ending | Stopped) -> bool:
@@ -122,6 +140,7 @@ class _Plan:
         self.waiters: set[UUID] = set()
         self.successors: dict[UUID, UUID] = {}
         self.cancelled_children: dict[UUID, list[UUID]] = {}
+        self.timers: dict[int, TimerPlan] = {}
 
     def add_root(self, ending: Ending | Stopped, rows: list[Affected]) -> bool:
         row = next((row for row in rows if row.depth == 0), None)
@@ -190,6 +209,7 @@ class _Plan:
             {call.id: call.state for call in calls if call.status == Status.COMPLETED},
             [call.id for call in calls if call.status != Status.COMPLETED],
         )
+        change_timers(conn, list(self.timers.values()))
         last_compensations = compensate(conn, effects)
         followups.send_dead_letters(
             conn,
@@ -319,6 +339,7 @@ def complete_standalone(conn: Executor, endings: Mapping[int, Ending]) -> list[i
             ending.status is not Status.COMPLETED
             or policy is None
             or ending.state is not None
+            or ending.timers is not None
             or ending.has_doubts
             or (keep := seconds(policy.remove_on_complete)) == 0
         ):

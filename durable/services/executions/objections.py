@@ -66,6 +66,8 @@ def _to_its_standing(conn: sa.Connection, row: Row) -> str | None:
         return "it has been dismissed, so it counts as having run. If it has not, invoke it afresh"
     if holder := _holder_of_its_key(conn, row):
         return f"it was superseded by execution {holder}, which holds its key. Retry that one"
+    if row.stop_cause == Cause.REPLACED and "timer" in (row.origin or {}):
+        return "it was dropped with its timer. To run it after all, invoke its task"
     if row.stop_cause in (Cause.SUPERSEDE, Cause.REPLACED):
         return "it was superseded, and another execution has taken over its work"
     if "lacks" in (row.origin or {}):

@@ -1,4 +1,4 @@
-"""One entity as an operator sees it: its state, its line and its history."""
+"""One entity as an operator sees it: its state, its timers, its line and its history."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -7,8 +7,9 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import EntityNotFound
-from durable.models import Execution
+from durable.models import Execution, Schedule
 from durable.services.entities.lines import MOST_COUNTED
+from durable.services.entities.state import count_timers
 from durable.services.queries.executions import reading
 from durable.services.queries.overview import BRIEF
 from durable.sql.expressions import as_text, count_of
@@ -26,6 +27,8 @@ class EntityInfo:
     state: str | None  # as stored
     updated_at: datetime | None
     changed_by: UUID | None
+    timers: list[Schedule]  # the first, from the one that is due next
+    timer_count: int
     line: list[Execution]  # the first of its open calls, from the one that has the turn
     open_calls: int  # counted up to MOST_COUNTED
     history: list[Execution]  # calls that have ended, newest first
@@ -44,7 +47,9 @@ def entity_info(
     ended = calls.where(_e.ended_at.is_not(None)).order_by(_e.id.desc())
     if after is not None:
         ended = ended.where(_e.id < names.execution_id(after))
+    set_ = sa.select(Schedule).where(Schedule.entity == name, Schedule.entity_id == entity_id)
     with reading(conn) as reader:
+        timers = list(reader.scalars(set_.order_by(Schedule.next_at, Schedule.timer).limit(limit)))
         line = list(reader.scalars(in_line.options(*BRIEF).limit(limit)))
         history = list(reader.scalars(ended.options(*BRIEF).limit(limit + 1)))
     if not (stored or line or history or after):
@@ -57,6 +62,8 @@ def entity_info(
         state,
         updated_at,
         version,
+        timers,
+        count_timers(conn, name, entity_id),
         line,
         count,
         history[:limit],

@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from durable.models import Execution, Schedule, Status
 from durable.services.queries.executions import IS_FAILING, reading
 from durable.services.queries.overview import BRIEF
-from durable.services.schedules.firing import AWAITS_A_RUN, ITS_OPEN_TICKS, TICKS, tick_key
+from durable.services.schedules.firing import AWAITS_A_RUN, ITS_OPEN_TICKS, TICKS
 from durable.services.schedules.steering import REMOVED
+from durable.services.timetables import tick_key
 from durable.sql.expressions import NOW, found, inline, interval
 from durable.sql.tables import executions, schedules
 from durable.values.calendar import GRACE

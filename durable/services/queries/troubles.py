@@ -13,6 +13,8 @@ from durable.services.queries.overview import list_workers
 from durable.services.queries.schedules import TROUBLES, standings
 from durable.services.queries.stats import QueueStats
 from durable.sql import expressions
+from durable.sql.expressions import unindexed
+from durable.sql.tables import schedules
 from durable.values.display import counted, relative
 
 _MOST_NAMED = 5  # of each kind
@@ -37,7 +39,7 @@ def troubles(conn: sa.Connection, queues: Iterable[QueueStats]) -> list[Trouble]
         found += first[:_MOST_NAMED]
         if rest := first[_MOST_NAMED:]:
             found.append(Trouble(rest[0].about, f"And {len(rest):,} more {about}."))
-    return found + _schedules(conn)
+    return [*found, *_schedules(conn), *_timers(conn)]
 
 
 def unserved(queues: Iterable[QueueStats]) -> Iterator[Trouble]:
@@ -86,6 +88,15 @@ def _executions(conn: sa.Connection, queues: list[QueueStats]) -> Iterator[Troub
     if owed := conn.scalar(sa.select(sa.func.count()).where(IS_OWED)):
         text = f"{counted(owed, 'compensation')} failed, so something has not been undone."
         yield Trouble("executions", text, {"owed": True})
+
+
+def _timers(conn: sa.Connection) -> Iterator[Trouble]:
+    s = schedules.c
+    blocked = sa.select(s.timer, s.entity, s.entity_id, s.blocked_reason).order_by(s.next_at)
+    blocked = blocked.where(s.blocked_reason.is_not(None), unindexed(s.entity.is_not(None)))
+    if it := conn.execute(blocked.limit(1)).first():
+        timer = f"{quoted(it.timer)} of {it.entity} {quoted(it.entity_id)}"
+        yield Trouble("workers", f"A timer cannot be fired, {timer}: {it.blocked_reason}.")
 
 
 def _schedules(conn: sa.Connection) -> list[Trouble]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import sqlalchemy as sa
 
@@ -56,17 +56,20 @@ def mapped_children(begin: Begin) -> Iterator[list[tuple[Recording, str | None]]
         yield [child(row) for row in rows]
 
 
-def ticks(begin: Begin) -> Iterator[list[tuple[Recording, str]]]:
-    """The next run of each schedule that was made at run time, with the schedule's name."""
+def ticks(begin: Begin) -> Iterator[list[tuple[Recording, Row]]]:
+    """The next run of each timer, and of each schedule that was made at run time, with its row."""
 
-    def tick(row: Row) -> tuple[Recording, str]:
+    def tick(row: Row) -> tuple[Recording, Row]:
         is_checked = row.queue is not None  # its caller had the task
         sender = "stored" if is_checked or row.payload_lenient else "caller"
+        turn = Turn(row.entity, row.entity_id, None) if row.entity else None
+        # Not its seed, which the schedules of release 0.2.0 share.
         return _unstarted(
-            row.key_seed, row.task, row.text, payload_checked=is_checked, sender=sender
-        )._replace(payload_lenient=row.payload_lenient), row.name
+            uuid4(), row.task, row.text, payload_checked=is_checked, sender=sender, turn=turn
+        )._replace(payload_lenient=row.payload_lenient), row
 
-    made = sa.select(_s.name, _s.task, _s.queue, _s.key_seed, _s.payload_lenient)
+    made = sa.select(_s.name, _s.task, _s.queue, _s.given_queue, _s.payload_lenient)
+    made = made.add_columns(_s.entity, _s.entity_id, _s.timer)
     for rows in pages(begin, made.where(~_s.declared), [_s.name], _s.payload):
         yield [tick(row) for row in rows]
 

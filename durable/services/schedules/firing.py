@@ -11,12 +11,11 @@ import sqlalchemy as sa
 
 from durable.services.executions.insert import insert_executions
 from durable.services.executions.options import new_id
-from durable.services.timetables import ARE_NAMED, STORED, named
+from durable.services.timetables import ARE_NAMED, STORED, is_open_tick, named, tick_key
 from durable.sql.expressions import (
     NOW,
     ONE,
     ZERO,
-    Column,
     Query,
     Row,
     Timestamp,
@@ -44,22 +43,10 @@ _BATCH_BYTES = 2 * 1024 * 1024  # of the schedules' payloads, as they are compre
 _s = schedules.c
 
 
-def tick_key(name: str, declared: bool) -> str:
-    """Finds a schedule's executions. None of them holds the key, so it deduplicates nothing."""
-    return f"{'cron' if declared else 'schedule'}:{name}"
-
-
-def is_open_tick(key: Column, table: sa.FromClause = executions) -> sa.ColumnElement[bool]:
-    t = table.c
-    is_open = (t.dedupe_key == key) & t.holds_key.is_(None) & t.ended_at.is_(None)
-    return sa.and_(is_open, t.origin.has_key(inline("scheduled_for")))
-
-
 TICKS = executions.alias("ticks")
 _prefix = sa.case((_s.declared, inline(tick_key("", True))), else_=inline(tick_key("", False)))
-ITS_OPEN_TICKS = (
-    sa.select(TICKS.c.id).where(is_open_tick(_prefix + _s.name, TICKS)).correlate(schedules)
-)
+_is_its = TICKS.c.dedupe_key == _prefix + _s.name
+ITS_OPEN_TICKS = sa.select(TICKS.c.id).where(_is_its, is_open_tick(TICKS)).correlate(schedules)
 _may_overlap = sa.select(ONE).where(
     tasks.c.name == _s.task, tasks.c.concurrency.is_distinct_from(ONE)
 )
@@ -244,10 +231,11 @@ def invocation(row: Row, at: datetime, seed: UUID, number: int) -> dict[str, Any
         "priority": row.priority,
         "meta": row.meta,
         "run_at": at,
+        "dedupe_key": key,
         "origin": {"scheduled_for": at},
         "key_seed": derived(seed, key, number, row.task, payload=row.payload),
     }
     if not row.entity:
-        return run | {"dedupe_key": key}
+        return run
     run["origin"]["timer"] = row.timer
     return run | {"entity": row.entity, "entity_id": row.entity_id, "in_line": True}

@@ -23,10 +23,17 @@ from durable.services.schedules.firing import (
     RUNS,
     Timing,
     invocation,
+)
+from durable.services.timetables import (
+    ARE_NAMED,
+    STORED,
+    Definition,
+    define,
     is_open_tick,
+    named,
+    run_columns,
     tick_key,
 )
-from durable.services.timetables import ARE_NAMED, STORED, Definition, define, named, run_columns
 from durable.sql import expressions
 from durable.sql.contention import retry_while_busy, when_free, without_waiting
 from durable.sql.expressions import NOW, ONE, Row, as_text, inline, unindexed
@@ -76,7 +83,8 @@ def unschedule(session: SessionLike, name: str) -> bool:
     """Remove a schedule, and cancel its executions that have not started. False if unknown."""
     name = names.name(name, "a schedule's name")
     unstarted = sa.select(_e.id).where(
-        is_open_tick(sa.literal(tick_key(name, False))),
+        _e.dedupe_key == tick_key(name, False),
+        is_open_tick(executions),
         unindexed((_e.status == inline(Status.PENDING)) & (_e.runs == 0)),
     )
 

@@ -56,8 +56,8 @@ def subscriber(app, durable_clock):
 
 @pytest.fixture
 def live_until(durable_clock, durable_drain):
-    def live_until(day):
-        moment = datetime.fromisoformat(day).replace(hour=12, tzinfo=UTC)
+    def live_until(day, hour=12):
+        moment = datetime.fromisoformat(day).replace(hour=hour, tzinfo=UTC)
         durable_drain(skip_ahead=moment - durable_clock.now())
 
     return live_until
@@ -68,9 +68,18 @@ def test_three_years_of_billing(subscriber, live_until):
     assert subscriber.choose("basic").json["plan"] == "basic"
     live_until("2031-04-15")  # 15 of the 30 days from 31 March to 30 April are left
     assert subscriber.choose(" Pro").json["plan"] == "pro"
+    live_until("2031-08-20")
+    subscriber.save_card("expired", 2)
+    live_until("2031-09-03")
+    assert subscriber.invoices[-1] == ("2031-08-31", "pro", 2900, "open")  # declined twice so far
+    for _ in range(2):  # the provider sends its webhook twice, and the customer their form
+        subscriber.save_card("visa", 3)
+        assert subscriber.choose("pro").json["renews_at"].startswith("Tue, 30 Sep 2031")
     live_until("2032-06-15")
     assert subscriber.choose("basic").json["credit"] == 1000
-    live_until("2034-01-30")
+    live_until("2034-01-31", hour=9)  # three hours before it would renew
+    subscriber.end()
+    live_until("2034-06-01")
 
     month_ends = [
         f"{year}-{month:02}-{day}"
@@ -90,6 +99,16 @@ def test_three_years_of_billing(subscriber, live_until):
     assert subscriber.charged == sorted(cents for _, _, cents, _ in subscriber.invoices)
 
 
+def test_a_month_that_has_begun_is_billed_however_soon_it_is_cancelled(subscriber, live_until):
+    subscriber.save_card("visa", 1)
+    subscriber.choose("basic")
+    live_until("2031-02-28", hour=13)
+    subscriber.end()
+    live_until("2031-06-01")
+
+    assert [day for day, *_ in subscriber.invoices] == ["2031-01-31", "2031-02-28"]
+
+
 def test_dunning_ends_a_subscription_unless_a_new_card_comes(subscriber, live_until):
     subscriber.save_card("expired", 1)
     subscriber.choose("basic")
@@ -106,7 +125,7 @@ def test_dunning_ends_a_subscription_unless_a_new_card_comes(subscriber, live_un
 
     for card, version in (("visa", 3), ("visa", 3), ("expired", 2)):  # twice, and out of order
         subscriber.save_card(card, version)
-    live_until("2031-03-01")  # past the timer that the first subscription left
+    live_until("2031-03-01")  # past the day when the first subscription would have renewed
     assert subscriber.invoices[1:] == [("2031-02-14", "pro", 2900, "paid")]
     assert (subscriber.plan, subscriber.charged) == ("basic", [2900])
 

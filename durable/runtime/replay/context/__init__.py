@@ -1,12 +1,16 @@
 """What a handler is given. Its calls are in the modules beside this one, by subject."""
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar, Unpack, cast
 
+from durable.errors import CODE_FAULTS
+from durable.runtime.replay import timers
 from durable.runtime.replay.context.children import ChildCalls
 from durable.runtime.replay.context.steps import StepCalls
 from durable.runtime.replay.context.waits import WaitCalls
 from durable.runtime.replay.state import changed_in_a_step
+from durable.runtime.replay.timers import TimerOptions
+from durable.tasks import OMITTED, BoundTask, TaskRef, unbound
 
 S = TypeVar("S")
 
@@ -23,7 +27,7 @@ class Context(WaitCalls, ChildCalls, StepCalls):
 
 
 class EntityContext(Context, Generic[S]):
-    """What a task of an entity is given: a `Context` with the entity's id and state."""
+    """What a task of an entity is given: a `Context` with the entity's id, state and timers."""
 
     __slots__ = ()
 
@@ -37,7 +41,8 @@ class EntityContext(Context, Generic[S]):
     def state(self) -> S:
         """The state as this call found it. Change it in the handler, and never inside a step.
 
-        It is saved in the commit that completes the call. Setting it to None deletes it.
+        It is saved in the commit that completes the call. Setting it to None deletes it, and
+        removes the entity's timers.
         """
         assert self._run.state is not None
         return cast(S, self._run.state.value)
@@ -48,6 +53,37 @@ class EntityContext(Context, Generic[S]):
         if step := self._run.open_steps.current:
             raise changed_in_a_step(step.key)
         self._run.state.value = value
+
+    def schedule(
+        self,
+        name: str,
+        task: TaskRef | BoundTask[Any],
+        payload: Any = OMITTED,
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        **options: Unpack[TimerOptions],
+    ) -> None:
+        """Set or replace this id's timer of this name, which calls one of the entity's tasks.
+
+        It takes effect in the commit that completes the call, and is refused inside a step.
+
+        - `every`, `cron`: it repeats. Set again with the same, it keeps its ticks.
+        - `delay`, `run_at`: it ticks once. A delay starts anew each time that it is set.
+        - `start`, `timezone`, `jitter`, `catch_up`, `queue`, `group`, `meta`: as for
+          `app.schedule`, but by default every missed tick runs, and ticks have this call's `meta`.
+        """
+        try:
+            timers.schedule(self._run, name, *unbound(task, payload, arguments), options)
+        except CODE_FAULTS as error:  # so that no `except` lets the call complete without it
+            self._run.note_misuse(error)
+            raise
+
+    def unschedule(self, name: str) -> None:
+        """Remove this id's timer of this name, if it has one, and drop its ticks that are in line.
+
+        It takes effect in the commit that completes the call, and is refused inside a step.
+        """
+        timers.unschedule(self._run, name)
 
 
 Middleware = Callable[[Context, Callable[[], Any]], Any]

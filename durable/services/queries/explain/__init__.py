@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound
 from durable.services.queries.executions import IS_BLOCKED, any_is_blocked
-from durable.services.queries.explain import chains
+from durable.services.queries.explain import chains, timers
 from durable.services.queries.explain.clauses import Narrator
 from durable.services.queries.explain.wording import quoted
 from durable.sql.expressions import among, packed_ids
@@ -24,7 +24,8 @@ def explain(session: SessionLike, execution: ExecutionRef) -> str:
     """Why it is where it is. A chain of waits is followed to its root, with a line for each."""
     execution_id = names.execution_id(execution)
     with joined(session) as conn:
-        return "\n".join(map(inert, _lines(conn, execution_id)))
+        lines = [*_lines(conn, execution_id), *timers.about_its_timer(conn, execution_id)]
+        return "\n".join(map(inert, lines))
 
 
 def _lines(conn: sa.Connection, execution_id: UUID) -> Iterator[str]:

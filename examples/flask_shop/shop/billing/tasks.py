@@ -1,9 +1,9 @@
 """A subscription is an entity. Its calls are short, and whatever takes days happens outside it."""
 
-from calendar import monthrange
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
+from dateutil.relativedelta import relativedelta
 from sqlalchemy import update
 from sqlalchemy.orm import Session
 
@@ -27,20 +27,16 @@ class Card:
 class Subscription:
     plan: str | None = None
     started: datetime | None = None
-    months_billed: int = 0
+    billed_from: datetime | None = None  # when the month that was billed last began
     credit: int = 0
     card: Card | None = None
 
     @property
     def renews_at(self) -> datetime | None:
-        return add_months(self.started, self.months_billed) if self.plan else None
-
-
-@dataclass
-class Debt:
-    invoice_id: int
-    customer: str
-    cents: int
+        if not self.plan:
+            return None
+        months = round((self.billed_from - self.started) / timedelta(days=365.2425 / 12))
+        return self.started + relativedelta(months=months + 1)
 
 
 subscriptions = durable.entity("subscription", Subscription)
@@ -52,55 +48,51 @@ def choose_plan(ctx: EntityContext[Subscription], plan: str) -> Subscription:
     sub, now = ctx.state, ctx.now("now")
     before, sub.plan = sub.plan, plan
     if before is None:
-        sub.started, sub.months_billed = now, 0
-        begin_month(ctx)
+        sub.started = now
+        renew(ctx)
     else:
-        month = sub.renews_at - add_months(sub.started, sub.months_billed - 1)
+        month = sub.renews_at - sub.billed_from
         share_left = max((sub.renews_at - now) / month, 0)
         bill(ctx, now, f"{before} to {plan}", round((PRICES[plan] - PRICES[before]) * share_left))
+    ctx.schedule("renewal", renew, every="1 month")  # if it is set already, its date stays
     return sub
 
 
 @subscriptions.task(queue="billing")
-def renew(ctx: EntityContext[Subscription], due: datetime) -> None:
-    if due == ctx.state.renews_at:  # or this is the timer of a subscription that has ended
-        begin_month(ctx)
+def renew(ctx: EntityContext[Subscription]) -> None:
+    sub = ctx.state
+    sub.billed_from = ctx.scheduled_for or sub.started
+    bill(ctx, sub.billed_from, sub.plan, PRICES[sub.plan])
 
 
 @subscriptions.task(queue="billing")
 def end(ctx: EntityContext[Subscription]) -> Subscription:
     ctx.state.plan = None
+    ctx.unschedule("renewal")
     return ctx.state
 
 
 @subscriptions.task(queue="billing")
-def save_card(ctx: EntityContext[Subscription], card: Card) -> None:
+def save_card(ctx: EntityContext[Subscription], token: str, version: int) -> None:
     """Its webhook may come before the customer subscribes, twice, or after a newer one."""
-    if ctx.state.card is None or card.version > ctx.state.card.version:
-        ctx.state.card = card
+    if ctx.state.card is None or version > ctx.state.card.version:
+        ctx.state.card = Card(token, version)
 
 
 @durable.task(queue="billing", retry=Retry(attempts=20))
-def collect(ctx: Context, debt: Debt) -> None:
+def collect(ctx: Context, invoice_id: int, customer: str, cents: int) -> None:
     """This is a plain task, so that a plan change never waits in line behind days of dunning."""
     for number, pause in enumerate([*DUNNING, None], start=1):
         try:
             # A new step has a new idempotency key. With the old one, a provider may decline again.
-            ctx.step(f"charge {number}", charge_card, ctx, debt)
+            ctx.step(f"charge {number}", charge_card, ctx, invoice_id, customer, cents)
         except payments.Declined:
             if pause:
                 ctx.sleep(f"pause {number}", pause)
         else:
-            return ctx.transaction("paid", close_invoice, debt.invoice_id, "paid")
-    ctx.transaction("give up", close_invoice, debt.invoice_id, "unpaid")
-    ctx.invoke("end", end, entity_id=debt.customer)
-
-
-def begin_month(ctx: EntityContext[Subscription]) -> None:
-    sub = ctx.state
-    bill(ctx, sub.renews_at, sub.plan, PRICES[sub.plan])
-    sub.months_billed += 1
-    ctx.invoke("timer", renew, sub.renews_at, entity_id=ctx.entity_id, run_at=sub.renews_at)
+            return ctx.transaction("paid", close_invoice, invoice_id, "paid")
+    ctx.transaction("give up", close_invoice, invoice_id, "unpaid")
+    ctx.invoke("end", end, entity_id=customer)
 
 
 def bill(ctx: EntityContext[Subscription], when: datetime, description: str, cents: int) -> None:
@@ -115,22 +107,15 @@ def bill(ctx: EntityContext[Subscription], when: datetime, description: str, cen
 def open_invoice(session: Session, customer: str, details: dict) -> None:
     session.add(invoice := Invoice(customer=customer, **details))
     session.flush()
-    durable.invoke(collect, Debt(invoice.id, customer, invoice.cents))  # it commits with the step
+    collect.invoke(invoice.id, customer, invoice.cents)  # it commits with the step
 
 
-def charge_card(ctx: Context, debt: Debt) -> str:
+def charge_card(ctx: Context, invoice_id: int, customer: str, cents: int) -> str:
     # The call that opened the first invoice may not have saved the state yet.
-    sub = durable.get_state(subscriptions, debt.customer) or Subscription()
+    sub = durable.get_state(subscriptions, customer) or Subscription()
     card = sub.card and sub.card.token
-    return payments.charge(f"invoice {debt.invoice_id}", debt.cents, ctx.idempotency_key, card)
+    return payments.charge(f"invoice {invoice_id}", cents, ctx.idempotency_key, card)
 
 
 def close_invoice(session: Session, invoice_id: int, status: str) -> None:
     session.execute(update(Invoice).filter_by(id=invoice_id).values(status=status))
-
-
-def add_months(moment: datetime, months: int) -> datetime:
-    """From 31 January, one month leads to the end of February, and two to 31 March."""
-    year, month = divmod(moment.year * 12 + moment.month - 1 + months, 12)
-    last_day = monthrange(year, month + 1)[1]
-    return moment.replace(year=year, month=month + 1, day=min(moment.day, last_day))

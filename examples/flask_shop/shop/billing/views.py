@@ -15,7 +15,7 @@ def choose_plan(customer):
     plan = request.form["plan"].strip().lower()
     if plan not in tasks.PRICES:
         return {"error": f"The plan must be {' or '.join(tasks.PRICES)}."}, 400
-    return answer(durable.invoke(tasks.choose_plan, plan, entity_id=customer))
+    return answer(durable.invoke(tasks.choose_plan.bind(plan), entity_id=customer))
 
 
 @blueprint.delete("/customers/<int:customer>/subscription")
@@ -40,8 +40,8 @@ def invoices(customer):
 @blueprint.post("/webhooks/cards")
 def card_saved():
     notice = payments.read_webhook()
-    card = tasks.Card(notice["card"], notice["version"])
-    durable.invoke(tasks.save_card, card, entity_id=notice["customer"], dedupe_key=notice["id"])
+    call = tasks.save_card.bind(notice["card"], notice["version"])
+    durable.invoke(call, entity_id=notice["customer"], dedupe_key=notice["id"])
     return "", 204
 
 
