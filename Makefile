@@ -9,7 +9,8 @@ QUICK_SHARE = tests/db tests/upgrade tests/integrations tests/values tests/testi
 	tests/cli/test_looking.py tests/cli/test_steering.py tests/cli/test_deploying.py \
 	tests/cli/test_erase.py tests/cli/test_incidents.py tests/cli/test_payloads.py \
 	tests/dashboard/test_pages.py tests/services/test_plans.py tests/services/test_schedules.py \
-	tests/services/test_periods.py tests/services/permits tests/runtime/test_streams.py tests/runtime/replay/test_steps.py \
+	tests/services/test_periods.py tests/services/permits \
+	tests/runtime/test_streams.py tests/runtime/replay/test_steps.py \
 	tests/runtime/replay/test_transactions.py tests/runtime/replay/test_map.py \
 	tests/runtime/replay/test_entities.py
 

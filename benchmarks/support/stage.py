@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -59,6 +60,15 @@ def build_app(url: str) -> Durable:
     def add(ctx: EntityContext[Counter]) -> int:
         ctx.state.count += 1
         return ctx.state.count
+
+    @counters.task
+    def subscribe(ctx: EntityContext[Counter], start: datetime) -> None:
+        ctx.state.count += 1
+        ctx.schedule("renewal", renew, every="1 month", start=start)
+
+    @counters.task
+    def renew(ctx: EntityContext[Counter]) -> int:
+        return add(ctx)
 
     @counters.task
     def hold(ctx: EntityContext[Counter]) -> None:
@@ -117,10 +127,10 @@ class Stage:
         for first in range(0, count, 50_000):
             self.app.invoke_many(task, [payload] * min(count - first, 50_000), **options)
 
-    def spread(self, task: str, count: int, option: str, values: int) -> None:
+    def spread(self, task: str, count: int, option: str, values: int, payload: Any = None) -> None:
         """Load executions that take turns at so many values of one option."""
         options: list[Any] = [{option: str(index % values)} for index in range(count)]
-        self.app.invoke_many(task, [Invocation(None, **each) for each in options])
+        self.app.invoke_many(task, [Invocation(payload, **each) for each in options])
 
     @contextmanager
     def workers(self, *tasks: str, count: int = 1, **options: Any) -> Iterator[list[BaseProcess]]:

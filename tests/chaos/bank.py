@@ -21,6 +21,7 @@ ACCOUNTS, OPENING_BALANCE, BRANCHES = 200, 1_000_000, 4
 AUDITS_AT_ONCE, STATEMENTS_AT_ONCE = 2, 1
 CLEARINGS_AT_ONCE, QUOTES, QUOTE_PERIOD = 1, 4, 0.25
 PARTS, PARTS_AT_ONCE, INSTALMENTS, TALLIES, MONTHS = 5, 2, 3, 3, 3
+RENEWALS = 3
 OLD, NEW = 1, 2  # the releases of the code
 QUEUES = ["default", "letters"]  # of every worker. Only a supervised one can be made to hang
 SLUGGISH = "sluggish"  # the key of the step that outlasts its timeout
@@ -49,6 +50,7 @@ ROUTES = {
     "in instalments": (4, "completed"),  # its child continues as new
     "quoted": (6, "completed"),  # its steps share a rate, and a concurrency
     "tallied": (6, "completed"),  # it sends calls to its branch's entity
+    "subscribed": (4, "completed"),  # an entity's timer ticks, until its last tick removes it
     "narrated": (4, "completed"),  # it publishes, also in a step that is tried twice
     "mended": (3, "completed"),  # its child fails, until an operator retries it
     "unhurried": (4, "completed"),  # one run has several slow steps, for a failover to split
@@ -99,6 +101,11 @@ class Tally:
     entries: list[list[int]] = field(default_factory=list)  # a transfer's number, and which call
 
 
+@dataclass
+class Plan:
+    ticks: list[float] = field(default_factory=list)
+
+
 class Declined(PermanentError):
     pass
 
@@ -139,7 +146,7 @@ def build(url, journal, release=NEW):
 
     quotes = app.limit("quotes", rate=(QUOTES, timedelta(seconds=QUOTE_PERIOD)))
     clearing = app.limit("clearing", concurrency=CLEARINGS_AT_ONCE)
-    branches = app.entity("branch", Tally)
+    branches, plans = app.entity("branch", Tally), app.entity("plan", Plan)
 
     def noted(ctx, call, key, fn, *args, **options):
         """Make a step, and note when it was asked for, whether it ran, and when it returned."""
@@ -269,6 +276,19 @@ def build(url, journal, release=NEW):
         book(ctx, number, f"tally {nth}", None, 0, 0.005)
         ctx.sleep("keep the turn", "5ms")
 
+    @plans.task(retry=soon)
+    def subscribe(ctx):
+        if len(ctx.state.ticks) < RENEWALS:
+            ctx.schedule("renewal", renew, every="1s")
+
+    @plans.task(retry=soon)
+    def renew(ctx):
+        book(ctx, int(ctx.entity_id), f"renewal {len(ctx.state.ticks)}")
+        ctx.state.ticks.append(ctx.scheduled_for.timestamp())
+        if len(ctx.state.ticks) == RENEWALS:
+            ctx.sleep("let the next tick join the line", "1100ms")
+            ctx.unschedule("renewal")
+
     @app.task(retry=soon)
     def payout(ctx, number):
         def pay(session):
@@ -369,6 +389,9 @@ def build(url, journal, release=NEW):
                 calls = [tally.bind(order.number, n) for n in range(TALLIES)]
                 sent = ctx.invoke_many("tally", tally, calls, entity_id=order.branch)
                 ctx.wait_for_all("tallied", sent)
+            case "subscribed":
+                twice = ctx.invoke_many("subscribe", subscribe, [None] * 2, entity_id=order.number)
+                ctx.wait_for_all("subscribed", twice)
             case "narrated":
                 ctx.publish(STORY[0])
                 noted(ctx, ctx.step, "narrate", narrate, ctx)

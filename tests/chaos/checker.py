@@ -20,6 +20,7 @@ _ROUTE_LEGS = {
     "in instalments": [f"instalment {n}" for n in range(bank.INSTALMENTS)],
     "quoted": ["clearing"],
     "tallied": [f"tally {n}" for n in range(bank.TALLIES)],
+    "subscribed": [f"renewal {n}" for n in range(bank.RENEWALS)],
     "amended": [f"bill {n}" for n in range(bank.MONTHS)],
     "mended": ["reserved", "mended", "paid"],
     "unhurried": [f"errand {n}" for n in range(bank.PARTS)],
@@ -181,6 +182,14 @@ def entities_took_each_call_once_and_in_order(evidence):
                 yield f"{branch} took the calls of transfer {number} as {calls}"
 
 
+def timers_ticked_once_each_until_removed(evidence):
+    for number, ticks in evidence.plans.items():
+        seconds = [round(tick - ticks[0], 3) for tick in ticks]
+        booked = sum(leg.startswith("renewal") for leg in evidence.legs[number])
+        if seconds != list(range(bank.RENEWALS)) or booked != bank.RENEWALS:
+            yield f"the timer of transfer {number} ticked at {seconds}, with {booked} entries"
+
+
 def streams_gave_each_item_once(evidence):
     for order, row in evidence.transfers:
         for reader, streams in evidence.streams.items() if order.route == "narrated" else ():
@@ -302,6 +311,7 @@ CHECKS = [
     holds_stand_once_or_were_released,
     deadlines_failed_and_undid,
     entities_took_each_call_once_and_in_order,
+    timers_ticked_once_each_until_removed,
     streams_gave_each_item_once,
     new_steps_ran_only_where_their_guard_said,
     only_failures_sent_dead_letters,

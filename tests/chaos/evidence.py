@@ -13,7 +13,7 @@ from tests.chaos import bank
 class Evidence:
     def __init__(self, cells, customer, journal, servers, fleet, ignored_task=""):
         self.executions, self.steps, self.patches, self.tallies = {}, {}, {}, {}
-        self.subscriptions = []
+        self.subscriptions, self.plans = [], {}
         for number, cell in enumerate(cells):
             with cell.database.pool.transaction() as conn:
                 self._read_cell(conn, number, Execution.task != ignored_task)
@@ -47,6 +47,8 @@ class Evidence:
         tallies = sa.select(Entity.id, Entity.state).where(Entity.name == "branch")
         for branch, state in conn.execute(tallies):
             self.tallies[cell, branch] = state["entries"]
+        plans = sa.select(Entity.id, Entity.state).where(Entity.name == "plan")
+        self.plans |= {int(number): state["ticks"] for number, state in conn.execute(plans)}
 
     @cached_property
     def legs(self):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from durable.models import Execution
+from durable.models import Execution, Schedule
 from tests.chaos import bank, checker
 from tests.chaos.customer import Customer, insist
 from tests.chaos.evidence import Evidence
@@ -157,6 +157,10 @@ def _counts(evidence, moves):
         "transactional steps committed": len(evidence.ledger),
         "claims taken over": sum(map(int, re.findall(r"took over (\d+)", log))),
         "repeated calls of a step": len(evidence.ran) - len({entry[:2] for entry in evidence.ran}),
+        "timers' ticks run": sum(map(len, evidence.plans.values())),
+        "timers' ticks dropped": sum(
+            "its timer" in str(e.error) for e in evidence.executions.values()
+        ),
         "hung workers": len(evidence.hung),
         "failed executions retried": sum(entry.leg == "mended" for entry in evidence.ledger),
         "cancelled transfers retried": retries[True],
@@ -177,6 +181,7 @@ _unstarted = Execution.ready & (Execution.task == "transfer") & (Execution.runs 
 _unfinished = sa.or_(
     Execution.ended_at.is_(None),
     Execution.remove_at.is_not(None),
+    Execution.entity_id.in_(sa.select(Schedule.entity_id)),
     (Execution.task == "payout") & (Execution.status == "failed"),
 )
 

@@ -129,6 +129,10 @@ def _tally(evidence):
     return next(iter(evidence.tallies.values()))
 
 
+def _ticks(evidence):
+    return next(iter(evidence.plans.values()))
+
+
 def _swap_two_calls(evidence):
     """In the ledger too, so that only their sender's order is broken."""
     number = _tally(evidence)[0][0]
@@ -175,6 +179,10 @@ TAMPERING = {
         lambda e: _legs(e, "completed").append("fee"),
     ],
     checker.entities_took_each_call_once_and_in_order: [lambda e: _tally(e).pop(), _swap_two_calls],
+    checker.timers_ticked_once_each_until_removed: [
+        lambda e: _ticks(e).append(_ticks(e)[-1] + 1),
+        lambda e: _ticks(e).__setitem__(1, _ticks(e)[0]),
+    ],
     checker.streams_gave_each_item_once: [_repeat_an_item("live"), _repeat_an_item("later")],
     checker.new_steps_ran_only_where_their_guard_said: [
         _amend(False, ["levy 0", "bill 0"]),
@@ -205,5 +213,6 @@ _NEVER_EXCUSED = [
     checker.none_completed_with_a_step_missing,
     checker.failures_were_undone_last_first,
     checker.entities_took_each_call_once_and_in_order,
+    checker.timers_ticked_once_each_until_removed,
     checker.new_steps_ran_only_where_their_guard_said,
 ]

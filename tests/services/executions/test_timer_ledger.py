@@ -25,7 +25,7 @@ from tests.support.invariants import broken_invariants
 
 EPOCH, MINUTE = datetime(2031, 1, 1, tzinfo=UTC), timedelta(minutes=1)
 NAMES = ("a", "b")
-TIMINGS = (("every", 60), ("every", 60), ("every", 170), ("delay", 50), ("run_at", 200))
+TIMINGS = (("every", 60), ("every", 60), ("every", 180), ("delay", 40), ("run_at", 200))
 FAULTS = (None,) * 8 + ("fails", "stumbles", "is killed", "is cancelled")
 READY = sa.text("SELECT id FROM durable.executions WHERE ready")
 
@@ -120,12 +120,16 @@ class Model:
             when = EPOCH + timedelta(minutes=self.minute, seconds=seconds)
             clock.advance(conn, when - clock.now(conn))
 
-    def call(self):
-        self.plans[self.app.invoke(self.change, entity_id=1).id] = self._plan()
+    def call(self, plan=None):
+        self.plans[self.app.invoke(self.change, entity_id=1).id] = plan or self._plan()
 
     def wait(self):
-        self.minute += self.random.choice([20, 65, 130])
+        self.minute += self.random.choice([21, 61, 141])  # so that it never stops just at a tick
         self.set_clock()
+
+    def contend(self):
+        """A call joins the line just ahead of whatever has fallen due."""
+        self.call(), self.wait(), self.fire()
 
     def fire(self):
         is_killed = self.random.random() < 0.2
@@ -175,13 +179,14 @@ def test_each_tick_runs_once_and_none_after_its_timer_was_removed(app, caplog):
     caplog.set_level(logging.CRITICAL, "durable")
     with closing(HandWorker(app)) as hand:
         model = Model(app, hand)
-        moves = {model.call: 2, model.wait: 3, model.fire: 3, model.run: 12, model.retry: 1}
+        moves = {model.call: 1, model.wait: 2, model.contend: 1, model.fire: 3}
+        moves |= {model.run: 12, model.retry: 1}
         for seed in range(SEED, SEED + max(RUNS // 10, 1)):
             print("LEDGER_SEED", seed)
             model.begin(seed)
             model.set_clock()
-            model.call(), model.run()
-            for move in model.random.choices(list(moves), moves.values(), k=60):
+            model.call([("set", "a", TIMINGS[0])]), model.run()
+            for move in model.random.choices(list(moves), moves.values(), k=50):
                 move()
             model.settle_and_check()
 
