@@ -95,6 +95,12 @@ class Release:
             name, self._books.values[value.serial], self.source.classes[name], value
         )
 
+    def read_states(self):
+        for wallet, written in self._books.states.items():
+            state = self.source.entity and self.app.get_state(self.source.entity, wallet)
+            assert state, f"wallet {wallet} has been forgotten"
+            self._books.compare(f"wallet {wallet}", written, self.source.classes["Wallet"], state)
+
     def _order(self, ctx):
         receipt, refund = self._classes["Receipt"], self.tasks.get("refund")
         charge = ctx.step("charge", self._make, "Receipt", returns=receipt, compensate=refund)

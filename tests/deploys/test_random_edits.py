@@ -29,9 +29,6 @@ class Story:
         for number in range(DEPLOYS):
             self._deploy_an_edit(self._seed * DEPLOYS + number)
         self.live.app.unschedule("hourly")
-        if "deposit" in self.live.tasks:  # to read each state once more
-            for wallet in self.books.states:
-                self._invoke(self.live, "deposit", entity_id=wallet)
         for _ in range(20):
             if not self.live.app.list_executions(status=["pending", "waiting"]):
                 break
@@ -100,6 +97,7 @@ class Story:
             is_stranded = each.ready and each.run_at <= before
             assert not is_stranded, app.explain(each)
             assert each.status != "failed" or each.error.endswith(DECLINED), each.error
+        self.live.read_states()
         assert self.books.losses == []
 
 

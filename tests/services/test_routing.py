@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from durable import Durable, PermanentError, Worker
+from durable.runtime.worker.maintenance import pruner
 from durable.services.workers.poll import poll_work
 from durable.testing import drain
 from tests.support.barriers import eventually
@@ -122,13 +123,14 @@ def test_a_debounce_takes_the_last_callers_word(release):
     assert found == {"given": "mail", "left out": "email"}
 
 
-def test_callers_of_any_release_reach_a_running_worker(release, engine, start_worker):
+def test_callers_of_any_release_reach_a_running_worker(release, engine, start_worker, monkeypatch):
     behind, live, ahead = map(release, ("post", "mail", "email"))
     drain(behind)
+    monkeypatch.setattr(pruner, "_EVERY", 3600)  # or its pass would move them too
     start_worker(live)
     with engine.begin() as conn:  # as a caller of 0.2.0 inserts it
         oldest = conn.scalar(sa.text("SELECT durable.invoke('send', queue => 'post')"))
-        conn.execute(sa.text("UPDATE durable.executions SET queue_given = NULL"))
+        conn.execute(sa.text("UPDATE durable.executions SET queue_given = NULL, ready = true"))
 
     sent = [oldest, behind.invoke("send"), ahead.invoke("send")]
 
