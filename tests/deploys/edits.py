@@ -42,7 +42,7 @@ def new_field(rng, has_default, was=()):
 def first_source(rng):
     classes = {
         name: tuple(new_field(rng, name == "Wallet" or rng.random() < 0.7) for _ in range(3))
-        for name in ("Order", "Receipt", "Wallet")
+        for name in ("Order", "Receipt", "Price", "Wallet")
     }
     parts = ("order", "quote", "refund", "report", "deposit", "ping")
     tasks = {part: TaskSource(part, rng.choice(["default", part, part])) for part in parts}

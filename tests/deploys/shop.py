@@ -76,7 +76,7 @@ class Release:
             parameters.append(Parameter(task.parameter, parameters[0].kind, default=default))
             handler.__annotations__[task.parameter] = self._classes[takes]
         if part == "quote":
-            handler.__annotations__["return"] = self._classes["Receipt"]
+            handler.__annotations__["return"] = self._classes["Price"]
         handler.__signature__ = Signature(parameters)
         self.tasks[part] = on.task(handler, name=task.name, queue=task.queue)
 
@@ -107,15 +107,15 @@ class Release:
         self._read("Receipt", charge)
         ctx.sleep("nap", NAP)
         if quote := self.tasks.get("quote"):
-            payloads = [next(iter(self.payload("quote")), None) for _ in range(2)]
+            payloads = [next(iter(self.payload("quote")), None) for _ in range(3)]
             for result in ctx.map("quotes", quote, payloads, concurrency=1):
-                self._read("Receipt", result)
+                self._read("Price", result)
         if ctx.meta.get(DECLINED):
             raise PermanentError(DECLINED)
 
     def _quote(self, ctx):
         ctx.sleep("nap", NAP)
-        return self._make("Receipt")
+        return self._make("Price")
 
     def _deposit(self, ctx):
         if ctx.meta.get("slow"):
