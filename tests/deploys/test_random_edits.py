@@ -3,6 +3,7 @@
 import os
 import random
 from collections import Counter
+from contextlib import ExitStack
 
 from durable import Worker
 from durable.testing import reset
@@ -19,7 +20,8 @@ class Story:
     def __init__(self, engine, clock, seed, tally):
         self._engine, self._clock, self._seed, self._tally = engine, clock, seed, tally
         self._rng, self.books, self._handles = random.Random(seed), Books(), []
-        self.live = Release(engine, edits.first_source(self._rng), self.books)
+        self.apps = ExitStack()
+        self.live = self._build(edits.first_source(self._rng))
         self._in_use = [part for part in self.live.tasks if self._rng.random() < 0.6]
         self.told = []
 
@@ -36,13 +38,18 @@ class Story:
         for handle in self._handles:
             assert self.live.app.get_execution(handle.id).ended_at
 
+    def _build(self, source):
+        release = Release(self._engine, source, self.books)
+        self.apps.callback(release.app.close)
+        return release
+
     def _deploy_an_edit(self, first):
         """Each kind of edit comes first in its turn. If `check` fails, the next one is tried."""
         self._send(old := self.live)
         for offset in range(len(edits.EDITS)):
             edit = edits.EDITS[(first + offset) % len(edits.EDITS)]
             source = edit(old.source, self._rng)
-            new = Release(self._engine, source, self.books)
+            new = self._build(source)
             if source != old.source and self._deploy(new, edit, ""):
                 if edit is edits.move_task:
                     self._send(old, may_name_queues=False)  # callers that are yet to be deployed
@@ -108,7 +115,8 @@ def test_what_check_passes_harms_nothing(app, engine, clock):
         clock.move_to(clock.now().replace(minute=30))  # so that no tick falls due during a drain
         story = Story(engine, clock, seed, tally)
         try:
-            story.play()
+            with story.apps:
+                story.play()
         except Exception as error:
             error.add_note("\n".join([f"DEPLOY_FIRST_SEED={seed}", *story.told]))
             raise
