@@ -161,6 +161,14 @@ def test_a_queue_that_nobody_would_serve(new_app, engine, start_worker):
     assert (found(new), found(new, queues="email")) == ([], [("send", "unserved queue", 1)])
 
 
+def test_a_schedules_own_queue_must_be_served(app):
+    typed(app, "send")
+    app.schedule("nightly", "send", 1, cron="@daily", queue="night")
+
+    assert found(app) == [("send", "unserved queue in a schedule", 1)]
+    assert found(app, queues="night") == []
+
+
 def test_a_guard_is_needed_by_what_may_be_retried(new_app):
     def before(ctx, refund=None):
         ctx.step("charge", int, compensate=refund)
