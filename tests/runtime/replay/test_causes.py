@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
+from cryptography.fernet import Fernet
+from pydantic import SecretStr
 
 from durable import ExecutionFailed, InvalidValue, PermanentError, Retry
 
@@ -151,3 +153,19 @@ def test_a_field_that_cannot_be_read_troubles_only_a_waiter_that_asks(app, drain
     assert "payments:Plastic" in app.get_execution(asks).blocked_reason
     with pytest.raises(InvalidValue, match="payments:Plastic"):
         cause_of(failed)
+
+
+def test_a_secret_in_a_cause_is_stored_encrypted(app, drain, engine):
+    app.use_keys([Fernet.generate_key().decode()])
+
+    @app.task
+    def log_in(password: SecretStr):
+        raise PaymentError(f"{password.get_secret_value()} is wrong")
+
+    handle = log_in.invoke("correct horse")
+    drain()
+    with engine.begin() as conn:
+        row = conn.exec_driver_sql("SELECT CAST(e AS text) FROM durable.executions e").scalar()
+
+    assert "correct horse" not in row
+    assert cause_of(handle).args == ("correct horse is wrong",)
