@@ -29,6 +29,7 @@ from durable import (
     Worker,
     services,
 )
+from durable.testing import replay_history, save_history
 
 
 @dataclass
@@ -373,6 +374,37 @@ def test_a_deploy_that_does_not_suit_the_arguments_blocks_until_one_does(
 
     deploy(send=send.handler)
     assert handle.result(0) == [7, "a", False]
+
+
+def test_a_field_that_is_renamed_within_an_argument_blocks_whoever_gave_it(app, stranger, deploy):
+    @dataclass
+    class Basket:
+        count: int = 0
+
+    def before(cart: Cart): ...
+
+    def after(cart: Basket): ...
+
+    handles = [
+        app.task(before, name="job").invoke(Cart(5)),
+        stranger.invoke("job", arguments={"cart": Cart(5)}),
+        stranger.invoke("job", Cart(5)),
+    ]
+
+    assert sum(problem.count for problem in deploy(job=after)) == 3
+    assert all('Was("items")' in app.get_execution(each).blocked_reason for each in handles)
+
+
+def test_a_saved_history_has_the_arguments(app, drain, tmp_path):
+    handle = app.task(lambda ctx, n, to: ctx.sleep(f"{n} {to}", "1h"), name="job").invoke(7, "a")
+    drain()
+    save_history(app, handle, path := tmp_path / "job.json")
+    renamed = Durable()
+    renamed.task(lambda ctx, n, address="a": ctx.sleep(f"{n} {address}", "1h"), name="job")
+
+    replay_history(app, path)
+    with pytest.raises(AssertionError, match="argument 'to'"):
+        replay_history(renamed, path)
 
 
 def test_no_arguments_are_not_a_payload_of_none(app, deploy):

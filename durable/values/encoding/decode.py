@@ -306,7 +306,8 @@ class Reader:
                 fields[_extra_name(key, note)] = value
         if "order" in note:
             return [*fields.values()]
-        return self._noted(fields if layouts else dict(fields), note)
+        # A note with no details is stored as its bare kind, and has come here empty.
+        return self._noted(fields if layouts else dict(fields), note or {"is": "object"})
 
 
 @lru_cache(maxsize=1024)
