@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 import sqlalchemy as sa
 
-from durable import Durable, ExecutionFailed, InvalidValue, services
+from durable import Durable, ExecutionFailed, InvalidValue, PermanentError, services
 from durable.testing import drain
 
 REFUSAL = 'entity "account" has no task "account.lok": use one of account.lock, or start'
@@ -21,6 +21,11 @@ def note(ctx, entry):
     if entry == "slow":
         ctx.sleep("nap", "1m")
     ctx.state.log.append(entry)
+
+
+def fail_after_a_step(ctx, undo):
+    ctx.step("charge", lambda: "charge", compensate=undo)
+    raise PermanentError
 
 
 @pytest.fixture
@@ -164,3 +169,41 @@ def test_a_call_that_has_begun_waits_for_its_code(release, clock):
     drain(new)
 
     assert log(new) == ["slow"]
+
+
+@pytest.mark.parametrize("typo", ["till.unlok", "unlok"])
+def test_a_misspelt_compensation_holds_the_line_for_a_day(release, clock, typo):
+    bank = release("lock")
+    bank.task(fail_after_a_step, name="order")
+    bank.entity("till", Account).task(fail_after_a_step)
+    bank.invoke("order", typo)
+    bank.invoke("till.fail_after_a_step", typo, entity_id="a")
+    behind = bank.invoke("till.fail_after_a_step", None, entity_id="a")
+    for _ in range(2):
+        drain(bank)
+        assert bank.get_execution(behind).status == "pending"
+        clock.advance("13h")
+
+    drain(bank)
+
+    assert bank.get_execution(behind).status == "failed"
+    [owed] = bank.list_executions(owed=True, status="failed")
+    assert (owed.task, owed.entity_id) == (typo, "a")
+    assert [each.entity_id for each in bank.list_executions(status="pending")] == [None]
+
+
+def test_a_compensation_that_some_release_has_waits_for_its_code(release, clock):
+    old, new = release("lock"), release("lock")
+    for app in (old, new):
+        tills = app.entity("till", Account)
+        tills.task(fail_after_a_step)
+    tills.task(note)
+    drain(new)
+    old.invoke("till.fail_after_a_step", "till.note", entity_id="a")
+    for _ in range(3):
+        drain(old)
+        clock.advance("2d")
+
+    drain(new)
+
+    assert new.get_state("till", "a").log == ["charge"]

@@ -40,7 +40,9 @@ from durable.values.failures import Failure
 UNKNOWN_FOR = timedelta(hours=1)  # a name that no code is known to have is probably misspelt
 MISSING_FOR = timedelta(days=1)  # the task is in some release, which may be on its way
 _BATCH = inline(200)
+_FRONT = inline(10_000)  # of a backlog that may be long, and have nothing to do with entities
 _e, _t = executions.c, tasks.c
+_is_compensation = _e.role == inline(Role.COMPENSATION)
 
 
 def _gives_up_at() -> Column:
@@ -51,7 +53,8 @@ def _gives_up_at() -> Column:
     its_task = sa.select(_t.dropped_at).where(_t.name == _e.task).correlate(executions)
     dropped_at = its_task.scalar_subquery()
     # One that has begun may have steps to finish or to undo, so it waits for its code.
-    has_begun = (_e.runs > ZERO) | (_e.role == inline(Role.COMPENSATION))
+    # So does a compensation, unless no release has had its task.
+    has_begun = (_e.runs > ZERO) | (_is_compensation & found(its_task))
     return sa.case(
         (_e.entity.is_(None) | _e.ended_at.is_not(None) | has_begun, sa.null()),
         (dropped_at.is_not(None), after(sa.func.greatest(due, dropped_at), MISSING_FOR)),
@@ -71,19 +74,39 @@ def _is_lacking(task: Column) -> sa.ColumnElement[bool]:
     return among_names(entity, "entities") & ~among_names(task, "tasks")
 
 
-def _overdue(*, routed: bool) -> Query:
+def _overdue_holders(pairs: sa.CTE, queue: Column | None) -> Query:
+    is_declared = sa.select(ONE).where(_t.name == pairs.c.task, _t.dropped_at.is_(None))
+    ready = ready_in(queue, pairs.c.task, _e.entity, _e.entity_id).where(
+        _is_lacking(pairs.c.task), ~found(is_declared.correlate(pairs)), _is_overdue
+    )
+    holder = lateral(ready.limit(_BATCH))
+    return sa.select(holder).join_from(pairs, holder, sa.true())
+
+
+def _unknown_compensations(pairs: sa.CTE) -> Query:
+    """They keep their call's turn, and their task may have any name."""
+    ready = ready_in(None, pairs.c.task, _e.entity, _e.entity_id, _is_compensation.label("undoes"))
+    front = lateral(ready.limit(_FRONT))
+    is_ours = among_names(front.c.entity, "entities") & front.c.undoes
+    return sa.select(front.c.entity, front.c.entity_id).join_from(pairs, front, is_ours)
+
+
+def _overdue() -> Query:
     """With the like calls further back in their lines, or each would hold up the line anew."""
-    pairs = ready_pairs(routed=routed)
-    ready = ready_in(pairs.c.queue if routed else None, pairs.c.task, _e.entity, _e.entity_id)
-    holder = lateral(ready.where(_is_lacking(pairs.c.task), _is_overdue).limit(_BATCH))
+    routed, unrouted = ready_pairs(routed=True), ready_pairs(routed=False)
+    holder = sa.union_all(
+        _overdue_holders(routed, routed.c.queue),
+        _overdue_holders(unrouted, None),
+        _unknown_compensations(unrouted),
+    ).subquery()
     its_line = (_e.entity == holder.c.entity) & (_e.entity_id == holder.c.entity_id)
     call = lateral(
         sa.select(_e.id).where(its_line, _e.ended_at.is_(None), _is_overdue, NOT_SKIPPED)
     )
-    return sa.select(call).join_from(pairs, holder, sa.true()).join(call, sa.true())
+    return sa.select(call).join_from(holder, call, sa.true()).limit(_BATCH)
 
 
-_OVERDUE = sa.union_all(_overdue(routed=True), _overdue(routed=False)).limit(_BATCH)
+_OVERDUE = _overdue()
 _STILL_OVERDUE = sa.select(_e.id, _e.task).where(among(_e.id), unindexed(_is_overdue))
 _its_workers = sa.select(ONE).where(
     _t.name == sa.any_(workers.c.tasks), is_live(workers.c.lease_name)
@@ -103,7 +126,7 @@ def overdue_calls(conn: sa.Connection, declared: Declared, skipped: Iterable[UUI
     entities = {task.entity.name for task in declared.values() if task.entity}
     ours = {"p_entities": list(entities), "p_tasks": list(declared)}
     conn.execute(_NOTE_DROPPED, ours)
-    return list(conn.scalars(_OVERDUE, ours | skipping(skipped)))
+    return sorted(set(conn.scalars(_OVERDUE, ours | skipping(skipped))))
 
 
 def fail_calls(conn: sa.Connection, ids: Collection[UUID]) -> int:
