@@ -20,6 +20,7 @@ NEW_COLUMNS = (
     ("tasks", "former_queues", sa.ARRAY(sa.Text)),
     ("tasks", "dropped_at", sa.DateTime(timezone=True)),
     ("workers", "task_queues", JSONB),
+    ("workers", "queues_given", sa.Boolean),
 )
 # In the order of bytes, "/" follows ".", so the range holds the names that start with the entity's.
 REFUSE_AN_UNKNOWN_CALL = """

@@ -78,8 +78,8 @@ class Durable(Operating, Scheduling, Calling, Declaring):
 
         - `task`: keep to one task's work.
         - `sample`: keep to that many executions in each cell, picked at random.
-        - `queues`: all that will be served. By default, those of the app's tasks, and any others
-          that a live worker serves.
+        - `queues`: all that will be served. By default, the live workers are taken to keep any
+          `queues=` that they were given.
         - `removed`: names of tasks and entities that are meant to go, with what they have stored.
         """
         tasks = [] if task is None else [task_name(task)]

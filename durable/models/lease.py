@@ -61,6 +61,7 @@ class WorkerRecord(Base):
     # Where its threads are, while all of them are stuck.
     stuck_at: Mapped[list[str] | None] = mapped_column(ARRAY(sa.Text))
     task_queues: Mapped[dict[str, str] | None] = mapped_column(JSONB)  # as its code has them
+    queues_given: Mapped[bool | None]  # False if it serves whichever queues its tasks declare
 
 
 class LostWorker(Base):

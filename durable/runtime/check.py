@@ -14,7 +14,7 @@ from durable.services.queries import histories, upcoming
 from durable.services.queries.explain.wording import nearest
 from durable.services.queries.histories import Recording
 from durable.services.queries.overview import task_names
-from durable.services.workers.routing import queues_served_by_choice
+from durable.services.workers.routing import queues_after_deploy
 from durable.sql.expressions import Row
 from durable.values import names
 
@@ -61,8 +61,7 @@ class Check:
         self.checked = 0
         with self._begin() as conn:
             self._open = histories.count(conn, histories.open_ids(tasks))
-            declared = {task.queue for task in app.tasks.values()}
-            self._queues = queues or declared | queues_served_by_choice(conn)
+            self._queues = queues or queues_after_deploy(conn, app.tasks)
             known = {*app.tasks, *task_names(conn)}
             for name in set(tasks) - known:
                 # A misspelt name would pass the check.
@@ -151,7 +150,7 @@ class Check:
             if task := self._app.tasks.get(recording.task):
                 declared.append(recording)
                 if (queue := kept_queue or task.queue) not in self._queues:
-                    fix = "keep a worker on it, and name all the served queues with --queue"
+                    fix = "have a worker serve it, and name all the served queues with --queue"
                     why = f'no worker would serve its queue "{queue}": {fix}'
                     yield recording, Finding("unserved queue", why)
         runs = self._replayer.replay(declared)

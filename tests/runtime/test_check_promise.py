@@ -169,6 +169,22 @@ def test_a_schedules_own_queue_must_be_served(app):
     assert found(app, queues="night") == []
 
 
+def test_workers_that_were_given_their_queues_keep_them(new_app, start_worker):
+    old, new = new_app(), new_app()
+    for app, queue in ((old, "mail"), (new, "email")):
+        typed(app, "send", queue=queue)
+        typed(app, "render", queue="gpu")  # whose workers start only when there is work
+    start_worker(old, queues="mail")
+    for task, queue in (("send", None), ("send", "mail"), ("render", None)):
+        old.invoke(task, queue=queue, delay="1d")
+
+    [problem] = new.check()
+    assert (problem.count, 'its queue "email"' in problem.reason) == (1, True)
+    assert (found(old), found(new, queues=["mail", "email", "gpu"])) == ([], [])
+    start_worker(old, queues="email")
+    assert found(new) == []
+
+
 def test_a_guard_is_needed_by_what_may_be_retried(new_app):
     def before(ctx, refund=None):
         ctx.step("charge", int, compensate=refund)

@@ -73,7 +73,9 @@ class CellWorker:
             pools.heartbeat,
             claimant.lease_name,
             options.lease,
-            lambda conn: register_worker(conn, claimant, tasks, options.concurrency),
+            lambda conn: register_worker(
+                conn, claimant, tasks, options.concurrency, queues_given=bool(options.queues)
+            ),
             self._stop_as_outdated,
         )
         self._background = BackgroundThreads(self._crash, app.cell)

@@ -19,7 +19,11 @@ from durable.tasks import Declared, Task
 
 
 def register_worker(
-    conn: sa.Connection, claimant: Claimant, declared: Declared, concurrency: int
+    conn: sa.Connection,
+    claimant: Claimant,
+    declared: Declared,
+    concurrency: int,
+    queues_given: bool = False,
 ) -> None:
     row = insert(workers).values(
         id=claimant.worker_id,
@@ -27,6 +31,7 @@ def register_worker(
         host=socket.gethostname(),
         pid=os.getpid(),
         queues=claimant.queues,
+        queues_given=queues_given,
         tasks=sorted(declared),
         task_queues={name: task.queue for name, task in declared.items()},
         concurrency=concurrency,

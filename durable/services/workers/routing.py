@@ -10,6 +10,7 @@ from durable.services.leases import is_live
 from durable.sql.expressions import ONE, found, inline, lateral, parameter, skip_locked
 from durable.sql.routing import MOVES, ready_in, ready_pairs
 from durable.sql.tables import executions, tasks, workers
+from durable.tasks import Declared
 
 # So many of a backlog are looked at regularly. One that was given its queue may be very long.
 _FRONT = inline(100)
@@ -78,10 +79,19 @@ def callers_queues(conn: sa.Connection) -> dict[str, list[str]]:
     return queues
 
 
-def queues_served_by_choice(conn: sa.Connection) -> set[str]:
-    """Those that a live worker was told to serve, though none of its tasks declares them."""
-    live = conn.execute(sa.select(_w.queues, _w.task_queues).where(is_live(_w.lease_name)))
-    return {name for served, its in live for name in set(served) - set((its or {}).values())}
+def queues_after_deploy(conn: sa.Connection, declared: Declared) -> set[str]:
+    """Those that would be served if the live workers restarted with this code, and their options.
+
+    A task that stays in its queue is taken to have workers, though none may be running now.
+    """
+    live = conn.execute(sa.select(workers).where(is_live(_w.lease_name))).all()
+    served = {name for each in live if each.queues_given is not False for name in each.queues}
+    for name, task in declared.items():
+        having = [each for each in live if name in (each.task_queues or ())]
+        is_moving = any(each.task_queues[name] != task.queue for each in having)
+        if not (is_moving and all(each.queues_given for each in having)):
+            served.add(task.queue)
+    return served
 
 
 def note_other(conn: sa.Connection, task: str, queue: str) -> None:
