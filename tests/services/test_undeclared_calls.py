@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 import pytest
 import sqlalchemy as sa
 
-from durable import Durable, ExecutionFailed, InvalidValue, PermanentError, services
+from durable import (
+    Durable,
+    ExecutionFailed,
+    InvalidValue,
+    Invocation,
+    PermanentError,
+    Worker,
+    services,
+)
+from durable.services.entities.undeclared import overdue_calls
+from durable.sql.contention import INDEX_PLANS, apply_settings
 from durable.testing import drain
 
 REFUSAL = 'entity "account" has no task "account.lok": use one of account.lock, or start'
@@ -207,3 +217,20 @@ def test_a_compensation_that_some_release_has_waits_for_its_code(release, clock)
     drain(new)
 
     assert new.get_state("till", "a").log == ["charge"]
+
+
+def test_looking_for_them_passes_over_the_backlog_of_another_workers_task(release, engine):
+    old, new = release("lock"), release("lock", "freeze")
+    new.pause_queue("default")
+    new.invoke_many("account.freeze", [Invocation("it", entity_id=n) for n in range(300)])
+    drain(new)
+    read = sa.text("""
+        SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables
+        WHERE relname = 'executions'
+    """)
+
+    with Worker(new), engine.begin() as conn:
+        apply_settings(conn, INDEX_PLANS)
+        before = conn.scalar(read)
+        assert overdue_calls(conn, old.tasks, ()) == []
+        assert conn.scalar(read) - before < 30
