@@ -78,9 +78,10 @@ def together(postgres: LocalPostgres) -> Iterator[str]:
             with on.app.database.pool.transaction() as conn:
                 clock.advance(conn, due - clock.now(conn))
             _await_all(on, "counter.renew", total)
-        last = on.ask("SELECT max(ended_at) FROM durable.executions")
-        ticks = total / (last - due).total_seconds()
-        yield f"ticks, from due to completed: {ticks:,.0f} a second, {ticks / calls:.2f} times"
+        for state, column in (("fired", "created_at"), ("completed", "ended_at")):
+            last = on.ask(f"SELECT max({column}) FROM durable.executions")
+            ticks = total / (last - due).total_seconds()
+            yield f"ticks, from due to {state}: {ticks:,.0f} a second, {ticks / calls:.2f} times"
 
 
 main = command(idle, together)

@@ -47,7 +47,7 @@ class Period(NamedTuple):
     def after(self, start: datetime, times: int, timezone: str) -> datetime:
         """In one leap, as a month that was cut short must not shorten those that follow."""
         if times and (self.months or self.days):
-            leap = relativedelta(months=self.months * times, days=self.days * times)
+            leap = _leap(self.months * times, self.days * times)
             start = (start.astimezone(ZoneInfo(timezone)) + leap).astimezone(UTC)
         return start + self.rest * times
 
@@ -59,6 +59,11 @@ class Period(NamedTuple):
         words = [f"{count} {unit}{'s' * (count > 1)}" for count, unit in units if count]
         elapsed = (f"{hours}h" if hours else "") + (spell(rest) if rest else "")
         return " ".join([*words, elapsed]).strip()
+
+
+@lru_cache(maxsize=1024)
+def _leap(months: int, days: int) -> relativedelta:
+    return relativedelta(months=months, days=days)
 
 
 def period(every: Duration) -> Period:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from itertools import count
 from typing import Any, TypedDict
 from zoneinfo import ZoneInfo
 
@@ -33,25 +34,22 @@ class Every(Timetable):
         return replace(self, stored_at=stored_at)
 
     def number(self, tick: datetime) -> int:
-        return self._count_through(tick) - 1
+        return round((tick - self._origin) / self.period.average)
 
-    def _following(self, after: datetime) -> datetime:
-        try:
-            return self._tick(self._count_through(after))
-        except (OverflowError, ValueError):  # past the year 9999
-            return NEVER
-
-    def _tick(self, number: int) -> datetime:
+    @property
+    def _origin(self) -> datetime:
         origin = self.start or self.stored_at
         assert origin is not None
-        return self.period.after(origin, number, self.timezone)
+        return origin
 
-    def _count_through(self, when: datetime) -> int:
-        """The calendar strays from the average by less than a period, so the guess is not over."""
-        count = max((when - self._tick(0)) // self.period.average - 1, 0)
-        while self._tick(count) <= when:
-            count += 1
-        return count
+    def _following(self, after: datetime) -> datetime:
+        # The calendar strays from the average by less than a period, so no tick is passed over.
+        first = max((after - self._origin) // self.period.average, 0)
+        ticks = (self.period.after(self._origin, n, self.timezone) for n in count(first))
+        try:
+            return next(tick for tick in ticks if tick > after)
+        except (OverflowError, ValueError):  # past the year 9999
+            return NEVER
 
     def __str__(self) -> str:
         return f"every {self.period}"

@@ -2,12 +2,15 @@
 
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 import pytest
 from cronsim import CronSim
 
 from durable import Durable, Worker
+from durable.values.periods import period
+from durable.values.timetables import timetable
 from tests.services.test_schedules import NEW_YORK, NOON, list_schedules, rewrite, tell_tick, ticks
 
 
@@ -59,23 +62,23 @@ def test_a_period_may_be_one_second(app, schedule, drain, clock):
     assert ticks(app)[:21] == [NOON + timedelta(hours=1, seconds=n) for n in range(21)]
 
 
-@pytest.mark.parametrize(
-    ("every", "first", "expected"),
-    [
+def test_days_follow_the_calendar_and_hours_do_not(app, drain, clock):
+    cases = [
         ("1d", (3, 8, 2), ["02:30", "03:30", "02:30"]),
         ("1d", (11, 1, 1), ["01:30", "01:30", "01:30"]),
         (timedelta(days=1), (3, 8, 9), ["09:30", "09:30", "09:30"]),
         ("24h", (3, 8, 9), ["09:30", "10:30", "10:30"]),
-    ],
-)
-def test_days_follow_the_calendar_and_hours_do_not(app, drain, clock, every, first, expected):
-    start = datetime(2031, *first, 30, tzinfo=NEW_YORK).astimezone(UTC)
-    options = {"start": start, "timezone": "America/New_York", "catch_up": "all"}
-    app.schedule("s", app.task(tell_tick), every=every, **options)
-    clock.move_to(start + timedelta(days=2.5))
+    ]
+    for n, (every, first, _) in enumerate(cases):
+        start = datetime(2031, *first, 30, tzinfo=NEW_YORK).astimezone(UTC)
+        options = {"start": start, "timezone": "America/New_York", "catch_up": "all"}
+        app.schedule(str(n), app.task(tell_tick, name=str(n)), every=every, **options)
+    clock.move_to(datetime(2031, 11, 4, tzinfo=UTC))
     drain()
 
-    assert [f"{tick.astimezone(NEW_YORK):%H:%M}" for tick in ticks(app)] == expected
+    for n, (*_, expected) in enumerate(cases):
+        local = [tick.astimezone(NEW_YORK) for tick in ticks(app, task=str(n))]
+        assert [f"{tick:%H:%M}" for tick in local[:3]] == expected
 
 
 @pytest.mark.parametrize(("catch_up", "days"), [("latest", [0]), ("all", [2, 1, 0]), ("none", [])])
@@ -203,29 +206,41 @@ def test_a_period_is_read_as_people_spell_it(spelt, stored):
         assert str(task.timetable) == f"every {stored}"
 
 
-@pytest.mark.parametrize(
-    ("options", "fix"),
-    [
-        ({"every": "1M"}, "minutes or months"),
-        ({"every": "bi-weekly"}, "two ways"),
-        ({"every": "1.5 months"}, "count days"),
-        ({"every": "9" * 400 + "y"}, "1,000 years"),
-        ({"every": "500ms"}, "at least a second"),
-        ({"every": 0}, "at least a second"),
-        ({"every": 30}, 'write "30s"'),
-        ({"every": "-1d"}, "is no period"),
-        ({"every": ""}, "is no period"),
-        ({"every": "monday"}, "use cron="),
-        ({"every": "0 9 * * *"}, "give it as cron="),
-        ({"every": "1h", "cron": "@daily"}, "give one"),
-        ({"every": "1h", "start": datetime(2031, 1, 1)}, "has no time zone"),
-        ({"every": "1h", "jitter": 5}, "needs a unit"),
-        ({"every": "1h", "evry": "1h"}, "evry= is no"),
-        ({"jitter": "1m"}, "every="),
-    ],
-)
-def test_a_mistake_is_refused_with_its_fix(app, options, fix):
-    with pytest.raises(ValueError, match=fix):
-        app.task(tell_tick, **options)
-    with pytest.raises(ValueError, match=fix):
-        app.schedule("s", "task", **options)
+MISTAKES = [
+    ({"every": "1M"}, "minutes or months"),
+    ({"every": "bi-weekly"}, "two ways"),
+    ({"every": "1.5 months"}, "count days"),
+    ({"every": "9" * 400 + "y"}, "1,000 years"),
+    ({"every": "500ms"}, "at least a second"),
+    ({"every": 0}, "at least a second"),
+    ({"every": 30}, 'write "30s"'),
+    ({"every": "-1d"}, "is no period"),
+    ({"every": ""}, "is no period"),
+    ({"every": "monday"}, "use cron="),
+    ({"every": "0 9 * * *"}, "give it as cron="),
+    ({"every": "1h", "cron": "@daily"}, "give one"),
+    ({"every": "1h", "start": datetime(2031, 1, 1)}, "has no time zone"),
+    ({"every": "1h", "jitter": 5}, "needs a unit"),
+    ({"every": "1h", "evry": "1h"}, "evry= is no"),
+    ({"jitter": "1m"}, "every="),
+]
+
+
+def test_a_mistake_is_refused_with_its_fix(app):
+    for options, fix in MISTAKES:
+        with pytest.raises(ValueError, match=fix):
+            app.task(tell_tick, **options)
+        with pytest.raises(ValueError, match=fix):
+            app.schedule("s", "task", **options)
+
+
+@pytest.mark.parametrize("every", ["1mo", "1y", "1d", "1mo 1d", "1d 1h"])
+@pytest.mark.parametrize("zone", ["America/New_York", "Australia/Lord_Howe", "Pacific/Apia"])
+def test_no_tick_is_passed_over_wherever_the_search_begins(every, zone):
+    start = datetime(2008, 1, 31, 2, 15, tzinfo=ZoneInfo(zone))  # Samoa skipped a day in 2011
+    every_so_often = timetable({"every": every, "start": start})
+    counted = {period(every).after(every_so_often.start, n, zone) for n in range(1500)}
+
+    for tick, following in pairwise(sorted(counted)[-200:]):
+        for after in (tick, following - timedelta(seconds=1)):
+            assert every_so_often.next_after(after) == following

@@ -59,8 +59,9 @@ _coming = sa.select(_s.name).where(_any_worker_fires).order_by(_s.next_at)
 _due = _coming.where(_s.next_at <= NOW)
 NEXT_TICK = _coming.with_only_columns(_s.next_at).where(_s.blocked_reason.is_(None)).limit(ONE)
 BLOCKED_SCHEDULES = _due.where(_s.blocked_reason.is_not(None))
-_NEXT_DUE = skip_locked(_due.where(_s.blocked_reason.is_(None)).limit(inline(BATCH)))
-# Strongly enough to delete a timer that has had its one tick.
+# These lock strongly enough to delete a timer that has had its one tick.
+_free = _due.where(_s.blocked_reason.is_(None)).with_for_update(skip_locked=True)
+_NEXT_DUE = _free.limit(inline(BATCH))
 _LOCK = sa.select(_s.name).where(ARE_NAMED, ~AWAITS_A_RUN).with_for_update(skip_locked=True)
 RUNS = (
     *(_s.declared, _s.task, _s.queue, _s.given_queue, _s.group, _s.priority, _s.meta),
@@ -169,7 +170,7 @@ def _plan(rows: Sequence[Row], timings: Mapping[str, Timing]) -> list[_Firing]:
         timetable, defined_at = timings[row.name]
         through, size = max(row.fired_through, defined_at), len(row.payload or " ")
         ticks: list[datetime] = []
-        if row.paused:
+        if row.paused and not row.entity:  # release 0.2.0 offers to pause a timer
             through = max(through, row.now)
         elif row.fits and timetable.next_after(through) <= row.now:
             most = 1 if row.is_serial else min(BATCH, ticks_left, characters_left // size)

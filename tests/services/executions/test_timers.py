@@ -181,34 +181,33 @@ def setting(**options):
 
 
 DAILY, TOMORROW = {"every": "1d"}, {"run_at": START + timedelta(days=1)}
+# How it is set, what a call then does, the fate of the ticks behind that, and the days that run.
+CHANGES = [
+    (DAILY, lambda ctx: ctx.unschedule("t"), "cancelled", []),
+    (DAILY, lambda ctx: ctx.unschedule("other"), "completed", [1, 2, 3]),
+    (DAILY, setting(every="daily", queue="default"), "completed", [1, 2, 3]),
+    (DAILY, setting(every="20h"), "cancelled", [3]),
+    (DAILY, setting(every="1w", start=START + timedelta(days=2)), "cancelled", [2]),
+    (DAILY, restart, "cancelled", [3]),
+    (TOMORROW, lambda ctx: ctx.unschedule("t"), "cancelled", []),
+    (TOMORROW, setting(**TOMORROW), "completed", [1]),
+    ({"delay": "1d"}, setting(delay="1d"), "cancelled", [3]),
+]
 
 
-@pytest.mark.parametrize(
-    ("first", "change", "fate", "days"),
-    [
-        (DAILY, lambda ctx: ctx.unschedule("t"), "cancelled", []),
-        (DAILY, lambda ctx: ctx.unschedule("other"), "completed", [1, 2, 3]),
-        (DAILY, setting(every="daily", queue="default"), "completed", [1, 2, 3]),
-        (DAILY, setting(every="20h"), "cancelled", [3]),
-        (DAILY, setting(every="1w", start=START + timedelta(days=2)), "cancelled", [2]),
-        (DAILY, restart, "cancelled", [3]),
-        (TOMORROW, lambda ctx: ctx.unschedule("t"), "cancelled", []),
-        (TOMORROW, setting(**TOMORROW), "completed", [1]),
-        ({"delay": "1d"}, setting(delay="1d"), "cancelled", [3]),
-    ],
-)
-def test_a_tick_in_line_is_dropped_just_when_its_timer_goes_or_moves(
-    app, desk, live, first, change, fate, days
-):
-    desk.set(**first)
-    desk.do(lambda ctx: (ctx.wait_for_event("go", "go"), change(ctx)))
+def test_a_tick_in_line_is_dropped_just_when_its_timer_goes_or_moves(app, desk, live):
+    for n, (first, change, *_) in enumerate(CHANGES):
+        desk.set(entity_id=n, **first)
+        desk.do(lambda ctx, change=change: (ctx.wait_for_event("go", "go"), change(ctx)), n)
     live("2d1h")
     in_line = desk.ticks()
     app.emit("go")
     live("1d")
 
-    assert desk.heard() == [f"t 02-0{day}" for day in days]
-    assert {app.get_execution(each).status for each in in_line} == {fate}
+    for n, (*_, fate, days) in enumerate(CHANGES):
+        its = [each for each in in_line if each.entity_id == str(n)]
+        assert desk.heard(n) == [f"t 02-0{day}" for day in days], n
+        assert {app.get_execution(each).status for each in its} == {fate}, n
 
 
 def test_a_dropped_tick_is_never_retried_and_a_failed_one_keeps_its_retry(app, desk, live):
@@ -319,19 +318,15 @@ def test_erasing_an_entity_removes_its_timers_and_erasing_its_meta_names_them(
     assert (erased.states, erased.schedules, timers()) == ([("desk", "b")], [], ["t"])
 
 
-@pytest.mark.parametrize(
-    ("days_ago", "options", "heard"),
-    [
-        (3, {}, ["t 01-28", "t 02-04"]),
-        (10, {}, ["t 02-04"]),
-        (10, {"catch_up": "all"}, ["t 01-21", "t 01-28", "t 02-04"]),
-    ],
-)
-def test_an_old_start_bills_no_backlog_unless_asked_to(desk, live, days_ago, options, heard):
-    desk.set(every="1w", start=START - timedelta(days=days_ago), **options)
+def test_an_old_start_bills_no_backlog_unless_asked_to(desk, live):
+    desk.set(entity_id="late", every="1w", start=START - timedelta(days=3))
+    desk.set(entity_id="old", every="1w", start=START - timedelta(days=10))
+    desk.set(entity_id="asked", every="1w", start=START - timedelta(days=10), catch_up="all")
     live("5d")
 
-    assert desk.heard() == heard
+    assert desk.heard("late") == ["t 01-28", "t 02-04"]
+    assert desk.heard("old") == ["t 02-04"]
+    assert desk.heard("asked") == ["t 01-21", "t 01-28", "t 02-04"]
 
 
 def test_a_timer_that_a_restore_has_lost_gives_its_ticks_the_same_keys(app, desk, live):
