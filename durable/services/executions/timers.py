@@ -138,12 +138,13 @@ def _plan(
         if timer.delay is not None:
             timetable = replace(timetable, start=at + timer.delay)
         new = Definition(prefix + name, timetable, {**timer.runs, "timer": name})
-        if name not in asked.removed:
-            if old and timetables.keeps_its_ticks(new, old):
-                plan.stored.append(timetables.row_for(new, old, at))
-                continue
-            if not old and isinstance(timetable, Once) and timetable.start in in_line.values():
-                continue  # its row went when it fired, and this is still its tick
+        if name in asked.removed:
+            old = None
+        elif old and timetables.keeps_its_ticks(new, old):
+            plan.stored.append(timetables.row_for(new, old, at))
+            continue
+        elif not old and isinstance(timetable, Once) and timetable.start in in_line.values():
+            continue  # its row went when it fired, and this is still its tick
         row = _restarted(new, old, min(in_line.values(), default=None), timer.backfills, at)
         plan.stored.append(row | {"key_seed": derived(asked.seed, "timer", name)})
         plan.dropped.update(dict.fromkeys(in_line, f'its timer "{name}" was set to another time'))

@@ -103,15 +103,17 @@ class Model:
 
     def _completed(self, id_):
         self.charges += [str(id_)] if id_ in self.begun else []
+        before = self.timers.copy()  # of two settings in one call, only the last counts
         for verb, name, timing in self.plans[id_]:
-            old, (kind, minutes) = self.timers.get(name), timing
+            old, (kind, minutes) = before.get(name), timing
             if verb == "delete":
                 self.timers, self.charges = {}, []
             elif verb == "remove":
-                self.timers.pop(name, None)
+                self.timers.pop(name, None), before.pop(name, None)
             elif kind == "delay" or not old or old.timing != timing:
                 self.timers[name] = Expected(timing, minutes + self.minute * (kind != "run_at"))
             else:
+                self.timers[name] = old
                 self.reached["kept a tick that was due"] += old.next_minute <= self.minute
 
     def set_clock(self, seconds=0):

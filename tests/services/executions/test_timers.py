@@ -176,6 +176,15 @@ def restart(ctx):
     ctx.schedule("t", "desk.ring", "t", every="1d")
 
 
+def test_removing_a_timer_and_setting_it_in_one_call_starts_it_anew(desk, live):
+    desk.set(every="1d")
+    live("18h")
+    desk.do(restart)
+    live("25h")
+
+    assert desk.heard() == ["t 02-02"]
+
+
 def setting(**options):
     return lambda ctx: ctx.schedule("t", "desk.ring", "t", **options)
 
