@@ -25,7 +25,7 @@ from durable.runtime.hooks import StepTry
 from durable.runtime.replay import output
 from durable.runtime.replay.calls import StepCall, StepOptions
 from durable.runtime.replay.clearance import require_claim, require_lease
-from durable.runtime.replay.driver import Blocking, reply_to
+from durable.runtime.replay.driver import Blocking, Engine, reply_to
 from durable.runtime.replay.hosts import committing
 from durable.runtime.replay.keyed import load
 from durable.runtime.replay.open_steps import CURRENT_STEP, OpenStep
@@ -108,16 +108,18 @@ class Attempt:
         if not isinstance(self.limit, Limit | None):
             raise UsageError(f'the limit= of step "{self.key}" must come from app.limit()')
 
-    async def make(self) -> Any:
-        """Return the step's result, or raise its stored failure, or raise Later."""
+    def make(self) -> Engine[Any]:
+        """Gives the step's result, or raises its stored failure, or raises Later."""
+        is_wrapped = self.limit or self.run.app.hooks.around_step
+        return self._perform_wrapped() if is_wrapped else self.perform()
+
+    async def _perform_wrapped(self) -> Any:
         if self.limit:
             await self._take_permit(self.limit)
         try:
-            if not (wrappers := self.run.app.hooks.around_step):
-                return await self.perform()
             info = StepTry(self.run.claim.id, self.run.task.name, self.key, self.step.attempt)
             with ExitStack() as stack:
-                for wrapper in wrappers:
+                for wrapper in self.run.app.hooks.around_step:
                     stack.enter_context(wrapper(info))
                 return await self.perform()
         finally:

@@ -7,6 +7,7 @@ from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
+from pydantic_core import to_json
 
 from durable.errors import UsageError
 from durable.models import Role, StepKind, StepStatus
@@ -193,7 +194,7 @@ def _handles(run: Run, task: TaskRef | None, listed: str) -> list[Handle[Any]]:
 
 
 def _listed(invoked: Sequence[Invoked]) -> str:
-    return json.dumps([[str(each.id), each.created] for each in invoked])
+    return to_json([(each.id, each.created) for each in invoked]).decode()
 
 
 async def invoke_and_wait(

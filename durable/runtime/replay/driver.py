@@ -6,7 +6,8 @@ thread. An event loop can serve the same requests by awaiting them.
 
 import types
 from collections.abc import Callable, Coroutine
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, overload
 
 from durable.runtime.promise import Promise
 from durable.runtime.replay.door import Batched, RunWriter, StepOrCheck
@@ -20,7 +21,8 @@ T = TypeVar("T")
 Engine = Coroutine[Any, Any, T]
 
 
-class Blocking(NamedTuple, Generic[T]):
+@dataclass(slots=True)
+class Blocking(Generic[T]):
     """A function that holds its thread, such as a step's."""
 
     call: Callable[[], T]
@@ -55,12 +57,12 @@ def drive(writer: RunWriter, engine: Engine[T]) -> T:
             result: T = done.value
             return result
         try:
-            if isinstance(request, Blocking):
+            if type(request) is Blocking:
                 reply = request.call()
-            elif isinstance(request, Promise):
+            elif type(request) is Promise:
                 reply = request.result()
             else:
-                reply = writer.commit(request)
+                reply = writer.commit(request)  # type: ignore[arg-type]
             resume = engine.send
         except BaseException as error:
             resume, reply = engine.throw, error

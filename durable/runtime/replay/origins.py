@@ -10,7 +10,7 @@ from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.writes import alone
 from durable.services.entities.circles import own_line
 from durable.services.erasure.survey import EMITTED_BY
-from durable.services.events.triggers import EVENT_SEED
+from durable.services.events.triggers import EVENT_SOURCE
 from durable.services.executions.options import Request
 from durable.values.seeds import Source, derived
 
@@ -60,7 +60,7 @@ def with_origin(app: Application, event: dict[str, Any], step: Source | None) ->
     if (run := CURRENT_RUN.get(None)) and not run.task.limits.batching:  # or it is no one member's
         own[EMITTED_BY] = str(run.claim.id)  # so that erasing the emitter finds the event
     if step:
-        own[EVENT_SEED] = str(derived(*step, event["name"], payload=event["payload"]))
+        own[EVENT_SOURCE] = step
     return event | {"origin": own} if own else event
 
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -12,6 +12,7 @@ from durable.services.executions.options import new_id
 from durable.sql.expressions import (
     ONE,
     Query,
+    Row,
     among,
     among_names,
     as_text,
@@ -26,7 +27,8 @@ from durable.sql.tables import events, firings, triggers
 from durable.tasks import Task
 from durable.values.seeds import derived
 
-EVENT_SEED = "key_seed"  # in the `origin` of an event that a step commits, whose id may change
+# In an event's `origin`: the step that it commits with, which lasts where its id may change.
+EVENT_SOURCE = "source"
 BATCH = 200
 BATCH_CHARACTERS = 8 * 1024 * 1024  # a batch ends with the payload that reaches this
 _v, _f, _t = events.c, firings.c, triggers.c
@@ -60,7 +62,11 @@ def _take_firings() -> Query:
     )
     event = lateral(sa.select(events).where(_v.id == taken.c.event_id))
     return sa.select(
-        event.c.id, event.c.meta, event.c.origin, as_text(event.c.payload).label("payload")
+        event.c.id,
+        event.c.name,
+        event.c.meta,
+        event.c.origin,
+        as_text(event.c.payload).label("payload"),
     ).join_from(taken, event, sa.true())
 
 
@@ -80,7 +86,7 @@ def start_triggered(conn: sa.Connection, tasks: Mapping[str, Task[Any, Any]]) ->
         for event in conn.execute(_TAKE_FIRINGS, ours):
             room -= len(event.payload or "")
             origin = (event.origin or {}) | {"event": event.id}
-            seed = UUID(origin.pop(EVENT_SEED)) if EVENT_SEED in origin else event.id
+            seed = _seed_of(event, origin.pop(EVENT_SOURCE, None))
             rows.append(
                 {
                     "id": new_id(),
@@ -95,3 +101,9 @@ def start_triggered(conn: sa.Connection, tasks: Mapping[str, Task[Any, Any]]) ->
             )
     insert_executions(conn, rows)
     return len(rows)
+
+
+def _seed_of(event: Row, source: list[Any] | None) -> UUID:
+    if source is None:
+        return cast(UUID, event.id)
+    return derived(UUID(source[0]), *source[1:], event.name, payload=event.payload)

@@ -61,7 +61,7 @@ class StepCalls(BaseContext):
 
         Raises StepFailed when its attempts run out. A PermanentError is raised as it is, at once.
         """
-        return self._do(steps.step, key, StepCall(fn, args, options))
+        return self._run.drive(steps.step(self._run, key, StepCall(fn, args, options)))
 
     @overload
     def transaction(
