@@ -297,12 +297,15 @@ def claimable(
     return list(conn.scalars(_CLAIMABLE, asked | skipping(skipped)))
 
 
-_HELD = sa.select(_e.id, _e.claim_token, must_stop(executions)).where(
-    _e.worker_id == parameter("worker", sa.Uuid)
-)
+_claims = sa.select(_e.id, _e.claim_token, must_stop(executions))
+_is_its = _e.worker_id == parameter("worker", sa.Uuid)
+_HELD, _HELD_AMONG = _claims.where(_is_its), _claims.where(among(_e.id), unindexed(_is_its))
 
 
-def held_by(conn: sa.Connection, worker_id: UUID) -> dict[tuple[UUID, int], bool]:
+def held_by(
+    conn: sa.Connection, worker_id: UUID, ids: Collection[UUID] | None = None
+) -> dict[tuple[UUID, int], bool]:
     """A worker's claims by id and token, each with whether it has been told to stop."""
-    rows = conn.execute(_HELD, {"p_worker": worker_id})
+    query, given = (_HELD, {}) if ids is None else (_HELD_AMONG, packed_ids(ids))
+    rows = conn.execute(query, given | {"p_worker": worker_id})
     return {(id_, token): is_told for id_, token, is_told in rows}

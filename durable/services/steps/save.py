@@ -84,7 +84,8 @@ class StepWrite(NamedTuple):
         """The characters of the values that it carries."""
         weight = len(self.step.get("result", ""))
         for attachment in self.attached:
-            weight += sum(len(row.get("payload") or "") for row in attachment.rows)
+            for row in attachment.rows:
+                weight += len(row.get("payload") or "")
         return weight
 
 

@@ -114,14 +114,17 @@ class Maintenance:
         jobs = [
             job for job in list(self._workload.jobs) if (job.started_at or settled_in) < settled_in
         ]
+        runs = [run for job in jobs for run in job.runs]
         is_due = time.monotonic() > self._watched_at + self._heartbeat.lease.renew_every
-        if not (jobs or self._dispatcher.unanswered or is_due):
+        # A busy worker holds thousands of claims, so all are read only to find the strays.
+        ids = None if is_due or self._dispatcher.unanswered else [run.claim.id for run in runs]
+        if ids == []:
             return
         with self._pool.statement() as conn:
-            held = held_by(conn, self._claimant.worker_id)
-            runs = [run for job in jobs for run in job.runs]
+            held = held_by(conn, self._claimant.worker_id, ids)
             now = clock.now(conn) if any(run.claim.deadline for run in runs) else None
-        self._watched_at = time.monotonic()
+        if ids is None:
+            self._watched_at = time.monotonic()
         for run in runs:
             if now and run.is_past_its_deadline(now):
                 run.note_overdue()
