@@ -36,7 +36,8 @@ from durable.values.calendar import NEVER, Timetable
 from durable.values.seeds import derived
 from durable.values.timetables import stored_timetable
 
-BATCH = 500  # schedules, and ticks of each
+BATCH = 2000  # schedules
+_TICKS_OF_ONE = 500
 _BATCH_TICKS = 5000
 _BATCH_CHARACTERS = 32 * 1024 * 1024  # of the ticks' payloads
 _BATCH_BYTES = 2 * 1024 * 1024  # of the schedules' payloads, as they are compressed
@@ -76,10 +77,11 @@ def _read() -> Query:
     fits = size_before(size, _s.next_at, _s.name) < inline(_BATCH_BYTES)
     siblings = sa.select(sa.func.min(sa.case((other.blocked_reason.is_(None), other.next_at))))
     siblings = siblings.where(other.entity == _s.entity, other.entity_id == _s.entity_id)
+    is_outside = (other.name != _s.name) & ~among_names(other.name, "names")  # the first is quick
     return (
         STORED.add_columns(*RUNS, _s.paused, _is_serial.label("is_serial"), NOW.label("now"))
         .add_columns(fits.label("fits"), sa.case((fits, as_text(_s.payload))).label("payload"))
-        .add_columns(siblings.where(~among_names(other.name, "names")).label("siblings_next"))
+        .add_columns(siblings.where(is_outside).label("siblings_next"))
         .where(ARE_NAMED, ~AWAITS_A_RUN)
         .order_by(_s.next_at, _s.name)
     )
@@ -173,7 +175,7 @@ def _plan(rows: Sequence[Row], timings: Mapping[str, Timing]) -> list[_Firing]:
         if row.paused and not row.entity:  # release 0.2.0 offers to pause a timer
             through = max(through, row.now)
         elif row.fits and timetable.next_after(through) <= row.now:
-            most = 1 if row.is_serial else min(BATCH, ticks_left, characters_left // size)
+            most = 1 if row.is_serial else min(_TICKS_OF_ONE, ticks_left, characters_left // size)
             ticks, through = timetable.due(through, row.now, max(most, 1))
             ticks_left -= len(ticks)
             characters_left -= len(ticks) * size
