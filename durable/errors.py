@@ -65,6 +65,19 @@ class PermanentError(DurableError):
         if isinstance(cls.__new__, BuiltinFunctionType) and not issubclass(cls, OSError):
             cls.__new__ = staticmethod(blank_error)  # type: ignore[method-assign]
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # Not through `__init__`, whose parameters need not be its `args`.
+        state: Any = object.__getstate__(self) or {}
+        held = (state[0] or {}) | state[1] if isinstance(state, tuple) else state  # with slots
+        return _unpickled, (type(self), self.args, held)
+
+
+def _unpickled(cls: type, args: tuple[Any, ...], held: dict[str, Any]) -> Any:
+    error = blank_error(cls, *args)
+    for name, value in {"args": args, **held}.items():
+        BaseException.__setattr__(error, name, value)
+    return error
+
 
 _SET_BY_PYTHON = {"__traceback__", "__context__", "__cause__", "__suppress_context__", "__notes__"}
 

@@ -304,7 +304,17 @@ class Task(Generic[A, R]):
         if len(given) < len(args):
             if _is_context(args[0]):
                 raise self._wrong("is given its own context when it runs: leave out ctx")
-            raise self._wrong(f"takes {len(given)} arguments by position, not {len(args)}")
+            count = f"takes {len(given)} arguments by position, not {len(args)}"
+            if self.signature.takes_context:
+                count += ". Its first parameter gets the context: if it should not, annotate it"
+            raise self._wrong(count)
+        if "self" in given and signatures.is_unsaid(
+            self.handler, self.signature.parameters["self"]
+        ):
+            raise self._wrong(
+                "would get an argument as 'self'. For a context, as with Celery's bind=True, "
+                "name it ctx. If it is an argument, annotate it"
+            )
         if twice := given.keys() & kwargs.keys():
             raise self._wrong(f"was given {min(twice)!r} twice, by position and by name")
         if why := arguments.objection(self.signature, given := given | kwargs):

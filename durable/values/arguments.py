@@ -98,6 +98,8 @@ def objection(signature: Signature, names: Collection[str]) -> str | None:
         if name not in signature.parameters:
             near = get_close_matches(name[:100], signature.parameters.keys() - set(names), 1)
             fix = f"Did you mean {near[0]!r}?" if near else f"It takes {_listed(signature)}"
+            if not near:
+                fix += ". An option goes to app.invoke(task.bind(...), ...)"
             return f"takes no argument {name!r:.100}. {fix}"
     return lacking([name for name in signature.required if name not in names])
 

@@ -8,7 +8,7 @@ import dataclasses
 import json
 import reprlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -147,24 +147,29 @@ def _contents(error: BaseException, unless: Kinds) -> dict[str, Any]:
     return _or({}, contents) if _is_marked(error, unless) else {}
 
 
-def dump_cause(error: BaseException, failure: Failure) -> str | None:
+def dump_cause(error: BaseException, failure: Failure, task: str) -> str | None:
     """The PermanentError that an execution fails with, if it does, for whoever waits for it."""
     members = _members(error)
     if len(members) > 1 or not (stored := _contents(members[0], ())):
         return None
     kinds = _built_in(type, "__mro__", type(members[0]))[1:]
     bases = [lookup.name_of(kind) for kind in kinds if issubclass(kind, PermanentError)]
-    text = json.dumps(stored | {"bases": bases, "error": failure.error})
+    text = json.dumps(stored | {"bases": bases, "error": failure.error, "task": task})
     return text if len(text) <= MAX_BYTES else None
 
 
-def load_cause(stored: dict[str, Any]) -> PermanentError | InvalidValue:
+def load_cause(stored: dict[str, Any], own_tasks: Container[str]) -> PermanentError | InvalidValue:
     """Of its own class or, as the waiter may be another service, the nearest that is known here.
 
-    If one of its fields cannot be read, it returns the reason.
+    If it cannot be read, it returns the reason. A class that one of `own_tasks` raised is missing
+    only through a deploy, and its base would send a replay down another branch.
     """
-    found = (_class_named(name, PermanentError) for name in (stored["class"], *stored["bases"]))
+    own = stored["class"]
+    found = (_class_named(name, PermanentError) for name in (own, *stored["bases"]))
+    is_expected = stored.get("task") in own_tasks and "<locals>" not in own
     try:
+        if is_expected and _class_named(own, PermanentError) is None:
+            return InvalidValue(f"is a {own}, a class that this worker has not imported")
         return cast(PermanentError, _restored(next(filter(None, found), PermanentError), stored))
     except Exception as error:  # a class's own code may raise anything
         return InvalidValue(str(error) if isinstance(error, InvalidValue) else _line(error))

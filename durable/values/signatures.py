@@ -37,7 +37,9 @@ class Signature(NamedTuple):
     def spread(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The `args` and `kwargs` to call the handler with."""
         kwargs = {name: value for name, value in arguments.items() if name in self.parameters}
-        args = [kwargs.pop(each.name, each.default) for each in self.by_position]
+        # Only as far as the last that is given, or a default would take a missing one's place.
+        count = max((n + 1 for n, p in enumerate(self.by_position) if p.name in kwargs), default=0)
+        args = [kwargs.pop(each.name, each.default) for each in self.by_position[:count]]
         return [each for each in args if each is not Parameter.empty], kwargs
 
 
@@ -118,13 +120,17 @@ def says_context(handler: Handler, parameter: Parameter) -> bool:
     return any(it.cls and AnyContext in it.cls.__mro__ for it in shape_of(hint).options)
 
 
+def is_unsaid(handler: Handler, parameter: Parameter) -> bool:
+    """Its annotation, if it has one, would suit a context as well as a value."""
+    options = shape_of(hints.of_function(handler, parameter.name)).options
+    return any(it.cls is None or getattr(it.cls, "_is_protocol", False) for it in options)
+
+
 def _starts_with_context(handler: Handler, parameters: list[Parameter]) -> bool:
     if not parameters or (first := parameters[0]).kind > first.POSITIONAL_OR_KEYWORD:
         return False
-    options = shape_of(hints.of_function(handler, first.name)).options
-    is_unsaid = any(it.cls is None or getattr(it.cls, "_is_protocol", False) for it in options)
     is_named_so = first.name in ("ctx", "context") or first.name.startswith("_")
-    return (is_unsaid and is_named_so) or says_context(handler, first)
+    return (is_named_so and is_unsaid(handler, first)) or says_context(handler, first)
 
 
 def _wrappers(handler: Any) -> Iterator[list[Parameter]]:

@@ -24,6 +24,7 @@ from durable import (
     InvalidValue,
     Invocation,
     PermanentError,
+    Retry,
     UsageError,
     Was,
     Worker,
@@ -154,7 +155,12 @@ def test_a_wrong_call_is_refused_and_stores_nothing(app, send):
     def pay(order: Order, db: Session | None = None): ...
 
     batch = app.batch_task(name="batch")(lambda payloads: None)
+    ported = app.task(lambda self, n, copy=False: None, name="ported")
+    find = app.task(lambda _id: None, name="find")
     for call, why in [
+        (lambda: ported.invoke(7, True), "name it ctx"),
+        (lambda: find.invoke(7), "first parameter gets the context"),
+        (lambda: send.invoke(7, "a", entity_id=1), "An option goes to app.invoke"),
         (lambda: send.bind(7), "needs the argument 'address'"),
         (lambda: send.bind(7, adress="a"), "no argument 'adress'. Did you mean 'address'"),
         (lambda: send.bind(7, "a", True, 1), "takes 3 arguments by position, not 4"),
@@ -450,6 +456,44 @@ def test_a_handler_that_loses_its_context_does_not_run_again_over_its_steps(
     assert "takes no context" in problem.reason
     assert "takes no context" in app.get_execution(handle).blocked_reason
     assert ran == []
+
+
+@pytest.mark.parametrize(
+    ("handler", "payload"),
+    [(lambda c, n=None: n, [7]), (lambda c, n: n, [7]), (lambda c: 7, [])],
+)
+def test_work_of_a_release_that_always_gave_a_context_is_neither_shifted_nor_failed(
+    stranger, engine, deploy, handler, payload
+):
+    handle, lone, typed = (
+        stranger.invoke("job", *payload),
+        stranger.invoke("lone", 7),
+        stranger.invoke("typed", 7),
+    )
+    with engine.begin() as conn:
+        conn.exec_driver_sql("UPDATE durable.executions SET payload_lenient = DEFAULT")
+
+    def annotated(n: int, copy=False):
+        return n
+
+    [problem] = deploy(job=handler, lone=lambda n: n, typed=annotated)
+
+    assert "name it ctx" in problem.reason
+    assert "name it ctx" in stranger.get_execution(handle).blocked_reason
+    assert deploy(job=lambda ctx, n=7: n) == []
+    assert results(handle, lone, typed) == [7] * 3
+
+
+def test_a_default_never_takes_the_place_of_a_missing_argument(app, drain):
+    def pay(account, amount, fee=0):
+        return amount
+
+    task = app.task(functools.wraps(pay)(lambda *args: pay(*args)), retry=Retry(attempts=1))
+    handle = task.invoke("acme")
+    drain()
+
+    with pytest.raises(ExecutionFailed, match="'amount'"):
+        handle.result(0)
 
 
 def test_a_decorator_may_pass_arguments_on_or_supply_some(app, drain):

@@ -207,7 +207,8 @@ def _failed_for_good(run: Run, error: BaseException, key: str | None = None) -> 
     if key is None and (behind := _step_behind(run, error)):
         key, attempts = behind.step_key, max(attempts, behind.attempts)
     _report(run, logging.ERROR, error, "failed: %r", failure.error, attempt=attempts)
-    return run.failure(failure, attempts, key)._replace(permanent_error=dump_cause(error, failure))
+    cause = dump_cause(error, failure, run.task.name)
+    return run.failure(failure, attempts, key)._replace(permanent_error=cause)
 
 
 def _step_behind(run: Run, error: BaseException | None) -> StoredFailure | None:

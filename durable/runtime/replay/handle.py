@@ -106,8 +106,9 @@ def unsuccessful(app: Application, execution_id: UUID, status: str, outcome: Any
     # Release 0.2.0 may have retried it, and then ended it in another way.
     if cause is None or cause["error"] != error:
         return ExecutionFailed(execution_id, error)
+    own_tasks = app.tasks if CURRENT_RUN.get(None) else ()  # only a handler can wait for a deploy
     with app.keys.in_use():
-        return ExecutionFailed(execution_id, error, load_cause(cause))
+        return ExecutionFailed(execution_id, error, load_cause(cause, own_tasks))
 
 
 def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:

@@ -11,7 +11,7 @@ from durable.runtime.replay.run import Run
 from durable.runtime.replay.writes import alone
 from durable.services.executions.senders import sender_of
 from durable.tasks import Task
-from durable.values import arguments
+from durable.values import arguments, signatures
 from durable.values.codec import Codec, CodeUnready, RawJson, TypedCodec, codec_of
 from durable.values.encoding import secrets
 from durable.values.encoding.keys import CURRENT_KEYS
@@ -35,6 +35,8 @@ def read_payload(run: Run) -> Given:
             "name the first parameter ctx, or annotate it as a Context"
         )
     named = claim.payload and arguments.unmarked(claim.payload)
+    if claim.payload_lenient and not named and not run.task.signature.takes_context:
+        _block_if_shifted(run)
     if not named or "event" in (claim.origin or ()):
         return _as_payload(run, claim.payload)
     if "dead_letter" in (claim.origin or ()):
@@ -44,6 +46,20 @@ def read_payload(run: Run) -> Given:
 
 def is_compensation(run: Run) -> bool:
     return "compensates" in (run.claim.origin or ())
+
+
+def _block_if_shifted(run: Run) -> None:
+    """Release 0.2.0 gave the first parameter a context, whatever its name."""
+    task, parameters = run.task, run.task.signature.parameters
+    if (first := next(iter(parameters.values()), None)) is None or first.default is not first.empty:
+        return
+    is_addressed = _was_given_for_its_task(run) and not is_compensation(run)
+    is_for_the_first = len(parameters) == 1 and is_addressed and run.claim.payload is not None
+    if not is_for_the_first and signatures.is_unsaid(task.handler, first):
+        run.unreadable(
+            f"it comes from an older release of durable, which gave {first.name!r} a context. "
+            "If that is one, name it ctx. If it takes the payload, annotate it with its type"
+        )
 
 
 def _as_payload(run: Run, stored: str | None) -> Given:

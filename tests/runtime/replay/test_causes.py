@@ -1,5 +1,6 @@
 """`ExecutionFailed.cause`: the PermanentError of an execution, as those who wait for it see it."""
 
+import pickle
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -130,6 +131,43 @@ def test_a_waiter_that_lacks_the_class_gets_the_nearest_that_it_has(app, drain, 
     assert (type(cause := cause_of(handle)), cause.code) == (PaymentError, "funds")
     rewrite(f"{__name__}:PaymentError", "payments:Error")
     assert (type(cause := cause_of(handle)), cause.code) == (PermanentError, "funds")
+
+
+def test_a_class_that_a_deploy_has_renamed_blocks_its_waiter(app, drain, engine, clock):
+    child, refund = app.task(decline), app.task(lambda charge: None, name="refund")
+
+    @app.task
+    def parent(ctx):
+        error = caught(lambda: ctx.invoke_and_wait("card", child))
+        if not isinstance(error.cause, Declined):
+            raise error
+        ctx.step("invoice", lambda: 7, compensate=refund)
+        ctx.sleep("nap", "1h")
+
+    handle = parent.invoke()
+    drain()
+    with engine.begin() as conn:
+        conn.exec_driver_sql(
+            "UPDATE durable.steps SET result = "
+            "CAST(replace(CAST(result AS text), ':Declined', ':Refused') AS json)"
+        )
+    clock.advance("1h")
+
+    [problem] = app.check()
+    drain()
+
+    assert ":Refused" in problem.reason
+    assert ":Refused" in app.get_execution(handle).blocked_reason
+    assert app.list_executions(task="refund") == []
+
+
+def test_a_failure_can_be_sent_to_another_process_with_its_cause(app, drain):
+    handle = app.task(decline).invoke()
+    drain()
+
+    error = caught(lambda: handle.result(0))
+
+    assert pickle.loads(pickle.dumps(error)).cause == DECLINED
 
 
 def test_a_field_that_cannot_be_read_troubles_only_a_waiter_that_asks(app, drain, rewrite):
