@@ -95,11 +95,12 @@ def run_columns(invocation: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def keeps_its_ticks(new: Definition, old: Row) -> bool:
-    """Left out, `start` stays as it was. The code of a task always says all that there is."""
+    """Left out, `start` and a period's zone stay as they were. A task's code leaves out nothing."""
     timetable = new.timetable
     is_same = timetable.rule == {"cron": old.cron, "every": old.every}
     has_its_start = timetable.start == old.start or not (timetable.start or new.declared)
-    return is_same and has_its_start and timetable.timezone == old.timezone
+    keeps_any_zone = timetable.takes_any_zone and not new.declared
+    return is_same and has_its_start and (keeps_any_zone or timetable.timezone == old.timezone)
 
 
 def row_for(new: Definition, old: Row | None, now: datetime) -> dict[str, Any]:
@@ -109,7 +110,7 @@ def row_for(new: Definition, old: Row | None, now: datetime) -> dict[str, Any]:
     row["jitter"] = timetable.jitter.total_seconds() or None
     row["key_seed"] = old.key_seed if old else uuid4()
     if old and keeps_its_ticks(new, old):
-        kept = ("start", "counted_from", "defined_at", "fired_through", "next_at")
+        kept = ("start", "timezone", "counted_from", "defined_at", "fired_through", "next_at")
         return row | {name: getattr(old, name) for name in kept}
     # In a deploy, two releases store a task's period in turns, and all workers of one must agree.
     counted_from = old.counted_from if old and new.declared else None

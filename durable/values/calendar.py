@@ -129,6 +129,7 @@ class Timetable(ABC):
     catch_up: str
     start: datetime | None = None  # no tick comes before it
     jitter: timedelta = timedelta(0)
+    takes_any_zone: bool = False  # it is a period that named none, so a stored one's will do
 
     @abstractmethod
     def _following(self, after: datetime) -> datetime: ...

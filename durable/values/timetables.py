@@ -86,7 +86,9 @@ def timetable(options: Mapping[str, Any], catch_up: CatchUp = "latest") -> Timet
     }
     if cron is not None:
         return replace(Cron.parse(cron, common["timezone"], common["catch_up"]), **common)
-    return Once(**common) if every is None else Every(period(every), **common)
+    if every is None:
+        return Once(**common)
+    return Every(period(every), takes_any_zone=not (given or default), **common)
 
 
 def stored_timetable(row: Any) -> Timetable:

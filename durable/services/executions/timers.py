@@ -5,7 +5,7 @@ the timer's lock without waiting. So once a completion has it, it finds every ti
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from hashlib import blake2b
@@ -14,13 +14,17 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
+from durable.models import Cause
 from durable.services import timetables
 from durable.services.timetables import ARE_NAMED, STORED, Definition, is_open_tick, tick_key
 from durable.sql.expressions import (
+    ONE,
     ZERO,
     Query,
     Row,
+    Timestamp,
     batch,
+    found,
     inline,
     lateral,
     now,
@@ -99,7 +103,17 @@ def _ticks_in_line() -> Query:
     return sa.select(_spans.c.n, tick).join_from(_spans, tick, sa.true())
 
 
-_LOCK_TIMERS, _TICKS_IN_LINE = _lock_timers(), _ticks_in_line()
+def _already_ticked() -> Query:
+    """Those of these timers that have had a tick for that moment, which was not dropped."""
+    moments = batch(name=sa.Text, at=Timestamp)
+    is_its = _e.dedupe_key == inline(tick_key("", False)) + moments.c.name
+    its_moment = sa.cast(_e.origin.op("->>")(inline("scheduled_for")), Timestamp)
+    was_kept = _e.stop_cause.is_distinct_from(inline(Cause.REPLACED))
+    tick = sa.select(ONE).where(is_its, its_moment == moments.c.at, was_kept)
+    return sa.select(moments.c.name).where(found(tick.correlate(moments)))
+
+
+_LOCK_TIMERS, _TICKS_IN_LINE, _ALREADY_TICKED = _lock_timers(), _ticks_in_line(), _already_ticked()
 _DELETE = sa.delete(schedules).where(ARE_NAMED)
 
 
@@ -118,13 +132,27 @@ def plan_timers(conn: sa.Connection, asked: Mapping[int, TimerChanges]) -> dict[
     for n, id_, origin in conn.execute(_TICKS_IN_LINE, packed(spans)):
         ticks[n][origin["timer"]][id_] = datetime.fromisoformat(origin["scheduled_for"])
     at = now(conn)
-    return {n: _plan(asked[n], held[n], ticks[n], at) for n in asked.keys() - busy}
+    spent = _spent(conn, asked, at)
+    return {n: _plan(asked[n], held[n], ticks[n], spent, at) for n in asked.keys() - busy}
+
+
+def _spent(conn: sa.Connection, asked: Mapping[int, TimerChanges], at: datetime) -> set[str]:
+    """The rows' names of the timers that are given a `run_at` for which they have been fired."""
+    past = [
+        {"name": changes.prefix + name, "at": start}
+        for changes in asked.values()
+        for name, timer in changes.wanted.items()
+        if isinstance(timer.timetable, Once) and name not in changes.removed
+        if (start := timer.timetable.start) and start <= at
+    ]
+    return set(conn.scalars(_ALREADY_TICKED, packed(past))) if past else set()
 
 
 def _plan(
     asked: TimerChanges,
     held: Mapping[str, Row],
     ticks: Mapping[str, Mapping[UUID, datetime]],
+    spent: Container[str],
     at: datetime,
 ) -> TimerPlan:
     plan, prefix = TimerPlan([], [], {}), asked.prefix
@@ -145,8 +173,12 @@ def _plan(
             continue
         elif not old and isinstance(timetable, Once) and timetable.start in in_line.values():
             continue  # its row went when it fired, and this is still its tick
-        row = _restarted(new, old, min(in_line.values(), default=None), timer.backfills, at)
-        plan.stored.append(row | {"key_seed": derived(asked.seed, "timer", name)})
+        # A tick that is in line for that very moment is about to be dropped, so it does not count.
+        if new.name in spent and timetable.start not in in_line.values():
+            plan.deleted.append(new.name)
+        else:
+            row = _restarted(new, old, min(in_line.values(), default=None), timer.backfills, at)
+            plan.stored.append(row | {"key_seed": derived(asked.seed, "timer", name)})
         plan.dropped.update(dict.fromkeys(in_line, f'its timer "{name}" was set to another time'))
     return plan
 
@@ -160,7 +192,8 @@ def _restarted(
     is_uncovered = start and first_dropped and start > first_dropped - GRACE
     is_fresh = is_uncovered or isinstance(new.timetable, Once)
     row = timetables.row_for(new, None if is_fresh else old, at)
-    if start and not backfills and new.timetable.next_after(row["next_at"]) < at - GRACE:
+    is_late = start and not backfills and row["next_at"] < at
+    if is_late and new.timetable.next_after(row["next_at"]) < at - GRACE:
         # So old a start only says where the ticks fall. Its customer has paid for those months.
         row |= {"defined_at": at, "fired_through": at, "next_at": new.timetable.next_after(at)}
     return row

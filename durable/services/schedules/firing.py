@@ -78,10 +78,13 @@ def _read() -> Query:
     siblings = sa.select(sa.func.min(sa.case((other.blocked_reason.is_(None), other.next_at))))
     siblings = siblings.where(other.entity == _s.entity, other.entity_id == _s.entity_id)
     is_outside = (other.name != _s.name) & ~among_names(other.name, "names")  # the first is quick
+    # Once for each id, which may have thousands of timers, and hundreds of them in this batch.
+    is_first = sa.func.row_number().over(partition_by=(_s.entity, _s.entity_id)) == ONE
+    siblings_next = sa.case((is_first, siblings.where(is_outside).scalar_subquery()))
     return (
         STORED.add_columns(*RUNS, _s.paused, _is_serial.label("is_serial"), NOW.label("now"))
         .add_columns(fits.label("fits"), sa.case((fits, as_text(_s.payload))).label("payload"))
-        .add_columns(siblings.where(is_outside).label("siblings_next"))
+        .add_columns(siblings_next.label("siblings_next"))
         .where(ARE_NAMED, ~AWAITS_A_RUN)
         .order_by(_s.next_at, _s.name)
     )

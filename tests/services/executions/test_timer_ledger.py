@@ -53,6 +53,7 @@ class Model:
         self.random, self.minute, self.is_calm = random.Random(seed), 0, False
         self.timers, self.plans, self.keys = {}, {}, defaultdict(set)
         self.begun, self.charges, self.wrong = set(), [], []
+        self.spent = set()  # the names whose `run_at` has had its tick
         with self.hand.pool.transaction() as conn:
             for table in ("executions", "entities"):
                 conn.execute(sa.text(f"DELETE FROM durable.{table}"))
@@ -73,8 +74,8 @@ class Model:
             self.wrong.append(f"{name} ticked for minute {minute}, and not as in {expected}")
         elif expected.timing[0] == "every":
             expected.next_minute += expected.timing[1]
-        else:
-            del self.timers[name]
+        elif self.timers.pop(name).timing[0] == "run_at":
+            self.spent.add(name)
 
     def _plan(self):
         verbs = self.random.choices(["set", "remove", "delete"], [8, 3, 1], k=2)
@@ -104,17 +105,20 @@ class Model:
     def _completed(self, id_):
         self.charges += [str(id_)] if id_ in self.begun else []
         before = self.timers.copy()  # of two settings in one call, only the last counts
+        removed = set()
         for verb, name, timing in self.plans[id_]:
             old, (kind, minutes) = before.get(name), timing
             if verb == "delete":
                 self.timers, self.charges = {}, []
             elif verb == "remove":
-                self.timers.pop(name, None), before.pop(name, None)
-            elif kind == "delay" or not old or old.timing != timing:
-                self.timers[name] = Expected(timing, minutes + self.minute * (kind != "run_at"))
-            else:
+                self.timers.pop(name, None), before.pop(name, None), removed.add(name)
+            elif old and old.timing == timing and kind != "delay":
                 self.timers[name] = old
                 self.reached["kept a tick that was due"] += old.next_minute <= self.minute
+            elif kind == "run_at" and name in self.spent - removed:
+                self.timers.pop(name, None)
+            else:
+                self.timers[name] = Expected(timing, minutes + self.minute * (kind != "run_at"))
 
     def set_clock(self, seconds=0):
         """To the start of its minute, so that the time which the test takes does not add up."""

@@ -4,6 +4,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import count
+from zoneinfo import ZoneInfo
 
 import pytest
 import sqlalchemy as sa
@@ -169,6 +170,59 @@ def test_setting_it_again_moves_a_delay_and_no_period(desk, live):
     live("10d")
 
     assert desk.heard() == ["idle 02-25", "new 02-28"]
+
+
+def test_a_period_keeps_the_zone_of_its_start_when_both_are_left_out(desk, live):
+    midnight = datetime(2031, 3, 1, tzinfo=ZoneInfo("Europe/Berlin"))
+    for entity_id in "abc":
+        desk.set(entity_id=entity_id, every="1 month", start=midnight)
+    live("10d")
+    desk.set(entity_id="a", every="1 month")
+    desk.set(entity_id="b", every="1 month", start=midnight.astimezone(UTC))
+    desk.set(entity_id="c", every="1 month", timezone="UTC")
+    live("55d")
+
+    assert desk.heard("a") == desk.heard("b") == ["t 02-28", "t 03-31"]
+    assert desk.heard("c") == ["t 03-10"]
+
+
+def test_a_run_at_ticks_once_however_often_it_is_set(desk, live, timers):
+    def set_it_again(ctx, word):
+        if len(ctx.state.heard) < 3:
+            setting(**TOMORROW)(ctx)
+
+    desk.on_tick = set_it_again
+    desk.set(**TOMORROW)
+    live("2d")
+    desk.set(**TOMORROW)
+    desk.set(delay="5d")
+    desk.set(**TOMORROW)
+    live()
+    assert (desk.heard(), timers()) == (["t 02-01"], [])
+
+    desk.on_tick = lambda ctx, word: None
+    desk.set("other", **TOMORROW)
+    desk.set(run_at=START)
+    live()
+    assert sorted(desk.heard()) == ["other 02-01", "t 01-31", "t 02-01"]
+
+
+def test_a_run_at_whose_tick_was_dropped_can_be_set_again(app, desk, live):
+    desk.set(**TOMORROW)
+    desk.do(lambda ctx: (ctx.sleep("hold", "2d"), ctx.unschedule("t")))
+    live("36h")
+    live("1d")
+    desk.set(**TOMORROW)
+    live()
+
+    assert [tick.status for tick in desk.ticks()] == ["cancelled", "completed"]
+
+
+def test_a_start_at_the_end_of_time_holds_up_no_line(app, desk, live):
+    call = desk.set(cron="@yearly", start=datetime.max.replace(tzinfo=UTC))
+    live()
+
+    assert app.get_execution(call).status == "completed"
 
 
 def restart(ctx):
