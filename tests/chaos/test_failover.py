@@ -69,10 +69,16 @@ def test_a_supervised_worker_finds_the_primary_and_follows_it(pair, tmp_path):
     worker = SupervisedProcess(build, tmp_path / "log", lease="5s", concurrency=2)
     try:
         with closing(build()) as app:
-            assert app.invoke("part", [1, 1]).result(timeout="30s") == "part 1"
+            assert (
+                app.invoke("part", arguments={"number": 1, "nth": 1}).result(timeout="30s")
+                == "part 1"
+            )
             pair.fail_over(0)
             pair.await_calm()
-            assert app.invoke("part", [1, 2]).result(timeout="30s") == "part 2"
+            assert (
+                app.invoke("part", arguments={"number": 1, "nth": 2}).result(timeout="30s")
+                == "part 2"
+            )
     finally:
         worker.kill()
     assert (tmp_path / "log").read_text().count(" serves ") == 1

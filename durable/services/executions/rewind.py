@@ -96,13 +96,18 @@ def undecide(conn: sa.Connection, execution_id: UUID, key: str, status: StepStat
     )
 
 
+def give_back(conn: sa.Connection, id_: UUID, events: list[UUID]) -> None:
+    """Make these events unread again. The caller holds the execution's lock."""
+    taken = (receipts.c.execution_id == id_) & receipts.c.event_id.in_(events)
+    conn.execute(sa.delete(receipts).where(taken))
+    conn.execute(sa.delete(bookmarks).where(bookmarks.c.execution_id == id_))
+
+
 def forget(conn: sa.Connection, id_: UUID, keys: list[str], from_step: str | None) -> None:
     """Delete these steps, with their progress, and make the events that they took unread."""
     gone = sa.delete(steps).where(_s.execution_id == id_, _s.key.in_(keys))
     events = conn.scalars(gone.returning(_s.detail["event"].astext)).all()
-    taken = receipts.c.event_id.in_([UUID(event) for event in events if event])
-    conn.execute(sa.delete(receipts).where(receipts.c.execution_id == id_, taken))
-    conn.execute(sa.delete(bookmarks).where(bookmarks.c.execution_id == id_))
+    give_back(conn, id_, [UUID(event) for event in events if event])
     # A step that was under way has progress and no row. It comes after any that can be named.
     theirs = step_progress.c.step_key.in_(keys) | (from_step is not None)
     conn.execute(sa.delete(step_progress).where(step_progress.c.execution_id == id_, theirs))

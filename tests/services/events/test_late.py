@@ -10,7 +10,7 @@ from durable import PermanentError
 from durable.models import Event
 from durable.services.events import consume
 from durable.services.executions.fence import Verdict
-from durable.services.executions.retry import give_back
+from durable.services.executions.rewind import give_back
 from tests.support.interleaving import every_interleaving
 
 _numbers = count()

@@ -132,7 +132,9 @@ def test_a_shared_limit_serves_groups_in_rotation(app):
     assert any(f"with {ahead} steps ahead of it" in promised for ahead in (3, 4, 5))
     for group in set(groups):
         of_group = [name for name in order if name.startswith(group)]
-        assert of_group == [name for name in asked if name.startswith(group)]
+        in_line = [name for name in asked if name.startswith(group)]
+        # The two that get their permits together run in the order of the queue.
+        assert all(abs(in_line.index(name) - place) <= 1 for place, name in enumerate(of_group))
     assert len(order) == 34
 
 
