@@ -4,6 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 
 from durable import ExecutionBusy, ExecutionNotFound, Invocation, NotRetryable
 from durable.db.pool import is_transient
@@ -16,6 +17,7 @@ _THEN_RETRIED = 0.4
 # A retry lifts the deadline that ends the first, and the others' children go with the cancel.
 _NOT_RETRIED = ("overdue", "screened", "raced")
 _LOOSE_RECEIPTS = 5
+_BEGAN = datetime.now(UTC)
 
 
 def insist(call, *args, **options):
@@ -89,7 +91,8 @@ class Customer:
         """Put right what each failed payout lacks, and retry it in the same transaction."""
 
         def mend_each(cell):
-            for failed in cell.list_executions(task="payout", status="failed"):
+            # By time, which has an index: by task alone it would read the whole history.
+            for failed in cell.list_executions(task="payout", status="failed", ended_since=_BEGAN):
                 with (
                     suppress(NotRetryable, ExecutionNotFound),
                     cell.database.engine.begin() as conn,

@@ -179,6 +179,7 @@ def test_the_dashboard_serves_until_a_signal(app, spawn):
     assert dashboard.exit_code() == 0
 
 
+@pytest.mark.slow
 def test_dev_runs_everything_locally_follows_the_code_and_leaves_no_server(
     app, url, project, spawn
 ):

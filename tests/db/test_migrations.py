@@ -148,6 +148,7 @@ print(sorted(applied.get(timeout=60)[:2] for _ in range(8)))
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_migrate_an_empty_database_at_once(url):
     env = os.environ | {"DURABLE_DATABASE_URL": url}
     applied = subprocess.check_output([sys.executable, "-c", EIGHT_AT_ONCE], env=env, text=True)

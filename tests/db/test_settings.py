@@ -117,6 +117,7 @@ print(app.list_executions())
 """
 
 
+@pytest.mark.slow
 def test_djangos_connection_works_under_odd_settings_and_keeps_them(odd_server, url):
     assert python("-c", ON_DJANGOS_CONNECTION, cwd=ROOT, **libpq_variables(url)).strip() == "[]"
 

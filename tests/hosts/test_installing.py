@@ -40,7 +40,7 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [built_wheel, git_url])
+@pytest.mark.parametrize("source", [built_wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_an_installed_copy_migrates_and_runs_a_workflow(source, tmp_path, empty_url):
     environment = tmp_path / "venv"
     venv.create(environment)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import closing
 from typing import NamedTuple
 
+import pytest
 import sqlalchemy as sa
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -76,6 +77,7 @@ class Release:
         self._world[ctx.execution_id].append(move.place)
 
 
+@pytest.mark.slow
 def test_no_effect_is_repeated_or_back_filled_and_check_knows_who_blocks(url, engine, caplog):
     caplog.set_level(logging.CRITICAL, "durable")
     world, seen = defaultdict(list), set()

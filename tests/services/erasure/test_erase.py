@@ -176,6 +176,7 @@ def test_a_retry_that_comes_first_wins_and_keeps_its_tree(app, engine, drain, mo
     assert len(app.list_executions()) == 2
 
 
+@pytest.mark.slow
 def test_a_retry_at_any_point_has_the_whole_tree_or_is_refused(app, engine, puppeteer, monkeypatch):
     monkeypatch.setattr(remove, "BATCH", 1)
 
