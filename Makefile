@@ -5,13 +5,10 @@ DOCS_VENV ?= .venv-docs
 JOBS ?= 4
 EVERYTHING = --editable '.[dashboard,django,flask,otel,testing]' --group dev
 # What leans most on the libraries, and enough of the engine to run each kind of statement.
-QUICK_SHARE = tests/db/test_engines.py tests/db/test_functions.py tests/db/test_urls.py \
-	tests/upgrade/test_from_0002.py tests/upgrade/test_from_0007.py tests/integrations tests/values \
-	tests/cli/test_looking.py tests/cli/test_deploying.py tests/cli/test_payloads.py \
-	tests/dashboard/test_pages.py tests/services/test_plans.py tests/services/test_schedules.py \
-	tests/services/test_periods.py tests/services/permits tests/runtime/test_arguments.py \
-	tests/runtime/replay/test_steps.py tests/runtime/replay/test_transactions.py \
-	tests/runtime/replay/test_map.py tests/runtime/replay/test_entities.py
+QUICK_SHARE = tests/db/test_engines.py tests/upgrade/test_from_0007.py tests/values \
+	tests/integrations/test_flask.py tests/cli/test_payloads.py tests/services/test_plans.py \
+	tests/services/test_periods.py tests/runtime/test_arguments.py \
+	tests/runtime/replay/test_steps.py tests/runtime/replay/test_transactions.py
 
 .PHONY: help demo test test-all test-lowest lint docs chaos rehearsal bench lint-bench matrix dev-venv bench-venv
 

@@ -142,6 +142,7 @@ def test_a_second_signal_ends_every_worker_at_once(app, spawn, pids, door):
         os.killpg(supervisor.process.pid, 0)
 
 
+@pytest.mark.slow
 def test_a_hosts_workers_stop_when_their_supervisor_is_killed(project, spawn, pids):
     project(
         "manage",

@@ -101,6 +101,7 @@ def waiter(name):
     return int(eventually(lambda: next(Path().glob(f"{name}.*"), None)).suffix[1:])
 
 
+@pytest.mark.slow
 def test_a_run_that_holds_the_gil_times_out_and_its_neighbours_lose_nothing(app, spawn):
     neighbours = [app.invoke("wait", "go"), app.invoke("timed_wait", "go")]
     supervisor = spawn("worker", "shop", "--lease", "1h", "--drain")
@@ -121,6 +122,7 @@ def test_a_run_that_holds_the_gil_times_out_and_its_neighbours_lose_nothing(app,
     assert supervisor.output.count("a run of 'parse' past its timeout") == 2
 
 
+@pytest.mark.slow
 def test_a_drain_outlives_a_crash_and_a_thread_that_ignores_its_timeout(app, cli, capfd):
     crash, spin, after = app.invoke("crash"), app.invoke("spin"), app.invoke("wait", "shop.py")
     late = app.invoke("grow")
@@ -144,6 +146,7 @@ def test_a_worker_that_is_silent_for_a_lease_is_killed(app, spawn):
     supervisor.exit_code()
 
 
+@pytest.mark.slow
 def test_workers_are_recycled_without_cutting_a_long_step_short(app, spawn):
     long = app.invoke("wait", "go")
     limits = ("--max-runs", 3, "--max-memory", "250MB", "--shutdown-timeout", 0)

@@ -86,6 +86,7 @@ def store_at_the_first_revision(engine):
     return execution["id"]
 
 
+@pytest.mark.slow
 def test_bare_results_go_up_down_and_up_and_replay_as_themselves(alembic, engine, app, drain):
     command.upgrade(alembic, "0001")
     execution_id = store_at_the_first_revision(engine)
@@ -116,6 +117,7 @@ def test_a_downgrade_refuses_to_leave_arguments_to_be_taken_for_a_payload(alembi
     command.downgrade(alembic, "0012")
 
 
+@pytest.mark.slow
 def test_a_downgrade_refuses_to_drop_what_an_open_execution_needs(alembic, engine, app, drain):
     app.migrate()
     waiter = app.invoke(app.task(lambda ctx: ctx.wait_for_event("a", "paid"), name="waiter"))

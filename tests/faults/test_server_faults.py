@@ -101,6 +101,7 @@ def test_a_step_waits_for_a_connection_of_its_engines_pool(app, url, rounds):
     assert app.get_execution(handle).status == "completed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unless", [(), (sa.exc.TimeoutError,)])
 def test_a_function_that_exhausts_its_own_pool_fails_in_the_end(app, url, rounds, unless):
     engine = sa.create_engine(parse_url(url), pool_size=1, max_overflow=0, pool_timeout=0.01)

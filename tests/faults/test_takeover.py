@@ -225,6 +225,7 @@ def test_a_running_step_is_told_that_its_claim_was_taken_over(app, engine, gate,
     assert told == [True]
 
 
+@pytest.mark.slow
 def test_a_task_that_kills_its_worker_fails_and_its_neighbours_complete(
     shop, engine, journal, spawn
 ):

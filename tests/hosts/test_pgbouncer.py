@@ -89,6 +89,7 @@ def leftovers(url):
             client.close()
 
 
+@pytest.mark.slow
 def test_django_gives_no_thread_a_setting_that_other_clients_would_get(bounced):
     script = """if True:
         from django.db import connection, transaction

@@ -35,6 +35,7 @@ def test_the_sites_own_tests_pass_and_its_test_database_is_dropped(empty_url):
         assert conn.execute(left).fetchall() == []
 
 
+@pytest.mark.slow
 def test_manage_py_migrates_and_runs_tasks_of_modules_that_it_never_imported(manage, empty_url):
     script = """
         from django.core.management import call_command
@@ -51,6 +52,7 @@ def test_manage_py_migrates_and_runs_tasks_of_modules_that_it_never_imported(man
         assert [each.result for each in app.list_executions()] == [[3], "sent to ada"]
 
 
+@pytest.mark.slow
 def test_another_alias_its_options_and_its_role_are_used(manage, empty_url):
     role, name = f"role_{uuid.uuid4().hex}", libpq_variables(empty_url)["PGDATABASE"]
     with psycopg.connect(empty_url, autocommit=True) as admin:
@@ -83,6 +85,7 @@ def test_another_alias_its_options_and_its_role_are_used(manage, empty_url):
         assert conn.execute(owners).fetchall() == [(role,)]
 
 
+@pytest.mark.slow
 def test_sixteen_threads_get_their_work_done_with_room_for_a_few_connections(empty_url):
     script = """
         import threading

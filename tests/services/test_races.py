@@ -316,6 +316,7 @@ def test_a_child_timeout_and_the_childs_completion_agree(race, puppeteer, app, s
     race(set_up)
 
 
+@pytest.mark.slow
 def test_a_queue_is_dropped_while_a_worker_registers_it_and_dead_letters_into_it(
     race, puppeteer, app
 ):

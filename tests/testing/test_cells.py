@@ -45,6 +45,7 @@ def test_what_is_blocked_in_any_cell_is_warned_of(app):
         drain(app, schemas=SCHEMAS)
 
 
+@pytest.mark.slow
 def test_the_fixtures_have_the_cells_that_the_settings_name(tmp_path):
     (tmp_path / "pytest.ini").write_text(
         "[pytest]\ndurable_app = shop:app\ndurable_schemas = a, b\n"

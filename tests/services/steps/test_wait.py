@@ -244,6 +244,7 @@ def test_gathering_gives_results_in_order_or_the_first_failure(app, drain, targe
     assert handle.result(0) == ("a", "PermanentError: no", ["b", "a"], "ExecutionFailed", [])
 
 
+@pytest.mark.slow
 def test_one_thread_serves_parents_that_each_gather_many_children(app, drain):
     double = app.task(lambda ctx, n: 2 * n, name="double")
 
