@@ -5,10 +5,8 @@ DOCS_VENV ?= .venv-docs
 JOBS ?= 4
 EVERYTHING = --editable '.[dashboard,django,flask,otel,testing]' --group dev
 # What leans most on the libraries, and enough of the engine to run each kind of statement.
-QUICK_SHARE = tests/db/test_engines.py tests/upgrade/test_from_0007.py tests/values \
-	tests/integrations/test_flask.py tests/cli/test_payloads.py tests/services/test_plans.py \
-	tests/services/test_periods.py tests/runtime/test_arguments.py \
-	tests/runtime/replay/test_steps.py tests/runtime/replay/test_transactions.py
+QUICK_SHARE = tests/db/test_engines.py tests/values/test_round_trips.py tests/services/test_plans.py \
+	tests/runtime/replay/test_steps.py
 
 .PHONY: help demo test test-all test-lowest lint docs chaos rehearsal bench lint-bench matrix dev-venv bench-venv
 

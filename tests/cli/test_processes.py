@@ -208,6 +208,7 @@ def test_dev_runs_everything_locally_follows_the_code_and_leaves_no_server(
     assert app.queue_stats() == {}
 
 
+@pytest.mark.slow
 def test_the_demo_finishes_a_killed_workers_orders(spawn):
     demo = spawn("demo")
     assert demo.process.wait(100) == 0, demo.output

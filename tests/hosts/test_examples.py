@@ -39,6 +39,7 @@ def test_the_flask_shops_own_tests_pass(postgres, chosen, count):
     assert f"{count} passed" in output
 
 
+@pytest.mark.slow
 def test_the_agents_own_tests_pass(empty_url):
     variables = libpq_variables(empty_url) | {"AGENT_SECRET": "s"}
 

@@ -41,6 +41,7 @@ def test_afterwards_the_app_is_as_it_was():
 """
 
 
+@pytest.mark.slow
 def test_one_setting_gives_a_private_server_and_binds_the_app(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\ndurable_app = shop:app\n")
     (tmp_path / "shop.py").write_text(SHOP)

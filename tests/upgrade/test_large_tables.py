@@ -23,6 +23,8 @@ from tests.upgrade.large import (
     without_an_index,
 )
 
+pytestmark = pytest.mark.slow
+
 SMALL_BATCHES = "from durable.db import fills; fills.BATCH = 10"
 
 
