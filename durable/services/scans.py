@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from durable.sql.expressions import ZERO, Column, Query, Row, as_text
+from durable.sql.expressions import ZERO, Column, Query, Row, as_text, size_before
 
 T = TypeVar("T")
 
@@ -44,9 +44,9 @@ def pages(
     """A query's rows in the order of a unique `key`, each with the text of a `value` that may be
     large. A page is bounded in rows and in bytes, and is read in a transaction of its own."""
     size = sa.func.coalesce(sa.func.pg_column_size(value), ZERO)
-    before = sa.func.sum(size).over(order_by=key, rows=(None, 0)) - size
+    before = size_before(size, *key)
     places = [column.label(f"place_{index}") for index, column in enumerate(key)]
-    query = query.add_columns(before.label("before"), value.label("stored"), *places)
+    query = query.add_columns(before, value.label("stored"), *places)
     after: list[Column] = []
     while True:
         page = query.where(*after).order_by(*key).limit(PAGE).subquery().c

@@ -24,6 +24,7 @@ from durable.sql.expressions import (
     among_names,
     batch,
     cell_key,
+    count_of,
     found,
     inline,
     lateral,
@@ -80,7 +81,7 @@ def count_ahead(conn: sa.Connection, call: Row) -> int:
     ahead = sa.select(_e.id).where(
         *its_line, sa.tuple_(_e.line_at, _e.id) < (call.line_at, call.id)
     )
-    in_line = sa.select(sa.func.count()).select_from(ahead.limit(MOST_COUNTED).subquery())
+    in_line = count_of(ahead, MOST_COUNTED)
     is_taken = sa.exists().where(*its_line, _e.line_at.is_(None))
     count, has_holder = conn.execute(sa.select(in_line.scalar_subquery(), is_taken)).one()
     return int(min(count + has_holder, MOST_COUNTED))
