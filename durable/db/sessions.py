@@ -21,6 +21,7 @@ _PLACE = (
 )
 _OF_A_TRANSACTION = ("isolation_level", "postgresql_readonly", "postgresql_deferrable")
 _twins: WeakKeyDictionary[sa.Pool, bool] = WeakKeyDictionary()
+HELD: dict[sa.Connection, Session] = {}  # the session of each open step, by its connection
 
 
 @contextmanager
@@ -36,7 +37,7 @@ def on_engine(
         except DatabaseUnavailable as error:
             raise TransactionLost(str(error)) from error
         guard.raw = cast(Any, binds.main.connection.dbapi_connection)
-        stack.enter_context(_replacing(session, get_bind=binds.choose))
+        stack.enter_context(replacing(session, get_bind=binds.choose))
         with held(session, binds.main, guard) as transaction:
             yield transaction
             binds.commit_others()
@@ -53,11 +54,12 @@ def held(session: Session, conn: sa.Connection, guard: Guard) -> Iterator[StepTr
 
     savepoint = partial(session.begin, nested=True)
     connection = partial(session.connection, {"bind": conn})
+    HELD[conn] = session
     try:
         connection()  # the host's `after_begin` listeners come first
         guard.arm()
         sa.event.listen(conn, "before_cursor_execute", guard.before_statement)
-        with _replacing(session, commit=flush_as_commit, begin=savepoint, close=lambda: None):
+        with replacing(session, commit=flush_as_commit, begin=savepoint, close=lambda: None):
             yield StepTransaction(session, connection, session.flush)
         session.commit()
     except BaseException:
@@ -66,11 +68,13 @@ def held(session: Session, conn: sa.Connection, guard: Guard) -> Iterator[StepTr
         if unfinished := session.get_transaction():
             unfinished.close()
         raise
+    finally:
+        del HELD[conn]
 
 
 @contextmanager
-def _replacing(session: Session, **methods: object) -> Iterator[None]:
-    own = vars(session)
+def replacing(target: object, **methods: object) -> Iterator[None]:
+    own = vars(target)
     before = {name: own[name] for name in methods if name in own}
     own.update(methods)
     try:

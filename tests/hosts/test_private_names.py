@@ -53,6 +53,10 @@ PRIVATE = {
     },
     "SQLAlchemy": {
         "_Session__binds": "test_a_session_bound_by_class_is_joined_unless_that_is_ambiguous",
+        "_async_soft_close": "test_the_function_works_in_the_steps_transaction",
+        **dict.fromkeys(
+            ("await_only", "in_greenlet"), "test_a_statement_that_waits_frees_the_loop"
+        ),
         "_creator": "test_a_creator_of_one_connection_does_not_share_it_with_us",
         "_invoke_creator": "test_a_creator_of_one_connection_does_not_share_it_with_us",
         "createfunc": "test_every_bind_is_undone_with_a_failed_try_and_one_database_has_one_commit",
