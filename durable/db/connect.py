@@ -153,7 +153,8 @@ def _connect_with_bounds(
             return raw
     connect = partial(dialect.connect, *args)
     raw = connect_to_primary(connect, params) or connect(**params)
-    ReplyTimeout.set(raw, _HOOK_REPLY)
+    if not dialect.is_async:
+        ReplyTimeout.set(raw, _HOOK_REPLY)
     return raw
 
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakSet
 
 import sqlalchemy as sa
@@ -20,9 +20,13 @@ from durable.db.watcher import Watcher
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA
 from durable.sql.fitness import check_schema
-from durable.sql.transaction import require_psycopg
+from durable.sql.transaction import is_async, require_psycopg
 
-Source = sa.Engine | sa.URL | str | Callable[[], sa.Engine | sa.URL | str] | None
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+_Given: TypeAlias = "sa.Engine | AsyncEngine | sa.URL | str"
+Source: TypeAlias = "_Given | Callable[[], _Given] | None"
 
 _servers: "WeakSet[_Server]" = WeakSet()
 
@@ -46,9 +50,12 @@ class _Server:
             if self._engine is None:
                 source = self._source() if callable(self._source) else self._source
                 given = urls.url_from_environment() if source is None else _checked(source)
-                self._owns_engine = isinstance(given, sa.URL)
-                engine = given if isinstance(given, sa.Engine) else _create_engine(given)
-                self._engine = add_hook(engine)
+                engine = add_hook(given if isinstance(given, sa.Engine) else _create_engine(given))
+                if engine.dialect.is_async:
+                    from durable.db.async_engines import blocking_twin  # it needs greenlet
+
+                    engine = blocking_twin(engine)
+                self._engine, self._owns_engine = engine, engine is not given
             return self._engine
 
     def connect(self) -> Raw:
@@ -98,7 +105,7 @@ class Database:
 
     @property
     def engine(self) -> sa.Engine:
-        """The host's engine, or one made from the URL. Users' own statements run on it."""
+        """The host's engine, or one made from its URL or AsyncEngine, for users' own statements."""
         return self._server.engine
 
     @property
@@ -135,13 +142,14 @@ class Database:
 def _checked(source: object) -> sa.Engine | sa.URL:
     if isinstance(source, str | sa.URL):
         return urls.parse_url(source)
-    if not isinstance(source, sa.Engine):
+    engine = getattr(source, "sync_engine", source)
+    if not isinstance(engine, sa.Engine) or is_async(source):  # an AsyncConnection has one too
         raise ConfigurationError(
-            "Durable() takes a synchronous SQLAlchemy Engine, a URL, or a function that gives "
+            "Durable() takes a SQLAlchemy Engine or AsyncEngine, a URL, or a function that gives "
             f"one, not a {type(source).__name__}"
         )
-    require_psycopg(source.dialect)
-    return source
+    require_psycopg(engine.dialect, may_be_async=True)
+    return engine
 
 
 def _create_engine(url: sa.URL) -> sa.Engine:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,6 +22,12 @@ from durable.sql.fitness import check_schema, explaining_refusals
 SessionLike = Session | scoped_session[Any] | sa.Connection
 
 OWN = "durable_own"  # an execution option: the connection is ours, and is set up already
+STANDS_FOR = "durable_stands_for"  # another: whose transaction a view from `db/views.py` is in
+_NOT_AWAITED = (
+    "this call blocks, so it cannot join an async session's transaction: use its awaited twin, as "
+    "in `await app.ainvoke(..., session=session)`. If it has none, as in durable.services, call it "
+    "on a thread, with a Session on app.database.engine"
+)
 # A Session that routes is asked where it would send this, so that it names the primary.
 _A_WRITE = {"mapper": sa.inspect(Execution), "clause": sa.update(Execution)}
 _STREAMING = ("stream_results", "yield_per")  # a server-side cursor takes only a plain SELECT
@@ -44,10 +51,24 @@ class Server(NamedTuple):
 _checked: WeakKeyDictionary[sa.Engine, dict[str, Server]] = WeakKeyDictionary()
 
 
+def is_async(session: object) -> bool:
+    """Without importing SQLAlchemy's asyncio extension, which needs greenlet."""
+    return iscoroutinefunction(getattr(session, "commit", None))
+
+
+def owner_of(session: SessionLike) -> SessionLike:
+    """Whoever will end its transaction."""
+    if isinstance(session, sa.Connection):
+        return session.get_execution_options().get(STANDS_FOR, session)  # type: ignore[no-any-return]
+    return session
+
+
 def connection_of(session: SessionLike) -> sa.Connection:
     if isinstance(session, sa.Connection):
         return session
     if not isinstance(session, Session | scoped_session):
+        if is_async(session):
+            raise ConfigurationError(_NOT_AWAITED)
         raise ConfigurationError(
             f"session= takes a SQLAlchemy Session or Connection, not {type(session).__name__}"
         )
@@ -68,14 +89,16 @@ def _only_bind(session: Session | scoped_session[Any]) -> sa.Engine | sa.Connect
     return binds.pop()  # type: ignore[no-any-return]
 
 
-def require_psycopg(dialect: sa.Dialect) -> None:
+def require_psycopg(dialect: sa.Dialect, *, may_be_async: bool = False) -> None:
     if dialect.name != "postgresql":
         raise ConfigurationError(f"durable needs PostgreSQL, and this database is {dialect.name}")
-    if dialect.driver != "psycopg" or dialect.is_async:
+    if dialect.driver != "psycopg":
         raise ConfigurationError(
-            f"durable needs the synchronous psycopg 3 driver, and this engine uses "
+            f"durable needs the psycopg 3 driver, and this engine uses "
             f"{dialect.driver}: create it with a URL that starts postgresql+psycopg://"
         )
+    if dialect.is_async and not may_be_async:
+        raise ConfigurationError(_NOT_AWAITED)
 
 
 @contextmanager
