@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from durable.app.calling import Calling
+from durable.app.awaiting import Awaiting
 from durable.app.declaring import Declaring
-from durable.app.operating import Operating
 from durable.app.scheduling import Scheduling
 from durable.db.database import Database, Source
 from durable.db.lease import Lease
@@ -22,10 +21,10 @@ from durable.values.durations import Duration, optional_duration, positive_durat
 from durable.values.encoding.keys import GivenKeys
 
 
-class Durable(Operating, Scheduling, Calling, Declaring):
+class Durable(Awaiting, Scheduling, Declaring):
     """Your app's tasks, and its way to the database. It connects on first use.
 
-    - `source` is an Engine, a URL, a function that gives either, or None to read
+    - `source` is an Engine, an AsyncEngine, a URL, a function that gives one, or None to read
       DURABLE_DATABASE_URL.
     - `schema` is the PostgreSQL schema that holds durable's tables. By default, "durable".
     - `schemas` lists the app's cells, or is a function that does. Workers, `migrate`, `check` and
@@ -39,7 +38,7 @@ class Durable(Operating, Scheduling, Calling, Declaring):
 
     A call that takes `session=` (a Session, scoped session or Connection) joins that transaction.
     Without it, the call commits by itself, unless it is made inside `ctx.transaction` or Django's
-    `atomic()`, which it joins.
+    `atomic()`, which it joins. The awaited calls, such as `ainvoke`, take the async kinds.
     """
 
     def __init__(

@@ -1,7 +1,7 @@
 """The AsyncSession of a step, which is the step's own Session on the step's own connection.
 
 SQLAlchemy runs an AsyncSession's work in a greenlet. While the session is lent, psycopg waits there
-by yielding to the event loop. So the guard, the host's listeners and `held` apply as they always do.
+by yielding to the event loop. So the guard, the host's listeners and `held` apply as ever.
 """
 
 import threading
@@ -19,9 +19,9 @@ from durable.db.on_loop import Waiter, acquire, to_the_end
 from durable.db.sessions import HELD, replacing
 from durable.errors import UsageError
 
-OUTLIVED = (
-    "the session of a ctx.transaction was used after its function or its transaction had ended: "
-    "have the function await all that it starts, and leave the rollback to the step"
+_OUTLIVED = (
+    "the session of a ctx.transaction was used after its function had ended: "
+    "have the function await all that it starts"
 )
 
 
@@ -55,7 +55,7 @@ def _finish(session: Session) -> None:
 
 class _Lent(AsyncSession):
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(name) if vars(self) else UsageError(OUTLIVED)
+        raise AttributeError(name) if vars(self) else UsageError(_OUTLIVED)
 
 
 async def _no_connection() -> NoReturn:
@@ -80,7 +80,7 @@ class Turns:
 
     def acquire(self, blocking: bool = True) -> bool:
         if self._has_ended:
-            raise UsageError(OUTLIVED)
+            raise UsageError(_OUTLIVED)
         return self._lock.acquire(blocking)
 
     def release(self) -> None:

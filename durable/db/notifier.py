@@ -20,7 +20,7 @@ from durable.db.pool import Pool, Timeouts, is_transient
 from durable.models import SCHEMA
 from durable.sql.expressions import parameter
 from durable.sql.tables import settings
-from durable.sql.transaction import SessionLike
+from durable.sql.transaction import SessionLike, owner_of
 
 log = logging.getLogger("durable")
 
@@ -77,7 +77,7 @@ class Notifier:
 
     def notify_after(self, session: SessionLike, topics: Collection[str] = (ANYTHING,)) -> None:
         """Notify when the caller's transaction ends."""
-        target = session() if isinstance(session, scoped_session) else session
+        target = session() if isinstance(session, scoped_session) else owner_of(session)
         if isinstance(target, sa.Connection):
             if getattr(target.connection.dbapi_connection, "autocommit", False):
                 return self.notify(topics)

@@ -25,7 +25,7 @@ from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
 from durable.sql.expressions import Executor
 from durable.sql.fitness import explaining_refusals
-from durable.sql.transaction import SessionLike, connection_of, joined
+from durable.sql.transaction import SessionLike, connection_of, joined, owner_of
 from durable.tasks import TaskRef
 from durable.values.encoding.keys import CURRENT_KEYS
 
@@ -84,6 +84,9 @@ class AmbientTransaction(Protocol):
         """Whether other connections may be unable to see what this thread has written."""
 
     def after_commit(self, callback: Callable[[], None]) -> None: ...
+
+    async def on_its_thread(self, call: Callable[[], T]) -> T:
+        """Make a blocking call for async code, where that code's transaction can be joined."""
 
 
 class Caller(Application):
@@ -197,7 +200,7 @@ class Caller(Application):
     def _joined_by(self, session: SessionLike | None) -> Within:
         if session is None:
             return "ambient" if self.ambient and self.ambient.join() else None
-        conn = connection_of(session)
+        conn = connection_of(owner_of(session))
         raw: Any = conn.connection.dbapi_connection
         return None if raw.autocommit else conn.get_transaction()
 

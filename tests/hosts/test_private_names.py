@@ -15,13 +15,17 @@ PRIVATE = {
         "upgrade_from_script": "test_the_models_equal_the_migrated_schema",
         "downgrade_from_script": "test_bare_results_go_up_down_and_up_and_replay_as_themselves",
     },
-    "asgiref": dict.fromkeys(
-        ("context_to_thread_executor", "thread_sensitive_context"),
-        "test_other_aliases_and_the_async_orm_are_undone_with_a_failed_try",
-    ),
+    "asgiref": {
+        "_storage": "test_an_atomic_around_asyncio_run_is_refused",
+        **dict.fromkeys(
+            ("context_to_thread_executor", "thread_sensitive_context"),
+            "test_other_aliases_and_the_async_orm_are_undone_with_a_failed_try",
+        ),
+    },
     "dateutil": {"_filename": "test_a_zone_of_dateutil_comes_back_by_its_name"},
     "Django": {
         "NO_DB_ALIAS": "test_the_sites_own_tests_pass_and_its_test_database_is_dropped",
+        "_connections": "test_an_atomic_around_asyncio_run_is_refused",
         "_return_value": "test_a_task_runs_and_its_result_can_be_read",
         "connect": "test_nothing_that_a_run_leaves_in_its_session_reaches_the_next",
         "get_connection_params": "test_a_task_runs_and_its_result_can_be_read",
@@ -58,6 +62,11 @@ PRIVATE = {
             ("await_only", "in_greenlet"), "test_a_statement_that_waits_frees_the_loop"
         ),
         "_creator": "test_a_creator_of_one_connection_does_not_share_it_with_us",
+        **dict.fromkeys(
+            ("_create_connection", "_has_events", "greenlet_spawn"),
+            "test_a_step_hears_the_async_engines_listeners",
+        ),
+        "format_savepoint": "test_its_savepoints_do_not_hide_the_callers",
         "_invoke_creator": "test_a_creator_of_one_connection_does_not_share_it_with_us",
         "createfunc": "test_every_bind_is_undone_with_a_failed_try_and_one_database_has_one_commit",
         "dispatch": "test_a_hook_added_late_is_used_and_our_bounds_stay_ours",

@@ -1,11 +1,13 @@
 """Our statements on Django's connections, and our own connections made like Django's."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
 import sqlalchemy as sa
+from asgiref.sync import sync_to_async
 from django.core import mail
 from django.db import connections, transaction
 from psycopg.pq import TransactionStatus
@@ -15,7 +17,11 @@ from psycopg.types.json import JsonbLoader
 
 from durable.db import urls
 from durable.db.step_transaction import holds_writes
-from durable.errors import ConfigurationError
+from durable.errors import ConfigurationError, UsageError
+from durable.runtime.replay.run import CURRENT_RUN
+from durable.runtime.streams import refuse_to_block_a_loop
+
+T = TypeVar("T")
 
 # What Django adds to the user's parameters to suit its own ORM.
 _DJANGOS_OWN = ("context", "cursor_factory", "prepare_threshold")
@@ -87,6 +93,26 @@ class DjangoTransactions:
         )
 
     def join(self) -> AbstractContextManager[sa.Connection] | None:
+        # A loop cannot see the `atomic()` that is around it. None is around a handler or a step.
+        if not (CURRENT_RUN.get(None) or os.environ.get("DJANGO_ALLOW_ASYNC_UNSAFE")):
+            refuse_to_block_a_loop(
+                "this call on the app would miss any atomic(), and",
+                "await app.ainvoke(...)`, another awaited call, or `sync_to_async",
+            )
+        return self._join()
+
+    async def on_its_thread(self, call: Callable[[], T]) -> T:
+        """The thread of the async ORM, which is the one that called `async_to_sync`, if any did."""
+        # Django hides this thread's own connection from a loop.
+        hidden = getattr(connections._connections._storage, self.alias, None)  # type: ignore[attr-defined]
+        if hidden and hidden.in_atomic_block:
+            raise UsageError(
+                "an awaited call cannot join the atomic() that is around its event loop: start the "
+                "loop with async_to_sync, or in a test use django_db(transaction=True)"
+            )
+        return await sync_to_async(call)()
+
+    def _join(self) -> AbstractContextManager[sa.Connection] | None:
         theirs = connections[self.alias]
         if hasattr(mail, "outbox"):
             # Under test. Django refuses this if it has made no test database for the test, and
@@ -96,7 +122,7 @@ class DjangoTransactions:
         return self.borrowed() if theirs.in_atomic_block or not autocommits else None
 
     def hides_writes(self) -> bool:
-        if not self.join():
+        if not self._join():
             return False
         theirs = connections[self.alias]
         return theirs.in_atomic_block or bool(theirs.connection and holds_writes(theirs.connection))
