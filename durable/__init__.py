@@ -1,4 +1,4 @@
-"""Durable execution for synchronous Python on nothing but PostgreSQL."""
+"""Durable execution for Python on nothing but PostgreSQL."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -40,9 +40,14 @@ if TYPE_CHECKING:
     from durable.runtime.check import Problem
     from durable.runtime.entities import EntityType
     from durable.runtime.erasure import Erased
-    from durable.runtime.replay.batch import BatchContext
+    from durable.runtime.replay.batch import AsyncBatchContext, BatchContext
     from durable.runtime.replay.calls import Call
-    from durable.runtime.replay.context import Context, EntityContext
+    from durable.runtime.replay.context import (
+        AsyncContext,
+        AsyncEntityContext,
+        Context,
+        EntityContext,
+    )
     from durable.runtime.replay.context.base import DeadLetter
     from durable.runtime.replay.handle import Handle
     from durable.runtime.replay.waits import EventSubscription, Winner
@@ -54,6 +59,9 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `durable --help` does not wait for SQLAlchemy and pydantic.
 _HOMES = {
+    "AsyncBatchContext": "runtime.replay.batch",
+    "AsyncContext": "runtime.replay.context",
+    "AsyncEntityContext": "runtime.replay.context",
     "BatchContext": "runtime.replay.batch",
     "BoundTask": "tasks",
     "Call": "runtime.replay.calls",
@@ -82,6 +90,9 @@ _HOMES = {
 }
 
 __all__ = [
+    "AsyncBatchContext",
+    "AsyncContext",
+    "AsyncEntityContext",
     "BatchContext",
     "BoundTask",
     "Call",

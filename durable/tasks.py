@@ -278,6 +278,11 @@ class Task(Generic[A, R]):
                     f'task "{self.name}" takes a context: start it with invoke, or to run it as '
                     f"part of {whose}, pass that one's ctx first"
                 )
+            if ctx._is_async != self.is_async:
+                raise UsageError(
+                    f'task "{self.name}" is {"async" if self.is_async else "a plain function"}, '
+                    "and this handler is not: start it with ctx.invoke_and_wait, or make them alike"
+                )
         return self.handler(*args, **kwargs)
 
     # An `EntityContext` will do for any context, so it stands for whichever the handler takes.
@@ -337,10 +342,18 @@ class Task(Generic[A, R]):
         """
         return self.app.invoke(self.bind(*args, **kwargs))
 
+    async def ainvoke(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As `invoke`, for async code."""
+        return await self.app.ainvoke(self.bind(*args, **kwargs))
+
     # These are worked out on first use, when forward references can be resolved.
     @cached_property
     def signature(self) -> signatures.Signature:
         return signatures.signature_of(self.handler)
+
+    @cached_property
+    def is_async(self) -> bool:
+        return signatures.is_async(self.handler)
 
     @cached_property
     def argument_names(self) -> set[str]:
@@ -556,17 +569,8 @@ def declare(
     return task
 
 
-def refuse_async(fn: Callable[..., Any], what: str) -> None:
-    if inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
-        raise ConfigurationError(
-            f"{what} is `async def`, and durable runs plain functions: "
-            "use `def`, and call asyncio.run() inside it if you need to"
-        )
-
-
 def _checked_signature(name: str, handler: Callable[..., Any]) -> signatures.Signature:
-    refuse_async(handler, f'task "{name}"')
-    if inspect.isgeneratorfunction(handler):
+    if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
         raise ConfigurationError(f'task "{name}" is a generator: return a value instead')
     signature = signatures.signature_of(handler)
     for parameter in signature.parameters.values():

@@ -1,23 +1,25 @@
 """Declaring an app's tasks, entities, limits and middleware."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
 from durable.errors import ConfigurationError
 from durable.limits import Limit, parse_rate
-from durable.runtime.caller import Caller, on_every_run
+from durable.runtime.caller import Caller
 from durable.runtime.entities import EntityType
+from durable.runtime.hooks import Middleware
 from durable.runtime.replay.batch import BatchContext
-from durable.runtime.replay.context import Middleware
 from durable.tasks import Batching, CommonOptions, EntitySpec, Task, TaskOptions, declare
 from durable.values import names
 from durable.values.durations import Duration, duration
+from durable.values.signatures import is_async
 
 A = ParamSpec("A")
 P = TypeVar("P")
 R = TypeVar("R")
 S = TypeVar("S")
-M = TypeVar("M", bound=Middleware)
+M = TypeVar("M", bound=Callable[[Any, Callable[[], Any]], Any])
 
 
 class TaskDecorator(Protocol):
@@ -101,7 +103,19 @@ class Declaring(Caller):
             raise ConfigurationError(f'there is already another limit named "{name}": import it')
         return limit
 
-    def middleware(self, middleware: M) -> M:
-        """Wrap each run in `middleware(ctx, call_next)`, which must return `call_next()`."""
-        self.hooks.around_run.append(on_every_run(middleware))
+    @overload
+    def middleware(self, middleware: M, /, *, plain_only: bool = ...) -> M: ...
+    @overload
+    def middleware(self, /, *, plain_only: bool = ...) -> Callable[[M], M]: ...
+    def middleware(self, middleware: Any = None, /, *, plain_only: bool = False) -> Any:
+        """Wrap each run in `middleware(ctx, call_next)`, which must return `call_next()`.
+
+        An `async def` one awaits that, and wraps every handler. A plain one cannot wrap an async
+        handler, so in an app that has any it must say that it is `plain_only`.
+        """
+        if middleware is None:
+            return partial(self.middleware, plain_only=plain_only)
+        if plain_only and is_async(middleware):
+            raise ConfigurationError("async middleware wraps every handler: leave out plain_only=")
+        self.hooks.middleware.append(Middleware(middleware, is_async(middleware), plain_only))
         return middleware

@@ -2,10 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 from uuid import UUID
 
 from opentelemetry import context, metrics, propagate, trace
@@ -16,8 +15,8 @@ from durable.app import Durable
 from durable.db.pool import Timeouts
 from durable.errors import StepFailed
 from durable.runtime.hooks import RunEnded, RunSuspended, StepTry
-from durable.runtime.replay.batch import BatchContext
-from durable.runtime.replay.context import Context
+from durable.runtime.replay.batch import AsyncBatchContext, BatchContext
+from durable.runtime.replay.context.base import BaseContext
 from durable.runtime.replay.run import Interrupt
 from durable.runtime.worker.containment import is_outage, reason
 from durable.runtime.worker.logs import current_cell
@@ -74,9 +73,10 @@ class _Tracing:
                 propagate.inject(carrier)
         return carrier
 
-    def around_run(self, ctx: Context, call_next: Callable[[], Any]) -> Any:
+    @contextmanager
+    def around_run(self, ctx: BaseContext) -> Iterator[None]:
         attributes: dict[str, str | int] = {"durable.task": ctx.task, **_cell()}
-        if isinstance(ctx, BatchContext):
+        if isinstance(ctx, BatchContext | AsyncBatchContext):
             # A span has one parent, so a batch is a trace of its own that links to its members'.
             attributes["durable.batch.size"] = len(members := ctx.members)
             parent, links = context.Context(), [self._link_to(member) for member in members]
@@ -87,7 +87,7 @@ class _Tracing:
         try:
             with self._span(f"run {ctx.task}", SpanKind.CONSUMER, attributes, links) as span:
                 _run_span.set(span)
-                return call_next()
+                yield
         finally:
             context.detach(attached)
 
@@ -120,11 +120,11 @@ class _Tracing:
                     span.set_status(StatusCode.ERROR)
                 raise
 
-    def _link_to(self, member: Context) -> Link:
+    def _link_to(self, member: BaseContext) -> Link:
         invoker = trace.get_current_span(self._trace_of(member)).get_span_context()
         return Link(invoker, _identity(member))
 
-    def _trace_of(self, ctx: Context) -> context.Context:
+    def _trace_of(self, ctx: BaseContext) -> context.Context:
         stored = propagate.extract(ctx.origin.get("trace") or {})
         if trace.get_current_span(stored).get_span_context().is_valid:
             return stored
@@ -163,7 +163,7 @@ def _error_behind(raised: BaseException) -> BaseException | None:
     return (raised.__cause__ or raised) if isinstance(raised, StepFailed) else raised
 
 
-def _identity(of: Context | StepTry) -> dict[str, str | int]:
+def _identity(of: BaseContext | StepTry) -> dict[str, str | int]:
     return {"durable.execution_id": str(of.execution_id), "durable.attempt": of.attempt}
 
 

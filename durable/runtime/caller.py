@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, cast
 from uuid import UUID
 
@@ -13,9 +12,9 @@ from durable.errors import UsageError
 from durable.models import StepKind
 from durable.runtime.application import Application
 from durable.runtime.replay.app_calls import AppCall, AppCalls, Within, digest_of
-from durable.runtime.replay.context import Context, Middleware
 from durable.runtime.replay.handle import Handle
 from durable.runtime.replay.keyed import admit, fetch
+from durable.runtime.replay.middleware import IN_MIDDLEWARE
 from durable.runtime.replay.origins import origin, tied_to
 from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.transactions import OPEN_TRANSACTION, next_seed
@@ -32,8 +31,6 @@ from durable.values.encoding.keys import CURRENT_KEYS
 R = TypeVar("R")
 T = TypeVar("T")
 
-_in_middleware = ContextVar("durable_in_middleware", default=False)
-
 
 def is_dry_run() -> bool:
     return (run := CURRENT_RUN.get(None)) is not None and run.is_dry
@@ -48,7 +45,7 @@ def _catch_up() -> None:
 def replayed_run() -> Run | None:
     """The current run, if a replay of it would come to this line again."""
     run = CURRENT_RUN.get(None)
-    if run is None or run.open_steps.current or run.outcome or _in_middleware.get():
+    if run is None or run.open_steps.current or run.outcome or IN_MIDDLEWARE.get():
         return None
     return run
 
@@ -56,22 +53,6 @@ def replayed_run() -> Run | None:
 def _earlier_calls(run: Run) -> AppCalls:
     keys = [key for key, step in run.journal.steps.items() if step.kind == StepKind.CALLS]
     return AppCalls([run.drive(fetch(run, key)) for key in keys], run.journal.reached)
-
-
-def on_every_run(middleware: Middleware) -> Middleware:
-    """A middleware's own calls are meant for each run, so they are not replayed."""
-
-    def flagged(value: bool, fn: Callable[..., Any], *args: Any) -> Any:
-        token = _in_middleware.set(value)
-        try:
-            return fn(*args)
-        finally:
-            _in_middleware.reset(token)
-
-    def wrapped(ctx: Context, call_next: Callable[[], Any]) -> Any:
-        return flagged(True, middleware, ctx, lambda: flagged(False, call_next))
-
-    return wrapped
 
 
 class AmbientTransaction(Protocol):
@@ -186,6 +167,11 @@ class Caller(Application):
         """Call `act`, or return the result that it gave in an earlier run, which is plain JSON."""
         if (run := replayed_run()) is None:
             return act()
+        if run.writer.loop.is_current:
+            raise UsageError(
+                f"{what} would block the event loop: in an async handler, await ctx.invoke, "
+                "ctx.emit or ctx.cancel, or the app's ainvoke, aemit or acancel, or use a step"
+            )
         if self.cell and self.cell != run.app.schema:
             what = f'{what} in cell "{self.cell}"'
         calls = run.app_calls = run.app_calls or _earlier_calls(run)

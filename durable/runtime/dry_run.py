@@ -6,15 +6,17 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 from durable.errors import CODE_FAULTS, PermanentError, UsageError
 from durable.models import BlockedBy
 from durable.runtime.application import Application
+from durable.runtime.loop import EventLoop
 from durable.runtime.replay.executor import call_handler, read_state
 from durable.runtime.replay.history import History
+from durable.runtime.replay.middleware import require_fit
 from durable.runtime.replay.payloads import read_payload
 from durable.runtime.replay.run import CURRENT_RUN, Interrupt, Run
 from durable.services.queries.histories import Recording
@@ -52,8 +54,8 @@ class DryRun(Run):
             if history and not history.is_exhausted and not self.task.limits.batching:
                 self._call_handler(history)
             else:
-                read_payload(self)
-                read_state(self)
+                self.drive(read_payload(self))
+                self.drive(read_state(self))
         except PermanentError as error:
             self.finding = Finding(BlockedBy.UNREADABLE.value, f"it would fail, as {error}")
         except UsageError as error:
@@ -65,7 +67,7 @@ class DryRun(Run):
 
     def _call_handler(self, history: History) -> None:
         try:
-            call_handler(self)
+            self.drive(call_handler(self))
         except BaseException as error:
             if self.outcome or self.misuse or self.journal.has_stored(error):
                 return
@@ -83,20 +85,15 @@ def _stop_once_exhausted() -> None:
         run.release(Requeue())
 
 
-def _never_complete(ctx: object, call_next: Callable[[], Any]) -> NoReturn:
-    """Or a host's middleware would commit what a handler that returns early has written."""
-    call_next()
-    CURRENT_RUN.get().release(Requeue())
-
-
 class Replayer:
     """Replays on another thread, which it leaves behind if a handler hangs."""
 
     def __init__(self, app: Application) -> None:
         self._app = app = app.for_worker().twin()
         app.hooks.keyed_call_returned = [_stop_once_exhausted]
-        app.hooks.around_run.append(_never_complete)
-        self._writer: Any = SimpleNamespace(app=app, stopping=threading.Event())
+        require_fit(app)
+        self._loop = EventLoop(cleanups=app.hooks.thread_ended)
+        self._writer: Any = SimpleNamespace(app=app, loop=self._loop, stopping=threading.Event())
         self._hangs: dict[str, list[Finding]] = {}
 
     def replay(self, recordings: Iterable[Recording]) -> list[DryRun]:
@@ -106,6 +103,7 @@ class Replayer:
         queue = deque(runs)
         while queue:
             self._watch(queue)
+        self._loop.threads.close()
         return runs
 
     def _watch(self, queue: deque[DryRun]) -> None:
@@ -122,6 +120,7 @@ class Replayer:
                     why = f"its handler was still at {where} after {PATIENCE:g} s"
                     run.finding = Finding("handler hung", why)
                     run.guard.stop(gone=True)
+                    run.abort()
                     self._hangs.setdefault(run.task.name, []).append(run.finding)
                     return
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -24,6 +24,20 @@ def call_unforked(fn: Callable[..., T], /, *args: Any) -> T:
     depth = _depth
     try:
         result = fn(*args)
+    except BaseException as error:
+        if depth != _depth:
+            _exit(error)
+        raise
+    if depth != _depth:
+        _exit(SystemExit())
+    return result
+
+
+async def await_unforked(fn: Callable[[], Awaitable[T]]) -> T:
+    """The same, where the child would go on to run every other task of the loop."""
+    depth = _depth
+    try:
+        result = await fn()
     except BaseException as error:
         if depth != _depth:
             _exit(error)

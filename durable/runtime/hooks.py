@@ -54,28 +54,41 @@ class Orm(Protocol):
     def roll_back(self) -> None: ...
 
 
+class Middleware(NamedTuple):
+    call: Callable[[Any, Callable[[], Any]], Any]
+    is_async: bool
+    plain_only: bool
+
+
+def _run_async(coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> Any:
+    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+
 @dataclass
 class Hooks:
     """Each list is in the order of calling, so its first wrapper is the outermost."""
 
-    # Middleware, called with the run's Context and with what to call next.
-    around_run: list[Callable[[Any, Callable[[], Any]], Any]] = field(default_factory=list)
+    # Given the run's context. For an async handler they are entered on the event loop.
+    around_run: list[Callable[[Any], AbstractContextManager[object]]] = field(default_factory=list)
+    middleware: list[Middleware] = field(default_factory=list)  # the app's own, inside those
     # Around calling a step's function and storing its outcome. A replayed step has no try.
     around_step: list[Callable[[StepTry], AbstractContextManager[object]]] = field(
         default_factory=list
     )
-    # These two are called on the handler's thread, and may interrupt it.
+    # These two are called where the handler runs, and may interrupt it.
     keyed_call_returned: list[Callable[[], object]] = field(default_factory=list)
     run_suspended: list[Callable[[RunSuspended], object]] = field(default_factory=list)
     # Before the outcome commits, on any thread. An error is logged, and changes nothing.
     run_ended: list[Callable[[RunEnded], object]] = field(default_factory=list)
     thread_ended: list[Callable[[], object]] = field(default_factory=list)
-    # Called before a run starts threads for its steps. What it returns gives each a host context.
+    # Called before steps run beside their handler. What it returns gives each a host context, on
+    # its thread or, for an async function of an async handler, on the event loop.
     around_thread: list[Callable[[], Callable[[], AbstractContextManager[object]]]] = field(
         default_factory=list
     )
 
-    run_async: Callable[[Coroutine[Any, Any, Any]], Any] = asyncio.run  # for an `async def` step
+    # Blocks a run's thread while the loop runs a coroutine, which does not raise.
+    run_async: Callable[[Coroutine[Any, Any, Any], asyncio.AbstractEventLoop], Any] = _run_async
     orm: Orm | None = None
     # Opens the transaction of a `ctx.transaction`, by default a Session on the app's engine.
     step_transaction: Callable[[Guard], AbstractContextManager[StepTransaction]] | None = None

@@ -32,6 +32,11 @@ class Promise(Generic[T]):
                 pass
         return self._replies[0]
 
+    def wait(self, seconds: float) -> bool:
+        if not self._replies and self._gate.acquire(timeout=seconds):
+            self._gate.release()
+        return self.is_kept
+
     def then(self, callback: Callable[[T], object]) -> None:
         """It is called once, on this thread or on the keeper's, so it must not wait."""
         self._callbacks.append(callback)
@@ -45,3 +50,34 @@ class Promise(Generic[T]):
             except IndexError:  # the other thread has it
                 return
             callback(self._replies[0])
+
+
+class Slots:
+    """A semaphore that a thread or an event loop can wait for. First come, first served."""
+
+    __slots__ = ("_count", "_holders", "_line", "_lock")
+
+    def __init__(self, count: int) -> None:
+        self._count, self._lock = count, threading.Lock()
+        self._holders: set[object] = set()
+        self._line: dict[object, Promise[None]] = {}
+
+    def take(self, owner: object) -> Promise[None] | None:
+        """None if it has one at once."""
+        with self._lock:
+            if len(self._holders) < self._count:
+                self._holders.add(owner)
+                return None
+            self._line[owner] = promise = Promise[None]()
+            return promise
+
+    def give_back(self, owner: object) -> None:
+        """Its slot, or its place in line, if it has either."""
+        with self._lock:
+            self._holders.discard(owner)
+            self._line.pop(owner, None)
+            if not self._line or len(self._holders) == self._count:
+                return
+            self._holders.add(following := next(iter(self._line)))
+            promise = self._line.pop(following)
+        promise.keep(None)

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from subprocess import CalledProcessError
@@ -38,12 +37,15 @@ def stopping_on_signals(stop: Callable[[], object]) -> Iterator[list[int]]:
         _received.clear()
 
 
-def may_have_caused(error: BaseException) -> bool:
-    """Whether this process has been signalled, so that the error need not be the work's own."""
-    cause = error.__cause__ or error.__context__
-    if not _received and (_died_of_a_signal(error) or _died_of_a_signal(cause)):
-        time.sleep(_LAG)
+def have_come() -> bool:
+    """If so, an error need not be the work's own."""
     return bool(_received)
+
+
+def lag_for(error: BaseException) -> float:
+    """Seconds to wait before asking that, as this error may have been quicker than the signal."""
+    cause = error.__cause__ or error.__context__
+    return _LAG if not _received and (_died_of_a_signal(error) or _died_of_a_signal(cause)) else 0
 
 
 def _died_of_a_signal(error: BaseException | None) -> bool:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from durable.app import Durable
 from durable.db.schemas import GivenSchemas
 from durable.errors import UsageError
+from durable.models import StepStatus
 from durable.runtime.hooks import StepTry
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.worker.worker import Worker
@@ -154,7 +155,7 @@ class _Crash:
         try:
             yield
         finally:
-            if key == run.journal.last_stored:  # as a success or as a failure
+            if (stored := run.journal.steps.get(key)) and stored.status != StepStatus.STARTED:
                 self._stored.add(key)
                 if key == self._key:
                     # A worker that starts takes up whatever is blocked, however long for.

@@ -45,7 +45,7 @@ def _built_in(owner: type, name: str, instance: Any) -> Any:
     return vars(owner)[name].__get__(instance)
 
 
-def _members(error: BaseException) -> list[BaseException]:
+def members_of(error: BaseException) -> list[BaseException]:
     """The errors in a group, at any depth; or the error itself."""
     found, pending, seen = [], [error], set()
     while pending:
@@ -64,19 +64,19 @@ def _is_marked(error: BaseException, unless: Kinds = ()) -> bool:
 
 def is_permanent(error: BaseException, unless: Kinds = ()) -> bool:
     """One permanent member is enough: trying the group again would only repeat that one."""
-    return any(_is_marked(member, unless) for member in _members(error))
+    return any(_is_marked(member, unless) for member in members_of(error))
 
 
 def is_wholly(error: BaseException, kinds: Kinds) -> bool:
     """It is permanent or of one of these kinds, and if it is a group, so is every member."""
-    return all(_is_marked(member, kinds) for member in _members(error))
+    return all(_is_marked(member, kinds) for member in members_of(error))
 
 
 def describe(error: BaseException) -> Failure:
     kind = type(error)
     if issubclass(kind, StepFailed) and (stored := _or(None, lambda: _as_stored(error))):
         return stored
-    line, members = _line(error), _members(error)
+    line, members = _line(error), members_of(error)
     if members[0] is not error:
         line += f": {'; '.join(map(_line, members[:_MOST_NAMED]))}"
     path = _built_in(type, "__qualname__", kind)
@@ -115,7 +115,7 @@ def dump_failure(error: BaseException, unless: Kinds = ()) -> str:
     stored: dict[str, Any] = describe(error)._asdict()
     if not is_permanent(error, unless):
         return json.dumps(stored)
-    members = _members(error)
+    members = members_of(error)
     if len(members) == 1:
         text = json.dumps(stored | _contents(members[0], unless))
     else:
@@ -149,7 +149,7 @@ def _contents(error: BaseException, unless: Kinds) -> dict[str, Any]:
 
 def dump_cause(error: BaseException, failure: Failure, task: str) -> str | None:
     """The PermanentError that an execution fails with, if it does, for whoever waits for it."""
-    members = _members(error)
+    members = members_of(error)
     if len(members) > 1 or not (stored := _contents(members[0], ())):
         return None
     kinds = _built_in(type, "__mro__", type(members[0]))[1:]

@@ -3,7 +3,9 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from inspect import Parameter
+from types import FunctionType
 from typing import Any, NamedTuple, get_origin
 
 from durable.values.encoding import hints
@@ -12,7 +14,7 @@ from durable.values.encoding.shapes import shape_of
 Handler = Callable[..., Any]
 
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-_NAMES_A_CONTEXT = re.compile(r"\b(Batch|Entity)?Context\b")
+_NAMES_A_CONTEXT = re.compile(r"\b(Async)?(Batch|Entity)?Context\b")
 
 
 class AnyContext:
@@ -24,6 +26,10 @@ class AnyContext:
     def _entity(self) -> object:
         """The kind of entity whose state it holds, if any."""
         return None
+
+    @property
+    def _is_async(self) -> bool:
+        return False
 
 
 class Signature(NamedTuple):
@@ -41,6 +47,16 @@ class Signature(NamedTuple):
         count = max((n + 1 for n, p in enumerate(self.by_position) if p.name in kwargs), default=0)
         args = [kwargs.pop(each.name, each.default) for each in self.by_position[:count]]
         return [each for each in args if each is not Parameter.empty], kwargs
+
+
+def is_async(fn: Any) -> bool:
+    """Calling it only makes a coroutine. A plain decorator may do more, such as running that."""
+    if type(fn) is FunctionType and not fn.__dict__:  # the usual case, quickly
+        return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
+    if isinstance(fn, partial):
+        return is_async(fn.func)
+    is_called = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+    return is_called or getattr(fn, "is_async", False) is True  # as a task says of its handler
 
 
 def signature_of(handler: Handler) -> Signature:

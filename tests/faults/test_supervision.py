@@ -13,7 +13,7 @@ from durable import ExecutionFailed, Retry, Worker, WorkerFailed
 from durable.cli import main
 from durable.cli.supervisor.freezes import TimedRun, Usage, suspects
 from durable.dashboard import create_dashboard
-from durable.runtime.worker import cell_worker, lookahead, stalls, thread_pool
+from durable.runtime.worker import cell_worker, job_pool, lookahead, stalls
 from durable.runtime.worker.takeover import DeadWorker
 from durable.services import list_workers
 from durable.services.workers.rescue import MAX_LOSSES
@@ -117,7 +117,7 @@ def test_a_killed_last_try_ends_rather_than_backs_off(app, gate, start_worker, k
 
 def test_an_error_that_escapes_a_run_is_its_own_failure(app, drain, monkeypatch):
     handle = app.invoke(app.task(lambda ctx: None, name="odd", retry=Retry(2, delay=0)))
-    monkeypatch.setattr(thread_pool, "execute", broken)
+    monkeypatch.setattr(job_pool, "execute", broken)
     app.hooks.run_ended.append(broken)
     drain()
     with pytest.raises(ExecutionFailed, match="ZeroDivisionError was raised"):
@@ -150,7 +150,7 @@ def test_a_worker_whose_threads_are_all_stuck_says_where(
     watch = in_its_cell(start_worker(concurrency=2, lease="1h"))._stalls
     app.invoke(pay)
     gate.await_arrival()
-    [job] = watch._thread_pool.workloads[0].jobs
+    [job] = watch._job_pools[0].workloads[0].jobs
     job.started_at = job.runs[0].verified_at = job.runs[0].active_at = job.started_at - 1
     assert watch._stuck_jobs() == []  # a thread is free
 

@@ -199,10 +199,10 @@ def test_an_answer_from_before_a_takeover_starts_no_step(
     order.result(SOON)
     eventually(lambda: lease.token > token and lease.is_proved)
     # The chores would soon tell the run that it is gone. The step must not depend on that.
-    for job in in_its_cell(stale)._workload.jobs:
+    for job in in_its_cell(stale)._dispatchers[0].workload.jobs:
         monkeypatch.setattr(job.runs[0].guard, "gone", False)
     gate.open()
-    eventually(lambda: not in_its_cell(stale)._workload.jobs)
+    eventually(lambda: not in_its_cell(stale)._dispatchers[0].workload.jobs)
     assert calls == [order.id]
 
 

@@ -7,6 +7,7 @@ from itertools import count
 from uuid import uuid4
 
 from durable.db.lease import Lease
+from durable.runtime.loop import EventLoop
 from durable.runtime.replay.executor import after_failure, execute
 from durable.runtime.replay.run import Run
 from durable.runtime.worker.background import BackgroundThreads
@@ -39,10 +40,12 @@ class HandWorker:
         lease = Lease(self.pool, f"by hand {uuid4()}", _LEASE)
         lease.acquire()
         self._claimant = Claimant(uuid4(), lease.name, [])
-        self._writer = Writer(app, self.pool, lease, BackgroundThreads(lambda why, error: None))
+        background = BackgroundThreads(lambda why, error: None)
+        self._writer = Writer(app, self.pool, lease, background, EventLoop())
 
     def close(self):
         self._writer.close()
+        self._writer.loop.threads.close()
         self.pool.close()
 
     def run(self, execution_id):
@@ -53,7 +56,7 @@ class HandWorker:
         run = Run(self._writer, self._app.tasks[claimed.task], claimed, steps)
         run.loaded_event = load_events(self.pool, {claimed.id: steps}).get(claimed.id)
         earlier = set(threading.enumerate())
-        outcome = contextvars.Context().run(execute, run)
+        outcome = contextvars.Context().run(run.drive, execute(run))
         for thread in set(threading.enumerate()) - earlier:
             if thread.name == "durable-step":  # a timeout has left it behind
                 thread.join(PATIENCE)

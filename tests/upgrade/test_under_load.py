@@ -143,7 +143,7 @@ def test_an_outdated_worker_saves_its_step_and_stops_while_callers_go_on(url, ap
 def test_an_outdated_worker_claims_nothing_before_its_next_heartbeat(app, engine, start_worker):
     job = app.task(lambda ctx: None, name="job", queue="jobs")
     app.migrate()
-    dispatcher = in_its_cell(start_worker(lease="1h"))._dispatcher
+    dispatcher = in_its_cell(start_worker(lease="1h"))._dispatchers[0]
     run(engine, "UPDATE durable.settings SET oldest_supported = '9999'")
     handle = app.invoke(job)
     invoked_at = time.monotonic()

@@ -51,6 +51,13 @@ def size(text: str) -> int:
     "-c", "--concurrency", type=count, default="16", metavar="N", help="Threads.  [default: 16]"
 )
 @click.option(
+    "--async-concurrency",
+    type=count,
+    default="200",
+    metavar="N",
+    help="Async handlers at once.  [default: 200]",
+)
+@click.option(
     "-p",
     "--processes",
     type=click.IntRange(1, 256),
@@ -83,6 +90,7 @@ def size(text: str) -> int:
 def worker(
     queues: tuple[str, ...],
     concurrency: int,
+    async_concurrency: int,
     processes: int,
     drain: bool,
     max_memory: int | None,
@@ -104,7 +112,8 @@ def worker(
     if health_host is not None and health_port is None:
         raise click.UsageError("--health-host needs a --health-port")
     spelled = {name: spell(value) for name, value in lengths.items()}  # for its messages
-    preparation = Preparation(log_level, listed(queues), concurrency=concurrency, **spelled)
+    places = {"concurrency": concurrency, "async_concurrency": async_concurrency}
+    preparation = Preparation(log_level, listed(queues), **places, **spelled)
     work_if_supervised(preparation, max_runs, max_memory, drain=drain)
 
     if launch := apps.worker_launch():

@@ -32,7 +32,7 @@ class Child:
         self._worker_ids: dict[str, str] = {}  # by schema
         self._runs: dict[int, TimedRun] = {}
         self._sample: freezes.Sample | None = None
-        self._culprits: dict[int, tuple[TimedRun, str]] = {}
+        self._culprits: list[tuple[TimedRun, str]] = []
         self._kill_at: float | None = None
         self._unread, self._dump = b"", list[str]()
         (its_orders, self._orders), (self.reports, its_reports) = os.pipe(), os.pipe()
@@ -69,11 +69,13 @@ class Child:
             match message:
                 case ["beat", can_claim, is_retiring]:
                     self._can_claim, self.is_retiring = can_claim, is_retiring
-                case ["run", ident, native_id, task, seconds, timeout, claims]:
-                    run = TimedRun(ident, native_id, task, now + seconds, timeout, claims)
-                    self._runs[ident] = run
-                case ["ran", ident]:
-                    del self._runs[ident]
+                case ["run", job, ident, native_id, task, seconds, timeout, claims, is_async]:
+                    due = now + seconds
+                    self._runs[job] = TimedRun(
+                        ident, native_id, task, due, timeout, claims, is_async
+                    )
+                case ["ran", job]:
+                    del self._runs[job]
                 case ["loaded"] if self.let_go_at is None:
                     self.is_loaded = True
                     with suppress(BrokenPipeError):
@@ -124,8 +126,10 @@ class Child:
         if self.farewell:
             return []
         timeouts = [
-            link.Timeout(claims=run.claims, message=why, stack=freezes.stack_of(ident, self._dump))
-            for ident, (run, why) in self._culprits.items()
+            link.Timeout(
+                claims=run.claims, message=why, stack=freezes.stack_of(run.ident, self._dump)
+            )
+            for run, why in self._culprits
         ]
         return [
             link.Death(worker=worker, schema=schema, timeouts=timeouts)
@@ -138,12 +142,12 @@ class Child:
         runs, is_sure = freezes.suspects(self._runs.values(), before, freezes.sample(self.pid))
         if overdue := [run for run in runs if now >= run.deadline]:
             why = "the run lasted longer than its timeout of {}"
-            self._culprits = {run.ident: (run, why.format(run.timeout)) for run in overdue}
+            self._culprits = [(run, why.format(run.timeout)) for run in overdue]
             self.killed_for = f"is frozen, with a run of {overdue[0].task!r} past its timeout"
         elif has_lapsed:
-            if is_sure and len(runs) == 1:
+            if is_sure and len(runs) == 1 and not runs[0].shares_its_thread:
                 why = "the run froze its worker for a whole lease, within its timeout of {}"
-                self._culprits = {run.ident: (run, why.format(run.timeout)) for run in runs}
+                self._culprits = [(run, why.format(run.timeout)) for run in runs]
             self.killed_for = "has been silent for a whole lease"
         else:
             return

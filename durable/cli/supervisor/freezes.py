@@ -20,6 +20,7 @@ class TimedRun(NamedTuple):
     deadline: float
     timeout: str
     claims: list[tuple[str, int]]
+    shares_its_thread: bool = False  # with all else that is on the event loop
 
 
 class Usage(NamedTuple):

@@ -85,11 +85,11 @@ class SupervisedWorker(Worker):
             claims = [(str(run.claim.id), run.claim.token) for run in job.runs]
             thread = job.thread.ident, job.thread.native_id
             limit = task.timeout.total_seconds(), spell(task.timeout)
-            self._supervisor.tell("run", *thread, task.name, *limit, claims)
+            self._supervisor.tell("run", id(job), *thread, task.name, *limit, claims, task.is_async)
 
     def job_ended(self, job: Job) -> None:
         if job.runs[0].task.timeout:
-            self._supervisor.tell("ran", job.thread.ident)
+            self._supervisor.tell("ran", id(job))
         self._runs += len(job.runs)
         if self._limits.runs and self._runs >= self._limits.runs:
             self._current.retire("it has reached --max-runs")

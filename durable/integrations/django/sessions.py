@@ -16,7 +16,6 @@ from durable.db.faults import SHORTAGE
 from durable.db.session_state import Settings, State
 from durable.db.step_transaction import ask
 from durable.errors import UsageError
-from durable.runtime.replay.context import Context
 
 # By alias, the state of the connections of the thread that started this one.
 _inherited: ContextVar[Mapping[str, State]] = ContextVar("durable_sessions")
@@ -24,15 +23,14 @@ _inherited: ContextVar[Mapping[str, State]] = ContextVar("durable_sessions")
 _kept: ContextVar[dict[str, Settings]] = ContextVar("durable_kept_settings")
 
 
-def with_sound_connections(ctx: Context, call_next: Callable[[], Any]) -> Any:
-    """Middleware: what Django does around a request, and a check of kept connections."""
+def with_sound_connections(ctx: object) -> AbstractContextManager[None]:
+    """What Django does around a request, and a check of kept connections."""
     db.reset_queries()
     db.close_old_connections()
     for each in connected():
         if not each.is_usable():
             each.close()
-    with _for_the_run({}):
-        return call_next()
+    return _for_the_run({})
 
 
 def for_threads() -> Callable[[], AbstractContextManager[None]]:

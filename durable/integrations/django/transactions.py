@@ -1,5 +1,7 @@
 """Django's ORM during a run, and in a transactional step."""
 
+import asyncio
+import os
 import re
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -29,13 +31,21 @@ _SET_TRANSACTION = re.compile(r"\s*SET\s+TRANSACTION\b", re.IGNORECASE)
 _on_connect: ContextVar[Callable[[Any], None] | None] = ContextVar("durable_connect", default=None)
 
 
-def run_async(coroutine: Coroutine[Any, Any, Any]) -> Any:
+def run_async(coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> Any:
     """The async ORM then works on this thread, and so on its connection and in its transaction."""
 
     async def awaited() -> Any:
         return await coroutine
 
-    return async_to_sync(awaited)()
+    # asgiref takes a loop only from a thread that it has started itself.
+    told = vars(SyncToAsync.threadlocal)
+    before = dict(told)
+    told.update(main_event_loop=loop, main_event_loop_pid=os.getpid())
+    try:
+        return async_to_sync(awaited)()
+    finally:
+        told.clear()
+        told.update(before)
 
 
 def connection_created(connection: Any, **_: Any) -> None:

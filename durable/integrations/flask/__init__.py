@@ -27,7 +27,6 @@ from durable.db.schemas import GivenSchemas, Schemas
 from durable.errors import ConfigurationError
 from durable.integrations.flask.session import RunSession
 from durable.runtime.replay import hosts
-from durable.runtime.replay.context import Context
 from durable.tasks import TaskRef
 from durable.values.durations import Duration
 from durable.values.encoding.keys import KEYS_VARIABLE, GivenKeys, Keys
@@ -127,7 +126,7 @@ class FlaskDurable(Durable):
             hooks.around_run.insert(0, session.start)
             hooks.around_thread.append(session.for_threads)
             hooks.step_transaction = lambda guard: session.for_step(pinned.home.engine, guard)
-        hooks.around_run.insert(0, partial(_in_app_context, app))
+        hooks.around_run.insert(0, lambda ctx: _app_context(app))
         hooks.around_thread.insert(0, lambda: partial(_context_of_a_thread, app, dict(vars(g))))
         return pinned
 
@@ -165,11 +164,6 @@ def _list(app: Flask, schemas: Callable[[], Iterable[str]]) -> Iterable[str]:
 def _within(app: Flask) -> AbstractContextManager[object]:
     # Leaving a context runs teardown functions, which may be what is calling us.
     return nullcontext() if has_app_context() and current_app == app else app.app_context()
-
-
-def _in_app_context(app: Flask, ctx: Context, call_next: Callable[[], Any]) -> Any:
-    with _app_context(app):
-        return call_next()
 
 
 @contextmanager

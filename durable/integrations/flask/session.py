@@ -90,10 +90,10 @@ class RunSession:
             sa.event.listen(db.session, "after_begin", _began)
             registry.createfunc = partial(_steps_or_new, db, registry.createfunc)
 
-    def start(self, ctx: object, call_next: Callable[[], Any]) -> Any:
-        """Middleware."""
+    @contextmanager
+    def start(self, ctx: object) -> Iterator[None]:
         _usage.set(_Usage())
-        return call_next()
+        yield
 
     def for_threads(self) -> Callable[[], AbstractContextManager[None]]:
         """Each thread's session is its own, and has the settings that the run has made."""

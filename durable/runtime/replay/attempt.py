@@ -4,28 +4,26 @@ A lone step, a timed step, a branch and a transaction all go through `Attempt.ma
 """
 
 import asyncio
-import inspect
 import json
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from types import CoroutineType
 from typing import Any, NoReturn, Unpack
 
 from durable.errors import CODE_FAULTS, InvalidValue, UsageError
 from durable.limits import Limit
 from durable.models import StepKind, StepStatus
-from durable.runtime import signals
-from durable.runtime.forks import call_unforked
+from durable.runtime.forks import await_unforked, call_unforked
 from durable.runtime.hooks import StepTry
+from durable.runtime.loop import Caught, caught, caught_async, uncaught
 from durable.runtime.replay import output
 from durable.runtime.replay.calls import StepCall, StepOptions
-from durable.runtime.replay.clearance import require_claim, require_lease
-from durable.runtime.replay.driver import Blocking, Engine, reply_to
+from durable.runtime.replay.clearance import may_be_a_signals_doing, require_claim, require_lease
+from durable.runtime.replay.driver import Awaited, Blocking, Engine, reply_to
 from durable.runtime.replay.hosts import committing
 from durable.runtime.replay.keyed import load
 from durable.runtime.replay.open_steps import CURRENT_STEP, OpenStep
@@ -46,6 +44,13 @@ from durable.values.codec import Codec
 from durable.values.durations import positive_duration, spell
 from durable.values.failures import Failure, describe, dump_failure, is_permanent, load_failure
 from durable.values.redaction import redacted
+from durable.values.signatures import is_async
+
+OVERLAPPING = "(overlapping steps)"  # where a run is suspended while such steps wait for permits
+
+
+def wait_key_of(run: Run, key: str) -> str:
+    return OVERLAPPING if run.journal.order and run.journal.order.overlaps(key) else key
 
 
 class Later(Interrupt):
@@ -74,6 +79,8 @@ class Attempt:
     _owed: str | None = None  # the compensation, once some try may have taken effect
     _has_marked = False  # this try stored the start mark, and may still take it back
     _permit: Ask | None = None
+    _has_a_count = False
+    keeps_its_slot = False  # it may need a thread again
 
     def __init__(
         self,
@@ -86,11 +93,13 @@ class Attempt:
     ) -> None:
         self.run, self.key, self._policy = run, key, run.task.retry
         self._call, self._codec, self._position, self._branch_of = call, codec, position, branch_of
-        # A branch keeps its own count. A lone step's is the execution's, as nothing runs beside it.
-        spent, redos = 0 if branch_of else run.journal.attempts, run.claim.redos
-        if stored := run.journal.steps.get(key):
+        # One that runs beside others keeps its own count. A lone step's is the execution's.
+        steps, spent, redos = run.journal.steps, run.journal.attempts, run.claim.redos
+        if branch_of or (spent and _has_a_count(steps.get(run.claim.backoff_key or ""))):
+            spent = 0
+        if stored := steps.get(key):
             earlier, self._owed = stored.detail or {}, stored.compensate
-            spent = earlier.get("attempts", 0) if branch_of else spent
+            spent, self._has_a_count = earlier.get("attempts", spent), _has_a_count(stored)
             redos = earlier.get("redos", 0)  # so that it keeps its idempotency key
         self.step = OpenStep(key, spent + 1, redos, branch_of is not None)
         if call.options:
@@ -107,6 +116,15 @@ class Attempt:
         self.limit = options.get("limit")
         if not isinstance(self.limit, Limit | None):
             raise UsageError(f'the limit= of step "{self.key}" must come from app.limit()')
+
+    @staticmethod
+    def needs_a_thread(call: StepCall) -> bool:
+        return not is_async(call.fn)
+
+    @property
+    def _counts_for_itself(self) -> bool:
+        order = self.run.journal.order
+        return bool(self._branch_of or self._has_a_count or (order and order.overlaps(self.key)))
 
     def make(self) -> Engine[Any]:
         """Gives the step's result, or raises its stored failure, or raises Later."""
@@ -135,7 +153,10 @@ class Attempt:
         except Interrupt:
             await self._unmark()
             raise
-        result, error = await reply_to(Blocking(self._call_in_the_step))
+        if run.sequencer:
+            result, error = await self._call_from_the_loop()
+        else:
+            result, error = await reply_to(Blocking(self._call_in_the_step))
         if run.outbox:
             await self.end_output()
         if error is not None:
@@ -149,24 +170,66 @@ class Attempt:
             raise Interrupt
         return value
 
-    def _call_in_the_step(self) -> tuple[Any, BaseException | None]:
-        """The error is returned, as a coroutine would change a StopIteration on its way out."""
+    def _call_in_the_step(self) -> Caught:
         self.open()
         try:
-            if self.timeout and not inspect.iscoroutinefunction(self._call.fn):
-                return self._call_on_a_thread(self.timeout), None
-            if self.run.state or self.run.app.hooks.orm:
-                return self._call_in_the_host(self.guarding_state()), None
-            return self.call(), None
+            return self._call_plainly(), None
         except BaseException as error:
             return None, error
         finally:
             self.close()
 
+    def _call_plainly(self) -> Any:
+        if self.timeout and not is_async(self._call.fn):
+            return self._call_on_a_thread(self.timeout)
+        if self.run.state or self.run.app.hooks.orm:
+            return self._call_in_the_host(self.guarding_state())
+        return self._call_and_wait()
+
     def _call_in_the_host(self, guard: AbstractContextManager[None]) -> Any:
+        with self._committing(), guard:
+            return self._call_and_wait()
+
+    def _committing(self) -> AbstractContextManager[None]:
         orm = self.run.app.hooks.orm
-        with committing(orm, lambda: not self.step.is_abandoned) if orm else nullcontext(), guard:
-            return self.call()
+        return committing(orm, lambda: not self.step.is_abandoned) if orm else nullcontext()
+
+    def _call_and_wait(self) -> Any:
+        """An async handler's thread gives back what is to be awaited, and is free at once."""
+        result = self.call()
+        return result if self.run.sequencer or not _is_awaitable(result) else self.wait_for(result)
+
+    async def _call_from_the_loop(self) -> Caught:
+        run = self.run
+        self.open()
+        try:
+            if is_async(self._call.fn):
+                result = self.call()
+            else:
+                result = uncaught(await self.on_a_thread(self._call_plainly))
+                if not _is_awaitable(result):
+                    return result, None
+            if run.outbox or run.claim.shown.has_progress:
+                await output.preload(run, self.key)
+            if not (run.state or run.app.hooks.around_thread):
+                return await reply_to(Awaited(caught_async(self._await(result)))), None
+            with StepThreads(run.app.hooks).hosted(), self._committing(), self.guarding_state():
+                return await reply_to(Awaited(caught_async(self._await(result)))), None
+        except BaseException as error:
+            return None, error
+        finally:
+            self.close()
+
+    async def on_a_thread(self, work: Callable[[], Any]) -> Caught:
+        """The handler's own, or for an async one a spare thread, whose slot this step has."""
+        if not self.run.sequencer:
+            return await reply_to(Blocking(partial(caught, work)))
+        hosted = StepThreads(self.run.app.hooks).hosted()
+        try:
+            return await reply_to(Blocking(partial(caught, hosted(work))))
+        finally:
+            if not self.keeps_its_slot:
+                self.run.writer.loop.slots.give_back(self._call)
 
     def _call_on_a_thread(self, timeout: timedelta) -> Any:
         """A thread cannot be killed, so one that is too slow is told, and left behind."""
@@ -201,7 +264,7 @@ class Attempt:
             event.set()
 
     async def _take_permit(self, limit: Limit) -> None:
-        run, wait_key = self.run, self._branch_of or self.key
+        run, wait_key = self.run, wait_key_of(self.run, self._branch_of or self.key)
         if limit.name not in run.app.limits:  # it is another app's, and our worker must declare it
             run.app.limits[limit.name] = replace(limit, key=None)
         ask = Ask(run.fence, limit, self.key, wait_key, new_id())
@@ -244,20 +307,40 @@ class Attempt:
         return self.run.state.kept_unchanged(self.key) if self.run.state else nullcontext()
 
     def call(self, *first: Any) -> Any:
-        result = call_unforked(self._call.fn, *first, *self._call.args)
-        if type(result) is CoroutineType:
-            return call_unforked(self.run.app.hooks.run_async, self._await(result))
-        return result
+        return call_unforked(self._call.fn, *first, *self._call.args)
 
-    async def _await(self, result: Awaitable[Any]) -> Any:
+    def wait_for(self, awaitable: Awaitable[Any]) -> Any:
+        """Block this thread while the event loop runs it."""
+        run = self.run
+        if run.outbox or run.claim.shown.has_progress:
+            run.drive(output.preload(run, self.key))
+        awaiting = caught_async(self._await(awaitable))
+        return uncaught(run.app.hooks.run_async(awaiting, run.writer.loop.aio))
+
+    async def _await(self, awaitable: Awaitable[Any]) -> Any:
+        self.step.task = task = asyncio.current_task()
+        if self.run.guard.gone and task:  # `abort` has come too early to find it
+            task.cancel()
+        if self.timeout is None:
+            return await self._unless_shut_down(awaitable)
         scope = asyncio.timeout(seconds(self.timeout))
         try:
             async with scope:
-                return await result
+                return await self._unless_shut_down(awaitable)
         except TimeoutError as error:
             if scope.expired():
                 raise self.timed_out() from error.__cause__
             raise
+
+    async def _unless_shut_down(self, awaitable: Awaitable[Any]) -> Any:
+        try:
+            return await await_unforked(lambda: awaitable)
+        except asyncio.CancelledError:
+            if self.run.writer.loop.is_closing or self.run.guard.gone:
+                self.run.release(Requeue())
+            raise
+        finally:
+            self.step.task = None
 
     def timed_out(self) -> TimeoutError:
         """From here on the step is in doubt, as its function was cut short or still runs."""
@@ -291,7 +374,7 @@ class Attempt:
         # A transaction that has timed out fails as if the server had shut down, as we end it.
         if not (is_permanent(error, unless) or self.step.is_abandoned):
             # Its mark stays, as it may have had its effect before it was cut short.
-            if signals.may_have_caused(error):
+            if await may_be_a_signals_doing(error):
                 run.release(Requeue())
             if rerun := run.rerun_after(error, self.key):
                 run.release(rerun)
@@ -307,7 +390,7 @@ class Attempt:
         raise _failure(run, self.key, text, attempts) from error
 
     async def _note_backoff(self, backoff: Backoff) -> None:
-        if self._branch_of is None:
+        if not self._counts_for_itself:
             return await self._unmark()
         mark = self._write(
             status=StepStatus.STARTED,
@@ -346,14 +429,22 @@ class Attempt:
             **details,
         }
         step["took"] = time.monotonic() - self._began
-        if self._branch_of or self.step.redos:
-            own = (
-                {"branch_of": self._branch_of, "attempts": self.step.attempt - 1}
-                if self._branch_of
-                else {}
-            )
-            step["detail"] = own | {"redos": self.step.redos} | (step.get("detail") or {})
+        if self._branch_of or self._has_a_count or self.step.redos:
+            own: dict[str, Any] = {"redos": self.step.redos}
+            if self._branch_of:
+                own["branch_of"] = self._branch_of
+            if self._branch_of or self._has_a_count:
+                own["attempts"] = self.step.attempt - 1
+            step["detail"] = own | (step.get("detail") or {})
         return StepWrite(self.run.fence, step)
+
+
+def _has_a_count(step: StoredStep | None) -> bool:
+    return step is not None and "attempts" in (step.detail or ())
+
+
+def _is_awaitable(result: Any) -> bool:
+    return hasattr(type(result), "__await__")
 
 
 def _compensation(run: Run, given: TaskRef | None) -> str | None:

@@ -149,6 +149,12 @@ async def invoke(
     return _handles(run, task, step.result)
 
 
+async def invoke_one(
+    run: Run, key: str, task: TaskRef, payload: Any, linked: bool, options: InvokeOptions
+) -> Handle[Any]:
+    return (await invoke(run, key, StepKind.INVOKE, task, [payload], linked, options))[0]
+
+
 async def _checked(
     run: Run,
     key: str,

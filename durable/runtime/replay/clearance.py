@@ -1,10 +1,10 @@
 """May new work start now? The claim, the lease, the deadline, the window and a shutdown decide."""
 
 import time
-from functools import partial
 from typing import NoReturn
 
-from durable.runtime.replay.driver import Blocking, reply_to
+from durable.runtime import signals
+from durable.runtime.replay.driver import Pause, reply_to
 from durable.runtime.replay.run import Run
 from durable.runtime.replay.writes import catch_up
 from durable.services.runs.outcomes import Requeue, Suspend
@@ -46,8 +46,15 @@ async def require_lease(run: Run) -> None:
     """Hold the handler back while the worker cannot prove that it still has its lease."""
     while not run.writer.lease.is_proved:
         run.check()
-        if await reply_to(Blocking(partial(run.writer.stopping.wait, _LEASE_POLL))):
+        if run.writer.stopping.is_set():
             run.release(Requeue())
+        await reply_to(Pause(_LEASE_POLL))
+
+
+async def may_be_a_signals_doing(error: BaseException) -> bool:
+    if lag := signals.lag_for(error):
+        await reply_to(Pause(lag))
+    return signals.have_come()
 
 
 def must_yield(run: Run) -> bool:

@@ -77,8 +77,14 @@ async def commit_with_step(
     run: Run, key: str, kind: StepKind, action: Callable[[sa.Connection], StepOutcome]
 ) -> StoredStep:
     """Do `action` once, in a transaction of its own that also stores the step."""
-    write = new_step(run, key, kind, adds_dependents=True)
-    return accept(run, key, await alone(run, lambda conn: perform(conn, write, action)))
+    if rounds := run.rounds:
+        await rounds.enter(action)
+    try:
+        [write] = run.stamp([new_step(run, key, kind, adds_dependents=True)])
+        return accept(run, key, await alone(run, lambda conn: perform(conn, write, action)))
+    finally:
+        if rounds:
+            rounds.leave(action)
 
 
 async def continue_as_new(run: Run, payload: Any) -> NoReturn:

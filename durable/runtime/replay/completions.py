@@ -1,15 +1,13 @@
 """`ctx.as_completed`. The outcomes that have come by each look are stored as one step."""
 
 import json
-import time
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 from uuid import UUID
 
 from durable.models import StepKind, StepStatus
-from durable.runtime.replay.driver import Blocking, reply_to
+from durable.runtime.replay.driver import Pause, reply_to
 from durable.runtime.replay.keyed import begin
 from durable.runtime.replay.run import Run
 from durable.runtime.replay.waits import (
@@ -38,7 +36,7 @@ class Completions:
         self._return_exceptions, self._pages = return_exceptions, 0
         self.remaining: dict[UUID, list[ExecutionRef]] = defaultdict(list)
 
-    async def open(self, executions: Iterable[ExecutionRef]) -> None:
+    async def open(self, executions: Iterable[ExecutionRef]) -> "Completions":
         run, key = self._run, self._key
         stored = await begin(run, key, StepKind.AS_COMPLETED)
         for execution in executions:
@@ -47,6 +45,7 @@ class Completions:
             limit = seconds(self._limit)
             detail = None if limit is None else {"timeout": limit}  # for a retry to renew
             await save(run, new_step(run, key, StepKind.AS_COMPLETED, timeout=limit, detail=detail))
+        return self
 
     async def next_page(self) -> list[tuple[Any, Any]]:
         run, self._pages = self._run, self._pages + 1
@@ -67,7 +66,7 @@ class Completions:
         write = new_step(run, key, StepKind.AS_COMPLETED)
         asked = NextPage(write, self._key, self.remaining, not self._return_exceptions)
         while (answer := await alone(run, lambda conn: next_page(conn, asked))) is Verdict.BUSY:
-            await reply_to(Blocking(partial(time.sleep, next(pause))))
+            await reply_to(Pause(next(pause)))
         return await apply_answer(
             run, self._key if answer is Undecided.SUSPEND else key, answer, self.remaining
         )

@@ -8,10 +8,11 @@ import sqlalchemy as sa
 
 from durable.db.lease import Lease
 from durable.runtime.application import Application
-from durable.runtime.promise import Promise
+from durable.runtime.loop import EventLoop
+from durable.runtime.promise import Promise, Slots
 from durable.runtime.replay.outbox import Outbox
 from durable.services.permits.grant import Ask, GiveBack
-from durable.services.steps.save import LockClaim, StepWrite, VerifyClaim
+from durable.services.steps.save import LockClaim, StepWrite, StepWrites, VerifyClaim
 from durable.services.steps.wait import Wait
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ T = TypeVar("T")
 BULKY = 16 * 1024  # characters of values, past which a sender waits rather than runs ahead
 
 StepOrCheck = StepWrite | VerifyClaim | LockClaim
-Batched = StepOrCheck | Wait | Ask | GiveBack | Outbox
+Batched = StepOrCheck | StepWrites | Wait | Ask | GiveBack | Outbox
 """These commit together with other runs' writes of their kind."""
 
 
@@ -39,6 +40,8 @@ class RunWriter(Protocol):
 
     app: Application
     lease: Lease
+    loop: EventLoop
+    lone_slots: Slots  # for the threads that commit `Alone` for async runs
     stopping: threading.Event
     is_retiring: bool  # it is stopping only to be replaced, and so is in no hurry
     commit_timeouts: Mapping[str, str]

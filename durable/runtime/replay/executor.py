@@ -1,24 +1,22 @@
 """Calling a handler, and turning whatever it does into an outcome."""
 
 import logging
-import threading
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from types import CoroutineType
 from typing import Any
 
 from durable.errors import CODE_FAULTS, ON_MISUSE, InvalidValue, PermanentError, UsageError
 from durable.models import BlockedBy
 from durable.models.execution import SNOOZED
-from durable.runtime import signals
-from durable.runtime.forks import call_unforked
 from durable.runtime.hooks import RunEnded, RunOutcome
 from durable.runtime.replay import output
-from durable.runtime.replay.clearance import require_claim
-from durable.runtime.replay.context import Context, EntityContext
+from durable.runtime.replay.clearance import may_be_a_signals_doing, require_claim
+from durable.runtime.replay.context import AsyncContext, AsyncEntityContext, Context, EntityContext
 from durable.runtime.replay.journal import StoredFailure
 from durable.runtime.replay.keyed import fetch, revise, store_input
+from durable.runtime.replay.middleware import call_wrapped
 from durable.runtime.replay.payloads import is_compensation, read_payload
 from durable.runtime.replay.run import BLOCKED_DELAY, CURRENT_RUN, Interrupt, Misuse, Run
 from durable.runtime.replay.state import STATE_KEY, HeldState
@@ -36,7 +34,7 @@ from durable.services.runs.outcomes import (
     Suspend,
     Transition,
 )
-from durable.values.failures import Failure, describe, dump_cause, is_permanent
+from durable.values.failures import Failure, describe, dump_cause, is_permanent, members_of
 from durable.values.names import storable_text
 from durable.values.redaction import redact_record
 
@@ -46,35 +44,29 @@ log.getChild("task").addFilter(redact_record)  # `ctx.logger`
 
 # Trying again would call the step's function again, so it mostly waits for a worker to start.
 _MISUSED_STEP_DELAY = 86_400.0
+_CONTEXTS = ((Context, EntityContext), (AsyncContext, AsyncEntityContext))
 
 
-def execute(run: Run) -> Outcome:
-    """Call it in a fresh `contextvars.Context`, so that nothing leaks from run to run."""
+async def execute(run: Run) -> Outcome:
+    """Drive it in a fresh `contextvars.Context`, so that nothing leaks from run to run."""
     try:
-        result = call_handler(run)
+        result = await call_handler(run)
     except BaseException as error:
-        return failed(run, error)
-    return completed(run, result)
+        return await failed(run, run.journal.as_raised(error))
+    return await completed(run, result)
 
 
-def call_handler(run: Run) -> Any:
+async def call_handler(run: Run) -> Any:
     enter(run)
     if run.claim.deadline:
-        run.drive(require_claim(run))  # for the time, which has moved on since it was claimed
-    handler, (args, kwargs) = run.task.handler, read_payload(run)
-    ctx: Context = EntityContext(run) if read_state(run) else Context(run)
-    if run.task.signature.takes_context:
+        await require_claim(run)  # for the time, which has moved on since it was claimed
+    task, (args, kwargs) = run.task, await read_payload(run)
+    if task.entity or run.claim.turn:
+        await read_state(run)
+    ctx = _CONTEXTS[task.is_async][task.entity is not None](run)
+    if task.signature.takes_context:
         args = (ctx, *args)
-    if kwargs:
-        handler = partial(handler, **kwargs)
-    if run.app.hooks.around_run:
-        return through_middleware(ctx, partial(_on_this_thread, run, handler, *args))
-    return _on_this_thread(run, handler, *args)
-
-
-def _on_this_thread(run: Run, handler: Callable[..., Any], *arguments: Any) -> Any:
-    run.thread = threading.get_ident()
-    return call_unforked(handler, *arguments)
+    return await call_wrapped(ctx, partial(task.handler, *args, **kwargs or {}))
 
 
 def enter(run: Run) -> None:
@@ -82,19 +74,13 @@ def enter(run: Run) -> None:
     ON_MISUSE.set(run.note_misuse)
 
 
-def through_middleware(ctx: Context, call: Callable[[], Any]) -> Any:
-    for middleware in reversed(ctx._run.app.hooks.around_run):
-        call = partial(middleware, ctx, call)
-    return call()
-
-
-def read_state(run: Run) -> bool:
-    """Give the run its entity's state as the call found it. False if its task has no entity."""
+async def read_state(run: Run) -> None:
+    """Give the run its entity's state as the call found it."""
     spec, turn, task = run.task.entity, run.claim.turn, run.task.name
     if spec is None:
         if turn and not is_compensation(run):
             raise UsageError(f'"{task}" is no task of an entity, and was invoked with an entity_id')
-        return False
+        return
     if turn is None or turn.entity != spec.name:
         raise UsageError(f'"{task}" is a task of an entity, and was invoked with no entity_id')
     if turn.is_stale:
@@ -103,7 +89,7 @@ def read_state(run: Run) -> bool:
             "and its stored steps rest on the old one. To keep them, use retry(force=True)"
         )
     # A call that has stored the state with its defaults filled in must find the same ones again.
-    step = run.drive(fetch(run, STATE_KEY)) if STATE_KEY in run.journal.steps else None
+    step = await fetch(run, STATE_KEY) if STATE_KEY in run.journal.steps else None
     found = step.result if step else turn.state
     try:
         state = spec.codec.open(found)
@@ -111,22 +97,27 @@ def read_state(run: Run) -> bool:
         run.unreadable(f'the state of {spec.name} "{turn.entity_id}" {error}')
     revised = None if state.found.text == found else state.found.text
     if step and revised:
-        run.drive(revise(run, STATE_KEY, revised, step.detail))
+        await revise(run, STATE_KEY, revised, step.detail)
     run.state = HeldState(state, turn.state, None if step else revised)
-    return True
 
 
-def _flush_output(run: Run) -> None:
+async def _flush_output(run: Run) -> None:
+    with suppress(Interrupt):
+        await output.store(run, is_replay=run.outcome is not None)
+
+
+async def completed(run: Run, result: Any) -> Outcome:
     if run.outbox:
-        with suppress(Interrupt):
-            run.drive(output.store(run, is_replay=run.outcome is not None))
-
-
-def completed(run: Run, result: Any) -> Outcome:
-    _flush_output(run)
+        await _flush_output(run)
     if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, None)
     try:
+        if type(result) is CoroutineType:
+            result.close()
+            raise UsageError(
+                f'task "{run.task.name}" returned a coroutine: await it, and make the handler and '
+                "each of its decorators `async def`"
+            )
         text = run.task.result_codec.store(result, "the task's result", classes=True).text
         state = run.state.change() if run.state else None
     except Exception as error:  # the annotation itself may be at fault
@@ -134,16 +125,17 @@ def completed(run: Run, result: Any) -> Outcome:
     return run.completion(text, state)
 
 
-def failed(run: Run, error: BaseException) -> Outcome:
-    _flush_output(run)
+async def failed(run: Run, error: BaseException) -> Outcome:
+    if run.outbox:
+        await _flush_output(run)
     with suppress(Interrupt):
-        run.drive(store_input(run))
+        await store_input(run)
     if isinstance(error, CODE_FAULTS) and not run.journal.has_stored(error):
         run.note_misuse(error)
     if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, error.__cause__ if isinstance(error, Interrupt) else None)
     if not (run.journal.has_stored(error) or is_permanent(error, run.task.retry.unless)):
-        if signals.may_have_caused(error):
+        if await may_be_a_signals_doing(error):
             return run.released(Requeue())
         if rerun := run.rerun_after(error, None):
             run.outcome = run.released(rerun)
@@ -218,7 +210,8 @@ def _step_behind(run: Run, error: BaseException | None) -> StoredFailure | None:
         if id(error) in stored:
             return stored[id(error)]
         seen.add(id(error))
-        error = error.__cause__ or error.__context__
+        first = members_of(error)[0]
+        error = first if first is not error else error.__cause__ or error.__context__
     return run.journal.last_failure
 
 

@@ -1,8 +1,8 @@
 """What a host's integration may ask of the run that is under way."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager, contextmanager
+from typing import NoReturn
 
 from durable.runtime.application import Application
 from durable.runtime.hooks import Orm
@@ -12,10 +12,9 @@ from durable.runtime.replay.run import CURRENT_RUN
 def watch(app: Application, orm: Orm) -> None:
     """Commit at the end of each step and of the handler, and refuse a keyed call in between."""
 
-    def around_run(ctx: object, call_next: Callable[[], Any]) -> Any:
+    def around_run(ctx: object) -> AbstractContextManager[None]:
         run = CURRENT_RUN.get()
-        with committing(orm, lambda: not (run.outcome or run.misuse)):  # it may have caught those
-            return call_next()
+        return committing(orm, lambda: not (run.outcome or run.misuse))  # it may have caught those
 
     app.hooks.orm = orm
     app.hooks.around_run.insert(0, around_run)

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from durable.models import NOTES, StepStatus
 from durable.runtime.replay.history import History
+from durable.runtime.replay.order import Order
 from durable.services.runs.claim import Claim
 from durable.services.steps.save import NewStep, StoredStep
+from durable.values.failures import members_of
 
 
 class StoredFailure(NamedTuple):
@@ -19,6 +21,7 @@ class StoredFailure(NamedTuple):
 class Journal:
     # Class-level defaults keep a run that takes no step cheap.
     history: History | None = None  # None if nothing was stored when the run began
+    order: Order | None = None  # only an async handler's calls need one
     position = -1  # of the step that was begun last
     last_stored: str | None = None  # each write checks that a failover has not lost this step
     last_failure: StoredFailure | None = None  # the latest step's, if it failed or timed out
@@ -46,18 +49,30 @@ class Journal:
     @property
     def goes_further(self) -> bool:
         """An earlier run had already passed this point."""
-        return bool(self.history and self.history.goes_further)
+        if self.history is None:
+            return False
+        return self.history.goes_further or bool(self.order and self.order.expects(self.reached))
 
-    def next_position(self) -> int:
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self.history and self.history.has_diverged)
+
+    @property
+    def last_position(self) -> int:
         if self._last_position < 0 and self.steps:
             self._last_position = max(step.position for step in self.steps.values())
-        self._last_position += 1
+        return self._last_position
+
+    def next_position(self) -> int:
+        self._last_position = self.last_position + 1
         return self._last_position
 
     def note(self, key: str, step: StoredStep) -> None:
         self.steps[key] = step
         if step.status != StepStatus.STARTED:
             self.last_stored = key
+            if self.order:
+                self.order.note(key, step)
             if step.kind not in NOTES:
                 self.attempts = self.reruns = 0
 
@@ -79,10 +94,16 @@ class Journal:
         self.failures.append(self.last_failure)
         return error
 
-    def has_stored(self, error: BaseException | None) -> bool:
-        return any(error is stored.error for stored in self.failures)
+    def failure_of(self, error: BaseException | None) -> StoredFailure | None:
+        return next((stored for stored in self.failures if stored.error is error), None)
 
-    def as_stored(self, error: BaseException) -> BaseException:
-        """Python makes a RuntimeError of a StopIteration that leaves a coroutine."""
-        cause = error.__cause__
-        return cause if isinstance(cause, StopIteration) and self.has_stored(cause) else error
+    def has_stored(self, error: BaseException | None) -> bool:
+        return self.failure_of(error) is not None
+
+    def as_raised(self, error: BaseException) -> BaseException:
+        """A coroutine wraps a StopIteration, and a task group wraps a step's failure."""
+        if type(error) is RuntimeError and error.args == ("coroutine raised StopIteration",):
+            return error.__cause__ or error
+        if self.order and all(map(self.has_stored, members := members_of(error))):
+            return members[0]
+        return error

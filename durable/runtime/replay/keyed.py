@@ -45,6 +45,8 @@ async def enter(run: Run, key: str, kind: str) -> StoredStep | None:
     _refuse_a_misplaced_call(run, key, kind)
     journal = run.journal
     journal.reached.add(key)
+    if run.sequencer:
+        run.sequencer.enter(key, kind)
     run.guard.active_at = time.monotonic()
     objection = orm.objection() if (orm := run.app.hooks.orm) else None
     refusal = objection and UsageError(f'the handler came to step "{key}" {objection}')
@@ -116,7 +118,11 @@ async def store_input(run: Run) -> None:
 
 async def admit(run: Run, key: str, stored: StoredStep | None = None) -> None:
     """Interrupt the handler unless this call, which has no outcome yet, may go ahead."""
+    if run.sequencer:
+        await run.sequencer.await_replay()
     if run.claim.last_try and (stored is None or stored.status == StepStatus.WAITING):
+        if run.sequencer:
+            await run.sequencer.await_the_others()
         run.release(Stop())
     if stored is None and (history := run.journal.history):
         if run.task.strict_replay and history.has_diverged:

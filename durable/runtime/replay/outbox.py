@@ -21,6 +21,7 @@ class Outbox:
         # What the handler has shown since its last keyed call, and was taken for a replay.
         self.skipped_items: list[str] = []
         self.skipped_progress: Progress | None = None
+        self.has_left_the_replay = False  # some of those are new, whatever its next call is
         self._follows_a_failure = bool(claim.attempts or claim.retries or claim.has_snoozed)
         self._fence, self._generation = Fence(claim.id, claim.token), claim.generation
         self._length = claim.shown.stream_length or 0
@@ -60,7 +61,7 @@ class Outbox:
             self.skipped_items.append(shown)
 
     def forget_skipped(self) -> None:
-        self.skipped_items, self.skipped_progress = [], None
+        self.skipped_items, self.skipped_progress, self.has_left_the_replay = [], None, False
 
     def begin_try(self, key: str) -> None:
         self.held_back.pop(key, None)

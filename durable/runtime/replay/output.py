@@ -37,10 +37,27 @@ async def flush(run: Run) -> None:
         run.guard.hear(await reply_to(run.outbox))
 
 
+async def _send(run: Run) -> None:
+    """The same, except that the event loop cannot wait."""
+    if not run.writer.loop.is_current:
+        await flush(run)
+    elif run.outbox:
+        run.writer.submit(run.outbox).then(run.guard.hear)
+
+
+async def preload(run: Run, key: str) -> None:
+    """What a step's function may ask for on the event loop, where it cannot wait for a read."""
+    await _load_resumable(run, outbox_of(run), key)
+
+
+def _position(run: Run) -> int:
+    return run.sequencer.position if run.sequencer else run.journal.position
+
+
 async def store(run: Run, *, is_replay: bool) -> None:
     """The handler has come to a keyed call or to its end, which shows whether it was replaying."""
     outbox = outbox_of(run)
-    if not is_replay:
+    if not is_replay or outbox.has_left_the_replay:
         await _show_skipped(run, outbox)
     outbox.forget_skipped()
     await flush(run)
@@ -70,13 +87,16 @@ async def publish(run: Run, value: Any) -> None:
     outbox = outbox_of(run)
     if step:
         await _load_resumable(run, outbox, step.key)
-    elif outbox.mark("stream", run.journal.position):
-        await _show_skipped(run, outbox)
-    else:
+    elif not outbox.mark("stream", _position(run)):
         return outbox.skip(text)
+    elif outbox.skipped_items and run.writer.loop.is_current:  # it is shown with them, later
+        outbox.has_left_the_replay = True
+        return outbox.skip(text)
+    else:
+        await _show_skipped(run, outbox)
     _add_item(run, outbox, step.key if step else None, text)
     if outbox.weight > _MOST_UNSTORED:
-        await flush(run)
+        await _send(run)
 
 
 async def set_progress(run: Run, value: Any) -> None:
@@ -86,7 +106,7 @@ async def set_progress(run: Run, value: Any) -> None:
         return
     outbox = outbox_of(run)
     if step is None:
-        if not (mark := outbox.mark("progress", run.journal.position)):
+        if not (mark := outbox.mark("progress", _position(run))):
             return outbox.skip(Progress(text, None))
         outbox.add_progress(Progress(text, None, mark))
     elif step.is_transaction:
@@ -94,7 +114,7 @@ async def set_progress(run: Run, value: Any) -> None:
     else:
         outbox.step_progress[step.key] = text
         outbox.add_progress(Progress(text, step.key))
-    await flush(run)
+    await _send(run)
 
 
 async def progress(run: Run) -> Any:
@@ -104,9 +124,7 @@ async def progress(run: Run) -> Any:
             "function. For the execution's latest progress, use app.get_execution()"
         )
     outbox, key = outbox_of(run), step.key
-    if key not in outbox.step_progress and run.claim.runs > 1:
-        stored = await alone(run, lambda conn: progress_of_step(conn, run.claim.id, key))
-        outbox.step_progress[key] = stored
+    await _load_progress(run, outbox, key)
     text = held.value if (held := outbox.held_back.get(key)) else outbox.step_progress.get(key)
     if text is None:
         return None
@@ -114,16 +132,23 @@ async def progress(run: Run) -> Any:
     if items := outbox.resumable.get(key):  # it resumes, so what it published up to there stands
         outbox.resumable[key] = ()
         outbox.add_progress(Progress(text, key), items)
-        await flush(run)
+        await _send(run)
     try:
         return PLAIN.load(text, classes=True).value
     except InvalidValue as error:
         run.unreadable(f'step "{key}" {error}')
 
 
+async def _load_progress(run: Run, outbox: Outbox, key: str) -> None:
+    if key not in outbox.step_progress and run.claim.shown.has_progress:
+        stored = await alone(run, lambda conn: progress_of_step(conn, run.claim.id, key))
+        outbox.step_progress[key] = stored
+
+
 async def _load_resumable(run: Run, outbox: Outbox, key: str) -> None:
     """Before this try's first item removes them, as it may only then read its progress."""
-    if outbox.is_restarting(key) and key not in outbox.resumable:
+    await _load_progress(run, outbox, key)
+    if outbox.step_progress.get(key) and outbox.is_restarting(key) and key not in outbox.resumable:
         id_, generation = run.claim.id, run.claim.generation
         items = await alone(run, lambda conn: items_behind_progress(conn, id_, generation, key))
         outbox.resumable[key] = items

@@ -1,52 +1,27 @@
-"""`ctx.parallel`: steps on threads. Each branch is a step of its own, keyed "<key>/<name>"."""
+"""`ctx.parallel`. Each branch is a step of its own, keyed "<key>/<name>"."""
 
-import json
-import time
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from uuid import UUID
 
 from durable.errors import UsageError
 from durable.models import BlockedBy, StepKind, StepStatus
-from durable.runtime.replay.attempt import Attempt, Later, replay
-from durable.runtime.replay.calls import Call, codec_of_call
-from durable.runtime.replay.clearance import await_permit, must_yield
+from durable.runtime.loop import caught
+from durable.runtime.replay.attempt import Attempt, replay
+from durable.runtime.replay.branches import POLL, Branch, Scheduler
+from durable.runtime.replay.calls import Call, StepCall, codec_of_call
 from durable.runtime.replay.closures import are_all_alike, left_by_a_loop, reassigned
 from durable.runtime.replay.driver import Blocking, reply_to
 from durable.runtime.replay.keyed import admit, begin, enter
+from durable.runtime.replay.rounds import Rounds
 from durable.runtime.replay.run import Run
 from durable.runtime.replay.threads import StepThreads
-from durable.runtime.replay.writes import alone, new_step, save
-from durable.services.permits.grant import offered_steps
-from durable.services.runs.outcomes import Backoff, Requeue, Stop, Suspend
-from durable.services.steps.save import last_stored
+from durable.runtime.replay.writes import new_step, save
 from durable.values import names
-from durable.values.codec import Codec
-from durable.values.failures import Failure
 
 Branches = Mapping[Any, Call[Any] | Callable[[], Any]] | Iterable[Call[Any] | Callable[[], Any]]
-_OFFER_POLL = 0.1  # seconds between looks for permits and backoffs, while other branches run
-
-
-@dataclass(eq=False)
-class _Branch:
-    key: str
-    call: Call[Any]
-    codec: Codec
-    position: int = 0
-    outcome: Any = None
-    has_failed: bool = False
-    later: Backoff | Suspend | None = None
-    cause: BaseException | None = None
-    due_at: float = 0  # by this process's clock
-
-    @property
-    def limit_id(self) -> UUID | None:
-        return limit.id if (limit := self.call.options.get("limit")) else None
 
 
 async def parallel(
@@ -55,21 +30,28 @@ async def parallel(
     stored = await begin(run, key, StepKind.PARALLEL)
     most = names.whole_number(concurrency, "concurrency")
     named = _named(key, calls)
-    branches = [_branch(key, name, call) for name, call in named.items()]
-    _refuse_late_binding(key, [each.call for each in branches])
+    given = {name: _call(key, name, call) for name, call in named.items()}
+    branches = [_branch(key, name, call) for name, call in given.items()]
+    _refuse_late_binding(key, list(given.values()))
     for each in branches:
         # A mistake in its options must show before any branch runs.
         if each.key not in run.journal.steps:
-            Attempt(run, each.key, each.call, each.codec, 0, key)
+            each.attempt(run)
     if stored is None:
+        if run.journal.order:
+            run.journal.order.expect(key, 1 + len(branches))
         await save(run, new_step(run, key, StepKind.PARALLEL))
-    if undecided := await _replay(run, key, branches):
-        await reply_to(Blocking(partial(_Scheduler(run, key, most).finish, undecided)))
-    run.journal.position = max([run.journal.position, *(each.position for each in branches)])
+    position, undecided = run.journal.position, await _replay(run, key, branches)
+    run.journal.position = max([position, *(each.position for each in branches)])
+    if undecided and run.sequencer:
+        run.sequencer.order.expect(key, len(undecided))
+        await run.sequencer.run_branches(undecided, most)
+    elif undecided:
+        await reply_to(Blocking(partial(_OnThreads(run).finish, undecided, most)))
     failed = [each.outcome for each in branches if each.has_failed]
     run.journal.last_failure = None
     if failed and not return_exceptions:
-        run.journal.last_failure = next(it for it in run.journal.failures if it.error is failed[0])
+        run.journal.last_failure = run.journal.failure_of(failed[0])
         raise failed[0]
     outcomes = [each.outcome for each in branches]
     return dict(zip(named, outcomes, strict=True)) if isinstance(calls, Mapping) else outcomes
@@ -83,7 +65,7 @@ def _named(key: str, calls: Branches) -> Mapping[Any, Any]:
     return dict(enumerate(calls))
 
 
-def _branch(key: str, name: object, given: Any) -> _Branch:
+def _call(key: str, name: object, given: Any) -> Call[Any]:
     if not isinstance(name, str | int | UUID):
         raise UsageError(
             f'parallel "{key}" has a branch named {name!r}: use text, an int or a UUID'
@@ -93,9 +75,13 @@ def _branch(key: str, name: object, given: Any) -> _Branch:
             f'branch {name!r} of parallel "{key}" is a {type(given).__name__}, so its function has '
             "been called already: pass Call(fn, *args), or a lambda"
         )
-    call = given if isinstance(given, Call) else Call(given)
+    return given if isinstance(given, Call) else Call(given)
+
+
+def _branch(key: str, name: object, call: Call[Any]) -> Branch:
     own = names.name(f"{key}/{name}", "a branch's key")
-    return _Branch(own, call, codec_of_call(own, call))
+    its = StepCall(call.fn, call.args, call.options)  # as one `Call` may be given twice
+    return Branch(own, its, codec_of_call(own, call), 0, key)
 
 
 def _refuse_late_binding(key: str, calls: list[Call[Any]]) -> None:
@@ -111,7 +97,7 @@ def _refuse_late_binding(key: str, calls: list[Call[Any]]) -> None:
         )
 
 
-async def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
+async def _replay(run: Run, key: str, branches: list[Branch]) -> list[Branch]:
     """Give each branch what is stored, and return those that are still to run."""
     # All are entered first: one that has not run yet comes before stored ones, and is not new.
     stored = [await enter(run, each.key, StepKind.STEP) for each in branches]
@@ -120,17 +106,16 @@ async def _replay(run: Run, key: str, branches: list[_Branch]) -> list[_Branch]:
         branch.position = run.journal.next_position() if step is None else step.position
         if step is None or step.status == StepStatus.STARTED:
             undecided.append(branch)
-            if step and step.deadline and step.deadline > run.guard.now:
-                delay = (step.deadline - run.guard.now).total_seconds()
-                failure = Failure(**json.loads(step.result))
-                branch.later = Backoff(delay, (step.detail or {})["attempts"], failure, branch.key)
-                branch.due_at = time.monotonic() + delay
+            if step:
+                branch.resume_backoff(run, step)
             continue
         try:
             branch.outcome = await replay(run, branch.key, branch.codec, step)
         except Exception as error:
-            branch.outcome, branch.has_failed = run.journal.as_stored(error), True
+            branch.outcome, branch.has_failed = run.journal.as_raised(error), True
     if run.claim.last_try:
+        if undecided and run.sequencer:
+            await run.sequencer.await_replay()
         return undecided
     if new := next((each.key for each in undecided if each.key not in run.journal.steps), None):
         _refuse_a_renamed_branch(run, key, new)
@@ -149,94 +134,40 @@ def _refuse_a_renamed_branch(run: Run, key: str, new: str) -> None:
             run.block(BlockedBy.DIVERGENCE, run.journal.history.divergence(new, old))
 
 
-class _Scheduler:
-    def __init__(self, run: Run, key: str, concurrency: int) -> None:
-        self._run, self._key, self._concurrency = run, key, concurrency
-        self._running: dict[Future[Any], _Branch] = {}
-        self._later: list[_Branch] = []
-        self._escaped: BaseException | None = None
+class _OnThreads(Scheduler):
+    """For a plain handler, whose thread waits here."""
 
-    def finish(self, branches: list[_Branch]) -> None:
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._threads = StepThreads(run.app.hooks)
+        self._futures: dict[Future[Any], Branch] = {}
+
+    def finish(self, branches: list[Branch], concurrency: int) -> None:
         """Returns once each has an outcome. Whatever it does, none is running by then."""
-        run, has_left_some = self._run, False
-        if run.claim.last_try:
-            in_doubt = {key for key, step in run.journal.steps.items() if step.is_in_doubt}
-            doubted = [each for each in branches if each.key in in_doubt]
-            branches, has_left_some = doubted, len(doubted) < len(branches)
-        self._later = [each for each in branches if each.later and not run.claim.last_try]
-        waiting = deque(each for each in branches if not each.later or run.claim.last_try)
-        threads = StepThreads(run.app.hooks)
+        run = self._run
+        run.rounds, group = Rounds(), self.add(branches, concurrency, lambda: True)
         try:
-            self._work(waiting, threads)
+            self._work()
         finally:
-            wait(self._running)
-        if self._escaped:
-            raise self._escaped
+            wait(self._futures)
+            run.rounds = None
+        if group.escaped:
+            raise group.escaped
         run.check()
-        if waiting:
-            run.release(Requeue())
-        if has_left_some and not self._later:
-            run.release(Stop())
-        self._prove_stored([each.key for each in branches if each not in self._later])
-        if self._later:
-            self._leave()
+        if group.undecided:
+            self.leave()
 
-    def _work(self, waiting: deque[_Branch], threads: StepThreads) -> None:
-        run = self._run
+    def _work(self) -> None:
         while True:
-            is_over = self._escaped or run.is_over
-            if not (is_over or must_yield(run)):
-                waiting.extendleft(reversed(self._take_due()))
-                while waiting and len(self._running) < self._concurrency:
-                    branch = waiting.popleft()
-                    attempt = Attempt(
-                        run, branch.key, branch.call, branch.codec, branch.position, self._key
-                    )
-                    self._running[threads.start(partial(run.drive, attempt.make()))] = branch
-            if not self._running:
+            if self.may_start:
+                self.resume(self._run.drive(self.offers()))
+            while self._ready and self.may_start:
+                self._start(self._ready.popleft())
+            if not self._futures:
                 return
-            pause = None if is_over or not self._later else _OFFER_POLL
-            for future in wait(self._running, pause, FIRST_COMPLETED).done:
-                self._note(self._running.pop(future), future)
+            pause = POLL if self.later and self.may_start else None
+            for future in wait(self._futures, pause, FIRST_COMPLETED).done:
+                self.note(self._futures.pop(future), *caught(future.result))
 
-    def _take_due(self) -> list[_Branch]:
-        """Backoffs that are over and branches that have been offered their permits."""
-        run, now = self._run, time.monotonic()
-        due = [
-            each for each in self._later if isinstance(each.later, Backoff) and each.due_at <= now
-        ]
-        if in_line := [each for each in self._later if isinstance(each.later, Suspend)]:
-            offered = run.drive(alone(run, lambda conn: offered_steps(conn, run.claim.id)))
-            due += [each for each in in_line if (each.key, each.limit_id) in offered]
-        self._later = [each for each in self._later if each not in due]
-        return due
-
-    def _note(self, branch: _Branch, future: Future[Any]) -> None:
-        error = future.exception()
-        if error is None:
-            branch.outcome = future.result()
-        elif isinstance(error, Later):
-            branch.later, branch.cause = error.transition, error.__cause__
-            branch.due_at = time.monotonic() + (error.transition.delay or 0)
-            self._later.append(branch)
-        elif self._run.journal.has_stored(error):
-            branch.outcome, branch.has_failed = error, True
-        else:
-            self._escaped = self._escaped or error
-
-    def _prove_stored(self, keys: list[str]) -> None:
-        """They committed in no known order, so the last to return need not vouch for the others."""
-        run = self._run
-        if len(keys) > 1:
-            if not (last := run.drive(alone(run, lambda c: last_stored(c, run.claim.id, keys)))):
-                run.release(Requeue())
-            run.journal.last_stored = last
-
-    def _leave(self) -> None:
-        run, delay = self._run, None
-        if backing_off := [each for each in self._later if isinstance(each.later, Backoff)]:
-            first = min(backing_off, key=lambda each: each.due_at)
-            delay = max(first.due_at - time.monotonic(), 0)
-            if len(backing_off) == len(self._later) and isinstance(first.later, Backoff):
-                run.interrupt(run.released(replace(first.later, delay=delay)), first.cause)
-        await_permit(run, Suspend(self._key, delay=delay))
+    def _launch(self, branch: Branch, attempt: Attempt) -> None:
+        self._futures[self._threads.start(partial(self._run.drive, attempt.make()))] = branch

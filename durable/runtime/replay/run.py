@@ -7,11 +7,11 @@ interrupt changes nothing, and its next call on `ctx` raises it again.
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard, TypeVar
 from uuid import UUID
 
 from durable.db.faults import SHORTAGE, ServerFault, server_fault
-from durable.errors import UsageError
+from durable.errors import CODE_FAULTS, UsageError
 from durable.models import BlockedBy, Status
 from durable.runtime.hooks import RunSuspended
 from durable.runtime.promise import Promise
@@ -43,10 +43,14 @@ from durable.services.runs.outcomes import (
     as_stop,
 )
 from durable.services.steps.parking import LoadedEvent
-from durable.services.steps.save import Saved, StoredStep
+from durable.services.steps.save import Saved, StepWrite, StoredStep
 from durable.tasks import Retry, Task
 from durable.values import names
 from durable.values.failures import Failure, describe
+
+if TYPE_CHECKING:
+    from durable.runtime.replay.rounds import Rounds
+    from durable.runtime.replay.sequencer import Sequencer
 
 T = TypeVar("T")
 
@@ -75,6 +79,9 @@ class Run:
     is_dry = False  # it only checks that the code can replay, and writes nothing
     is_batch = False  # it stands for all the members of a batch, and has no steps of its own
     # What only some runs have.
+    sequencer: "Sequencer | None" = None  # if its handler is async
+    rounds: "Rounds | None" = None  # while its steps may overlap
+    lead: "Run | None" = None  # of its batch
     app_calls: AppCalls | None = None
     outbox: Outbox | None = None
     state: HeldState | None = None  # of the entity that it calls
@@ -95,7 +102,7 @@ class Run:
         try:
             return drive(self.writer, engine)
         except RuntimeError as error:
-            if (failure := self.journal.as_stored(error)) is error:
+            if (failure := self.journal.as_raised(error)) is error:
                 raise
         raise failure
 
@@ -103,6 +110,12 @@ class Run:
     def fence(self) -> Fence:
         streamed = self.outbox.streamed if self.outbox else None
         return Fence(self.claim.id, self.claim.token, self.journal.last_stored, streamed)
+
+    def stamp(self, writes: list[StepWrite]) -> list[StepWrite]:
+        """As they are to be stored, if no other step commits first."""
+        fence, journal = self.fence, self.journal
+        writes = [each if each.fence == fence else each._replace(fence=fence) for each in writes]
+        return journal.order.stamp(writes, journal.last_position) if journal.order else writes
 
     @cached_property
     def own_ids(self) -> tuple[UUID, ...]:
@@ -129,6 +142,24 @@ class Run:
     def note_misuse(self, error: Exception, step_key: str | None = None) -> None:
         if self.misuse is None:
             self.misuse = Misuse(error, step.key if (step := self.open_steps.current) else step_key)
+            self._tell_sequencer()
+
+    def is_mistake(self, error: BaseException | None) -> TypeGuard[Exception]:
+        """For an error that a keyed call has raised."""
+        return isinstance(error, (*CODE_FAULTS, TypeError)) and not self.journal.has_stored(error)
+
+    def _tell_sequencer(self) -> None:
+        if self.sequencer:
+            self.writer.loop.post(self.sequencer.advance)
+
+    def abort(self) -> None:
+        """It has been settled from outside. Unlike a thread, its async code can be stopped."""
+        loop, self.outcome = self.writer.loop, self.outcome or self.released(Requeue())
+        for step in self.open_steps.copy():
+            if task := step.task:
+                loop.post(task.cancel)
+        if self.sequencer:
+            loop.post(self.sequencer.abort)
 
     @property
     def is_over(self) -> bool:
@@ -191,6 +222,7 @@ class Run:
 
     def interrupt(self, outcome: Outcome, cause: BaseException | None = None) -> NoReturn:
         self.outcome = self.outcome or outcome
+        self._tell_sequencer()
         raise Interrupt from cause
 
     def released(self, transition: Transition) -> Release:

@@ -1,5 +1,6 @@
 """An entity's state during one run of a call."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,15 +25,36 @@ class HeldState:
         self.value = state.found.value
         self.unsaved = unsaved  # what its class has filled in, which every replay must find again
         self._open, self._stored = state, stored
+        self._before: dict[str, str | None] = {}  # as each open step found it
+        self._is_watched = True
+        self._lock = threading.Lock()
 
     @contextmanager
     def kept_unchanged(self, key: str) -> Iterator[None]:
-        before = self._snapshot()
+        with self._lock:
+            self._before[key] = self._snapshot() if self._is_watched else None
         try:
             yield
         finally:
-            if not same_text(self._snapshot(), before):
+            with self._lock:
+                before = self._before.pop(key)
+                has_changed = before is not None and not same_text(self._snapshot(), before)
+            if has_changed:
                 raise changed_in_a_step(key)
+
+    def unwatch(self) -> str | None:
+        """An async handler may change it while other steps are open. Returns one that has."""
+        with self._lock:
+            watched = {key: text for key, text in self._before.items() if text is not None}
+            self._before, self._is_watched = dict.fromkeys(self._before), False
+            now = self._snapshot() if watched else None
+        return next((key for key, text in watched.items() if not same_text(now, text)), None)
+
+    def watch_again(self) -> None:
+        with self._lock:
+            if self._before and not self._is_watched:
+                self._before = dict.fromkeys(self._before, self._snapshot())
+            self._is_watched = True
 
     def change(self) -> NewState | None:
         """What a completion must write."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from durable.models import StepKind, StepStatus
 from durable.runtime.replay.attempt import Attempt, Later, replay
+from durable.runtime.replay.branches import Branch
 from durable.runtime.replay.calls import StepCall, codec_of_call
 from durable.runtime.replay.clearance import await_permit, require_claim
 from durable.runtime.replay.keyed import begin
@@ -20,6 +21,14 @@ async def step(run: Run, key: str, call: StepCall, kind: type[Attempt] = Attempt
     codec = codec_of_call(key, call)
     if stored is not None and stored.status != StepStatus.STARTED:
         return await replay(run, key, codec, stored)
+    if run.sequencer:
+        branch = Branch(key, call, codec, run.journal.position, None, kind)
+        if stored:
+            branch.resume_backoff(run, stored)
+        await run.sequencer.run_branches([branch], 1)
+        if branch.has_failed:
+            raise branch.outcome
+        return branch.outcome
     try:
         return await kind(run, key, call, codec, run.journal.position).make()
     except Later as later:

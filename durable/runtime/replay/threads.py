@@ -1,9 +1,9 @@
 """Threads for steps that run beside the handler's own: branches, and steps with a timeout."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from contextvars import Context, copy_context
 from functools import wraps
 from threading import Thread
@@ -49,14 +49,20 @@ class StepThreads:
         Thread(target=copy_context().run, args=args, name="durable-step", daemon=True).start()
         return future
 
+    @contextmanager
+    def hosted(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for host in self._hosts:
+                stack.enter_context(host())
+            yield
+
     def _run(self, work: Callable[[], T], future: Future[T]) -> None:
         try:
             with ExitStack() as stack:
                 for cleanup in self._hooks.thread_ended:
                     stack.callback(cleanup)
-                for host in self._hosts:
-                    stack.enter_context(host())
-                result = work()
+                with self.hosted():
+                    result = work()
         except BaseException as error:
             future.set_exception(error)
         else:

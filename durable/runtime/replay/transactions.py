@@ -3,6 +3,7 @@
 The rules are the same for every host, which only supplies `Hooks.step_transaction`.
 """
 
+import inspect
 import logging
 import random
 import threading
@@ -25,9 +26,11 @@ from durable.db.liveness import Raw
 from durable.db.sessions import on_engine
 from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, driver_errors
 from durable.errors import UsageError
+from durable.runtime.loop import uncaught
 from durable.runtime.replay.attempt import Attempt
+from durable.runtime.replay.calls import StepCall
 from durable.runtime.replay.clearance import require_claim
-from durable.runtime.replay.driver import Blocking, reply_to
+from durable.runtime.replay.driver import reply_to
 from durable.runtime.replay.run import BLOCKED_DELAY, MAX_RERUNS, Interrupt, Run
 from durable.runtime.replay.writes import alone, note_saved
 from durable.services.executions.fence import Verdict
@@ -47,6 +50,7 @@ from durable.sql.contention import pauses
 from durable.sql.transaction import joined
 from durable.values.failures import describe
 from durable.values.seeds import Source
+from durable.values.signatures import is_async
 
 log = logging.getLogger("durable")
 
@@ -85,12 +89,45 @@ class _NotSaved(Exception):
 class TransactionalAttempt(Attempt):
     """It needs no start mark, as its effects and its record are one commit."""
 
+    keeps_its_slot = True
+
+    @staticmethod
+    def needs_a_thread(call: StepCall) -> bool:
+        return True
+
+    def call_with(self, transaction: StepTransaction) -> Any:
+        if not is_async(self._call.fn):
+            if inspect.iscoroutine(result := self.call(transaction.session)):
+                result.close()
+                raise self._wrong_kind()
+            return result
+        from durable.db.async_sessions import lent_session  # SQLAlchemy's asyncio is optional
+
+        async def with_a_session(conn: sa.Connection) -> Any:
+            async with lent_session(conn) as session:
+                return await self.call(session)
+
+        return self.wait_for(with_a_session(transaction.connection()))
+
+    def _wrong_kind(self) -> UsageError:
+        fix = (
+            "pass the `async def` function itself, followed by its arguments"
+            if self.run.sequencer
+            else "make it a plain function, or make the handler `async def` too"
+        )
+        return UsageError(
+            f'the function of ctx.transaction("{self.key}") is async, and would be given a '
+            f"Session that blocks: {fix}"
+        )
+
     async def perform(self) -> Any:
         run = self.run
+        if not run.sequencer and is_async(self._call.fn):
+            raise self._wrong_kind()
         while True:
             await require_claim(run)
             try:
-                return await reply_to(Blocking(_Try(self).perform))
+                return uncaught(await self.on_a_thread(_Try(self).perform))
             except _NotSaved as refusal:
                 if refusal.verdict == Verdict.BUSY:
                     # Its holder may be waiting for the locks that we have now let go of.
@@ -102,7 +139,7 @@ class TransactionalAttempt(Attempt):
 class _Try:
     """One transaction of a step. It holds a thread throughout, as the host's connection needs."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: TransactionalAttempt) -> None:
         self._attempt, self._run, self._key = attempt, attempt.run, attempt.key
         claim = attempt.run.claim
         self._guard = Guard(attempt.key, rescue.transaction_lock(claim.id, claim.token))
@@ -110,6 +147,23 @@ class _Try:
         self._is_saving = False  # the function is done, and the statement under way is ours
 
     def perform(self) -> Any:
+        try:
+            return self._perform()
+        finally:
+            self._leave_rounds()
+
+    def _enter_rounds(self, write: StepWrite) -> StepWrite:
+        """The round under way may be waiting for someone who waits for our locks."""
+        run = self._run
+        if run.rounds and not run.rounds.try_to_enter(self, _FENCE_PATIENCE):
+            raise _NotSaved(Verdict.BUSY)
+        return run.stamp([write])[0]
+
+    def _leave_rounds(self) -> None:
+        if self._run.rounds:
+            self._run.rounds.leave(self)
+
+    def _perform(self) -> Any:
         run, app, saved = self._run, self._run.app, None
         on_commit: list[Callable[[], None]] = []
         source = (run.claim.seed, run.claim.generation, self._attempt.step.redos, self._key)
@@ -118,6 +172,7 @@ class _Try:
             with _ended_with_the_claim(run), self._begin() as transaction:
                 step = OpenTransaction(app.database, transaction, on_commit, seeds)
                 value, write = self._call(step)
+                write = self._enter_rounds(write)
                 self._guard.lift(run.writer.commit_timeouts)
                 self._is_saving = True
                 saved = _save_inside(run, transaction.connection(), self._guard.raw, write)
@@ -127,6 +182,7 @@ class _Try:
         except BaseException as error:
             self._attempt.close()
             if saved is None or not self._has_committed():
+                self._leave_rounds()
                 self._fail(error)
             if not self._guard.is_lost:
                 log.exception("a commit hook failed after step %r had committed", self._key)
@@ -150,7 +206,7 @@ class _Try:
             self._attempt.open()  # until after the commit, as the host's hooks belong to the step
             try:
                 with self._timed(), self._attempt.guarding_state():
-                    result = self._attempt.call(step.transaction.session)
+                    result = self._attempt.call_with(step.transaction)
             finally:
                 self._run.drive(self._attempt.end_output())
             value, write = self._attempt.encode(result)
@@ -259,18 +315,19 @@ def _end_transaction(run: Run) -> None:
 def _ended_with_the_claim(run: Run) -> Iterator[None]:
     """A run that has timed out keeps its thread, but must not keep its row locks."""
 
+    once = threading.Lock()
+
     def on_stop() -> None:
-        if run.guard.gone:
-            run.guard.on_stop = None
+        if run.guard.gone and once.acquire(blocking=False):
             threading.Thread(
                 target=_end_transaction, args=[run], name="durable-rollback", daemon=True
             ).start()
 
-    run.guard.on_stop = on_stop
+    run.guard.on_stop.append(on_stop)
     try:
         yield
     finally:
-        run.guard.on_stop = None
+        run.guard.on_stop.remove(on_stop)
 
 
 def _save_inside(run: Run, theirs: sa.Connection, raw: Raw, write: StepWrite) -> Saved:

@@ -3,14 +3,13 @@
 import json
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar, Unpack
 
 import sqlalchemy as sa
 
 from durable.models import StepKind
 from durable.runtime.replay.door import BULKY, Alone
-from durable.runtime.replay.driver import Blocking, reply_to
+from durable.runtime.replay.driver import reply_to
 from durable.runtime.replay.run import Interrupt, Run
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.runs.outcomes import Block
@@ -39,7 +38,10 @@ async def save(run: Run, write: StepWrite) -> None:
         return
     if run.behind:
         await catch_up(run)
-    note_saved(run, write.step, await reply_to(write))
+    if not run.rounds:
+        note_saved(run, write.step, await reply_to(write))
+    elif not (await run.rounds.save(run, write)).is_stored:
+        run.check()
 
 
 async def save_note(run: Run, key: str, kind: StepKind, result: object) -> None:
@@ -51,6 +53,8 @@ async def save_behind(run: Run, write: StepWrite) -> None:
 
     The handler's body goes on meanwhile. Whatever it does next through us waits for this.
     """
+    if run.sequencer:  # it holds no thread, so it may as well wait
+        return await save(run, write)
     await catch_up(run)
     run.behind, run.guard.verified_at = run.writer.submit(write), 0.0
     run.journal.note_written(write.step)
@@ -97,7 +101,7 @@ async def alone(run: Run, action: Callable[[sa.Connection], T], *, insists: bool
     """
     await catch_up(run)  # first, or the run would hold a connection while it waits
     write = Alone(action, lambda: not (run.guard.gone if insists else run.is_over))
-    reply: list[T] | Block | None = await reply_to(Blocking(partial(run.writer.commit, write)))
+    reply = await reply_to(write)
     if isinstance(reply, Block):
         run.release(reply)  # the claim is kept until then, so that running branches are stored
     if reply is None:

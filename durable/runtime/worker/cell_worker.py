@@ -13,18 +13,18 @@ from durable.db.notifier import ANYTHING, Listener
 from durable.db.pool import Timeouts
 from durable.errors import LeaseError, SchemaError
 from durable.runtime.application import Application
+from durable.runtime.loop import EventLoop
 from durable.runtime.worker.background import BackgroundThreads
 from durable.runtime.worker.connections import CellPools
 from durable.runtime.worker.containment import is_outage, probe
 from durable.runtime.worker.dispatcher import Dispatcher
 from durable.runtime.worker.drain import Drain
 from durable.runtime.worker.heartbeat import Heartbeat
+from durable.runtime.worker.job_pool import JobPool
 from durable.runtime.worker.maintenance import pruner
 from durable.runtime.worker.maintenance.loop import Maintenance
 from durable.runtime.worker.stalls import StallWatch
 from durable.runtime.worker.takeover import DeadWorker, take_over
-from durable.runtime.worker.thread_pool import ThreadPool
-from durable.runtime.worker.workload import Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.runs.claim import Claimant
 from durable.services.workers import rescue
@@ -42,6 +42,7 @@ _PROBE = Timeouts(statement=0.5, connect=2)  # a cell that takes longer is away
 class Options(NamedTuple):
     queues: list[str] | None
     concurrency: int
+    async_concurrency: int
     lease: timedelta
     shutdown_timeout: timedelta
     poll_interval: timedelta
@@ -54,14 +55,15 @@ class CellWorker:
         self,
         app: Application,
         pools: CellPools,
-        thread_pool: ThreadPool,
+        job_pools: list[JobPool],
+        loop: EventLoop,
         options: Options,
         on_failure: Callable[[str, BaseException], None],
     ) -> None:
         self.schema, self.id = app.schema, uuid.uuid4()
         self.failure: BaseException | None = None
         self.has_crashed = False  # a thread that it depends on has died
-        self._app, self._thread_pool, self._on_failure = app, thread_pool, on_failure
+        self._app, self._on_failure = app, on_failure
         self._pool = pool = pools.work
         self._tasks = tasks = dict(app.tasks)
         self._grace = options.shutdown_timeout.total_seconds()
@@ -69,23 +71,30 @@ class CellWorker:
         self._can_listen = False
         self._queues = queues = options.queues or sorted({task.queue for task in tasks.values()})
         claimant = Claimant(self.id, rescue.worker_lease(self.id), queues)
+        by_pool = {
+            it: {n: t for n, t in tasks.items() if t.is_async == it.is_async} for it in job_pools
+        }
+        places = sum(pool.concurrency for pool, its in by_pool.items() if its)
         self._heartbeat = heartbeat = Heartbeat(
             pools.heartbeat,
             claimant.lease_name,
             options.lease,
             lambda conn: register_worker(
-                conn, claimant, tasks, options.concurrency, queues_given=bool(options.queues)
+                conn, claimant, tasks, places, queues_given=bool(options.queues)
             ),
             self._stop_as_outdated,
         )
         self._background = BackgroundThreads(self._crash, app.cell)
-        self._writer = writer = Writer(app, pool, heartbeat.lease, self._background)
-        self._workload = workload = Workload(writer)
-        self._stalls = StallWatch(pool, heartbeat, thread_pool, self.id)
+        self._writer = writer = Writer(app, pool, heartbeat.lease, self._background, loop)
+        self._stalls = StallWatch(pool, heartbeat, job_pools, self.id)
         poll = options.poll_interval.total_seconds()
-        self._dispatcher = Dispatcher(pool, writer, thread_pool, workload, claimant, tasks, poll)
+        self._dispatchers = [
+            Dispatcher(pool, writer, job_pool, claimant, its, poll)
+            for job_pool, its in by_pool.items()
+            if its
+        ]
         self._maintenance = Maintenance(
-            pool, writer, heartbeat, workload, self._dispatcher, claimant, tasks, poll
+            pool, writer, heartbeat, self._dispatchers, claimant, tasks, poll
         )
         writer.on_progress = self._spread
 
@@ -117,7 +126,8 @@ class CellWorker:
     def start(self, listener: Listener) -> None:
         self._app.served[self] = self.schema
         log.info("worker %s serves %r", self.id, self._queues)
-        self._thread_pool.enter(self._workload)
+        for each in self._dispatchers:
+            each.job_pool.enter(each.workload)
         background, stopping = self._background, self._writer.stopping
         background.start("heartbeat", self._heartbeat.run)
         background.start("maintenance", self._maintenance.run)
@@ -127,7 +137,7 @@ class CellWorker:
         )
         if self._can_listen:
             listener.listen(self.schema, self._hear)
-        self._claiming = background.start("claiming", self._dispatcher.run)
+        self._claiming = [background.start("claiming", each.run) for each in self._dispatchers]
 
     def work(self) -> None:
         """Returns when it has been stopped, and has handed back what it could not finish."""
@@ -140,10 +150,8 @@ class CellWorker:
 
     def drain(self) -> None:
         """Returns when nothing of ours is due, and no worker is running any of it."""
-        queues, stopping = self._queues, self._writer.stopping
-        if Drain(
-            self._pool, self._dispatcher, self._maintenance, queues, self._tasks, stopping
-        ).wait():
+        parts = self._pool, self._writer, self._dispatchers, self._maintenance
+        if Drain(*parts, self._queues, self._tasks).wait():
             with suppress(LeaseError):
                 pruner.prune(self._pool, self._app.event_retention)
 
@@ -154,11 +162,12 @@ class CellWorker:
         self._give_up_at = min(self._give_up_at, time.monotonic() + patience)
         self._writer.is_retiring = self._give_up_at == math.inf
         self._writer.stopping.set()
-        self._dispatcher.wake()
+        for each in self._dispatchers:
+            each.wake()
 
     def close(self) -> None:
         self._writer.stopping.set()
-        self._thread_pool.leave(self._workload)
+        self._leave_pools()
         self._writer.close()
         self._maintenance.close()
         self._stalls.close()
@@ -172,10 +181,18 @@ class CellWorker:
         if topic == ANYTHING:
             self._maintenance.hint()
         if topic == ANYTHING or topic in self._queues:
-            self._dispatcher.hint()
+            self._hint()
+
+    def _hint(self) -> None:
+        for each in self._dispatchers:
+            each.hint()
+
+    def _leave_pools(self) -> None:
+        for each in self._dispatchers:
+            each.job_pool.leave(each.workload)
 
     def _spread(self, may_have_made_work: bool) -> None:
-        self._dispatcher.hint()
+        self._hint()
         if may_have_made_work:
             self._maintenance.hint()
             self._app.database.notifier.notify()
@@ -194,16 +211,20 @@ class CellWorker:
         self.stop(self._grace)
 
     def _check_presence(self) -> None:
-        """Runs that wait for a cell which does not answer must not keep other cells' threads."""
-        workload, long_ago = self._workload, time.monotonic() - _PROBE.statement
-        may_be_in_the_way = len(self._thread_pool.workloads) > 1 and any(
-            workload.is_away or max(job.started_at or 0, job.runs[0].guard.verified_at) < long_ago
-            for job in workload.running.copy()
+        """Runs that wait for a cell which does not answer must not keep other cells' places."""
+        long_ago = time.monotonic() - _PROBE.statement
+        was_away = self._dispatchers[0].workload.is_away
+        may_be_in_the_way = any(
+            was_away or max(job.started_at or 0, job.runs[0].guard.verified_at) < long_ago
+            for each in self._dispatchers
+            if len(each.job_pool.workloads) > 1
+            for job in each.workload.running.copy()
         )
         is_away = may_be_in_the_way and not self._is_answering()
-        if is_away and not workload.is_away:
+        if is_away and not was_away:
             log.warning("the cell does not answer, so its runs no longer hold threads back")
-        self._thread_pool.set_away(workload, is_away)
+        for each in self._dispatchers:
+            each.job_pool.set_away(each.workload, is_away)
 
     def _is_answering(self) -> bool:
         try:
@@ -215,19 +236,22 @@ class CellWorker:
         return self._heartbeat.lease.is_proved
 
     def _wind_down(self) -> None:
-        workload = self._workload
-        workload.hand_back()
-        self._claiming.join(_FLUSH)
+        workloads = [each.workload for each in self._dispatchers]
+        for workload in workloads:
+            workload.hand_back()
+        for thread in self._claiming:
+            thread.join(_FLUSH)
         checked_at = time.monotonic()
-        while workload.jobs and (now := time.monotonic()) < self._give_up_at:
+        while any(it.jobs for it in workloads) and (now := time.monotonic()) < self._give_up_at:
             if now > checked_at + TICK:
                 self._check_presence()
                 checked_at = time.monotonic()
             time.sleep(0.05 if self._writer.is_retiring else 0.005)
-        self._thread_pool.leave(workload)
+        self._leave_pools()
         # One of them may be what killed the thread, and would go on to kill every worker's.
-        lost = workload.drop_running() if self.has_crashed else 0
-        workload.release_all()
+        lost = sum(each.drop_running() for each in workloads) if self.has_crashed else 0
+        for workload in workloads:
+            workload.release_all()
         give_up = time.monotonic() + _FLUSH
-        while workload.unsettled() > lost and time.monotonic() < give_up:
+        while self._writer.owed > lost and time.monotonic() < give_up:
             time.sleep(0.002)

@@ -1,4 +1,4 @@
-"""Claiming: as much as there are threads for, plus what they will start in the next moments."""
+"""Claiming: as much as there are places for, plus what will start in the next moments."""
 
 import logging
 import random
@@ -19,8 +19,8 @@ from durable.runtime.worker.containment import (
 )
 from durable.runtime.worker.intake import Group, Intake
 from durable.runtime.worker.job import Job
+from durable.runtime.worker.job_pool import RESERVED_FOR, JobPool
 from durable.runtime.worker.quarantine import Quarantine
-from durable.runtime.worker.thread_pool import RESERVED_FOR, ThreadPool
 from durable.runtime.worker.turns import Turns
 from durable.runtime.worker.workload import QUICK, Workload
 from durable.runtime.worker.writer import Writer
@@ -36,10 +36,10 @@ log = logging.getLogger("durable")
 
 _FIRST_REPOLL = 0.01
 _HELD_REPOLL = 0.05
-_STALE = 2 * QUICK  # claimed work that waits this long for a thread is handed back
+_STALE = 2 * QUICK  # claimed work that waits this long for a place is handed back
 _FURTHEST = 4 * QUICK  # seconds that we claim ahead, when claims are slow
 _FURTHEST_AMONG_CELLS = 1.0
-_LARGEST_CLAIM = 800  # beyond our threads. One runs while the server works on the next
+_LARGEST_CLAIM = 800  # beyond our places. One runs while the server works on the next
 _MAX_UNSETTLED = 3000
 _AFTER_A_RIDDLE = 1.0  # seconds to hold back after a failed claim that had no culprit
 
@@ -49,21 +49,20 @@ class Dispatcher:
         self,
         pool: Pool,
         writer: Writer,
-        thread_pool: ThreadPool,
-        workload: Workload,
+        job_pool: JobPool,
         claimant: Claimant,
         tasks: Declared,
         poll_interval: float,
     ) -> None:
-        self.claimed = 0
+        self.workload = workload = Workload(writer)
         self.asked_at = 0.0  # when the last claim that was answered began
         self.empty_at = 0.0  # the same, of one that found nothing, and no limit about to lift
         self.unanswered: set[int] = set()  # tokens of claims that may have committed unseen
         self.under_way: int | None = None  # the token of a claim that is not yet accounted for
         self.turns = Turns(pool)
         self._serves_entities = any(task.entity for task in tasks.values())
-        self._pool, self._writer, self._thread_pool = pool, writer, thread_pool
-        self._workload, self._claimant, self._tasks = workload, claimant, tasks
+        self._pool, self._writer, self.job_pool = pool, writer, job_pool
+        self._claimant, self._tasks = claimant, tasks
         self._poll_interval = poll_interval
         self._limiter = Limiter(claimant.queues, {name: it.limits for name, it in tasks.items()})
         self._tokens = random.Random()  # of our own, as a handler may seed the shared one
@@ -72,18 +71,13 @@ class Dispatcher:
         self._poll_at = self._limiter_at = 0.0
         self._repoll = _FIRST_REPOLL
         self._cursors = Cursors()
-        self._quarantine = Quarantine(writer, thread_pool, workload)
+        self._quarantine = Quarantine(writer, job_pool, workload)
         self._intake = Intake(pool, writer, workload, tasks)
         self._culprits = Culprits(pool, "claiming it")
         self._admitted: list[UUID] = []  # by the gate, for the latest claim
         self._limited_jobs: list[Job] = []
-        self._threads = thread_pool.concurrency  # or our share, where there are other cells
+        self._places = job_pool.concurrency  # or our share, where there are other cells
         workload.on_low_water = self.wake
-        workload.unsettled = lambda: self.claimed - writer.settled
-
-    @property
-    def is_idle(self) -> bool:
-        return self.claimed == self._writer.settled
 
     def wake(self) -> None:
         if not self._wake.is_set():
@@ -105,42 +99,42 @@ class Dispatcher:
                 pause = self._claim_if_due()
                 outage.over()
             except Exception as error:
-                # Meanwhile other cells can use the threads.
-                self._thread_pool.allowance(self._workload, 0, wants=False)
+                # Meanwhile other cells can use the places.
+                self.job_pool.allowance(self.workload, 0, wants=False)
                 self._writer.stopping.wait(outage.pause_after(error))
                 continue
-            if self._workload.waiting:
+            if self.workload.waiting:
                 pause = min(pause, _STALE)
             if pause > 0:
                 self._wake.wait(pause)
         self._quarantine.close()
-        self._workload.hand_back()
+        self.workload.hand_back()
 
     def _claim_if_due(self) -> float:
         """Claim if there is room and reason to. Returns for how long there is nothing to do."""
-        workload, now = self._workload, time.monotonic()
-        if self._quarantine.keeps_worker_clear(self.claimed - self._writer.settled):
+        workload, now = self.workload, time.monotonic()
+        if self._quarantine.keeps_worker_clear(self._writer.owed):
             return QUICK
         self._intake.forget_started()
         due_in, is_held_up = 0 if self._hinted else self._poll_at - now, self._is_held_up()
         ahead = min(workload.starts_soon(), self._intake.most_ahead)
         wants = due_in <= 0 and not is_held_up
-        self._threads, ahead, may_claim = self._thread_pool.allowance(workload, ahead, wants)
-        excess = len(workload.jobs) - self._threads
+        self._places, ahead, may_claim = self.job_pool.allowance(workload, ahead, wants)
+        excess = len(workload.jobs) - self._places
         if excess > 0 and not ahead and now - workload.filled_at > _STALE:
             workload.hand_back()
             self._writer.on_progress(True)
-        workload.low_water = self._threads + ahead - max(ahead // 2, 1)
+        workload.low_water = self._places + ahead - max(ahead // 2, 1)
         is_full = not may_claim or len(workload.jobs) > workload.low_water
         if is_held_up or (is_full and excess > 0):
             return _STALE
         if due_in > 0:
             return due_in
         if is_full:
-            return RESERVED_FOR  # by when threads that are kept for another cell may be ours
+            return RESERVED_FOR  # by when places that are kept for another cell may be ours
 
         was_hinted, self._hinted = self._hinted, False
-        room = min(self._threads + ahead - len(workload.jobs), self._threads + _LARGEST_CLAIM)
+        room = min(self._places + ahead - len(workload.jobs), self._places + _LARGEST_CLAIM)
         if self._serves_entities:
             was_hinted |= self._give_turns()
         found = self._claim(room, now)
@@ -162,7 +156,7 @@ class Dispatcher:
     def _least_horizon(self, now: float) -> float:
         """Among many busy cells, each gets to claim that much less often."""
         lately = now - _FURTHEST_AMONG_CELLS
-        busy = sum(each.filled_at > lately for each in self._thread_pool.workloads)
+        busy = sum(each.filled_at > lately for each in self.job_pool.workloads)
         return min(QUICK * max(busy, 1), _FURTHEST_AMONG_CELLS)
 
     def _give_turns(self) -> bool:
@@ -174,8 +168,8 @@ class Dispatcher:
         return advance.is_contended
 
     def _is_held_up(self) -> bool:
-        unsettled = self.claimed - self._writer.settled
-        is_behind = unsettled > _MAX_UNSETTLED + self._thread_pool.concurrency
+        places = sum(pool.concurrency for pool in self.job_pool.pools)
+        is_behind = self._writer.owed > _MAX_UNSETTLED + places
         return is_behind or self._writer.is_congested or not self._writer.lease.is_proved
 
     def _claim(self, room: int, now: float) -> int:
@@ -183,8 +177,8 @@ class Dispatcher:
         self.under_way = token
         try:
             groups = self._claim_groups(token, room, now)
-            free_threads = max(self._threads - len(self._workload.jobs), 0)
-            jobs, surplus = self._intake.jobs(groups, free_threads, lease_token)
+            free_places = max(self._places - len(self.workload.jobs), 0)
+            jobs, surplus = self._intake.jobs(groups, free_places, lease_token)
         except Exception as error:
             try:
                 if not is_refusal(error):
@@ -193,7 +187,7 @@ class Dispatcher:
             finally:
                 self.unanswered.add(token)
             return room
-        self.claimed += sum(map(len, groups))
+        self._writer.count_claims(sum(map(len, groups)))
         self._writer.unsettled.update([(each.id, token) for group in groups for each in group])
         self.under_way = None
         for run in surplus:
@@ -205,19 +199,19 @@ class Dispatcher:
             self._limited_jobs += limited
             if any(job.runs[0].task.limits.batching for job in limited):
                 self._hinted = True  # a claim takes only one batch of a task
-        self._thread_pool.add(self._workload, jobs)
+        self.job_pool.add(self.workload, jobs)
         return len(groups)
 
     def _claim_groups(self, token: int, room: int, now: float) -> list[Group]:
         claimant, limiter, skipped = self._claimant, self._limiter, list(self._culprits)
         limiter.look_for_settings(self._pool)
         unlimited = limiter.unlimited
-        if not (limiter.limited and (threads := self._threads_for_limited(now, room))):
+        if not (limiter.limited and (places := self._places_for_limited(now, room))):
             self._may_have_more = bool(limiter.limited)
             claims = claim(self._pool, claimant, token, unlimited, room, (), skipped, self._cursors)
             return [[each] for each in claims]
         with self._pool.transaction() as conn:
-            admission = limiter.admit(conn, threads, skipped)
+            admission = limiter.admit(conn, places, skipped)
             self._admitted = list(admission.singles)
             claims = claim(
                 conn, claimant, token, unlimited, room, self._admitted, skipped, self._cursors
@@ -260,10 +254,10 @@ class Dispatcher:
             self._writer.stopping.wait(_AFTER_A_RIDDLE / 10)
             self._limiter_at = time.monotonic() + _AFTER_A_RIDDLE  # so that other work gets by
 
-    def _threads_for_limited(self, now: float, room: int) -> int:
+    def _places_for_limited(self, now: float, room: int) -> int:
         """Limited work is hardly claimed ahead, where it would idle in a slot that others want."""
-        under_way = [job for job in self._limited_jobs if job in self._workload.jobs]
+        under_way = [job for job in self._limited_jobs if job in self.workload.jobs]
         if len(under_way) < len(self._limited_jobs):
             self._limiter_at = 0
         self._limited_jobs = under_way
-        return 0 if now < self._limiter_at else max(min(room, self._threads - len(under_way)), 0)
+        return 0 if now < self._limiter_at else max(min(room, self._places - len(under_way)), 0)

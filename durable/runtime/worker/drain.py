@@ -1,6 +1,5 @@
 """Finding the moment when nothing that a worker serves is due, and no worker is running it."""
 
-import threading
 import time
 from collections.abc import Callable
 
@@ -8,6 +7,7 @@ from durable.db.pool import Pool
 from durable.runtime.worker.background import Outage
 from durable.runtime.worker.dispatcher import Dispatcher
 from durable.runtime.worker.maintenance.loop import Maintenance
+from durable.runtime.worker.writer import Writer
 from durable.services.workers.poll import activity
 from durable.tasks import Declared
 
@@ -20,20 +20,21 @@ class Drain:
     def __init__(
         self,
         pool: Pool,
-        dispatcher: Dispatcher,
+        writer: Writer,
+        dispatchers: list[Dispatcher],
         maintenance: Maintenance,
         queues: list[str],
         tasks: Declared,
-        stopping: threading.Event,
     ) -> None:
-        self._pool, self._dispatcher, self._maintenance = pool, dispatcher, maintenance
-        self._queues, self._tasks, self._stopping = queues, tasks, stopping
+        self._pool, self._dispatchers, self._maintenance = pool, dispatchers, maintenance
+        self._writer = writer
+        self._queues, self._tasks, self._stopping = queues, tasks, writer.stopping
         self._moved_at = time.monotonic()
 
     def wait(self) -> bool:
         """False if the worker was stopped first."""
         outage = Outage("draining")
-        while self._wait_until(lambda: self._dispatcher.is_idle):
+        while self._wait_until(lambda: not self._writer.owed):
             try:
                 if self._is_drained():
                     return True
@@ -43,21 +44,25 @@ class Drain:
 
     def _is_drained(self) -> bool:
         # Other workers go on meanwhile, so look both before and after asking the limits.
-        claimed = self._dispatcher.claimed
+        writer, dispatchers, claimed = self._writer, self._dispatchers, self._writer.claimed
         if not self._maintenance.do_round() and self._is_quiet():
-            self._dispatcher.hint(thorough=True)
+            for each in dispatchers:
+                each.hint(thorough=True)
             asked_at = time.monotonic()
-            self._wait_until(lambda: self._dispatcher.asked_at > asked_at)
-            if self._dispatcher.empty_at > asked_at and self._is_quiet():
-                return self._dispatcher.claimed == claimed and self._dispatcher.is_idle
-        self._dispatcher.hint()
+            for each in dispatchers:
+                each.hint()  # one may have answered already
+            self._wait_until(lambda: all(each.asked_at > asked_at for each in dispatchers))
+            if all(each.empty_at > asked_at for each in dispatchers) and self._is_quiet():
+                return writer.claimed == claimed and not writer.owed
+        for each in dispatchers:
+            each.hint()
         self._stopping.wait(_PAUSE / 4)
         return False
 
     def _is_quiet(self) -> bool:
         with self._pool.statement() as conn:
             is_running, is_due = activity(conn, self._queues, self._tasks)
-        if is_running or not is_due or not self._dispatcher.is_idle:
+        if is_running or not is_due or self._writer.owed:
             self._moved_at = time.monotonic()
         return not is_running and (not is_due or time.monotonic() > self._moved_at + _PATIENCE)
 

@@ -1,4 +1,4 @@
-"""Turning claims into jobs, while what waits for a thread stays within a budget of bytes."""
+"""Turning claims into jobs, while what waits for a place stays within a budget of bytes."""
 
 import sys
 from collections import defaultdict
@@ -29,10 +29,10 @@ class Intake:
         self._sizes: dict[Job, int] = {}  # of loaded jobs that no thread had started
 
     def jobs(
-        self, groups: list[Group], free_threads: int, lease_token: int
+        self, groups: list[Group], free_places: int, lease_token: int
     ) -> tuple[list[Job], list[Run]]:
         """The jobs to run, in order, and the runs that did not fit and must be handed back."""
-        loaded = self._load(groups, free_threads)
+        loaded = self._load(groups, free_places)
         events = self._first_events(loaded)
         self.has_loaded = bool(loaded)
         jobs: list[Job] = []
@@ -56,7 +56,7 @@ class Intake:
             for job in jobs:
                 self._sizes[job] = sum(it.size for r in job.runs if (it := loaded.get(r.claim.id)))
         if surplus:
-            self.most_ahead = max(len(jobs) - free_threads, 0)
+            self.most_ahead = max(len(jobs) - free_places, 0)
         elif jobs:
             self.most_ahead = min(2 * self.most_ahead + 1, sys.maxsize)
         return jobs, surplus
@@ -67,8 +67,8 @@ class Intake:
             held = self._workload.jobs
             self._sizes = {j: n for j, n in self._sizes.items() if not j.started_at and j in held}
 
-    def _load(self, groups: list[Group], free_threads: int) -> dict[UUID, Loaded]:
-        """A free thread always gets its job, though of a batch only the members that fit."""
+    def _load(self, groups: list[Group], free_places: int) -> dict[UUID, Loaded]:
+        """A free place always gets its job, though of a batch only the members that fit."""
         wanted = [
             (place, claim)
             for place, group in enumerate(groups)
@@ -77,12 +77,12 @@ class Intake:
         ]
         loaded: dict[UUID, Loaded] = {}
         spare = load.BUDGET - sum(self._sizes.values())
-        while wanted and (budget := load.BUDGET if wanted[0][0] < free_threads else spare) > 0:
+        while wanted and (budget := load.BUDGET if wanted[0][0] < free_places else spare) > 0:
             some = load.load_claims(self._pool, [claim for _, claim in wanted], budget)
             for (place, claim), whole in zip(wanted, some, strict=False):
                 if whole:
                     loaded[claim.id] = whole
-                    spare -= whole.size if place >= free_threads else 0
+                    spare -= whole.size if place >= free_places else 0
             reached = wanted[len(some) - 1][0]
             wanted = [(place, claim) for place, claim in wanted if place > reached]
         return loaded

@@ -13,13 +13,17 @@ from durable.db.notifier import Listener
 from durable.db.schemas import Schemas
 from durable.errors import WorkerFailed
 from durable.runtime.application import Application
+from durable.runtime.loop import EventLoop
 from durable.runtime.worker.background import BackgroundThreads
 from durable.runtime.worker.cell import Cell
 from durable.runtime.worker.cell_worker import TICK, CellWorker, Options
 from durable.runtime.worker.connections import CellPools, Connections
 from durable.runtime.worker.containment import is_outage, reason
+from durable.runtime.worker.job_pool import JobPool, Supervision
 from durable.runtime.worker.logs import CELL
-from durable.runtime.worker.thread_pool import Supervision, ThreadPool
+from durable.runtime.worker.loop_pool import LoopPool
+from durable.runtime.worker.stalls import LoopWatch
+from durable.runtime.worker.thread_pool import ThreadPool
 from durable.sql.fitness import check_schema
 
 log = logging.getLogger("durable")
@@ -40,6 +44,7 @@ class Lifecycle:
         options: Options,
         supervision: Supervision | None,
         prepare: Callable[[CellWorker], None],
+        loop: EventLoop,
     ) -> None:
         self.failure: WorkerFailed | None = None
         self.is_retiring = False  # it is stopping so that a fresh process can take its place
@@ -56,9 +61,13 @@ class Lifecycle:
         self._background = background = BackgroundThreads(self._crash)
         self._connections = Connections(options.lease, for_several=self._has_several)
         self._listener = Listener(app.home.connect, partial(background.start, "listening"))
+        self._loop, loop.on_crash = loop, self._crash
+        self._pools: list[JobPool] = []
         self._thread_pool = ThreadPool(
-            background, options.concurrency, app.hooks.thread_ended, supervision
+            background, options.concurrency, app.hooks.thread_ended, supervision, self._pools
         )
+        LoopPool(loop, options.async_concurrency, supervision, self._pools)
+        self._loop_watch = LoopWatch(loop, self._pools)
 
     @property
     def workers(self) -> list[CellWorker]:
@@ -191,7 +200,7 @@ class Lifecycle:
     def _new_worker(self, app: Application, pools: CellPools) -> CellWorker:
         with pools.work.transaction() as conn:
             check_schema(conn, app.schema)
-        return CellWorker(app, pools, self._thread_pool, self._options, self._cell_failed)
+        return CellWorker(app, pools, self._pools, self._loop, self._options, self._cell_failed)
 
     def _keep_listing(self) -> None:
         while not self.ended.wait(LIST_EVERY):
@@ -251,6 +260,7 @@ class Lifecycle:
                 with suppress(Empty):
                     self._wake.get(timeout=tick)
                 self._enforce_timeouts()
+                self._loop_watch.look()
         except BaseException as error:  # before the end is announced, or it would pass for clean
             self._crash(f"its supervising thread died: {error!r}", error)
             while not self._is_over():
@@ -265,8 +275,9 @@ class Lifecycle:
         return self._started.is_set() and not self.workers
 
     def _enforce_timeouts(self) -> None:
-        self._thread_pool.fail_overdue()
-        stuck = [job for job in self._thread_pool.stuck.copy() if job.is_overdue(_GRACE)]
+        for pool in self._pools:
+            pool.fail_overdue()
+        stuck = [job for it in self._pools for job in it.stuck.copy() if job.is_overdue(_GRACE)]
         if not stuck or self._must_stop:
             return
         if self._is_supervised:
@@ -279,6 +290,7 @@ class Lifecycle:
         try:
             self._listener.stop()
             self._thread_pool.close()
+            self._background.expect_end_of(self._loop.threads.close())
             self._background.join(_CLEANUP)
             self._connections.close()
             self._app.home.close()

@@ -20,8 +20,8 @@ from durable.sql.expressions import Executor
 
 
 class Lookahead:
-    def __init__(self, lease: Lease, waiting: deque[Job]) -> None:
-        self._lease, self._waiting = lease, waiting
+    def __init__(self, lease: Lease, lines: list[deque[Job]]) -> None:
+        self._lease, self._lines = lease, lines
         self._starts = 0  # since the last statement
         self._heard: tuple[datetime, float] | None = None  # a statement's time, and ours
 
@@ -53,7 +53,8 @@ class Lookahead:
         )
         count, self._starts = 2 * min(steps, self._starts + 1), 0
         runs = []
-        with suppress(IndexError):
-            for place in range(count):
-                runs.append(self._waiting[place].runs[0])
+        for waiting in self._lines:
+            with suppress(IndexError):
+                for place in range(count):
+                    runs.append(waiting[place].runs[0])
         return runs

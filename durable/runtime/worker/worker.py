@@ -1,39 +1,54 @@
 """The process-facing side of a worker: its options, starting, stopping and signals."""
 
+import asyncio
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import (
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from contextvars import copy_context
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import psycopg.waiting
 
 from durable.db.schemas import GivenSchemas, Schemas
 from durable.errors import ConfigurationError, UsageError
 from durable.runtime.application import Application
+from durable.runtime.loop import EventLoop
+from durable.runtime.replay.middleware import require_fit
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.signals import stopping_on_signals
 from durable.runtime.worker.cell_worker import CellWorker, Options
 from durable.runtime.worker.collector import tuned_collector
+from durable.runtime.worker.job_pool import Supervision
 from durable.runtime.worker.lifecycle import Lifecycle
-from durable.runtime.worker.thread_pool import Supervision
 from durable.values import names
 from durable.values.durations import Duration, duration, positive_duration
 
+T = TypeVar("T")
 _Tell = Callable[[int], None]
 _SHORTEST_LEASE = timedelta(milliseconds=100)
 
 
 class Worker:
-    """Runs an app's tasks on threads of this process. A `with` block starts and stops it.
+    """Runs an app's tasks in this process. A `with` block starts and stops it.
 
+    With `async with`, async handlers and steps run on the caller's event loop.
     In production, prefer `durable worker`, whose supervisor can replace a stuck process.
 
     - `queues`: the queues to serve. By default, those of all the app's tasks.
-    - `concurrency`: how many handlers may run at once, in all its cells together.
+    - `concurrency`: how many plain handlers may run at once, in all its cells together. As many
+      plain steps of async handlers may run beside them.
+    - `async_concurrency`: the same for async handlers, which hold no thread.
     - `lease`: how long it may be silent before other workers take over its executions.
     - `shutdown_timeout`: how long `stop` lets steps finish.
     - `poll_interval`: how often it looks for work when it is not notified of any.
@@ -41,6 +56,7 @@ class Worker:
     """
 
     _supervision: Supervision | None = None
+    _lender: "tuple[asyncio.Task[Any], int] | None" = None  # an idle task, and its loop's thread
 
     def __init__(
         self,
@@ -49,6 +65,7 @@ class Worker:
         concurrency: int = 16,
         lease: Duration = "30s",
         *,
+        async_concurrency: int = 200,
         shutdown_timeout: Duration = "25s",
         poll_interval: Duration = "500ms",
         schemas: GivenSchemas = None,
@@ -65,6 +82,7 @@ class Worker:
         self._options = Options(
             served,
             names.whole_number(concurrency, "concurrency"),
+            names.whole_number(async_concurrency, "async_concurrency"),
             duration(lease, "lease"),
             duration(shutdown_timeout, "shutdown_timeout"),
             positive_duration(poll_interval, "poll_interval"),
@@ -79,11 +97,50 @@ class Worker:
     def __exit__(self, *exc_info: object) -> None:
         self.stop()
 
+    async def __aenter__(self) -> Self:
+        self._lending = AsyncExitStack()
+        await self._lending.enter_async_context(self._lent_loop())
+        try:
+            return await _on_a_thread(self.start)
+        except BaseException:
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        async with self._lending:
+            await _on_a_thread(self.stop)
+
+    async def adrain(self) -> None:
+        """As `drain`, for async code. A worker that is not running yet uses the caller's loop."""
+        async with nullcontext() if self._is_running else self:
+            await asyncio.to_thread(self.drain)
+
+    @asynccontextmanager
+    async def _lent_loop(self) -> AsyncIterator[None]:
+        self._refuse_a_second_start()
+        # If something cancels this task, it is cancelling them all, and the worker should stop.
+        witness = asyncio.ensure_future(asyncio.Event().wait())
+        witness.add_done_callback(lambda _: self._request_stop() if self._lender else None)
+        self._lender = witness, threading.get_ident()
+        try:
+            yield
+        finally:
+            self._lender = None
+            witness.cancel()
+
+    @property
+    def _is_running(self) -> bool:
+        return self._lifecycle is not None and not self._lifecycle.ended.is_set()
+
+    def _refuse_a_second_start(self) -> None:
+        if self._is_running:
+            raise UsageError("this worker is running already: stop it first, or make another")
+
     def start(self) -> Self:
         """Start working in the background. It raises if none of its cells can be used."""
-        if self._lifecycle and not self._lifecycle.ended.is_set():
-            raise UsageError("this worker is running already: stop it first, or make another")
+        self._refuse_a_second_start()
         _refuse_a_late_patch()
+        require_fit(self._app)
         if not self._app.tasks:
             raise ConfigurationError(
                 "the app has no tasks: import the modules that declare them first"
@@ -103,7 +160,8 @@ class Worker:
         """
         if lifecycle := self._lifecycle:
             lifecycle.request_stop()
-            if CURRENT_RUN.get(None) is None:  # a handler would be waiting for itself
+            on_its_loop = self._lender and self._lender[1] == threading.get_ident()
+            if not (CURRENT_RUN.get(None) or on_its_loop):  # or it would be waiting for itself
                 self._await_end(lifecycle)
 
     def run(self) -> None:
@@ -118,7 +176,9 @@ class Worker:
     def drain(self) -> None:
         """Work until nothing that this worker serves is due or running."""
         self._app.require_commits()
-        was_running = self._lifecycle is not None and not self._lifecycle.ended.is_set()
+        if self._lender and self._lender[1] == threading.get_ident():
+            raise UsageError("drain() would block the worker's event loop: await adrain()")
+        was_running = self._is_running
         lifecycle = self._lifecycle if was_running else self.start()._lifecycle
         assert lifecycle is not None
         try:
@@ -151,10 +211,24 @@ class Worker:
 
     def _new_lifecycle(self) -> Lifecycle:
         app, schemas = self._app.for_worker(), self._schemas or self._app.schemas
-        return Lifecycle(app, schemas, self._options, self._supervision, self._prepare)
+        loop = EventLoop(self._options.concurrency, app.hooks.thread_ended)
+        if self._lender:
+            loop.borrow(*self._lender)
+        return Lifecycle(app, schemas, self._options, self._supervision, self._prepare, loop)
 
     def _prepare(self, worker: CellWorker) -> None:
         """Called for each cell before it is served."""
+
+
+async def _on_a_thread(fn: Callable[[], T]) -> T:
+    """It is waited for even if the caller is cancelled, as the worker needs the loop till then."""
+    future = asyncio.get_running_loop().run_in_executor(None, copy_context().run, fn)
+    try:
+        return await asyncio.shield(future)
+    finally:
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
 
 
 def _refuse_a_late_patch() -> None:

@@ -1,4 +1,4 @@
-"""The work that one cell has claimed, from when it waits for a thread until it is settled."""
+"""The work that one cell has claimed, of one kind, from when it waits until it is settled."""
 
 import time
 from bisect import bisect
@@ -21,18 +21,17 @@ class Workload:
     """It runs nothing itself: whatever runs a job calls `begin` before, and `end` after."""
 
     def __init__(self, writer: Writer) -> None:
-        self.cell = writer.app.cell
+        self.cell, self.writer = writer.app.cell, writer
         # Whoever removes a job from here settles it: its thread, a timeout or the shutdown.
         self.jobs: set[Job] = set()
-        self.waiting = writer.waiting
+        self.waiting: deque[Job] = deque()  # in the order that they will start
+        writer.lines.append(self.waiting)
         self.running: set[Job] = set()
         self.is_away = False  # the cell does not answer
         self.filled_at = self.served_at = 0.0  # when it last got jobs, and last began one
         self.horizon = QUICK  # seconds that it claims ahead
         self.low_water = 0  # with no more jobs than this, it is time to claim
         self.on_low_water: Callable[[], None] = lambda: None
-        self.unsettled: Callable[[], int] = lambda: 0
-        self._writer = writer
         self._quick_ends: deque[float] = deque(maxlen=_REMEMBERED)
         self._slow_ends: deque[float] = deque(maxlen=_REMEMBERED)
 
@@ -48,8 +47,8 @@ class Workload:
         steadily = min(within(self.horizon, slow), within(10 * self.horizon, slow) // 10)
         return within(self.horizon, quick) + steadily
 
-    def threads_held(self) -> int:
-        """Quick jobs do not count, since their threads will be free again in a moment."""
+    def places_held(self) -> int:
+        """Quick jobs do not count, since their places will be free again in a moment."""
         if not self.jobs:
             return 0
         long_ago = time.monotonic() - QUICK
@@ -63,12 +62,12 @@ class Workload:
 
     def begin(self, job: Job) -> bool:
         """For a job taken from `waiting`. False if it may not run, and has been handed back."""
-        lease, first = self._writer.lease, job.runs[0]
+        lease, first = self.writer.lease, job.runs[0]
         is_ours = lease.is_proved and lease.token == job.lease_token and not first.guard.gone
-        if not is_ours or self._writer.stopping.is_set():
+        if not is_ours or self.writer.stopping.is_set():
             self._abandon(job, _handed_back)
             return False
-        self._writer.lookahead.run_starts(first)
+        self.writer.lookahead.run_starts(first)
         job.started_at = self.served_at = time.monotonic()
         self.running.add(job)
         return True
@@ -83,6 +82,9 @@ class Workload:
                 self._settle(run, outcome)  # which holds the thread while a large value waits
         self._free(job)
         return is_ours
+
+    def may_wait_to_end(self, outcomes: Sequence[Outcome]) -> bool:
+        return any(map(self.writer.is_bulky, outcomes))
 
     def hand_back(self) -> None:
         """Release what has not begun."""
@@ -103,6 +105,7 @@ class Workload:
         dropped = [run for job in self.running.copy() if self._take(job) for run in job.runs]
         for run in dropped:
             run.guard.stop(gone=True)
+            (run.lead or run).abort()
         return len(dropped)
 
     def release_all(self) -> None:
@@ -128,11 +131,13 @@ class Workload:
             for run in job.runs:
                 run.guard.stop(gone=True)
                 self._settle(run, outcome_of(run))
+            if job.started_at:
+                job.lead.abort()
         return is_ours
 
     def _settle(self, run: Run, outcome: Outcome) -> None:
         announce(run, outcome)
-        self._writer.settle(outcome, run.behind)
+        self.writer.settle(outcome, run.behind)
 
 
 def _handed_back(run: Run) -> Outcome:

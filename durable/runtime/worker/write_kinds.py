@@ -4,7 +4,8 @@ A new kind is a class here, a type in `replay/door.py`, and a row in the writer'
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from itertools import islice
+from typing import Any, ClassVar, Generic, TypeVar, cast
 from uuid import UUID
 
 from durable.db.pool import Pool, Timeouts
@@ -19,7 +20,7 @@ from durable.services.permits.grant import Ask, Decision, GiveBack, decide
 from durable.services.runs.outcomes import Continue, Outcome, Stop, Suspend, as_stop
 from durable.services.runs.settle import settle, settle_standalone
 from durable.services.steps.output import store_output
-from durable.services.steps.save import Saved, StepWrite
+from durable.services.steps.save import Saved, StepWrite, StepWrites
 from durable.services.steps.wait import Answer, Wait, evaluate_waits
 
 W = TypeVar("W")
@@ -61,7 +62,7 @@ class WriteKind(Generic[W, R]):
         return reply
 
 
-class Steps(WriteKind[StepOrCheck, Saved]):
+class Steps(WriteKind[StepOrCheck | StepWrites, Saved | list[Saved]]):
     gone, busy = Saved(Verdict.GONE, None), Saved(Verdict.BUSY, None)
 
     def __init__(self, pool: Pool, made_work: Callable[[], object], lookahead: Lookahead) -> None:
@@ -69,23 +70,42 @@ class Steps(WriteKind[StepOrCheck, Saved]):
         self._lookahead = lookahead
 
     def commit(
-        self, writes: list[StepOrCheck], poll: float, timeouts: Timeouts | None
-    ) -> list[Saved]:
-        if timeouts or any(isinstance(write, StepWrite) and write.attached for write in writes):
-            with self._pool.transaction(timeouts) as conn:
-                replies = self._lookahead.save_steps(conn, writes)
-            self._made_work()
-        else:  # one statement, which needs no transaction
-            replies = self._lookahead.save_steps(self._pool, writes)
-        return [self.busy if saved.verdict is Verdict.BUSY else saved for saved in replies]
+        self, writes: list[StepOrCheck | StepWrites], poll: float, timeouts: Timeouts | None
+    ) -> list[Saved | list[Saved]]:
+        flat = [
+            it for each in writes for it in (each.writes if type(each) is StepWrites else [each])
+        ]
+        saved = iter(self._save(cast(list[StepOrCheck], flat), timeouts))
+        replies: list[Saved | list[Saved]] = []
+        for write in writes:
+            first = next(saved)
+            reply = (
+                [first, *islice(saved, len(write.writes) - 1)]
+                if type(write) is StepWrites
+                else first
+            )
+            replies.append(self.busy if first.verdict is Verdict.BUSY else reply)
+        return replies
 
-    def set_aside(self, write: StepOrCheck, error: Exception) -> Saved:
+    def _save(self, writes: list[StepOrCheck], timeouts: Timeouts | None) -> Sequence[Saved]:
+        if not (timeouts or any(isinstance(it, StepWrite) and it.attached for it in writes)):
+            return self._lookahead.save_steps(self._pool, writes)  # one statement
+        with self._pool.transaction(timeouts) as conn:
+            replies = self._lookahead.save_steps(conn, writes)
+        self._made_work()
+        return replies
+
+    def set_aside(self, write: StepOrCheck | StepWrites, error: Exception) -> Saved | list[Saved]:
+        if isinstance(write, StepWrites):
+            return []  # its sender tries them one by one
         if not isinstance(write, StepWrite):
             return self._block(write.fence[:2], "checking its claim", error)
         what, had_effect = f'saving step "{write.step["key"]}"', write.step["kind"] == StepKind.STEP
         return self._block(write.fence[:2], what, error, had_effect=had_effect)
 
-    def weight(self, write: StepOrCheck) -> int:
+    def weight(self, write: StepOrCheck | StepWrites) -> int:
+        if isinstance(write, StepWrites):
+            return sum(each.weight for each in write.writes)
         return write.weight if isinstance(write, StepWrite) else 0
 
 

@@ -17,7 +17,8 @@ import sqlalchemy as sa
 from durable.db.lease import Lease
 from durable.db.pool import Pool, is_transient, timeout_setting
 from durable.runtime.application import Application
-from durable.runtime.promise import Promise
+from durable.runtime.loop import EventLoop
+from durable.runtime.promise import Promise, Slots
 from durable.runtime.replay.door import BULKY, Alone, Batched
 from durable.runtime.replay.outbox import Outbox
 from durable.runtime.worker.background import BackgroundThreads, Outage
@@ -28,7 +29,7 @@ from durable.runtime.worker.lookahead import Lookahead
 from durable.runtime.worker.write_kinds import Outcomes, Outputs, Permits, Steps, Waits
 from durable.services.permits.grant import Ask, GiveBack
 from durable.services.runs.outcomes import Block, Outcome, Park, Release, Requeue
-from durable.services.steps.save import LockClaim, Saved, StepWrite, VerifyClaim
+from durable.services.steps.save import LockClaim, Saved, StepWrite, StepWrites, VerifyClaim
 from durable.services.steps.wait import Wait
 from durable.sql.contention import Busy, pauses
 
@@ -39,14 +40,19 @@ LONE_WRITERS = 4
 
 class Writer:
     def __init__(
-        self, app: Application, pool: Pool, lease: Lease, background: BackgroundThreads
+        self,
+        app: Application,
+        pool: Pool,
+        lease: Lease,
+        background: BackgroundThreads,
+        loop: EventLoop,
     ) -> None:
-        self.app, self.lease = app, lease
+        self.app, self.lease, self.loop = app, lease, loop
         self.stopping = threading.Event()
         self.is_retiring = False
-        self.waiting: deque[Job] = deque()  # for a thread, in the order that they will start
-        self.lookahead = Lookahead(lease, self.waiting)
-        self.settled = 0
+        self.lines: list[deque[Job]] = []  # of jobs that wait for a place, one for each pool
+        self.lookahead = Lookahead(lease, self.lines)
+        self.claimed = self.settled = 0
         self.unsettled: set[tuple[UUID, int | None]] = set()  # claims, by id and token
         self.on_progress: Callable[[bool], None] = lambda may_have_made_work: None
         # A worker that freezes between its fence and its commit must not block the takeover.
@@ -56,6 +62,7 @@ class Writer:
         }
         self._pool = pool
         self._counting = threading.Lock()
+        self.lone_slots = Slots(4 * LONE_WRITERS)  # some may be pausing for a busy row
         self._lone_writers = threading.Semaphore(LONE_WRITERS)
 
         def made_work() -> None:
@@ -65,7 +72,7 @@ class Writer:
         steps = queue("saving steps", Steps(pool, made_work, self.lookahead))
         permits = queue("granting permits", Permits(pool, made_work))
         self._queues: dict[type, GroupCommit[Any, Any]] = {
-            **dict.fromkeys((StepWrite, VerifyClaim, LockClaim), steps),
+            **dict.fromkeys((StepWrite, StepWrites, VerifyClaim, LockClaim), steps),
             **dict.fromkeys((Ask, GiveBack), permits),
             Wait: queue("deciding waits", Waits(pool, made_work)),
             Outbox: queue("saving output", Outputs(pool, made_work)),
@@ -73,13 +80,25 @@ class Writer:
         # No thread waits for these, so they must not hold up the steps for which one does.
         self._openings = queue("opening waits", steps.kind)
         self._outcomes = queue("settling", Outcomes(pool, self._count))
-        # With work waiting for every thread, nothing gains by hearing of an outcome sooner.
-        self._outcomes.can_wait = self.waiting.__len__
+        # With work waiting for a place, nothing gains by hearing of an outcome sooner.
+        self._outcomes.can_wait = partial(any, self.lines)
 
     @property
     def is_congested(self) -> bool:
         """So much waits to be settled that no more work should start."""
         return self._outcomes.is_congested
+
+    @property
+    def owed(self) -> int:
+        """How many claims are yet to be settled."""
+        return self.claimed - self.settled
+
+    def count_claims(self, count: int) -> None:
+        with self._counting:
+            self.claimed += count
+
+    def is_bulky(self, outcome: Outcome) -> bool:
+        return self._outcomes.kind.weight(outcome) > BULKY
 
     def commit(self, write: Batched | Alone[Any]) -> Any:
         if isinstance(write, Alone):

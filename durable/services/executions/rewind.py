@@ -58,12 +58,17 @@ def steps_to_forget(conn: sa.Connection, row: Row, from_step: str | None) -> lis
 
     call_of = {step.key: (step.detail or {}).get("branch_of") for step in stored}
 
+    last_position = max((step.position for step in stored if step.kind not in NOTES), default=0)
+
     def is_sibling(step: Row) -> bool:
-        """Of the branch that failed. One that was backing off has its attempts anew too."""
-        is_backing_off = step.status == StepStatus.STARTED
-        return bool(call_of[step.key]) and (
-            is_backing_off or call_of[step.key] == call_of.get(row.step_key)
-        )
+        """Of the step that failed. One that was backing off has its attempts anew too."""
+        detail = step.detail or {}
+        if step.status == StepStatus.STARTED:
+            return "attempts" in detail
+        if call_of[step.key]:
+            return bool(call_of[step.key] == call_of.get(row.step_key))
+        # It overlapped with others, and nothing that is stored was begun after it had failed.
+        return bool(step.kind == StepKind.STEP and detail.get("order", [-1])[0] >= last_position)
 
     def ended_the_run(step: Row) -> bool:
         may_fail = step.status != StepStatus.COMPLETED or step.kind == StepKind.WAIT_FOR_ALL
@@ -118,7 +123,8 @@ def forget(conn: sa.Connection, id_: UUID, keys: list[str], from_step: str | Non
 def go_back_to(conn: sa.Connection, id_: UUID, position: int) -> None:
     """Another outcome here may lead another way, past none of the steps that followed. So those no
     longer bind, and what the handler publishes or reports from here on is no replay."""
-    unbind(conn, id_, _s.position > position)
+    has_ended_since = _s.detail["order"][0].as_integer() >= position
+    unbind(conn, id_, (_s.position > position) | has_ended_since)
     here = sa.cast([position, 0], _e.stream_mark.type)
     marks = (_e.progress_mark, _e.stream_mark)
     lowered = {mark: sa.case((mark > here, here), else_=mark) for mark in marks}

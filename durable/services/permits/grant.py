@@ -93,14 +93,14 @@ def _tickets() -> Query:
         & unindexed(_p.limit_id == a.c.limit_id)
     )
     old = lateral(
-        sa.select(_p.id, _p.offered_at, _p.try_id)
+        sa.select(_p.id, _p.offered_at, _p.try_id, _p.wait_key)
         .where(its, _p.try_id.is_(None) | (_p.try_id == a.c.try_id))
         .limit(ONE)
     )
     k = materialized(
-        sa.select(
-            a, old.c.id.label("ticket"), old.c.offered_at, old.c.try_id.label("held_by")
-        ).outerjoin_from(a, old, sa.true()),
+        sa.select(a, old.c.id.label("ticket"), old.c.offered_at, old.c.try_id.label("held_by"))
+        .add_columns((old.c.wait_key != a.c.wait_key).label("has_moved"))
+        .outerjoin_from(a, old, sa.true()),
         "known",
     )
     asker = lateral(sa.select(_e.turn_key, _e.run_at).where(_e.id == k.c.id))
@@ -121,6 +121,7 @@ def _tickets() -> Query:
         sa.func.coalesce(k.c.ticket, new.c.id),
         k.c.offered_at.is_not(None),
         k.c.held_by.is_not(None),
+        k.c.has_moved,
     ).outerjoin_from(k, new, is_its)
 
 
@@ -184,6 +185,9 @@ _GIVE_BACK = remove_unlocked(
 )
 _FORGET_LOST = remove_unlocked(permits, among(_p.limit_id), _p.claim_token.is_not(None), ~IS_LIVE)
 _TICKETS, _RECORD, _LEAVE_WAITING, _WAKE = _tickets(), _record(), _leave_waiting(), _wake()
+_moves = batch(id=sa.BigInteger, key=sa.Text).c
+# A step of an async handler waits under another key once others have joined it.
+_MOVE = sa.update(permits).where(looked_up(_p.id, _moves.id)).values(wait_key=_moves.key)
 _DUE = (
     sa.select(limits, sa.false().label("of_task"))
     .where(_l.check_at <= NOW)
@@ -290,7 +294,10 @@ class _Plan:
         ]
         if not members:
             return
-        for n, ticket, was_offered, is_held in self._conn.execute(_TICKETS, packed(members)):
+        tickets = self._conn.execute(_TICKETS, packed(members)).all()
+        if moved := [{"id": it[1], "key": self._asks[it[0]].wait_key} for it in tickets if it[-1]]:
+            self._conn.execute(_MOVE, packed(moved))
+        for n, ticket, was_offered, is_held, _ in tickets:
             self._askers[ticket] = n
             if is_held:  # it was granted before, and the reply was lost
                 self.granted.add(n)

@@ -61,6 +61,7 @@ class Shown(NamedTuple):
     stream_length: int | None = None
     stream_mark: list[int] | None = None
     progress_mark: list[int] | None = None
+    has_progress: bool = False
 
 
 class Claim(NamedTuple):

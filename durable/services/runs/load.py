@@ -49,7 +49,8 @@ _OWN = (
     (_is_retried_uncounted & ~_has_snoozed).label("may_replace_children"),
     _has_snoozed.label("has_snoozed"),
     *TURN_COLUMNS,
-    *(_e[name] for name in Shown._fields),
+    *(_e.stream_length, _e.stream_mark, _e.progress_mark),
+    _e.progress.is_not(None).label("has_progress"),
 )
 _FIELDS = [column.name for column in _OWN if column.name in Claim._fields]
 

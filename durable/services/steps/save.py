@@ -17,7 +17,6 @@ from durable.sql.expressions import (
     Executor,
     Query,
     Timestamp,
-    among_names,
     as_json,
     as_text,
     inline,
@@ -87,6 +86,12 @@ class StepWrite(NamedTuple):
             for row in attachment.rows:
                 weight += len(row.get("payload") or "")
         return weight
+
+
+class StepWrites(NamedTuple):
+    """One run's, which commit together."""
+
+    writes: list[StepWrite]
 
 
 class VerifyClaim(NamedTuple):
@@ -255,6 +260,8 @@ def perform(
         # Recorded first, as the action may stop this very execution.
         save_steps(conn, [write])
         outcome = action(conn)
+        if given := write.step.get("detail"):
+            outcome["detail"] = given | (outcome.get("detail") or {})
         conn.execute(_FILL_IN, this_step | {f"p_{name}": outcome.get(name) for name in _OUTCOME})
         step = conn.execute(_LOAD_ONE, this_step).one()
     return StoredStep(*step)
@@ -267,20 +274,3 @@ _FILL_IN = (
     .values(result=as_json(parameter("result")), detail=parameter("detail", _s.detail.type))
     .values(status=sa.func.coalesce(parameter("status"), _s.status))
 )
-
-_DECIDED = (
-    sa.select(_s.key, sa.func.count().over())
-    .where(
-        _s.execution_id == parameter("id", sa.Uuid),
-        among_names(_s.key, "keys"),
-        _s.ended_at.is_not(None),
-    )
-    .order_by(_s.ended_at.desc())
-    .limit(1)
-)
-
-
-def last_stored(conn: sa.Connection, execution_id: UUID, keys: list[str]) -> str | None:
-    """The latest of these steps to have its outcome stored, or None if a failover has lost any."""
-    last = conn.execute(_DECIDED, {"p_id": execution_id, "p_keys": keys}).first()
-    return last[0] if last and last[1] == len(keys) else None

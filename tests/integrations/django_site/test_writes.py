@@ -195,7 +195,7 @@ def test_branches_and_timed_steps_have_their_own_connections_and_the_runs_settin
         jot(text)
         meet()  # both branches hold uncommitted writes
 
-    monkeypatch.setattr(app.hooks, "around_run", list(app.hooks.around_run))
+    monkeypatch.setattr(app.hooks, "middleware", [])
     app.middleware(enter_tenant)
     send("CREATE SCHEMA tenant CREATE TABLE notes_note (LIKE public.notes_note)")
 

@@ -13,9 +13,9 @@ from durable.runtime.worker import (
     cell_worker,
     connections,
     dispatcher,
+    job_pool,
     lifecycle,
     stalls,
-    thread_pool,
 )
 from durable.runtime.worker.quarantine import SUSPECT_LOSSES
 from durable.runtime.worker.workload import Workload
@@ -60,7 +60,7 @@ class Turnstile:
 @pytest.fixture
 def turnstile(app, start_worker, monkeypatch):
     monkeypatch.setattr(Workload, "starts_soon", lambda self: 0)  # however soon the test is done
-    monkeypatch.setattr(thread_pool, "RESERVED_FOR", PATIENCE)  # however slow a claim is
+    monkeypatch.setattr(job_pool, "RESERVED_FOR", PATIENCE)  # however slow a claim is
     yield (turnstile := Turnstile(app))
     turnstile.open()
 
@@ -147,8 +147,8 @@ def test_a_flood_of_quick_work_does_not_hold_up_another_cell(app, start_worker):
 def test_each_cell_is_notified_on_one_connection(app, engine, echo, start_worker):
     worker = start_worker(schemas=SCHEMAS, poll_interval="1h")
     for each in worker._lifecycle.workers:
-        eventually(lambda each=each: each._dispatcher._repoll > 0.1)
-        each._dispatcher._poll_at = time.monotonic() + 3600
+        eventually(lambda each=each: each._dispatchers[0]._repoll > 0.1)
+        each._dispatchers[0]._poll_at = time.monotonic() + 3600
     assert [app.using(schema).invoke(echo).result(SOON) for schema in SCHEMAS] == SCHEMAS
     with engine.connect() as conn:
         listeners = "datname = current_database() AND query LIKE 'LISTEN%'"

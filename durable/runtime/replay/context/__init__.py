@@ -1,10 +1,12 @@
 """What a handler is given. Its calls are in the modules beside this one, by subject."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar, Unpack, cast
 
 from durable.errors import CODE_FAULTS
 from durable.runtime.replay import timers
+from durable.runtime.replay.context.awaited import AwaitedCalls
+from durable.runtime.replay.context.base import BaseContext
 from durable.runtime.replay.context.children import ChildCalls
 from durable.runtime.replay.context.steps import StepCalls
 from durable.runtime.replay.context.waits import WaitCalls
@@ -26,9 +28,7 @@ class Context(WaitCalls, ChildCalls, StepCalls):
     __slots__ = ()
 
 
-class EntityContext(Context, Generic[S]):
-    """What a task of an entity is given: a `Context` with the entity's id, state and timers."""
-
+class EntityCalls(BaseContext, Generic[S]):
     __slots__ = ()
 
     @property
@@ -86,4 +86,23 @@ class EntityContext(Context, Generic[S]):
         timers.unschedule(self._run, name)
 
 
-Middleware = Callable[[Context, Callable[[], Any]], Any]
+class EntityContext(Context, EntityCalls[S]):
+    """What a task of an entity is given: a `Context` with the entity's id, state and timers."""
+
+    __slots__ = ()
+
+
+class AsyncContext(AwaitedCalls):
+    """What an `async def` handler is given: the calls of `Context`, awaited if they take a key.
+
+    Steps may overlap, as under `asyncio.gather`, and a replay gives their outcomes in the same
+    order. A sleep or a wait may overlap with no other call.
+    """
+
+    __slots__ = ()
+
+
+class AsyncEntityContext(AsyncContext, EntityCalls[S]):
+    """An `AsyncContext` with an entity's id, state and timers, for an `async def` task of that."""
+
+    __slots__ = ()

@@ -1,7 +1,6 @@
 """What a context says of its run, and the calls that take no key."""
 
 import logging
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,8 +8,9 @@ from functools import wraps
 from typing import Any, TypeVar, TypeVarTuple, cast
 from uuid import UUID, uuid5
 
-from durable.errors import CODE_FAULTS, UsageError
+from durable.errors import UsageError
 from durable.runtime.replay import output
+from durable.runtime.replay.cancel_event import CancelEvent
 from durable.runtime.replay.clearance import require_claim, yield_to_shutdown
 from durable.runtime.replay.driver import Engine
 from durable.runtime.replay.open_steps import CURRENT_STEP
@@ -45,8 +45,8 @@ def keyed(method: F) -> F:
     def call(self: "BaseContext", /, *args: Any, **kwargs: Any) -> Any:
         try:
             result = method(self, *args, **kwargs)
-        except (*CODE_FAULTS, TypeError) as error:
-            if self._run.journal.has_stored(error):
+        except Exception as error:
+            if not self._run.is_mistake(error):
                 raise
             self._run.note_misuse(error)
             raise Interrupt from error
@@ -59,6 +59,7 @@ def keyed(method: F) -> F:
 
 class BaseContext(AnyContext):
     __slots__ = ("_run",)
+    _cancel_event = CancelEvent
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -66,6 +67,10 @@ class BaseContext(AnyContext):
     @property
     def _entity(self) -> object:
         return self._run.task.entity
+
+    @property
+    def _is_async(self) -> bool:
+        return self._run.task.is_async
 
     def _do(self, call: Callable[[Run, *Args], Engine[R]], *args: *Args) -> R:
         return self._run.drive(call(self._run, *args))
@@ -132,9 +137,10 @@ class BaseContext(AnyContext):
         return self._run.guard.must_stop or bool(step and step.is_abandoned)
 
     @property
-    def cancel_event(self) -> threading.Event:
-        """An event that is set when `cancelled` turns true, for a long step to wait on."""
-        event = self._run.guard.event_for(step := CURRENT_STEP.get())
+    def cancel_event(self) -> CancelEvent:
+        """An event that is set when `cancelled` turns true, for a long step to wait on or await."""
+        run, step = self._run, CURRENT_STEP.get()
+        event = cast(CancelEvent, run.guard.event_for(step, self._cancel_event(run.writer.loop)))
         if step and step.is_abandoned:
             event.set()
         return event
@@ -146,7 +152,11 @@ class BaseContext(AnyContext):
         self._run.check()
         if self._run.open_steps.current is None:
             yield_to_shutdown(self._run)
-        self._do(require_claim)
+        if not self._run.writer.loop.is_current:
+            self._run.drive(require_claim(self._run))
+        elif self._run.guard.is_overdue:  # the loop cannot wait, and goes by what we have heard
+            self._run.stop_if_overdue()
+            self._run.check()
 
     @property
     def idempotency_key(self) -> str:
@@ -169,14 +179,14 @@ class BaseContext(AnyContext):
 
         It outlasts a crash and a failed try, so a long step can resume where it stopped.
         """
-        return self._do(output.progress)
+        return self._run.drive(output.progress(self._run))
 
     def set_progress(self, value: Any) -> None:
         """Store a value of up to 8 KiB, which `Execution.progress` shows. Usable inside a step.
 
         A replay does not move it back. In `ctx.transaction` it commits or rolls back with the step.
         """
-        self._do(output.set_progress, value)
+        self._run.drive(output.set_progress(self._run, value))
 
     def publish(self, value: Any) -> None:
         """Append a value of up to 64 KiB to this execution's stream. Usable inside a step.
@@ -184,7 +194,7 @@ class BaseContext(AnyContext):
         It does not wait for a commit, and a replay publishes nothing again. Read it with
         `app.stream`.
         """
-        self._do(output.publish, value)
+        self._run.drive(output.publish(self._run, value))
 
 
 class _MergingAdapter(logging.LoggerAdapter[logging.Logger]):

@@ -76,8 +76,8 @@ class ChildCalls(BaseContext):
         With `cancel_with_parent`, it is cancelled if this execution fails or is cancelled. It takes
         the options of `Durable.invoke`.
         """
-        kind, (task, payload) = StepKind.INVOKE, unbound(task, payload, arguments)
-        return self._do(children.invoke, key, kind, task, [payload], cancel_with_parent, options)[0]
+        task, payload = unbound(task, payload, arguments)
+        return self._do(children.invoke_one, key, task, payload, cancel_with_parent, options)
 
     @overload
     def invoke_many(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal, NoReturn, TypeVar, TypeVarTuple, Unpack, overload
+from typing import Any, Literal, NoReturn, TypeVar, TypeVarTuple, Unpack, cast, overload
 
 from sqlalchemy.orm import Session
 
@@ -31,7 +31,8 @@ class StepCalls(BaseContext):
         id, the waiters, open children and unread events all stay, and recorded compensations are
         dropped. Use it so that an endless loop stays quick.
         """
-        self._do(commands.continue_as_new, payload_or_arguments(payload, arguments))
+        given = payload_or_arguments(payload, arguments)
+        return self._do(commands.continue_as_new, given)  # type: ignore[misc]
 
     @overload
     def step(
@@ -61,34 +62,23 @@ class StepCalls(BaseContext):
 
         Raises StepFailed when its attempts run out. A PermanentError is raised as it is, at once.
         """
-        return self._run.drive(steps.step(self._run, key, StepCall(fn, args, options)))
+        return self._do(steps.step, key, StepCall(fn, args, options))
 
-    @overload
-    def transaction(
-        self,
-        key: str,
-        fn: Callable[[Session, *Args], Coroutine[Any, Any, R]],
-        *args: *Args,
-        **options: Unpack[StepOptions],
-    ) -> R: ...
-    @overload
+    @keyed
     def transaction(
         self,
         key: str,
         fn: Callable[[Session, *Args], R],
         *args: *Args,
         **options: Unpack[StepOptions],
-    ) -> R: ...
-    @keyed  # type: ignore[misc]
-    def transaction(self, key: str, fn: Any, *args: Any, **options: Any) -> Any:
+    ) -> R:
         """A step that calls `fn(session, *args)`. Its database writes happen exactly once.
 
         They commit together with the step's record. The function itself may run again, so call
         outside services from a `step`. It takes the options of `step`, and raises as that does.
         """
-        return self._do(
-            steps.step, key, StepCall(fn, args, options), transactions.TransactionalAttempt
-        )
+        call = StepCall(fn, args, options)
+        return cast(R, self._do(steps.step, key, call, transactions.TransactionalAttempt))
 
     @overload
     def parallel(
@@ -148,7 +138,7 @@ class StepCalls(BaseContext):
     def parallel(
         self, key: str, calls: Any, *, concurrency: int = 16, return_exceptions: bool = False
     ) -> Any:
-        """Run steps side by side on threads, and return a dict for a dict or a list for a list.
+        """Run steps side by side, and return a dict for a dict or a list for a list.
 
         Each is a `Call` or a function of no arguments, with its own attempts and compensation. One
         that has finished never runs again. Once all have an outcome, it raises the first failure
@@ -174,9 +164,9 @@ class StepCalls(BaseContext):
     @keyed
     def sleep(self, key: str, duration: Duration) -> None:
         """Suspend for this long, holding no thread. Give a timedelta, or text such as "30s"."""
-        self._do(steps.sleep, key, lambda: durations.duration(duration, "duration"))
+        return self._do(steps.sleep, key, lambda: durations.duration(duration, "duration"))
 
     @keyed
     def sleep_until(self, key: str, when: datetime) -> None:
         """Suspend until this moment, which must have a time zone."""
-        self._do(steps.sleep, key, lambda: durations.moment(when, "when"))
+        return self._do(steps.sleep, key, lambda: durations.moment(when, "when"))

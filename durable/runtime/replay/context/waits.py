@@ -89,7 +89,6 @@ class WaitCalls(BaseContext):
         timeout: Duration | None = ...,
         return_exceptions: bool = ...,
     ) -> Iterator[tuple[X, Any]]: ...
-    @keyed
     def as_completed(
         self,
         key: str,
@@ -103,18 +102,31 @@ class WaitCalls(BaseContext):
         The loop may make keyed calls. A failure is raised in order or, with `return_exceptions`,
         given in place of a result. `timeout` is for them all, and cancels none.
         """
-        completions = Completions(self._run, key, timeout, return_exceptions)
-        self._run.drive(completions.open(executions))
+        completions = self._open_completions(
+            key, executions, timeout=timeout, return_exceptions=return_exceptions
+        )
 
         def each() -> Iterator[tuple[Any, Any]]:
             while completions.remaining:
-                yield from self._next_page(completions)
+                yield from self._next_page(key, completions)
 
         return each()
 
     @keyed
-    def _next_page(self, completions: Completions) -> list[tuple[Any, Any]]:
-        return self._run.drive(completions.next_page())
+    def _open_completions(
+        self,
+        key: str,
+        executions: Iterable[Any],
+        *,
+        timeout: Duration | None = None,
+        return_exceptions: bool = False,
+    ) -> Completions:
+        completions = Completions(self._run, key, timeout, return_exceptions)
+        return self._do(lambda _: completions.open(executions))
+
+    @keyed
+    def _next_page(self, key: str, completions: Completions) -> list[tuple[Any, Any]]:
+        return self._do(lambda _: completions.next_page())
 
     @keyed
     def subscribe(

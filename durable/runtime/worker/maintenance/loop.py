@@ -15,7 +15,6 @@ from durable.runtime.worker.maintenance.figures import Figures
 from durable.runtime.worker.maintenance.registration import Registration
 from durable.runtime.worker.maintenance.rescuer import Rescuer
 from durable.runtime.worker.maintenance.schedules import Scheduler
-from durable.runtime.worker.workload import Workload
 from durable.runtime.worker.writer import Writer
 from durable.services import clock
 from durable.services.runs.claim import Claimant, held_by
@@ -33,14 +32,13 @@ class Maintenance:
         pool: Pool,
         writer: Writer,
         heartbeat: Heartbeat,
-        workload: Workload,
-        dispatcher: Dispatcher,
+        dispatchers: list[Dispatcher],
         claimant: Claimant,
         tasks: Declared,
         poll_interval: float,
     ) -> None:
         self._pool, self._writer, self._heartbeat = pool, writer, heartbeat
-        self._workload, self._dispatcher = workload, dispatcher
+        self._dispatchers = dispatchers
         self._claimant, self._tasks = claimant, tasks
         self._tick = min(poll_interval, TICK)
         self._triggered = [name for name, task in tasks.items() if task.trigger]
@@ -49,7 +47,7 @@ class Maintenance:
         self._chores = (
             self.registration,
             Figures(pool, writer.app, claimant.lease_name),
-            *chores.waking(pool, dispatcher.turns),
+            *chores.waking(pool, dispatchers[0].turns),
             *chores.of_entities(pool, tasks),
             *scheduler.chores(),
             Rescuer(pool, heartbeat, claimant),
@@ -111,13 +109,13 @@ class Maintenance:
     def _watch_claims(self) -> None:
         """Tell handlers of a cancel, a deadline or a takeover. Free claims that we do not know."""
         settled_in = time.monotonic() - _BREATH
-        jobs = [
-            job for job in list(self._workload.jobs) if (job.started_at or settled_in) < settled_in
-        ]
+        held_jobs = [job for each in self._dispatchers for job in list(each.workload.jobs)]
+        jobs = [job for job in held_jobs if (job.started_at or settled_in) < settled_in]
         runs = [run for job in jobs for run in job.runs]
         is_due = time.monotonic() > self._watched_at + self._heartbeat.lease.renew_every
         # A busy worker holds thousands of claims, so all are read only to find the strays.
-        ids = None if is_due or self._dispatcher.unanswered else [run.claim.id for run in runs]
+        is_due |= any(each.unanswered for each in self._dispatchers)
+        ids = None if is_due else [run.claim.id for run in runs]
         if ids == []:
             return
         with self._pool.statement() as conn:
@@ -137,8 +135,8 @@ class Maintenance:
 
     def _if_stray(self, id_: UUID, token: int) -> Release | None:
         # In this order, as a claim is under way until it is unanswered or unsettled.
-        is_under_way = token == self._dispatcher.under_way
-        if token in self._dispatcher.unanswered:
+        is_under_way = any(token == each.under_way for each in self._dispatchers)
+        if any(token in each.unanswered for each in self._dispatchers):
             return Release(id_, token, HandBack())
         if is_under_way or (id_, token) in self._writer.unsettled:
             return None

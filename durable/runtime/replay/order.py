@@ -1,0 +1,187 @@
+"""In which order did the calls of an async handler come out?
+
+Steps that overlap end in an order of their own, and the handler may have acted on it. So a step's
+`detail` says where its outcome came, unless its position does:
+
+- "order" is the highest position that had been given out by then, and a count to break ties.
+- "after" has, for this outcome and earlier ones, the calls that had been made before each.
+- "lull" is how many seconds the handler took to make such a call, if that was long.
+"""
+
+import threading
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from durable.models import StepKind, StepStatus
+from durable.services.steps.save import StepWrite, StoredStep
+
+Place = tuple[int, int]
+
+MAY_OVERLAP = frozenset(
+    map(
+        StepKind,
+        ("step", "parallel", "invoke", "invoke_many", "emit", "cancel", "now", "subscribe"),
+    )
+)
+_LONG_LULL = 1.0
+
+
+@dataclass(slots=True)
+class _Open:
+    overlaps: bool = False
+    rows: int = 1  # that are yet to be stored. The last of a `ctx.parallel` stands for them all
+
+
+class Order:
+    """A transaction stores its step on a thread, so this has a lock."""
+
+    lull = 0.0  # the longest that is stored
+    _last: Place = (-1, 0)
+    _stored_left = 0
+    _unreported_lull = 0.0
+
+    def __init__(self, steps: Mapping[str, StoredStep]) -> None:
+        self.line: OrderedDict[str, Place] = OrderedDict()  # stored, and not yet handed out
+        self._after: dict[str, list[str]] = {}  # by outcome: the calls that came before it
+        self._firm: set[str] = set()  # outcomes that a replay may not pass over
+        self._reported: set[str] = set()
+        self._open: dict[str, _Open] = {}
+        self._recent: list[str] = []  # unreported calls since the last outcome was handed out
+        self._late: dict[str, list[str]] = {}  # and those before it, by the outcome that followed
+        self._active_at = time.monotonic()
+        self._lock = threading.Lock()
+        if steps:
+            self._load(steps)
+
+    def _load(self, steps: Mapping[str, StoredStep]) -> None:
+        places: dict[str, Place] = {}
+        after: dict[str, list[str]] = defaultdict(list)
+        loose = set()
+        for key, step in steps.items():
+            if step.kind not in MAY_OVERLAP or step.status == StepStatus.STARTED:
+                continue
+            detail = step.detail or {}
+            call = detail.get("branch_of", key)
+            places[call] = max(places.get(call, self._last), _place(step))
+            self._reported.add(call)
+            if not step.binding:
+                loose.add(call)
+            if "order" in detail:
+                self._firm.add(call)
+                self.lull = max(self.lull, detail.get("lull", 0))
+                for outcome, calls in detail.get("after", {}).items():
+                    after[outcome] += calls
+                    self._reported.update(calls)
+        self.line.update(sorted(places.items(), key=lambda item: item[1]))
+        self._after, self._firm = after, self._firm.union(after) - loose
+        self._last, self._stored_left = max(places.values(), default=self._last), len(places)
+
+    @property
+    def is_replaying(self) -> bool:
+        """Outcomes of earlier runs are still to be handed out, so no new work may start."""
+        return self._stored_left > 0
+
+    def first(self) -> str | None:
+        with self._lock:
+            return next(iter(self.line), None)
+
+    def missing(self, key: str, reached: set[str]) -> str | None:
+        """A call that must be made again before this outcome is handed out."""
+        calls = self._after.get(key)
+        while calls and calls[-1] in reached:
+            calls.pop()
+        return key if key not in reached else calls[-1] if calls else None
+
+    def expects(self, reached: set[str]) -> bool:
+        return any(self.missing(key, reached) for key in self._firm.intersection(self.line))
+
+    def is_firm(self, key: str) -> bool:
+        return key in self._firm
+
+    def pass_over(self, key: str) -> None:
+        """Stop waiting for its call, or for those that came before it."""
+        calls = self._after.pop(key, None)
+        if not (calls and key in self._open):
+            self.leave_line(key)
+
+    def leave_line(self, key: str) -> Place | None:
+        with self._lock:
+            if (place := self.line.pop(key, None)) and self._stored_left:
+                self._stored_left -= 1
+            return place
+
+    def overlaps(self, key: str) -> bool:
+        return key in self._open and self._open[key].overlaps
+
+    def open(self, key: str) -> None:
+        """The handler has made this call."""
+        with self._lock:
+            if len(self._open) == 1:
+                next(iter(self._open.values())).overlaps = True
+            if key not in self._reported:
+                self._recent.append(key)
+                if self._open and (lull := time.monotonic() - self._active_at) > _LONG_LULL:
+                    self._unreported_lull = max(self._unreported_lull, round(lull, 1))
+            self._open[key] = _Open(bool(self._open))
+
+    def expect(self, key: str, rows: int) -> None:
+        self._open[key].rows = rows
+
+    def close(self, key: str) -> Place | None:
+        """It has been handed out, or never will be."""
+        place = self.leave_line(key)
+        with self._lock:
+            self._open.pop(key, None)
+            self._active_at = time.monotonic()
+            if place and self._recent:
+                if others := [each for each in self._recent if each != key]:
+                    self._late[key] = others
+                self._recent = []
+        return place
+
+    def stamp(self, writes: Sequence[StepWrite], position: int) -> list[StepWrite]:
+        """Give each outcome its place. They commit together, before any other is stamped."""
+        stamped, last, rows = [], self._last, dict[str, int]()
+        with self._lock:
+            for write in writes:
+                step, detail = write.step, write.step.get("detail") or {}
+                key = detail.get("branch_of", step["key"])
+                if (call := self._open.get(key)) and step.get("status") != StepStatus.STARTED:
+                    rows[key] = rows.get(key, call.rows) - 1
+                    is_plain = not (call.overlaps or self._late) and (step["position"], 0) > last
+                    if not (rows[key] or is_plain):
+                        report = self._report(key) if last is self._last else {}
+                        last = (position, last[1] + 1)
+                        detail = detail | {"order": list(last)} | report
+                        write = write._replace(step={**step, "detail": detail})
+                stamped.append(write)
+        return stamped
+
+    def _report(self, key: str) -> dict[str, Any]:
+        after, following = dict(self._late), next(iter(self.line), key)
+        if others := [each for each in self._recent if each != following]:
+            after[following] = others
+        return {k: v for k, v in (("after", after), ("lull", self._unreported_lull)) if v}
+
+    def note(self, key: str, step: StoredStep) -> None:
+        """This outcome has committed."""
+        detail = step.detail or {}
+        with self._lock:
+            if not (call := self._open.get(key := detail.get("branch_of", key))):
+                return
+            call.rows -= 1
+            if not call.rows:
+                self.line[key] = self._last = _place(step)
+            if after := detail.get("after"):
+                told = {each for calls in after.values() for each in calls}
+                self._recent = [each for each in self._recent if each not in told]
+                late = {k: [it for it in v if it not in told] for k, v in self._late.items()}
+                self._late = {k: calls for k, calls in late.items() if calls}
+
+
+def _place(step: StoredStep) -> Place:
+    position, count = (step.detail or {}).get("order") or (step.position, 0)
+    return position, count
