@@ -140,7 +140,7 @@ class Awaiting(Operating, Calling):
         self, execution: ExecutionRef, *, session: "AsyncSessionLike | None" = None
     ) -> Execution:
         """As `get_execution`, with the `session` of `ainvoke`."""
-        return await awaited(self, partial(self.get_execution, execution), session)
+        return await awaited(self, partial(self.get_execution, execution), session, writes=False)
 
     @overload
     async def aget_state(
@@ -162,4 +162,6 @@ class Awaiting(Operating, Calling):
         session: "AsyncSessionLike | None" = None,
     ) -> Any:
         """As `get_state`, with the `session` of `ainvoke`."""
-        return await awaited(self, partial(self.get_state, entity, entity_id), session)
+        return await awaited(
+            self, partial(self.get_state, entity, entity_id), session, writes=False
+        )

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from durable.db import joining
 from durable.db.on_loop import line_for, to_the_end
 from durable.errors import ConfigurationError
 from durable.runtime.caller import Caller, replayed_run
+from durable.runtime.loop import caught_async
+from durable.runtime.replay.driver import Awaited, Engine, reply_to
 from durable.runtime.replay.transactions import OPEN_TRANSACTION
 from durable.sql.transaction import is_async
 
@@ -31,7 +33,9 @@ def _threads() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
-async def awaited(app: Caller, call: Callable[..., T], session: "AsyncSessionLike | None") -> T:
+async def awaited(
+    app: Caller, call: Callable[..., T], session: "AsyncSessionLike | None", *, writes: bool = True
+) -> T:
     """`call` is one of the app's methods, and lacks only its `session=`."""
     if session is not None and not is_async(session):
         raise ConfigurationError(
@@ -40,9 +44,16 @@ async def awaited(app: Caller, call: Callable[..., T], session: "AsyncSessionLik
             "a ctx.transaction leave session= out"
         )
     own = session() if callable(session) else session  # a scoped one goes by the caller's task
-    if (run := replayed_run()) is None:
+    if not writes or (run := replayed_run()) is None:
         return await _make(app, call, own)
-    async with line_for(run):  # the run notes each call, and its replay must find them all
+    # The run notes each call before its next keyed one, and its replay must find them all there.
+    if run.sequencer and run.writer.loop.is_current:
+
+        def start() -> Engine[Any]:
+            return reply_to(Awaited(caught_async(_make(app, call, own))))
+
+        return cast(T, await run.sequencer.call("a call on the app", start, waits=False))
+    async with line_for(run):
         return await to_the_end(_make(app, call, own))
 
 

@@ -127,14 +127,15 @@ class Run:
 
     def step_for(self, what: str) -> OpenStep | None:
         """The current step, for something that would go wrong if it were given another's."""
-        if (step := self.open_steps.known) or not (candidates := self.open_steps.copy()):
+        if (step := self.open_steps.known) or not self.open_steps.current:
             return step
         error = UsageError(
             f"ctx.{what} was used on a thread that a step has started, while other steps may be "
             "running, so it cannot tell which step it belongs to: use it in the step's own "
             "function, or start the thread through contextvars.copy_context().run"
         )
-        for each in candidates:  # the error may die with the thread, and leave the work undone
+        # The error may die with the thread, and leave the work undone.
+        for each in self.open_steps.copy():
             each.is_spoilt = True
         self.note_misuse(error)
         raise error

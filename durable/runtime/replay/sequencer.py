@@ -153,8 +153,6 @@ class Sequencer:
         """Make a call. If the run is given up instead, it stays pending until it is cancelled."""
         call, failures = _Call(name, start, self._loop.aio.create_future()), self.failures
         call.is_in_a_task = asyncio.current_task() is not self.task
-        if self._mistake:
-            self._refuse(UsageError(self._mistake.message))
         if self._pending:
             self._refuse_overlap(call, waits)
         if self._has_returned:
@@ -207,10 +205,14 @@ class Sequencer:
     def _note_mistake(self, message: str, failures: int, *, is_cancellation: bool = False) -> None:
         """A step's failure excuses it, if that came after the `failures` that the call had seen."""
         is_excused = self.failures > failures or (self._is_failing and is_cancellation)
-        if not (is_excused or self._mistake or self._ended):
+        if not (is_excused or self._mistake or self._is_over):
             self._mistake = _Mistake(message, is_cancellation)
 
     def _begin(self, call: _Call) -> None:
+        if self._mistake and call.is_wanted():
+            self._refuse(UsageError(self._mistake.message))
+        if self._run.misuse or not call.is_wanted():
+            return self._end(call, None, Interrupt())
         call.has_begun = True
         call.context.run(_CURRENT_CALL.set, call)
         engine, error = call.context.run(caught, call.start)
@@ -218,7 +220,9 @@ class Sequencer:
             LoopDriver(self._run.writer, engine, call.context, partial(self._end, call)).resume()
         else:
             self._end(call, None, error)
-        if call.has_ended:  # as in a replay. Live it would have let other tasks run
+        if (
+            call.has_ended and not self._for_the_floor
+        ):  # as in a replay. Live it would have let other tasks run
             self._settle(1)
 
     def enter(self, key: str, kind: str) -> None:
@@ -271,7 +275,7 @@ class Sequencer:
         error = None if error is None else run.journal.as_raised(error)
         if run.is_mistake(error):
             self._refuse(error)
-        elif isinstance(error, Interrupt) and call.is_wanted():
+        elif isinstance(error, Interrupt) and call.is_wanted() and not run.misuse:
             run.outcome = run.outcome or run.released(Requeue())
         call.result, call.error, call.has_ended = result, error, True
         if call.key not in self.order.line:
@@ -297,13 +301,13 @@ class Sequencer:
             return False
         if self._is_over:
             return self._wind_down()
+        if self._passes:
+            return False
         # A wait lets the steps that were cut off by a failure end first.
         if self._for_the_floor and not (self._wait and self.scheduler.running):
             self._floor, resume = self._for_the_floor.popleft()
             resume()
             return True
-        if self._passes:
-            return False
         if not self.order.is_replaying and self._for_the_replay:
             return self._admit_new_work()
         if self.scheduler.start_next():

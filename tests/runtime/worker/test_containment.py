@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from durable import Call, Invocation, WaitTimeout
 from durable.db.pool import Timeouts
-from durable.runtime.replay import parallel
+from durable.runtime.replay import branches
 from durable.runtime.worker import connections, containment
 from durable.runtime.worker.maintenance import chores
 from tests.support.barriers import eventually
@@ -130,7 +130,7 @@ def test_a_refused_query_for_one_branch_does_not_lose_anothers_result(
     app, start_worker, gate, monkeypatch
 ):
     bank = app.limit("bank", rate=(1, "1h"))
-    monkeypatch.setattr(parallel, "offered_steps", lambda conn, _: conn.exec_driver_sql("SELECT x"))
+    monkeypatch.setattr(branches, "offered_steps", lambda conn, _: conn.exec_driver_sql("SELECT x"))
     runs = []
 
     @app.task

@@ -80,7 +80,7 @@ def test_a_run_that_is_cancelled_after_its_check_starts_no_step(
     second = app.invoke(app.task(lambda ctx: ctx.step("charge", charges.append, 1), name="next"))
     worker = start_worker(concurrency=1)
     gate.await_arrival()
-    eventually(lambda: in_its_cell(worker)._writer.waiting[0].runs[0].guard.checked)
+    eventually(lambda: in_its_cell(worker)._writer.lines[0][0].runs[0].guard.checked)
 
     assert app.cancel(second)
     gate.open()
@@ -93,7 +93,7 @@ def test_a_run_that_is_cancelled_after_its_check_starts_no_step(
 
 def test_work_that_is_handed_back_is_forgotten(app, start_worker, gate, monkeypatch):
     app.invoke_many(app.task(lambda ctx: gate.pass_through(), name="slow"), [None] * 5)
-    waiting = in_its_cell(start_worker(concurrency=1))._writer.waiting
+    waiting = in_its_cell(start_worker(concurrency=1))._writer.lines[0]
     gate.await_arrival()
     assert len(waiting) == 4
 

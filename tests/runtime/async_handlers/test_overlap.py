@@ -1,0 +1,612 @@
+"""Steps that overlap: their order on a replay, their attempts, and how the run is given up."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import anyio
+import pytest
+
+from durable import (
+    Call,
+    ExecutionFailed,
+    PermanentError,
+    Retry,
+    StepFailed,
+    testing,
+)
+from durable.runtime.replay import sequencer
+from tests.runtime.async_handlers.support import Latches, echo, passes, statuses
+from tests.support.barriers import PATIENCE, eventually
+
+
+async def decline():
+    raise PermanentError("declined")
+
+
+def test_steps_run_at_once_and_a_replay_hands_them_out_in_the_order_that_they_ended(app):
+    latches, seen, called = Latches(), [], []
+
+    async def ask(name):
+        called.append(name)
+        return await latches.wait(name, name)
+
+    @app.task
+    async def bills(ctx):
+        latches.open("c")
+        seen.append(order := [])
+        for paid in asyncio.as_completed([ctx.step(name, ask, name) for name in "abc"]):
+            order.append(await paid)
+            latches.open({"c": "a", "a": "b"}.get(order[-1]))
+        await ctx.sleep("nap", "1h")
+
+    app.invoke(bills)
+    testing.drain(app, skip_ahead=True)
+
+    assert (seen, sorted(called)) == ([["c", "a", "b"]] * 2, ["a", "b", "c"])
+
+
+def test_the_order_holds_however_deep_the_code_that_awaits_each_step(app):
+    latches, seen = Latches(), []
+
+    @app.task
+    async def workflow(ctx):
+        async def deep():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(asyncio.wait_for(asyncio.gather(ctx.step("deep", echo, 1)), None))
+            order.append("deep")
+            latches.open("shallow")
+
+        async def shallow():
+            await ctx.step("shallow", latches.wait, "shallow")
+            order.append("shallow")
+
+        seen.append(order := [])
+        await asyncio.gather(shallow(), deep())
+        await ctx.sleep("nap", "1h")
+
+    app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert seen == [["deep", "shallow"]] * 2
+
+
+def test_an_outcome_waits_for_a_call_that_came_before_it_even_if_that_was_never_stored(app):
+    latches, seen, is_first = Latches(), [], [True]
+
+    async def second(ctx):
+        latches.open("first")
+        if is_first and is_first.pop():
+            await latches.wait("handed out")
+            ctx._run.guard.stop(gone=True)  # as if its worker had died
+
+    @app.task
+    async def workflow(ctx):
+        async def late():
+            await passes(100)
+            order.append("second is called")
+            await ctx.step("second", second, ctx)
+
+        async def early():
+            await ctx.step("first", latches.wait, "first")
+            order.append("first has ended")
+            latches.open("handed out")
+
+        seen.append(order := [])
+        await asyncio.gather(early(), late())
+        await ctx.sleep("nap", "1h")
+
+    app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert len(seen) >= 2
+    assert seen == [["second is called", "first has ended"]] * len(seen)
+
+
+def test_anyio_starts_a_keyed_call_as_a_task(app, drain):
+    @app.task
+    async def workflow(ctx):
+        async with anyio.create_task_group() as group:
+            group.start_soon(ctx.step, "a", echo, 1)
+            group.start_soon(ctx.step, "b", echo, 2)
+
+    handle = app.invoke(workflow)
+    drain()
+
+    assert statuses(app, handle) == {"a": "completed", "b": "completed"}
+
+
+def test_every_kind_of_call_that_does_not_wait_may_overlap(app, engine):
+    child = app.task(lambda: "child", name="child")
+    seen = []
+
+    @app.task
+    async def workflow(ctx):
+        calls = {
+            "step": ctx.step("step", echo, 1),
+            "plain": ctx.step("plain", lambda: 2),
+            "transaction": ctx.transaction("transaction", lambda session: 3),
+            "parallel": ctx.parallel("parallel", [Call(echo, 4), lambda: 5]),
+            "invoke": ctx.invoke("invoke", child),
+            "keyed": ctx.invoke("keyed", child, dedupe_key="once"),
+            "emit": ctx.emit("emit", "done"),
+            "now": ctx.now("now"),
+            "patched": ctx.patched("new way"),
+            "on the app": app.ainvoke(child),
+        }
+
+        async def note(name):
+            order.append((name, await calls[name]))
+
+        order = []
+        await asyncio.gather(*map(note, calls))
+        seen.append(order)
+        await ctx.sleep("nap", "1h")
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert app.get_execution(handle).status == "completed"
+    assert seen[0] == seen[1]
+    assert dict(seen[0])["parallel"] == [4, 5]
+    assert len(app.list_executions(task="child")) == 3
+
+
+def test_each_keeps_its_own_attempts_and_the_run_leaves_when_none_is_running(app, clock, drain):
+    tries = []
+
+    @app.task(retry=Retry(delays=["1m", "1m", "1m"]))
+    async def workflow(ctx):
+        async def flaky(name, needs):
+            tries.append((name, ctx.attempt))
+            if ctx.attempt < needs:
+                raise ConnectionError
+            return name
+
+        return await asyncio.gather(
+            *(ctx.step(name, flaky, name, needs) for needs, name in enumerate("abc", 1)),
+            return_exceptions=True,
+        )
+
+    handle = app.invoke(workflow)
+    drain()
+    assert statuses(app, handle) == {"a": "completed", "b": "started", "c": "started"}
+    assert app.get_execution(handle).status == "pending"
+    testing.drain(app, skip_ahead=True)
+
+    assert handle.result(0) == ["a", "b", "c"]
+    assert sorted(tries) == [("a", 1), ("b", 1), ("b", 2), ("c", 1), ("c", 2), ("c", 3)]
+
+
+def test_one_is_tried_again_while_another_runs(app, drain):
+    latches = Latches()
+
+    @app.task(retry=Retry(delay="1ms"))
+    async def workflow(ctx):
+        async def flaky():
+            if ctx.attempt < 3:
+                raise ConnectionError
+            latches.open("done")
+
+        await asyncio.gather(ctx.step("slow", latches.wait, "done"), ctx.step("flaky", flaky))
+
+    handle = app.invoke(workflow)
+    drain()
+
+    assert (app.get_execution(handle).status, app.get_execution(handle).runs) == ("completed", 1)
+
+
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_a_step_that_has_begun_is_stored_and_undone_when_its_sibling_fails(app, drain, is_grouped):
+    latches, refunded = Latches(), []
+    refund = app.task(lambda charge: refunded.append(charge), name="refund")
+
+    async def charge():
+        latches.open("begun")
+        return await latches.wait("failed", "charge 7")
+
+    async def fail():
+        await latches.wait("begun")
+        await decline()
+
+    @app.task
+    async def workflow(ctx):
+        calls = ctx.step("charge", charge, compensate=refund), ctx.step("reserve", fail)
+        try:
+            if is_grouped:
+                async with asyncio.TaskGroup() as group:
+                    [group.create_task(each) for each in calls]
+            else:
+                await asyncio.gather(*calls)
+        finally:
+            latches.open("failed")
+
+    handle = app.invoke(workflow)
+    drain()
+
+    with pytest.raises(ExecutionFailed, match="declined") as raised:
+        handle.result(0)
+    assert isinstance(raised.value.cause, PermanentError)
+    assert (refunded, app.get_execution(handle).step_key) == (["charge 7"], "reserve")
+
+
+def test_a_handler_goes_on_after_a_task_group_has_failed_and_cut_off_steps_stay_off(app):
+    limit, called = app.limit("paused", concurrency=1), []
+    app.set_limit(limit, concurrency=0)
+
+    @app.task
+    async def workflow(ctx):
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(ctx.step("held", called.append, "held", limit=limit))
+                group.create_task(ctx.step("fails", decline))
+        except* PermanentError:
+            pass
+        for nth in range(20):
+            await ctx.sleep(f"nap {nth}", 0)
+        await ctx.sleep("nap", "1h")
+        return await ctx.step("other way", echo, "paid")
+
+    handle = app.invoke(workflow)
+    testing.drain(app)
+    app.reset_limit(limit)
+    testing.drain(app, skip_ahead=True)
+
+    assert (handle.result(0), called) == ("paid", [])
+
+
+def test_a_retry_tries_every_failure_that_nothing_followed_and_keeps_the_order(app, drain):
+    is_down, seen, latches = [True], [], Latches()
+
+    async def call(name):
+        await latches.wait(name)
+        if is_down and name in "ad":
+            raise PermanentError(name)
+        return name
+
+    @app.task
+    async def workflow(ctx):
+        async def note(name, following):
+            try:
+                order.append(await ctx.step(name, call, name))
+            finally:
+                latches.open(following)
+
+        seen.append(order := [])
+        latches.open("c")
+        notes = map(note, "abcd", "dabz")
+        for outcome in await asyncio.gather(*notes, return_exceptions=True):
+            if outcome:
+                raise outcome
+
+    handle = app.invoke(workflow)
+    drain()
+    is_down.clear()
+    app.retry(handle)
+    drain()
+
+    assert app.get_execution(handle).status == "completed"
+    assert [order[:2] for order in seen] == [["c", "b"]] * 2
+
+
+def test_a_retry_leaves_alone_a_failure_that_the_handler_has_made_up_for(app, drain):
+    latches, cards = Latches(), []
+
+    async def by_card():
+        cards.append("tried")
+        await decline()
+
+    async def ship():
+        await latches.wait("paid")
+        if not latches.is_mended:
+            await decline()
+
+    @app.task
+    async def workflow(ctx):
+        async def pay():
+            with suppress(PermanentError):
+                return await ctx.step("card", by_card)
+            await ctx.step("bank", echo, "paid")
+            latches.open("paid")
+
+        await asyncio.gather(ctx.step("ship", ship), pay())
+
+    handle, latches.is_mended = app.invoke(workflow), False
+    drain()
+    latches.is_mended = True
+    app.retry(handle)
+    drain()
+
+    assert (app.get_execution(handle).status, cards) == ("completed", ["tried"])
+
+
+def test_a_cancel_gives_each_step_in_doubt_its_last_try_and_starts_no_other(app, drain):
+    tries, refunded = [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+
+    async def charge(name):
+        tries.append(name)
+        if tries.count(name) == 1:
+            raise TimeoutError
+        return name
+
+    @app.task(retry=Retry(delay="1h"))
+    async def workflow(ctx):
+        await asyncio.gather(
+            ctx.step("harmless", charge, "harmless"),
+            *(ctx.step(name, charge, name, compensate=refund) for name in "ab"),
+        )
+
+    handle = app.invoke(workflow)
+    drain()
+    app.cancel(handle)
+    drain()
+
+    assert app.get_execution(handle).status == "cancelled"
+    assert (sorted(tries), sorted(refunded)) == (["a", "a", "b", "b", "harmless"], ["a", "b"])
+
+
+def test_overlapping_steps_wait_for_a_limit_together(app):
+    limit = app.limit("crm", rate=(1, "1m"))
+
+    @app.task
+    async def workflow(ctx):
+        return await asyncio.gather(*(ctx.step(f"s{n}", echo, n, limit=limit) for n in range(4)))
+
+    handle = app.invoke(workflow)
+    testing.drain(app)
+    assert list(statuses(app, handle).values()) == ["completed"]
+    assert 'for limit "crm"' in app.explain(handle)
+    testing.drain(app, skip_ahead=True)
+
+    assert handle.result(0) == [0, 1, 2, 3]
+    assert app.get_execution(handle).runs <= 5
+
+
+def test_a_step_that_waits_alone_and_then_with_others_is_still_woken(release, clock):
+    def workflow_of(*names):
+        async def workflow(ctx):
+            calls = [ctx.step(name, echo, name, limit=limit) for name in names]
+            return await asyncio.gather(*calls)
+
+        return workflow
+
+    old = release(workflow_of("a"))
+    limit = old.limit("crm", concurrency=1)
+    old.set_limit(limit, concurrency=0)
+    handle = old.invoke("workflow")
+    testing.drain(old)
+    new = release(workflow_of("a", "b"))
+    new.limit("crm", concurrency=1)
+    new.reset_limit(limit)
+    testing.drain(new, skip_ahead="1m")
+
+    assert handle.result(0) == ["a", "b"]
+
+
+def test_a_suspension_is_not_taken_for_a_value(app, drain):
+    seen = []
+
+    @app.task
+    async def workflow(ctx):
+        try:
+            seen.extend(await asyncio.gather(ctx.sleep("nap", "1h"), return_exceptions=True))
+        except BaseException as error:
+            seen.append(type(error))
+        with suppress(BaseException):
+            await ctx.step("after", seen.append, "a step ran")
+        return "returned"
+
+    handle = app.invoke(workflow)
+    drain()
+
+    assert (app.get_execution(handle).status, seen) == ("waiting", [asyncio.CancelledError])
+
+
+def test_a_deploy_may_drop_a_lone_step_but_not_one_that_overlapped(release, monkeypatch):
+    monkeypatch.setattr(sequencer, "PATIENCE", 0.05)
+
+    def workflow_of(lone, together):
+        async def workflow(ctx):
+            for name in lone:
+                await ctx.step(name, echo, name)
+            await asyncio.gather(*(ctx.step(name, echo, name) for name in together))
+            await ctx.sleep("nap", "1h")
+            return await ctx.step("last", echo, "done")
+
+        return workflow
+
+    old = release(workflow_of("xy", "abc"))
+    first = old.invoke("workflow")
+    testing.drain(old)
+    testing.drain(release(workflow_of("y", "abc")), skip_ahead=True)
+    assert first.result(0) == "done"
+
+    second = old.invoke("workflow")
+    testing.drain(old)
+    new = release(workflow_of("xy", "ac"))
+    [problem] = new.check()
+    assert 'no longer comes to step "b"' in problem.reason
+    with pytest.warns(UserWarning, match='no longer comes to step "b"'):
+        testing.drain(new, skip_ahead="1h")
+    new.retry(second)
+    testing.drain(new)
+    assert second.result(0) == "done"
+
+
+def test_a_replay_waits_as_long_for_a_call_as_the_handler_once_took(app, monkeypatch):
+    monkeypatch.setattr(sequencer, "PATIENCE", 0)
+    monkeypatch.setattr("durable.runtime.replay.order._LONG_LULL", 0)
+    latches = Latches()
+
+    @app.task
+    async def workflow(ctx):
+        async def late():
+            await asyncio.sleep(0.5 if ctx.run_number == 1 else 0.01)
+            await ctx.step("late", opens)
+
+        async def opens():
+            latches.open("slow")
+
+        await asyncio.gather(ctx.step("slow", latches.wait, "slow"), late())
+        await ctx.sleep("nap", "1h")
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert app.get_execution(handle).status == "completed"
+
+
+def test_a_task_may_become_async_and_plain_again_while_it_is_open(release):
+    called = []
+
+    def note(name):
+        called.append(name)
+        return name
+
+    def plain(ctx):
+        found = [ctx.step("a", note, "a"), *ctx.parallel("both", [Call(note, it) for it in "bc"])]
+        ctx.sleep("first", "1h")
+        found.append(ctx.step("d", note, "d"))
+        ctx.sleep("second", "1h")
+        return found
+
+    async def awaiting(ctx):
+        found = [await ctx.step("a", note, "a")]
+        found += await ctx.parallel("both", [Call(note, it) for it in "bc"])
+        await ctx.sleep("first", "1h")
+        found.append(await ctx.step("d", note, "d"))
+        await ctx.sleep("second", "1h")
+
+    handle = release(plain).invoke("workflow")
+    testing.drain(release(plain))
+    for handler in (awaiting, plain):
+        assert release(handler).check() == []
+        testing.drain(release(handler), skip_ahead="1h")
+
+    assert (handle.result(0), sorted(called)) == (list("abcd"), list("abcd"))
+
+
+def test_what_the_handler_publishes_between_overlapping_steps_is_shown_once(app):
+    latches = Latches()
+
+    @app.task
+    async def workflow(ctx):
+        async def chain(name, other):
+            for nth in range(2):
+                await ctx.step(f"{name}{nth}", latches.wait, f"{name}{nth}")
+                ctx.publish(f"{name}{nth}")
+                latches.open(f"{other}{nth + (name == 'a')}")
+
+        latches.open("b0")
+        await asyncio.gather(chain("a", "b"), chain("b", "a"))
+
+    handle = app.invoke(workflow)
+    testing.drain(app, replay=False)
+    assert [item.value for item in app.stream(handle)] == ["b0", "a0", "b1", "a1"]
+
+    again = app.invoke(workflow)
+    testing.drain(app, replay=True)
+    assert sorted(item.value for item in app.stream(again)) == ["a0", "a1", "b0", "b1"]
+
+
+@dataclass
+class Basket:
+    items: list[int] = field(default_factory=list)
+
+
+def test_an_entitys_handler_may_change_its_state_while_other_steps_run(app, drain):
+    basket, latches = app.entity("basket", Basket), Latches()
+
+    @basket.task
+    async def fill(ctx):
+        async def add(nth):
+            ctx.state.items.append(-nth)
+            ctx.state.items.append(await ctx.step(f"price {nth}", latches.wait, nth, nth))
+            latches.open(nth - 1)
+
+        latches.open(3)
+        await asyncio.gather(*map(add, (1, 2, 3)))
+
+    @basket.task
+    async def spoil(ctx):
+        async def change():
+            ctx.state.items.clear()
+
+        await asyncio.gather(ctx.step("other", echo, 1), ctx.step("change", change))
+
+    app.invoke(fill, entity_id="a")
+    spoilt = app.invoke(spoil, entity_id="a")
+    drain()
+
+    assert app.get_state(basket, "a").items == [-1, -2, -3, 3, 2, 1]
+    execution = app.get_execution(spoilt)
+    assert "changed ctx.state" in (execution.error or execution.blocked_reason)
+
+
+def test_plain_functions_share_the_workers_slots_and_a_lambda_keeps_none(app, start_worker, gate):
+    running, most, lock, latches = [], [0], threading.Lock(), Latches()
+
+    def plain():
+        with lock:
+            running.append(1)
+            most[0] = max(most[0], len(running))
+        gate.pass_through()
+        running.pop()
+
+    async def all_at_once(nth):
+        latches.open(nth)
+        for other in range(10):
+            await latches.wait(other)
+
+    @app.task
+    async def workflow(ctx):
+        await asyncio.gather(*(ctx.step(f"l{n}", lambda n=n: all_at_once(n)) for n in range(10)))
+        await asyncio.gather(*(ctx.step(f"p{n}", plain) for n in range(10)))
+
+    start_worker(concurrency=2)
+    handle = app.invoke(workflow)
+    gate.await_arrival(2)
+    gate.open()
+    handle.result(f"{PATIENCE}s")
+
+    assert most == [2]
+
+
+def test_a_worker_that_stops_lets_running_steps_finish_and_starts_no_more(app, start_worker, gate):
+    @app.task
+    async def workflow(ctx):
+        await asyncio.gather(*(ctx.step(f"s{n}", gate.pass_through) for n in range(3)))
+
+    worker, handle = start_worker(concurrency=1), app.invoke(workflow)
+    gate.await_arrival()
+    stopping = threading.Thread(target=worker.stop)
+    [cell] = worker._lifecycle.workers
+    stopping.start()
+    eventually(cell._writer.stopping.is_set)
+    gate.open()
+    stopping.join()
+
+    assert statuses(app, handle) == {"s0": "completed"}
+    assert app.get_execution(handle).status == "pending"
+
+
+def test_a_failure_that_spent_its_attempts_is_the_same_on_a_replay(app):
+    seen = []
+
+    async def down():
+        raise ConnectionError("down")
+
+    @app.task(retry=Retry(attempts=1))
+    async def workflow(ctx):
+        outcomes = await asyncio.gather(
+            ctx.step("a", down), ctx.step("b", echo, 1), return_exceptions=True
+        )
+        seen.append([type(each) for each in outcomes])
+        await ctx.sleep("nap", "1h")
+
+    app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert seen == [[StepFailed, int]] * 2
