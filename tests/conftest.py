@@ -17,6 +17,9 @@ from durable import Durable, Worker
 from durable.db.compiled import STATEMENT_CACHE
 from durable.db.urls import parse_url
 from durable.local import LocalPostgres
+from durable.runtime.application import Application
+from durable.runtime.worker import worker
+from durable.runtime.worker.cell_worker import Options
 from durable.services import clock as database_clock
 from durable.values.durations import duration
 from durable.values.names import storable_text
@@ -24,6 +27,7 @@ from tests.citus import cluster as citus
 from tests.citus.skipped import reason_to_skip
 from tests.support.barriers import Gate
 from tests.support.claims import Puppeteer
+from tests.support.drivers import as_async
 from tests.support.server import deadlocks_counted
 from tests.support.shop import create_orders
 
@@ -35,6 +39,24 @@ _database_numbers = itertools.count()
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that the tests have imported
+
+
+def pytest_generate_tests(metafunc):
+    marked = metafunc.definition.get_closest_marker
+    if (both := marked("both_drivers")) and not marked("plain_only"):
+        marks = [pytest.mark.slow] if both.kwargs.get("slow") else []
+        metafunc.parametrize("driver", ["plain", pytest.param("async", marks=marks)], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def driver(request, monkeypatch):
+    """In a test that is marked `both_drivers`, "async" turns each handler into an async one."""
+    if (name := getattr(request, "param", "plain")) == "async":
+        add_task = Application.add_task
+        monkeypatch.setattr(Application, "add_task", lambda app, it: add_task(app, as_async(it)))
+        # What a test says of a worker's threads then goes for its places on the loop.
+        monkeypatch.setattr(worker, "Options", lambda *it: Options(it[0], it[1], it[1], *it[3:]))
+    return name
 
 
 @pytest.hookimpl(wrapper=True)
@@ -159,8 +181,8 @@ def start_worker(app):
         return started[-1]
 
     yield start
-    for worker in started:
-        worker.stop()
+    for each in started:
+        each.stop()
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from durable.db import joining
 from durable.db.on_loop import line_for, to_the_end
 from durable.errors import ConfigurationError
 from durable.runtime.caller import Caller, replayed_run
-from durable.runtime.loop import caught_async
-from durable.runtime.replay.driver import Awaited, Engine, reply_to
+from durable.runtime.loop import caught_async, uncaught
+from durable.runtime.replay.driver import Awaited, reply_to
 from durable.runtime.replay.transactions import OPEN_TRANSACTION
 from durable.sql.transaction import is_async
 
@@ -49,8 +49,8 @@ async def awaited(
     # The run notes each call before its next keyed one, and its replay must find them all there.
     if run.sequencer and run.writer.loop.is_current:
 
-        def start() -> Engine[Any]:
-            return reply_to(Awaited(caught_async(_make(app, call, own))))
+        async def start() -> Any:
+            return uncaught(await reply_to(Awaited(caught_async(_make(app, call, own)))))
 
         return cast(T, await run.sequencer.call("a call on the app", start, waits=False))
     async with line_for(run):

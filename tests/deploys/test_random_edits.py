@@ -5,10 +5,14 @@ import random
 from collections import Counter
 from contextlib import ExitStack
 
+import pytest
+
 from durable import Worker
 from durable.testing import reset
 from tests.deploys import edits
 from tests.deploys.shop import DECLINED, NAP, Books, Release
+
+pytestmark = pytest.mark.both_drivers(slow=True)
 
 FIRST = int(os.environ.get("DEPLOY_FIRST_SEED", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("DEPLOY_SEEDS", 4)))

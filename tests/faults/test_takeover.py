@@ -17,6 +17,8 @@ from tests.faults.shop import bury, claimed, pids, reservations, scalars, take_o
 from tests.support.barriers import PATIENCE, eventually
 from tests.support.workers import in_its_cell
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 SOON = timedelta(seconds=PATIENCE)
 
 
@@ -170,6 +172,7 @@ def freezing_before_its_commit(url, journal, pauses):
     return app
 
 
+@pytest.mark.plain_only("it holds the thread that asks")
 def test_an_answer_from_before_a_takeover_starts_no_step(
     app, engine, gate, start_worker, monkeypatch
 ):

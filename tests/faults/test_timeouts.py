@@ -11,6 +11,8 @@ from durable.runtime.worker.job import Job
 from tests.faults.shop import claimed, reservations, scalars
 from tests.support.barriers import PATIENCE
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 SOON = timedelta(seconds=PATIENCE)
 ONCE = Retry(attempts=1)
 
@@ -34,6 +36,7 @@ def handler_threads():
     return [thread for thread in threading.enumerate() if thread.name == "durable-handler"]
 
 
+@pytest.mark.plain_only("it is about threads")
 def test_a_run_past_its_timeout_fails_and_shows_where_it_was(app, start_worker):
     told = threading.Event()
 
@@ -55,6 +58,7 @@ def test_a_run_past_its_timeout_fails_and_shows_where_it_was(app, start_worker):
     assert "in call_the_bank" in execution.traceback
 
 
+@pytest.mark.plain_only("it is about threads")
 def test_a_timed_out_run_is_fenced_off_and_its_retry_keeps_finished_steps(
     shop, engine, gate, start_worker, overrun
 ):
@@ -94,6 +98,7 @@ def test_time_spent_suspended_is_not_part_of_a_run(app, clock, drain):
     assert app.get_execution(handle).status == Status.COMPLETED
 
 
+@pytest.mark.plain_only("it is about threads")
 def test_a_timeout_fails_every_member_of_a_batch(app, gate, start_worker, overrun):
     @app.batch_task(size=3, wait="1h", timeout="1h", retry=ONCE)
     def bulk(ctx, payloads):
@@ -107,6 +112,7 @@ def test_a_timeout_fails_every_member_of_a_batch(app, gate, start_worker, overru
             handle.result(SOON)
 
 
+@pytest.mark.plain_only("it is about threads")
 def test_threads_that_return_after_a_timeout_neither_pile_up_nor_stop_the_worker(
     app, start_worker, overrun
 ):

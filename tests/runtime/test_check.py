@@ -13,6 +13,8 @@ from durable.runtime import dry_run
 from durable.runtime.check import Check
 from durable.testing import drain, replay_history, save_history
 
+pytestmark = pytest.mark.both_drivers
+
 
 @dataclass
 class Charge:
@@ -140,6 +142,7 @@ def test_a_handler_that_hangs_is_reported(release, asleep, monkeypatch):
     assert (problem.cause, problem.count) == ("handler hung", 3)
 
 
+@pytest.mark.plain_only("its middleware is plain")
 def test_calls_on_the_app_change_nothing(release, asleep, good):
     def workflow(ctx, order):
         app.invoke("refund", 1, dedupe_key="once")

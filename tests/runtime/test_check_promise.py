@@ -11,6 +11,8 @@ from durable.runtime.check import Check
 from durable.services import scans
 from durable.testing import drain
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 @dataclass
 class Quote:

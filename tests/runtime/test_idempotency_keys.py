@@ -20,6 +20,8 @@ from durable.testing import drain as run_all
 from durable.values.seeds import derived
 from tests.support.barriers import PATIENCE, eventually
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 SECRET_KEY = Fernet.generate_key().decode()
 
 

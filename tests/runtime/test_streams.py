@@ -14,6 +14,8 @@ from durable.services.executions.options import new_id
 from durable.testing import drain as skip
 from tests.support.barriers import eventually
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 AT_ONCE = Retry(attempts=3, delay=0)
 
 

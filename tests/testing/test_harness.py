@@ -5,6 +5,8 @@ import pytest
 from durable import ExecutionFailed, Retry, UsageError, WaitTimeout
 from durable.testing import Clock, drain, harness, reset
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 @pytest.fixture
 def clock(app):

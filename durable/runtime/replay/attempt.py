@@ -212,9 +212,9 @@ class Attempt:
             if run.outbox or run.claim.shown.has_progress:
                 await output.preload(run, self.key)
             if not (run.state or run.app.hooks.around_thread):
-                return await reply_to(Awaited(caught_async(self._await(result)))), None
+                return await reply_to(Awaited(caught_async(self._await(result))))
             with StepThreads(run.app.hooks).hosted(), self._committing(), self.guarding_state():
-                return await reply_to(Awaited(caught_async(self._await(result)))), None
+                return uncaught(await reply_to(Awaited(caught_async(self._await(result))))), None
         except BaseException as error:
             return None, error
         finally:

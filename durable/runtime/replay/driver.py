@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar, overload
 
-from durable.runtime.loop import Caught, caught, uncaught
+from durable.runtime.loop import Caught, caught
 from durable.runtime.promise import Promise
 from durable.runtime.replay.door import Alone, Batched, RunWriter, StepOrCheck
 from durable.runtime.replay.outbox import Outbox
@@ -62,7 +62,9 @@ def reply_to(request: Outbox) -> Engine[Verdict]: ...
 @overload
 def reply_to(request: Alone[T]) -> Engine[list[T] | Block | None]: ...
 @overload
-def reply_to(request: Awaited | Pause) -> Engine[Any]: ...
+def reply_to(request: Awaited) -> Engine[Caught]: ...
+@overload
+def reply_to(request: Pause) -> Engine[None]: ...
 @overload
 def reply_to(request: Promise[T] | Blocking[T]) -> Engine[T]: ...
 @types.coroutine
@@ -86,7 +88,7 @@ def drive(writer: RunWriter, engine: Engine[T]) -> T:
             elif type(request) is Promise:
                 reply = request.result()
             elif type(request) is Awaited:
-                reply = uncaught(writer.app.hooks.run_async(request.coroutine, writer.loop.aio))
+                reply = writer.app.hooks.run_async(request.coroutine, writer.loop.aio)
             elif type(request) is Pause:
                 time.sleep(request.seconds)
             else:
@@ -147,7 +149,7 @@ class LoopDriver:
 
     def _task_ended(self, task: "asyncio.Task[Caught]") -> None:
         outcome, cancelled = caught(task.result)
-        self._writer.loop.call(self.resume, *(outcome or (None, cancelled)))
+        self._writer.loop.call(self.resume, outcome or (None, cancelled))
 
     def _commit_alone(self, write: Alone[Any]) -> None:
         def commit() -> Any:

@@ -115,4 +115,4 @@ async def _awaited(ctx: BaseContext, handler: Callable[[], Any]) -> Any:
     for middleware in reversed(chain):
         call = partial(middleware, ctx, call)
     IN_MIDDLEWARE.set(True)
-    return await reply_to(Awaited(caught_async(call())))
+    return uncaught(await reply_to(Awaited(caught_async(call()))))

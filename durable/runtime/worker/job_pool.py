@@ -220,8 +220,6 @@ async def outcomes_of(runs: tuple[Run, ...]) -> Sequence[Outcome]:
         return (
             await execute_batch(runs) if runs[0].task.limits.batching else [await execute(runs[0])]
         )
-    except GeneratorExit:  # the process is ending
-        raise
     except BaseException as escaped:
         # It may be unfit even to be formatted, so only its class and its place are passed on.
         error = RuntimeError(f"{type(escaped).__name__} was raised while ending the run")

@@ -10,6 +10,8 @@ from durable import Retry
 from durable.models import Event
 from durable.testing import drain
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 def payloads(app, task="mail"):
     return sorted(each.payload for each in app.list_executions(task=task))
@@ -91,6 +93,7 @@ def test_a_call_in_a_session_counts_only_once_that_has_ended(app, engine, commit
     assert payloads(app) == [1]
 
 
+@pytest.mark.plain_only("its middleware is plain")
 def test_nothing_is_stored_for_a_dedupe_key_a_middleware_or_a_handler_with_no_keyed_call(app):
     runs = itertools.count()
 

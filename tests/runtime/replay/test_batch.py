@@ -1,6 +1,10 @@
 """Batch tasks: one call for many executions, which settle one by one."""
 
+import pytest
+
 from durable import PermanentError, Worker
+
+pytestmark = pytest.mark.both_drivers
 
 
 def test_a_batch_starts_when_it_is_full_or_has_waited(app, start_worker, clock, threads):

@@ -10,6 +10,8 @@ from pydantic import SecretStr
 
 from durable import ExecutionFailed, InvalidValue, PermanentError, Retry
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 class PaymentError(PermanentError):
     pass

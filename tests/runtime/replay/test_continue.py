@@ -7,6 +7,8 @@ from durable import Durable, ExecutionNotFound, NotRetryable, PermanentError, Wo
 from durable.models import Event
 from durable.testing import drain as skip
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 @pytest.fixture
 def broken():

@@ -26,6 +26,8 @@ from durable.testing import drain as skip
 from tests.support.barriers import PATIENCE, eventually
 from tests.support.by_hand import HandWorker
 
+pytestmark = pytest.mark.both_drivers
+
 
 @dataclass
 class Log:

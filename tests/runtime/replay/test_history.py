@@ -8,6 +8,8 @@ import pytest
 
 from durable import NotRetryable, PermanentError, Retry, StepFailed, WaitTimeout, Worker
 
+pytestmark = pytest.mark.both_drivers
+
 
 @pytest.fixture
 def done():

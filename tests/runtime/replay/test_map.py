@@ -11,6 +11,8 @@ from durable.testing import drain as skip
 from tests.support.barriers import PATIENCE
 from tests.support.invariants import broken_invariants
 
+pytestmark = pytest.mark.both_drivers
+
 OPEN = ["pending", "running", "waiting"]
 
 

@@ -8,6 +8,8 @@ import pytest
 from durable import PermanentError, Retry
 from durable.testing import drain as drain_with
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 MISTAKES = {
     '"5s" for seconds, or "5ms"': lambda ctx: ctx.sleep("a", 5),
     '"3600s"': lambda ctx: ctx.wait_for_event("a", "paid", timeout=3600),

@@ -17,6 +17,8 @@ from durable.services.runs.outcomes import (
 )
 from tests.support.by_hand import HandWorker
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 class Move(NamedTuple):
     kind: str  # "step", "flaky" or "sleep"
@@ -56,7 +58,7 @@ class Release:
         self.app.close()
 
     def _end_turn(self):
-        if len((run := CURRENT_RUN.get()).steps) > self._stored_before:
+        if len((run := CURRENT_RUN.get()).journal.steps) > self._stored_before:
             run.release(Requeue())
 
     def _handle(self, ctx):

@@ -5,6 +5,8 @@ import sqlalchemy as sa
 
 from durable import PermanentError, Retry
 
+pytestmark = pytest.mark.both_drivers
+
 
 @pytest.mark.parametrize("notifies", [False, True])
 @pytest.mark.parametrize("where", ["child", "step", "body", "body, twice"])

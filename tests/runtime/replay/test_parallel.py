@@ -28,6 +28,8 @@ from durable.testing import drain as skip
 from tests.support.barriers import PATIENCE, eventually
 from tests.support.by_hand import HandWorker
 
+pytestmark = pytest.mark.both_drivers
+
 ONCE = Retry(attempts=1)
 tenant = ContextVar("tenant")
 
@@ -187,7 +189,7 @@ def test_a_deploy_may_drop_a_branch_and_not_rename_or_add_one(
     assert calls == dict.fromkeys("abc", 1)
 
 
-def test_mistakes_are_refused_before_any_branch_runs(app, drain, calls):
+def test_mistakes_are_refused_before_any_branch_runs(app, drain, calls, driver):
     def in_a_pool(ctx):
         with ThreadPoolExecutor() as pool:
             pool.submit(ctx.step, "a", calls.update, "a").result()
@@ -205,6 +207,8 @@ def test_mistakes_are_refused_before_any_branch_runs(app, drain, calls):
         "belongs to a step": lambda ctx: ctx.idempotency_key,
         "come from app.limit": lambda ctx: ctx.step("a", calls.update, "a", limit=5),
     }
+    if driver == "async":  # whose calls may come from any task
+        del mistakes["use ctx.parallel"]
     handles = app.invoke_many(
         app.task(lambda ctx, cause: mistakes[cause](ctx), name="job"), list(mistakes)
     )

@@ -15,6 +15,8 @@ from durable import (
 )
 from durable.testing import drain as skip
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 ONCE = Retry(attempts=1)
 
 

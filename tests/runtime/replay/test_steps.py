@@ -8,6 +8,8 @@ from pydantic import BaseModel
 
 from durable import Durable, PermanentError, Worker
 
+pytestmark = pytest.mark.both_drivers
+
 
 def test_a_step_is_committed_before_it_returns(app, drain):
     @app.task

@@ -8,6 +8,8 @@ from durable import Call, NotRetryable, PermanentError, Retry, RetryAfter, StepF
 from tests.support.barriers import eventually
 from tests.support.by_hand import HandWorker
 
+pytestmark = pytest.mark.both_drivers
+
 
 class Bank:
     """Each call of `charge` meets the next of `faults`, after its effect."""

@@ -13,6 +13,8 @@ from durable.models import Event
 from durable.runtime.replay import transactions
 from tests.support.shop import Order
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 ONCE, THRICE = Retry(attempts=1), Retry(attempts=3, delay=0)
 
 

@@ -22,6 +22,8 @@ from durable.runtime.worker.workload import Workload
 from tests.support.barriers import PATIENCE, Gate, eventually
 from tests.support.cells import SCHEMAS, locked, rename, url  # noqa: F401
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 SOON = f"{PATIENCE}s"
 
 
@@ -75,7 +77,7 @@ def served(worker):
 
 
 def refused(worker):
-    wanting = worker._lifecycle._thread_pool._wanting.copy()
+    wanting = {k: v for it in worker._lifecycle._pools for k, v in it._wanting.copy().items()}
     return sorted(each.cell for each, until in wanting.items() if until == math.inf)
 
 
@@ -358,6 +360,7 @@ def test_a_fault_of_the_process_stops_every_cell(app, echo, monkeypatch):
     assert served(worker) == []
 
 
+@pytest.mark.plain_only("it is about threads")
 def test_a_stop_hands_back_the_work_of_every_cell_and_ends_its_threads(app, turnstile):
     before, ended = set(threading.enumerate()), []
     app.hooks.thread_ended.append(lambda: ended.append(1))
@@ -398,6 +401,7 @@ def test_an_execution_that_kills_workers_runs_with_no_other_cells_work(
     assert turnstile.most == 1
 
 
+@pytest.mark.plain_only("it is about threads")
 def test_threads_that_are_stuck_count_together(app, turnstile, start_worker, monkeypatch):
     monkeypatch.setattr(stalls, "STUCK_AFTER", 0.2)
     for schema in SCHEMAS:

@@ -12,6 +12,8 @@ from durable.runtime.worker import connections, containment
 from durable.runtime.worker.maintenance import chores
 from tests.support.barriers import eventually
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 REFUSE = "RAISE EXCEPTION 'not this one'"
 HANG = "PERFORM pg_sleep(60)"
 POISON = "NEW.priority = 1"

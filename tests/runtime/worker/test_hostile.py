@@ -10,6 +10,8 @@ import sqlalchemy as sa
 from durable import DurableError, Retry, Worker
 from durable.models import Execution, Schedule
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 LONGEST = ["".join(chr(0x20000 + n * step % 40_000) for n in range(255)) for step in (613, 7919)]
 NAMES = [
     *LONGEST,

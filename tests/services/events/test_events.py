@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from durable import Retry, WaitTimeout
 from durable.models import Event, Subscription
 
+pytestmark = pytest.mark.both_drivers
+
 
 def or_timeout(ctx, key, event="paid", **options):
     try:

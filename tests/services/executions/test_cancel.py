@@ -9,6 +9,8 @@ from durable import ExecutionCancelled, ExecutionNotFound, PermanentError, WaitT
 from durable.services.executions.fence import Verdict
 from tests.support.barriers import PATIENCE, eventually
 
+pytestmark = pytest.mark.both_drivers
+
 
 def fate(app, execution):
     found = app.get_execution(execution)

@@ -4,6 +4,8 @@ import pytest
 
 from durable import PermanentError, Retry
 
+pytestmark = pytest.mark.both_drivers
+
 
 @pytest.fixture
 def undone():

@@ -6,6 +6,8 @@ from durable import ExecutionFailed
 from durable.services.executions.deadlines import fail_overdue, overdue
 from tests.support.barriers import PATIENCE, eventually
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 @pytest.fixture
 def be_late(engine, clock):

@@ -25,6 +25,8 @@ from tests.ledger.plans import FAULTS, leaf_plan, tree
 from tests.ledger.shop import PERIOD, RATE, TILL, Shop, Till
 from tests.support.invariants import broken_invariants
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 RUNS = int(os.environ.get("LEDGER_RUNS", "40"))
 SEED = int(os.environ.get("LEDGER_SEED", "1"))
 OPEN, UNSUCCESSFUL = ("pending", "waiting"), ("failed", "cancelled")

@@ -7,6 +7,8 @@ from durable import NotRetryable, PermanentError, Retry, StepFailed, testing
 from durable.models import Execution
 from durable.runtime.worker.maintenance import pruner
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 def prune(app):
     pruner.prune(app.database.pool, None)

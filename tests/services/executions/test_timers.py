@@ -24,6 +24,8 @@ from tests.support.by_hand import HandWorker
 from tests.support.interleaving import every_interleaving
 from tests.support.invariants import broken_invariants
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 START = datetime(2031, 1, 31, 12, tzinfo=UTC)
 
 

@@ -15,6 +15,8 @@ from durable.testing import drain as skip
 from tests.support.barriers import eventually
 from tests.support.by_hand import HandWorker
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 def test_waiting_steps_hold_no_thread_and_keep_their_turn(app, gate, start_worker, engine):
     crm, order = app.limit("crm", concurrency=1), []

@@ -9,6 +9,8 @@ from durable.runtime.worker import write_kinds
 from durable.services.events.deliver import deliver_events
 from durable.services.runs.outcomes import Park
 
+pytestmark = pytest.mark.both_drivers(slow=True)
+
 
 @pytest.fixture
 def waiter(app):

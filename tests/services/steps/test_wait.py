@@ -17,6 +17,8 @@ from durable import (
 from durable.models import Execution, Subscription
 from tests.support.barriers import backend_pid, blocked_by, eventually
 
+pytestmark = pytest.mark.both_drivers
+
 
 @pytest.fixture
 def target(app):

@@ -25,7 +25,7 @@ class Confirmation:
 
     def __await__(self) -> Generator[Any, Any, None]:
         run = self._run
-        if run.writer.loop.is_current and not run.is_dry:
+        if not run.is_dry:
             ended: asyncio.Future[Caught] = run.writer.loop.aio.create_future()
             done = partial(_pass_on, ended)
             LoopDriver(run.writer, self._confirm(run), copy_context(), done).resume()
@@ -44,6 +44,11 @@ class AsyncBaseContext(BaseContext):
     def _do(self, call: Callable[..., Engine[Any]], *args: Any) -> Any:  # type: ignore[override]
         return call(self._run, *args)  # for the sequencer to drive
 
+    def _confirmation(self, confirm: Callable[[Run], Engine[None]]) -> Confirmation:
+        """On a thread the call has waited, and returns None as it does for a plain handler."""
+        is_awaitable = self._run.writer.loop.is_current
+        return cast(Confirmation, Confirmation(self._run, confirm) if is_awaitable else None)
+
     @property
     def cancel_event(self) -> AsyncCancelEvent:
         """An event that is set when `cancelled` turns true. Await it, or its `wait(timeout)`."""
@@ -52,14 +57,14 @@ class AsyncBaseContext(BaseContext):
     def checkpoint(self) -> Confirmation:  # type: ignore[override]
         """Stop here if this run is known to have to. Await it to ask the database as well."""
         super().checkpoint()
-        return Confirmation(self._run, require_claim)
+        return self._confirmation(require_claim)
 
     def set_progress(self, value: Any) -> Confirmation:  # type: ignore[override]
         """As for a plain handler. It is stored within moments, or await it to be sure."""
         super().set_progress(value)
-        return Confirmation(self._run, output.flush)
+        return self._confirmation(output.flush)
 
     def publish(self, value: Any) -> Confirmation:  # type: ignore[override]
         """As for a plain handler. Await it to wait until it is stored."""
         super().publish(value)
-        return Confirmation(self._run, output.flush)
+        return self._confirmation(output.flush)
