@@ -42,7 +42,7 @@ def measure(
             case "start-delay":
                 return start_delay(url, client, count, in_session=entrant.in_session)
             case task:
-                return drain(url, client, task, count, options)
+                return drain(url, client, "async-" * entrant.is_async + task, count, options)
 
 
 def load_backlog(client: System, task: str, count: int) -> None:

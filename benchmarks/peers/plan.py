@@ -14,11 +14,12 @@ class Entrant:
     system: str
     tuned: bool = False
     in_session: bool = False
+    is_async: bool = False
 
     @property
     def label(self) -> str:
         suffix = ", tuned" if self.tuned else ", in a Session" if self.in_session else ""
-        return NAMES[self.system] + suffix
+        return NAMES[self.system] + suffix + ", async" * self.is_async
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Workload:
 
 DEFAULTS = Entrant("durable")
 TUNED = Entrant("durable", tuned=True)
+ASYNC = Entrant("durable", is_async=True)
 IN_SESSION = Entrant("durable", in_session=True)
 
 WORKLOADS = {
@@ -58,7 +60,7 @@ WORKLOADS = {
         Workload(
             "steps",
             "Workflows of five steps",
-            targets={TUNED: 10, DEFAULTS: 6},
+            targets={ASYNC: 12, TUNED: 10, DEFAULTS: 6},
             rivals=WORKFLOW_PEERS,
             peers=WORKFLOW_PEERS,
             tuned_peers=True,

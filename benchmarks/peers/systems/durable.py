@@ -6,10 +6,14 @@ from sqlalchemy.orm import Session
 
 from benchmarks.peers.systems.base import ADD_TO_LEDGER, STEP_COUNT, OnStart, Options, System
 from benchmarks.support.database import engine_for
-from durable import Context, Durable, Worker
+from durable import AsyncContext, Context, Durable, Worker
 
 
 def identity(number: int) -> int:
+    return number
+
+
+async def async_identity(number: int) -> int:
     return number
 
 
@@ -28,6 +32,11 @@ def build_app(url: str, on_start: OnStart) -> Durable:
     def steps(ctx: Context, number: int) -> int:
         on_start(number)
         return sum(ctx.step(f"step-{index}", identity, index) for index in range(STEP_COUNT))
+
+    @app.task(name="async-steps")
+    async def async_steps(ctx: AsyncContext, number: int) -> int:
+        on_start(number)
+        return sum([await ctx.step(f"step-{n}", async_identity, n) for n in range(STEP_COUNT)])
 
     @app.task()
     def echo(ctx: Context, number: int) -> int:
