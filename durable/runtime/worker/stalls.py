@@ -93,7 +93,7 @@ class LoopWatch:
 
     def __init__(self, loop: EventLoop, job_pools: list[JobPool]) -> None:
         self._loop, self._job_pools = loop, job_pools
-        self._seen: tuple[str, float] | None = None
+        self._seen: tuple[object, float] | None = None
         self._told_at: dict[str, float] = {}
 
     def look(self) -> None:
@@ -106,13 +106,14 @@ class LoopWatch:
             return loop.ask() if jobs else None
         # A loop that is only busy is somewhere else at each look.
         own, where = _lines(stack_of(loop.thread_id))
-        if not self._seen or self._seen[0] != own:
-            self._seen = own, now
+        task = asyncio.current_task(loop.aio)
+        if not self._seen or self._seen[0] != (own, task):
+            self._seen = (own, task), now
         elif (
             now - self._seen[1] >= BLOCKED_AFTER
             and now > self._told_at.get(own, -math.inf) + _REMIND
         ):
-            self._told_at[own], task = now, asyncio.current_task(loop.aio)
+            self._told_at[own] = now
             culprit = next((_named(job, task) for job in jobs if task in job.tasks), "code")
             message = (
                 "%s blocks the event loop, at %s: await it, or make it a plain function's step"
