@@ -1,5 +1,5 @@
 site_name: durable
-site_description: Durable execution for synchronous Python on nothing but PostgreSQL
+site_description: Durable execution for Python on nothing but PostgreSQL
 
 theme:
   name: material
@@ -61,6 +61,7 @@ nav:
       - children.md
       - events.md
       - parallel.md
+      - async.md
       - entities.md
       - streams.md
       - cancellation.md

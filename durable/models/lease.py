@@ -62,6 +62,8 @@ class WorkerRecord(Base):
     stuck_at: Mapped[list[str] | None] = mapped_column(ARRAY(sa.Text))
     task_queues: Mapped[dict[str, str] | None] = mapped_column(JSONB)  # as its code has them
     queues_given: Mapped[bool | None]  # False if it serves whichever queues its tasks declare
+    async_tasks: Mapped[list[str] | None] = mapped_column(ARRAY(sa.Text))  # among its `tasks`
+    async_concurrency: Mapped[int | None]
 
 
 class LostWorker(Base):

@@ -26,7 +26,7 @@ def workers(as_json: bool) -> None:
     rows = [
         (
             *(each.host, each.pid, terminal.state(each.status)),
-            f"{each.running}/{each.concurrency}",
+            ", ".join(f"{n}/{most}{' async' * kind}" for kind, (n, most) in each.loads.items()),
             ", ".join(each.queues),
             relative(each.started_at, now),
             each.seen_at and relative(each.seen_at, now),

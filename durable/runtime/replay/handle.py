@@ -111,17 +111,22 @@ def unsuccessful(app: Application, execution_id: UUID, status: str, outcome: Any
         return ExecutionFailed(execution_id, error, load_cause(cause, own_tasks))
 
 
+def _require_a_step(execution_id: UUID) -> None:
+    """In a run, only a step may wait like this, and not for what is in line behind it."""
+    if (run := CURRENT_RUN.get(None)) and not run.open_steps.current:
+        raise UsageError(
+            "a handler must not block on a result, which would hold its place and not be "
+            "recorded: use ctx.wait_for_result(key, handle)"
+        )
+    if run and not run.writer.loop.is_current:
+        run.drive(refuse_own_line(run, [execution_id]))
+
+
 def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
     execution_id = id_in(app, execution)
     limit = optional_duration(timeout, "timeout")
-    if (run := CURRENT_RUN.get(None)) and not run.open_steps.current:
-        raise UsageError(
-            "a handler must not block on a result, which would hold its thread and not be "
-            "recorded: use ctx.wait_for_result(key, handle)"
-        )
+    _require_a_step(execution_id)
     refuse_to_block_a_loop("waiting for a result", "await handle.aresult()")
-    if run:
-        run.drive(refuse_own_line(run, [execution_id]))
     row = _await_end(app, execution_id, float("inf") if limit is None else limit.total_seconds())
     if row is None or row.status in OPEN:
         assert limit is not None
@@ -138,8 +143,8 @@ def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration
 
 async def await_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
     limit = optional_duration(timeout, "timeout")
-    if CURRENT_RUN.get(None):  # the rules of a handler apply, and its thread is held anyway
-        return await asyncio.to_thread(wait_for_result, app, execution, limit)
+    if CURRENT_RUN.get(None):
+        await asyncio.to_thread(_require_a_step, id_in(app, execution))
     try:
         await Reader(app.database, id_in(app, execution), limit).next_page(None)
     except WaitTimeout as error:

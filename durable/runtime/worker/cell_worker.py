@@ -74,13 +74,14 @@ class CellWorker:
         by_pool = {
             it: {n: t for n, t in tasks.items() if t.is_async == it.is_async} for it in job_pools
         }
-        places = sum(pool.concurrency for pool, its in by_pool.items() if its)
         self._heartbeat = heartbeat = Heartbeat(
             pools.heartbeat,
             claimant.lease_name,
             options.lease,
             lambda conn: register_worker(
-                conn, claimant, tasks, places, queues_given=bool(options.queues)
+                *(conn, claimant, tasks, options.concurrency),
+                queues_given=bool(options.queues),
+                async_concurrency=options.async_concurrency,
             ),
             self._stop_as_outdated,
         )

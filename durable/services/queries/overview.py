@@ -60,7 +60,19 @@ class WorkerInfo:
     running: int
     stuck_at: list[str] | None  # where its threads are, if all have been stuck for minutes
     is_late: bool = False  # it has missed two heartbeats
+    async_tasks: list[str] = field(default_factory=list)  # among its `tasks`
+    async_concurrency: int | None = None
+    running_async: int = 0  # of those that are `running`
     lost_at: datetime | None = None  # when another took over from it
+
+    @property
+    def loads(self) -> dict[bool, tuple[int, int]]:
+        """How many it is running and how many it may, by whether they are async."""
+        plain = {False: (self.running - self.running_async, self.concurrency)}
+        if not self.async_tasks:
+            return plain
+        awaited = {True: (self.running_async, self.async_concurrency or 0)}
+        return plain | awaited if len(self.async_tasks) < len(self.tasks) else awaited
 
     @property
     def status(self) -> str:
@@ -152,6 +164,8 @@ def execution_tree(
 
 _running = (
     sa.select(_e.worker_id, sa.func.count().label("running"))
+    .add_columns(sa.func.count().filter(_e.task == sa.any_(_w.async_tasks)).label("awaited"))
+    .join_from(executions, workers, _w.id == _e.worker_id)
     .where(_e.worker_id.is_not(None))
     .group_by(_e.worker_id)
     .subquery()
@@ -162,6 +176,8 @@ _WORKERS = (
     .add_columns((leases.c.expires_at > LEASE_NOW).is_(True))
     .add_columns(sa.func.coalesce(_running.c.running, 0), _w.stuck_at)
     .add_columns((leases.c.expires_at - LEASE_NOW < LEASE_NOW - LAST_RENEWAL).is_(True))
+    .add_columns(sa.func.coalesce(_w.async_tasks, sa.text("'{}'")), _w.async_concurrency)
+    .add_columns(sa.func.coalesce(_running.c.awaited, 0))
     .select_from(WITH_LEASES.outerjoin(_running, _running.c.worker_id == _w.id))
     .order_by(_w.started_at, _w.id)
 )

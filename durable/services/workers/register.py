@@ -24,6 +24,7 @@ def register_worker(
     declared: Declared,
     concurrency: int,
     queues_given: bool = False,
+    async_concurrency: int | None = None,
 ) -> None:
     row = insert(workers).values(
         id=claimant.worker_id,
@@ -35,6 +36,8 @@ def register_worker(
         tasks=sorted(declared),
         task_queues={name: task.queue for name, task in declared.items()},
         concurrency=concurrency,
+        async_tasks=sorted(name for name, task in declared.items() if task.is_async),
+        async_concurrency=async_concurrency,
         started_at=LEASE_NOW,
     )
     conn.execute(row.on_conflict_do_nothing())

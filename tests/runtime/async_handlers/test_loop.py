@@ -8,8 +8,12 @@ from contextvars import ContextVar
 from functools import partial
 
 import pytest
+from click.testing import CliRunner
+from werkzeug.test import Client
 
 from durable import ExecutionFailed, Retry, UsageError, Worker, testing
+from durable.cli import main
+from durable.dashboard import create_dashboard
 from durable.runtime.worker import stalls
 from tests.runtime.async_handlers.support import Latches, echo
 from tests.support.barriers import PATIENCE, eventually
@@ -92,6 +96,45 @@ def test_async_runs_hold_no_thread_and_have_a_bound_of_their_own(app, start_work
     for handle in handles:
         handle.result(SOON)
     assert most == [60]
+
+
+def test_operators_see_which_kind_of_place_is_full(app, url, start_worker, gate):
+    @app.task
+    async def awaiting(ctx):
+        await ctx.step("hold", gate.pass_through)
+
+    app.task(lambda: None, name="plain")
+    start_worker(concurrency=3, async_concurrency=1)
+    awaiting.invoke()
+    gate.await_arrival()
+
+    assert "have no room for another async run; it is next" in app.explain(awaiting.invoke())
+    assert "0/3, 1/1 async" in CliRunner().invoke(main, ["workers", "--database-url", url]).output
+    page = Client(create_dashboard(app, authorize=lambda request: True)).get("/workers").text
+    assert "of 1 async" in page
+    gate.open()
+
+
+def test_steps_that_await_a_result_hold_no_thread(app, start_worker):
+    arrived = []
+
+    @app.task
+    async def follow(ctx):
+        async def wait():
+            arrived.append(await asyncio.to_thread(int))
+            return await leader.aresult()
+
+        return await ctx.step("wait", wait)
+
+    leader = app.task(lambda ctx: ctx.wait_for_event("go", "go"), name="lead").invoke()
+    start_worker()
+    handles = []
+    for nth in range(40):  # more than asyncio has threads
+        handles.append(follow.invoke())
+        eventually(lambda nth=nth: len(arrived) > nth)
+    app.emit("go", 7)
+
+    assert [handle.result(SOON) for handle in handles] == [7] * 40
 
 
 def test_async_with_lends_the_callers_loop(app):

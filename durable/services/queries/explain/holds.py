@@ -107,9 +107,11 @@ def _gathering(
 
 
 def _behind_others(conn: sa.Connection, row: Row, queue: str, able: list[WorkerInfo]) -> str | None:
-    if any(worker.running < worker.concurrency for worker in able):
+    loads = [worker.loads[row.task in worker.async_tasks] for worker in able]
+    if any(running < most for running, most in loads):
         return None
-    busy = f"the workers of queue {quoted(queue)} have no free thread"
+    lack = "room for another async run" if row.task in able[-1].async_tasks else "free thread"
+    busy = f"the workers of queue {quoted(queue)} have no {lack}"
     if not row.ready:
         return busy
     is_ahead = sa.tuple_(-_e.priority, _e.run_at, _e.id) < (-row.priority, row.run_at, row.id)
