@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -45,8 +46,14 @@ class RunEnded(NamedTuple):
 class Orm(Protocol):
     """A host's ORM, in which a handler may leave something open."""
 
-    def objection(self) -> str | None:
-        """What is open that a suspension or a replay would lose, and how to mend it."""
+    def objection(self) -> str | Callable[[], str | None] | None:
+        """What is open that a suspension or a replay would lose, and how to mend it.
+
+        The event loop cannot wait to find out, and may be given a function to call on a thread.
+        """
+
+    def is_in_use(self) -> bool:
+        """Asked on the event loop: whether leaving this step or run may wait for the database."""
 
     def commit(self) -> None:
         """Commit the writes that are waiting, if there are any."""
@@ -68,7 +75,8 @@ def _run_async(coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventL
 class Hooks:
     """Each list is in the order of calling, so its first wrapper is the outermost."""
 
-    # Given the run's context. For an async handler they are entered on the event loop.
+    # Given the run's context. For an async handler they are entered on the event loop, and while
+    # the ORM is in use they are left on a thread. The same goes for those of `around_thread`.
     around_run: list[Callable[[Any], AbstractContextManager[object]]] = field(default_factory=list)
     middleware: list[Middleware] = field(default_factory=list)  # the app's own, inside those
     # Around calling a step's function and storing its outcome. A replayed step has no try.
@@ -89,6 +97,8 @@ class Hooks:
 
     # Blocks a run's thread while the loop runs a coroutine, which does not raise.
     run_async: Callable[[Coroutine[Any, Any, Any], asyncio.AbstractEventLoop], Any] = _run_async
+    # Says where the host's async code makes its blocking calls, in this context from now on.
+    block_on: Callable[[Executor | None], object] = lambda executor: None
     orm: Orm | None = None
     # Opens the transaction of a `ctx.transaction`, by default a Session on the app's engine.
     step_transaction: Callable[[Guard], AbstractContextManager[StepTransaction]] | None = None

@@ -83,6 +83,7 @@ class EventLoop:
 
     def __init__(self, slots: int = 16, cleanups: Iterable[Callable[[], object]] = ()) -> None:
         self.slots, self.threads = Slots(slots), SpareThreads(cleanups)
+        self.body_slots = Slots(slots)  # for a host's ORM outside steps, which must not starve them
         self.on_crash: Callable[[str, BaseException], None] | None = None
         self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._is_woken = False

@@ -24,7 +24,7 @@ from durable.runtime.replay import output
 from durable.runtime.replay.calls import StepCall, StepOptions
 from durable.runtime.replay.clearance import may_be_a_signals_doing, require_claim, require_lease
 from durable.runtime.replay.driver import Awaited, Blocking, Engine, reply_to
-from durable.runtime.replay.hosts import committing
+from durable.runtime.replay.hosts import HostStack, committing
 from durable.runtime.replay.keyed import load
 from durable.runtime.replay.open_steps import CURRENT_STEP, OpenStep
 from durable.runtime.replay.run import Interrupt, Run
@@ -213,8 +213,12 @@ class Attempt:
                 await output.preload(run, self.key)
             if not (run.state or run.app.hooks.around_thread):
                 return await reply_to(Awaited(caught_async(self._await(result))))
-            with StepThreads(run.app.hooks).hosted(), self._committing(), self.guarding_state():
-                return uncaught(await reply_to(Awaited(caught_async(self._await(result))))), None
+            async with HostStack() as hosts:
+                hosts.enter_context(StepThreads(run.app.hooks).hosted())
+                hosts.enter_context(self._committing())
+                with self.guarding_state():
+                    result = uncaught(await reply_to(Awaited(caught_async(self._await(result)))))
+            return result, None
         except BaseException as error:
             return None, error
         finally:

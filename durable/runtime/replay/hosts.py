@@ -1,11 +1,14 @@
 """What a host's integration may ask of the run that is under way."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import NoReturn
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, NoReturn, Self
 
 from durable.runtime.application import Application
 from durable.runtime.hooks import Orm
+from durable.runtime.loop import EventLoop, caught_async, uncaught
+from durable.runtime.replay.driver import Awaited, Blocking, reply_to
 from durable.runtime.replay.run import CURRENT_RUN
 
 
@@ -32,8 +35,36 @@ def committing(orm: Orm, counts: Callable[[], bool]) -> Iterator[None]:
         raise
 
 
+class HostStack(ExitStack):
+    """For the engine's `async with`. The event loop waits for no commit or rollback at its end."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *raised: Any) -> bool | None:
+        orm = CURRENT_RUN.get().app.hooks.orm if raised[0] is not GeneratorExit else None
+        if orm and current_loop() and orm.is_in_use():
+            return await reply_to(Blocking(partial(self.__exit__, *raised)))
+        return self.__exit__(*raised)
+
+
+def current_loop() -> EventLoop | None:
+    """The run's event loop, if this is its thread."""
+    loop = CURRENT_RUN.get().writer.loop
+    return loop if loop.is_current else None
+
+
+def wait_for(awaitable: Awaitable[Any]) -> Any:
+    """Block a plain handler's thread while the event loop runs it."""
+    return uncaught(CURRENT_RUN.get().drive(reply_to(Awaited(caught_async(awaitable)))))
+
+
 def is_in_step() -> bool:
     return CURRENT_RUN.get().open_steps.current is not None
+
+
+def has_open_steps() -> bool:
+    return bool(CURRENT_RUN.get().open_steps)
 
 
 def block_as_unreadable(why: str) -> NoReturn:

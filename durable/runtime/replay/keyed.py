@@ -8,6 +8,7 @@ from durable.errors import InvalidValue, UsageError
 from durable.models import BlockedBy, StepKind, StepStatus
 from durable.runtime.replay import output
 from durable.runtime.replay.clearance import yield_to_shutdown
+from durable.runtime.replay.driver import Blocking, reply_to
 from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.state import STATE_KEY
 from durable.runtime.replay.writes import alone, amend, catch_up, new_step, save, save_note
@@ -49,6 +50,8 @@ async def enter(run: Run, key: str, kind: str) -> StoredStep | None:
         run.sequencer.enter(key, kind)
     run.guard.active_at = time.monotonic()
     objection = orm.objection() if (orm := run.app.hooks.orm) else None
+    if callable(objection):
+        objection = await reply_to(Blocking(objection))
     refusal = objection and UsageError(f'the handler came to step "{key}" {objection}')
     if CURRENT_RUN.get(run).app_calls:  # even if refused, or each blocked try would repeat them
         await _store_app_calls(run, key)

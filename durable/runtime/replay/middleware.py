@@ -2,20 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from contextlib import ExitStack
 from contextvars import ContextVar, copy_context
 from functools import partial
-from queue import SimpleQueue
 from threading import get_ident
 from typing import Any
 
 from durable.errors import ConfigurationError, UsageError
 from durable.runtime.application import Application
+from durable.runtime.errands import Errands
 from durable.runtime.forks import call_unforked
-from durable.runtime.loop import Caught, caught, caught_async, uncaught
+from durable.runtime.loop import caught, caught_async, uncaught
 from durable.runtime.replay.context.base import BaseContext
 from durable.runtime.replay.driver import Awaited, reply_to
+from durable.runtime.replay.hosts import HostStack
 from durable.runtime.replay.run import Run
 from durable.runtime.replay.sequencer import Sequencer
 from durable.services.runs.outcomes import Requeue
@@ -40,7 +39,7 @@ async def call_wrapped(ctx: BaseContext, handler: Callable[[], Any]) -> Any:
     run = ctx._run
     if not run.app.hooks.around_run:
         return await _awaited(ctx, handler) if run.task.is_async else _called(ctx, handler)
-    with ExitStack() as stack:
+    async with HostStack() as stack:
         for wrapper in run.app.hooks.around_run:
             stack.enter_context(wrapper(ctx))
         return await _awaited(ctx, handler) if run.task.is_async else _called(ctx, handler)
@@ -79,20 +78,22 @@ def _by_way_of_the_loop(
     middleware: Callable[..., Awaitable[Any]], ctx: BaseContext, inner: Callable[[], Any]
 ) -> Any:
     """An async middleware runs on the loop, and the plain handler inside it on its own thread."""
-    errands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+    errands, block_on = Errands(), ctx._run.app.hooks.block_on
 
     async def call_next() -> Any:
-        outcome: Future[Caught] = Future()
-        outcome.set_running_or_notify_cancel()
         context = copy_context()
-        errands.put(lambda: outcome.set_result(context.run(caught, inner)))
-        return uncaught(await asyncio.wrap_future(outcome))
+        context.run(block_on, None)  # the handler would be waiting for its own thread
+        outcome = errands.submit(context.run, caught, inner)
+        return uncaught(await asyncio.shield(asyncio.wrap_future(outcome)))
 
-    wrapping = caught_async(middleware(ctx, call_next))
-    done = asyncio.run_coroutine_threadsafe(wrapping, ctx._run.writer.loop.aio)
-    done.add_done_callback(lambda _: errands.put(None))
-    while errand := errands.get():
-        errand()
+    async def wrapping() -> Any:
+        block_on(errands)  # so that it shares the handler's connection
+        return await middleware(ctx, call_next)
+
+    done = asyncio.run_coroutine_threadsafe(caught_async(wrapping()), ctx._run.writer.loop.aio)
+    done.add_done_callback(lambda _: errands.shutdown())
+    while errands.do_next():
+        pass
     return uncaught(done.result())
 
 
