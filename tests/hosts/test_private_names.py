@@ -18,6 +18,10 @@ PRIVATE = {
     "asgiref": {
         "_storage": "test_an_atomic_around_asyncio_run_is_refused",
         **dict.fromkeys(
+            ("threadlocal", "main_event_loop", "main_event_loop_pid", "task_context"),
+            "test_a_plain_handlers_async_steps_share_one_loop_and_its_connection",
+        ),
+        **dict.fromkeys(
             ("context_to_thread_executor", "thread_sensitive_context"),
             "test_other_aliases_and_the_async_orm_are_undone_with_a_failed_try",
         ),

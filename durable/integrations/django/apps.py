@@ -18,7 +18,7 @@ from sqlalchemy import Connection
 from durable.db.database import Database
 from durable.db.schemas import Schemas
 from durable.errors import ConfigurationError
-from durable.integrations.django import app, sessions
+from durable.integrations.django import app, asgi, async_orm
 from durable.integrations.django import transactions as orm
 from durable.integrations.django.connections import DjangoTransactions, engine_like
 from durable.runtime.replay import hosts
@@ -52,11 +52,12 @@ class DurableConfig(AppConfig):
         app.use_keys(options["SECRET_KEYS"], "DURABLE['SECRET_KEYS']")
         host = orm.DjangoOrm(self.transactions)
         app.hooks.step_transaction = host.for_step
-        if sessions.with_sound_connections not in app.hooks.around_run:
-            hosts.watch(app, host)
-            app.hooks.around_run.insert(0, sessions.with_sound_connections)
-            app.hooks.around_thread.append(sessions.for_threads)
-            app.hooks.run_async = orm.run_async
+        if app.hooks.orm is None:
+            anywhere = async_orm.AnyOrm(host)
+            hosts.watch(app, anywhere)
+            app.hooks.around_run.insert(0, anywhere.around_run)
+            app.hooks.around_thread.append(anywhere.for_steps)
+            app.hooks.run_async, app.hooks.block_on = asgi.run_async, asgi.block_on
             app.hooks.thread_ended.append(connections.close_all)
         # Before Django's migrations, so that a data migration can invoke tasks.
         pre_migrate.connect(self._migrate, sender=self)

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any, cast
 
 import django
+from asgiref.sync import iscoroutinefunction
 from django.apps import apps
 from django.conf import settings
 from django.utils import timezone
@@ -21,7 +22,7 @@ from durable.errors import (
 from durable.integrations.django import app
 from durable.models import Execution, Status
 from durable.runtime.replay.context import Context
-from durable.runtime.replay.hosts import block_as_unreadable
+from durable.runtime.replay.hosts import block_as_unreadable, wait_for
 from durable.services.executions.options import InvokeOptions
 from durable.tasks import DEFAULT_QUEUE, Retry, TaskOptions
 from durable.values.failures import describe
@@ -122,7 +123,7 @@ class DurableBackend(_backends.BaseTaskBackend):  # type: ignore[misc, name-defi
         _signals.task_started.send(type(self), task_result=result)
         context = [_base.TaskContext(task_result=result)] if task.takes_context else []
         try:
-            value = _normalize_json(task.call(*context, *call["args"], **call["kwargs"]))
+            value = _normalize_json(_call(task, *context, *call["args"], **call["kwargs"]))
         except BaseException as error:
             is_final = app.tasks[ctx.task].retry.delay_after(error, ctx.attempt) is None
             if is_final or isinstance(error, CODE_FAULTS):
@@ -137,6 +138,13 @@ class DurableBackend(_backends.BaseTaskBackend):  # type: ignore[misc, name-defi
         unsaved.status, unsaved.ended_at = status, datetime.now(UTC)
         # The function has run: a receiver's error must not change how it came out.
         _signals.task_finished.send_robust(type(self), task_result=_result(task, unsaved))
+
+
+def _call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Django would give an async function a new loop each time, which breaks a shared client."""
+    if iscoroutinefunction(task.func):
+        return wait_for(task.func(*args, **kwargs))
+    return task.call(*args, **kwargs)
 
 
 def _task_of(call: dict[str, Any]) -> Any:

@@ -1,8 +1,11 @@
 """Our statements on Django's connections, and our own connections made like Django's."""
 
+import asyncio
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 import psycopg
@@ -18,6 +21,7 @@ from psycopg.types.json import JsonbLoader
 from durable.db import urls
 from durable.db.step_transaction import holds_writes
 from durable.errors import ConfigurationError, UsageError
+from durable.integrations.django.lent_threads import LENT
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.streams import refuse_to_block_a_loop
 
@@ -55,6 +59,14 @@ def _postgres(alias: str) -> Any:
             "change it, or name another in DURABLE['DATABASE']"
         )
     return connections[alias]
+
+
+def _is_on_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 class _Borrowed:
@@ -103,14 +115,21 @@ class DjangoTransactions:
 
     async def on_its_thread(self, call: Callable[[], T]) -> T:
         """The thread of the async ORM, which is the one that called `async_to_sync`, if any did."""
-        # Django hides this thread's own connection from a loop.
-        hidden = getattr(connections._connections._storage, self.alias, None)  # type: ignore[attr-defined]
-        if hidden and hidden.in_atomic_block:
+        if self._is_around_the_loop():
             raise UsageError(
                 "an awaited call cannot join the atomic() that is around its event loop: start the "
                 "loop with async_to_sync, or in a test use django_db(transaction=True)"
             )
+        lent = LENT.get()
+        if lent and not lent.is_held and connections.settings[self.alias]["AUTOCOMMIT"]:
+            # There is no transaction to join, and so no reason to keep a thread afterwards.
+            return await asyncio.wrap_future(lent.aside().submit(copy_context().run, call))
         return await sync_to_async(call)()
+
+    def _is_around_the_loop(self) -> bool:
+        """Whether this thread has an `atomic()`, whose connection Django hides from a loop."""
+        hidden = getattr(connections._connections._storage, self.alias, None)  # type: ignore[attr-defined]
+        return bool(hidden and hidden.in_atomic_block)
 
     def _join(self) -> AbstractContextManager[sa.Connection] | None:
         theirs = connections[self.alias]
@@ -122,6 +141,12 @@ class DjangoTransactions:
         return self.borrowed() if theirs.in_atomic_block or not autocommits else None
 
     def hides_writes(self) -> bool:
+        if _is_on_a_loop():  # as in an async test, where Django would refuse the check of `_join`
+            with ThreadPoolExecutor(1) as thread:
+                checked = thread.submit(self._join)
+                thread.submit(connections.close_all)
+            checked.result()
+            return self._is_around_the_loop()
         if not self._join():
             return False
         theirs = connections[self.alias]

@@ -1,21 +1,28 @@
 """Django's connections on a run's threads: all have the run's settings, and none keeps them."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from django import db
 from django.db import connections
 from django.db.backends.signals import connection_created
+from psycopg.pq import TransactionStatus
 
 from durable.db import session_state
 from durable.db.faults import SHORTAGE
 from durable.db.session_state import Settings, State
-from durable.db.step_transaction import ask
+from durable.db.step_transaction import ask, holds_writes
 from durable.errors import UsageError
+
+# An `aiterator()` that is under way has a cursor.
+_HAS_CURSORS_OR_LOCKS = """
+    SELECT EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE name <> '') OR EXISTS (
+        SELECT FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()
+    )
+"""
 
 # By alias, the state of the connections of the thread that started this one.
 _inherited: ContextVar[Mapping[str, State]] = ContextVar("durable_sessions")
@@ -23,19 +30,30 @@ _inherited: ContextVar[Mapping[str, State]] = ContextVar("durable_sessions")
 _kept: ContextVar[dict[str, Settings]] = ContextVar("durable_kept_settings")
 
 
-def with_sound_connections(ctx: object) -> AbstractContextManager[None]:
-    """What Django does around a request, and a check of kept connections."""
-    db.reset_queries()
-    db.close_old_connections()
-    for each in connected():
-        if not each.is_usable():
-            each.close()
-    return _for_the_run({})
-
-
-def for_threads() -> Callable[[], AbstractContextManager[None]]:
+def states_for_threads() -> dict[str, State]:
     own = {each.alias: _state_for_threads(each) for each in _on_postgres()}
-    return partial(_for_the_run, {**_inherited.get(), **own})
+    return {**_inherited.get(), **own}
+
+
+def changed_states() -> dict[str, State]:
+    news = [each for each in _on_postgres() if session_state.has_news(each.connection)]
+    return {each.alias: _state_for_threads(each) for each in news}
+
+
+def holds_anything() -> bool:
+    """Whether this thread's connections have something that another's could not take over."""
+    return any(map(_holds_anything, connected()))
+
+
+def _holds_anything(connection: Any) -> bool:
+    if connection.autocommit != connection.settings_dict["AUTOCOMMIT"]:
+        return True
+    if connection.in_atomic_block or connection.vendor != "postgresql":
+        return bool(connection.in_atomic_block or not connection.autocommit)
+    raw = connection.connection
+    if raw.info.transaction_status not in (TransactionStatus.IDLE, TransactionStatus.INTRANS):
+        return not connection.autocommit  # whoever commits must hear that it has failed
+    return holds_writes(raw) or bool(ask(raw, _HAS_CURSORS_OR_LOCKS)[0])
 
 
 def _state_for_threads(connection: Any) -> State:
@@ -62,7 +80,14 @@ def restore_settings() -> None:
 
 
 @contextmanager
-def _for_the_run(inherited: Mapping[str, State]) -> Iterator[None]:
+def sound_connections(inherited: Mapping[str, State]) -> Iterator[None]:
+    """What Django does around a request, and a check of kept connections."""
+    db.reset_queries()
+    db.close_old_connections()
+    for each in connected():
+        # What a kept one lacks is refused when it is opened again, and so only if it is used.
+        if not each.is_usable() or (each.alias in inherited and inherited[each.alias].uncopyable):
+            each.close()
     thread = threading.get_ident()
 
     def opened(connection: Any, **_: Any) -> None:
@@ -71,10 +96,10 @@ def _for_the_run(inherited: Mapping[str, State]) -> Iterator[None]:
 
     _inherited.set(inherited)
     _kept.set({})
-    for each in _on_postgres():
-        session_state.watch(each.connection)
     connection_created.connect(opened)  # only now, so that it comes after the project's receivers
     try:
+        for each in _on_postgres():
+            _prepare(each, inherited.get(each.alias))
         yield
     finally:
         connection_created.disconnect(opened)
@@ -92,9 +117,9 @@ def _prepare(connection: Any, state: State | None) -> None:
     if state and state.uncopyable:
         connection.close()
         raise UsageError(
-            f"a branch or a step with a timeout has a connection of its own, which would lack "
-            f"{state.uncopyable[0]} of DATABASES[{connection.alias!r}]: use a ctx.step with no "
-            f"timeout, or {session_state.ADVICE}"
+            "a branch, a step with a timeout and each step of an async handler have a connection "
+            f"of their own, which would lack {state.uncopyable[0]} of "
+            f"DATABASES[{connection.alias!r}]: {session_state.ADVICE}"
         )
     if state:
         session_state.apply(connection.connection, state.settings, local=False)

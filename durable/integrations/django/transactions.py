@@ -1,9 +1,7 @@
 """Django's ORM during a run, and in a transactional step."""
 
-import asyncio
-import os
 import re
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -11,7 +9,6 @@ from typing import Any
 
 import psycopg
 import sqlalchemy as sa
-from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync
 from django import db
 from django.db import connections, transaction
 from psycopg.pq import TransactionStatus
@@ -20,6 +17,7 @@ from sqlalchemy.orm import Session
 from durable.db.sessions import held
 from durable.db.step_transaction import Guard, StepTransaction, TransactionLost, holds_writes
 from durable.errors import UsageError
+from durable.integrations.django.asgi import block_on
 from durable.integrations.django.connections import DjangoTransactions
 from durable.integrations.django.sessions import connected, keep_settings, restore_settings
 
@@ -31,29 +29,14 @@ _SET_TRANSACTION = re.compile(r"\s*SET\s+TRANSACTION\b", re.IGNORECASE)
 _on_connect: ContextVar[Callable[[Any], None] | None] = ContextVar("durable_connect", default=None)
 
 
-def run_async(coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> Any:
-    """The async ORM then works on this thread, and so on its connection and in its transaction."""
-
-    async def awaited() -> Any:
-        return await coroutine
-
-    # asgiref takes a loop only from a thread that it has started itself.
-    told = vars(SyncToAsync.threadlocal)
-    before = dict(told)
-    told.update(main_event_loop=loop, main_event_loop_pid=os.getpid())
-    try:
-        return async_to_sync(awaited)()
-    finally:
-        told.clear()
-        told.update(before)
-
-
 def connection_created(connection: Any, **_: Any) -> None:
     if tell := _on_connect.get():
         tell(connection)
 
 
 class DjangoOrm:
+    """The connections of this thread."""
+
     def __init__(self, transactions: DjangoTransactions) -> None:
         self._transactions, self._alias = transactions, transactions.alias
 
@@ -75,6 +58,9 @@ class DjangoOrm:
                 )
         keep_settings()
         return None
+
+    def is_in_use(self) -> bool:
+        return bool(connected())
 
     def commit(self) -> None:
         for each in _managed_by_hand():
@@ -230,13 +216,11 @@ def _shared_with_async_code() -> Iterator[None]:
         for alias, each in ours.items():
             connections[alias] = each
 
-    context = ThreadSensitiveContext()
     with ExitStack() as stack:
         for each in ours.values():
             each.inc_thread_sharing()
             stack.callback(each.dec_thread_sharing)
         thread = stack.enter_context(ThreadPoolExecutor(1, initializer=adopt))  # started if needed
-        SyncToAsync.context_to_thread_executor[context] = thread
-        current = SyncToAsync.thread_sensitive_context
-        stack.callback(current.reset, current.set(context))
+        token = block_on(thread)
+        stack.callback(token.var.reset, token)
         yield

@@ -93,6 +93,13 @@ def test_async_tasks_and_async_callers_work(durable_drain):
     assert async_to_sync(tasks.echo.aget_result)(result.id).return_value == "hello"
 
 
+def test_an_async_task_runs_on_the_loop_that_lasts(durable_drain):
+    result = tasks.locate.enqueue("here")
+    durable_drain()
+    result.refresh()
+    assert (result.return_value, Note.objects.get().text) == ("durable-loop", "here")
+
+
 def test_a_cancelled_task_reads_as_failed():
     result = tasks.add.enqueue(1)
     app.cancel(result.id)

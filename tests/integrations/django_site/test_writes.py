@@ -211,21 +211,17 @@ def test_branches_and_timed_steps_have_their_own_connections_and_the_runs_settin
     assert (workflow.status, written, notes(), len(set(backends))) == ("completed", "abcd", [], 4)
 
 
-def test_an_async_step_keeps_the_orms_connection_and_rolls_back_with_its_transaction(perform):
-    async def backend():
-        return await sync_to_async(send)("SELECT pg_backend_pid()")
-
+def test_the_async_orm_rolls_back_with_its_transaction(perform):
     async def write(_, ctx, text):
         await Note.objects.acreate(text=f"{text} {ctx.attempt}")
         assert ctx.attempt == 2
 
     @perform
-    def workflow(ctx):
-        ctx.transaction("write", write, ctx, "plain")
-        ctx.transaction("timed", write, ctx, "timed", timeout="30s")
-        return ctx.step("backend", backend) == send("SELECT pg_backend_pid()")
+    async def workflow(ctx):
+        await ctx.transaction("write", write, ctx, "plain")
+        await ctx.transaction("timed", write, ctx, "timed", timeout="30s")
 
-    assert (workflow.result, notes()) == (True, ["plain 2", "timed 2"])
+    assert (workflow.status, notes()) == ("completed", ["plain 2", "timed 2"])
 
 
 def test_a_models_does_not_exist_is_not_retried_and_keeps_its_class_on_a_replay(perform):

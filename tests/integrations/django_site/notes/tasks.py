@@ -1,3 +1,5 @@
+import threading
+
 from durable.integrations.django import app
 from notes.framework import task
 from notes.models import Note
@@ -28,3 +30,9 @@ def third_time_lucky(context):
 @task
 async def echo(text):
     return text
+
+
+@task
+async def locate(text):
+    await Note.objects.acreate(text=text)
+    return threading.current_thread().name
