@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Clock", "drain", "replay_history", "reset", "save_history"]
+__all__ = ["Clock", "adrain", "drain", "replay_history", "reset", "save_history"]
 
 if TYPE_CHECKING:
-    from durable.testing.harness import Clock, drain, reset
+    from durable.testing.harness import Clock, adrain, drain, reset
     from durable.testing.histories import replay_history, save_history
 else:
     # On first use: pytest imports this package for the plugin, even where no test needs it.

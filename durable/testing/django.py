@@ -6,14 +6,15 @@ from unittest import TestResult
 from django.test import TransactionTestCase
 
 from durable.integrations.django import app
-from durable.testing.harness import Clock, drain, reset
+from durable.testing.harness import Clock, adrain, drain, reset
 
 
 class WorkflowTestCase(TransactionTestCase):
-    """Adds `clock` and `drain`, and empties durable's tables, which Django's flush does not."""
+    """Adds `clock`, `drain` and `adrain`. Unlike Django's flush, it empties durable's tables."""
 
     clock = Clock(app)
     drain = staticmethod(partial(drain, app))
+    adrain = staticmethod(partial(adrain, app))
 
     def run(self, result: TestResult | None = None) -> TestResult | None:
         self.addCleanup(reset, app)  # not in setUp, which a subclass may replace

@@ -1,9 +1,12 @@
 """Moving the clock and running the real engine, under any test runner."""
 
+import asyncio
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime, timedelta
+from functools import partial
+from typing import TypedDict, TypeVar, Unpack
 
 import sqlalchemy as sa
 
@@ -18,6 +21,8 @@ from durable.services import clock
 from durable.services.reset import empty, is_any_pausing, next_timer
 from durable.services.runs.outcomes import Block, Requeue
 from durable.values.durations import LONGEST, Duration, duration, moment
+
+T = TypeVar("T")
 
 MAX_SKIPS = 500
 _CRASHED = "the test crashed its worker"
@@ -48,16 +53,16 @@ class Clock:
             clock.advance(conn, moment(when, "when") - clock.now(conn))
 
 
-def drain(
-    app: Durable,
-    *,
-    skip_ahead: bool | Duration = False,
-    crash_after: str | None = None,
-    replay: bool = False,
-    queues: Iterable[str] | str | None = None,
-    concurrency: int = 4,
-    schemas: GivenSchemas = None,
-) -> None:
+class DrainOptions(TypedDict, total=False):
+    skip_ahead: bool | Duration
+    crash_after: str | None
+    replay: bool
+    queues: Iterable[str] | str | None
+    concurrency: int
+    schemas: GivenSchemas
+
+
+def drain(app: Durable, **options: Unpack[DrainOptions]) -> None:
     """Run a worker until nothing is due in any of `schemas`, by default the app's.
 
     `skip_ahead=True` moves the clock on until nothing sleeps, backs off, is delayed or waits for a
@@ -67,29 +72,89 @@ def drain(
 
     With `replay`, each handler starts again from the top after every step, and the drain raises
     AssertionError if one then takes another path. Otherwise it warns of what is left blocked.
+
+    `queues` and `concurrency`, which is 4 by default, are as for `Worker`.
     """
-    app.require_commits()
-    cells, end = _cells(app, schemas), None
-    if not isinstance(skip_ahead, bool):
-        end = Clock(cells[0]).now() + duration(skip_ahead, "skip_ahead")
-    crash = _Crash(crash_after)
-    served = app.twin()
-    served.hooks.around_step.insert(0, crash.around)
-    if replay:
-        served.hooks.keyed_call_returned.append(_start_over)
-    is_plain = schemas is None and app.schemas.only
-    named = None if is_plain else [cell.schema for cell in cells]
-    with Worker(served, queues, concurrency, schemas=named) as worker:
-        worker.drain()
-        for _ in _skips(cells, end) if skip_ahead else ():
-            worker.drain()
-    crash.check()
-    for blocked in (each for cell in cells for each in cell.list_executions(blocked=True)):
-        if blocked.blocked_reason and not blocked.blocked_reason.startswith(_CRASHED):
-            why = f'"{blocked.task}" {blocked.id} is blocked because {blocked.blocked_reason}'
-            if replay:
-                raise AssertionError(why)
-            warnings.warn(why, stacklevel=2)
+    plan = _Drain(app, **options)
+    with plan.worker:
+        for _ in plan.rounds():
+            plan.worker.drain()
+    _warn(plan.verdict())
+
+
+async def adrain(app: Durable, **options: Unpack[DrainOptions]) -> None:
+    """As `drain`, for an async test. Async handlers and steps run on the test's own event loop."""
+    app.require_commits()  # another thread could not see the test's transaction
+    plan = await _aside(app, partial(_Drain, app, **options))
+    async with plan.worker:
+        rounds = plan.rounds()
+        while await _aside(app, partial(next, rounds, False)):
+            await _aside(app, plan.worker.drain)
+    _warn(await _aside(app, plan.verdict))
+
+
+async def _aside(app: Durable, call: Callable[[], T]) -> T:
+    def call_and_clean_up() -> T:
+        try:
+            return call()
+        finally:
+            for cleanup in app.hooks.thread_ended:
+                cleanup()
+
+    return await asyncio.to_thread(call_and_clean_up)
+
+
+def _warn(reasons: list[str]) -> None:
+    for why in reasons:
+        warnings.warn(why, stacklevel=3)
+
+
+class _Drain:
+    """All that a drain does, except for running its worker."""
+
+    def __init__(
+        self,
+        app: Durable,
+        *,
+        skip_ahead: bool | Duration = False,
+        crash_after: str | None = None,
+        replay: bool = False,
+        queues: Iterable[str] | str | None = None,
+        concurrency: int = 4,
+        schemas: GivenSchemas = None,
+    ) -> None:
+        app.require_commits()
+        self._cells = cells = _cells(app, schemas)
+        self._skips, self._replays, self._end = bool(skip_ahead), replay, None
+        if not isinstance(skip_ahead, bool):
+            self._end = Clock(cells[0]).now() + duration(skip_ahead, "skip_ahead")
+        self._crash = _Crash(crash_after)
+        served = app.twin()
+        served.hooks.around_step.insert(0, self._crash.around)
+        if replay:
+            served.hooks.keyed_call_returned.append(_start_over)
+        is_plain = schemas is None and app.schemas.only
+        named = None if is_plain else [cell.schema for cell in cells]
+        self.worker = Worker(served, queues, concurrency, schemas=named)
+
+    def rounds(self) -> Iterator[bool]:
+        """The worker is to be drained at each."""
+        yield True
+        for _ in _skips(self._cells, self._end) if self._skips else ():
+            yield True
+
+    def verdict(self) -> list[str]:
+        """Raises if the test is to fail, and otherwise gives what to warn of."""
+        self._crash.check()
+        reasons = [
+            f'"{each.task}" {each.id} is blocked because {each.blocked_reason}'
+            for cell, conn in zip(self._cells, _each(self._cells), strict=True)
+            for each in cell.list_executions(blocked=True, session=conn)
+            if each.blocked_reason and not each.blocked_reason.startswith(_CRASHED)
+        ]
+        if reasons and self._replays:
+            raise AssertionError(reasons[0])
+        return reasons
 
 
 def _start_over() -> None:

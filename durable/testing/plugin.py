@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
@@ -100,6 +100,14 @@ def durable_drain(durable_app: Durable) -> Callable[..., None]:
     from durable.testing.harness import drain
 
     return partial(drain, durable_app)
+
+
+@pytest.fixture
+def durable_adrain(durable_app: Durable) -> Callable[..., Awaitable[None]]:
+    """As `durable_drain`, to be awaited. Async handlers run on the test's own event loop."""
+    from durable.testing.harness import adrain
+
+    return partial(adrain, durable_app)
 
 
 @pytest.fixture
