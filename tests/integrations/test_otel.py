@@ -1,5 +1,6 @@
 """Traces, metrics and log records, as a real SDK and the logging module receive them."""
 
+import asyncio
 import logging
 import subprocess
 import sys
@@ -391,3 +392,61 @@ def test_no_payload_result_or_event_reaches_a_log_or_a_span(app, collector, drai
     assert SECRET not in caplog.text
     assert SECRET not in repr([vars(record) for record in caplog.records])
     assert SECRET not in "".join(span.to_json() for span in collector.spans())
+
+
+def test_overlapping_steps_are_children_of_their_run_and_a_suspension_is_no_error(
+    app, collector, drain, clock
+):
+    both = asyncio.Barrier(2)
+
+    async def call(name):
+        await both.wait()
+        with collector.span(f"GET {name}"):
+            await both.wait()
+
+    def query(*_):
+        with collector.span("SELECT"):
+            pass
+
+    @app.task
+    async def ship():
+        pass
+
+    @app.task
+    async def fulfil(ctx):
+        await asyncio.gather(
+            ctx.step("a", call, "a"), ctx.step("b", call, "b"), ctx.step("c", query)
+        )
+        await ctx.sleep("cool off", "1h")
+        await ctx.transaction("d", query)
+        await ctx.invoke_and_wait("ship", ship)
+
+    with collector.span("POST /orders"):
+        app.invoke(fulfil)
+    drain()
+    clock.advance("1h")
+    drain()
+
+    assert collector.family() == {
+        ("POST /orders", "run fulfil"): 3,
+        **{("run fulfil", f"step {key}"): 1 for key in "abcd"},
+        **{(f"step {key}", f"GET {key}"): 1 for key in "ab"},
+        **{(f"step {key}", "SELECT"): 1 for key in "cd"},
+        ("run fulfil", "run ship"): 1,
+    }
+    runs = [span.attributes for span in collector.spans("run fulfil")]
+    assert [run.get("durable.suspended_at") for run in runs] == ["cool off", "ship", None]
+    assert {span.status.status_code for span in collector.spans()} == {StatusCode.UNSET}
+
+
+def test_a_failed_try_of_an_async_handler_marks_its_step_and_its_run(app, collector, drain):
+    @app.task(retry=TWICE)
+    async def pay(ctx):
+        await asyncio.gather(ctx.step("charge", decline), ctx.step("note", int))
+
+    app.invoke(pay)
+    drain()
+    errors = {span.name: span.attributes.get("error.type") for span in collector.spans()}
+    assert errors == {"send": None, "step note": None} | dict.fromkeys(
+        ("step charge", "run pay"), "ConnectionError"
+    )
