@@ -125,6 +125,7 @@ class FlaskDurable(Durable):
             hosts.watch(pinned, session)
             hooks.around_run.insert(0, session.start)
             hooks.around_thread.append(session.for_threads)
+            hooks.keyed_call_returned.append(session.refresh)
             hooks.step_transaction = lambda guard: session.for_step(pinned.home.engine, guard)
         hooks.around_run.insert(0, lambda ctx: _app_context(app))
         hooks.around_thread.insert(0, lambda: partial(_context_of_a_thread, app, dict(vars(g))))

@@ -1,8 +1,9 @@
 """Flask-SQLAlchemy's `db.session` during a run."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,9 +14,10 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from durable.db import session_state
 from durable.db.session_state import Settings, State
-from durable.db.sessions import on_engine
+from durable.db.sessions import on_engine, replacing
 from durable.db.step_transaction import Guard, StepTransaction, holds_writes
-from durable.runtime.replay.hosts import is_in_step
+from durable.errors import UsageError
+from durable.runtime.replay.hosts import current_loop, has_open_steps, is_in_step
 from durable.runtime.replay.transactions import OPEN_TRANSACTION
 
 if TYPE_CHECKING:
@@ -26,9 +28,14 @@ _READ = re.compile(r"\s*(SELECT|SHOW|PRAGMA|SET|SAVEPOINT|RELEASE|ROLLBACK)\b", 
 
 
 class _Usage:
-    """What one run has done with `db.session`."""
+    """What one run, or a step that runs beside its handler, has done with `db.session`."""
 
-    def __init__(self) -> None:
+    session: Session | None = None  # once it has used the database
+    is_stale = False  # a step with a session of its own may have changed what this one has loaded
+
+    def __init__(self, handlers: "_Usage | None" = None) -> None:
+        self.handlers = handlers
+        self.lock = threading.Lock()  # for threads that look into an async handler's
         self.connections: list[sa.Connection] = []
         self.unchecked: set[sa.Connection] = set()  # they may have written since we last asked
         self.settings: dict[sa.Pool, Settings] = {}  # made outside any step: for the whole run
@@ -42,6 +49,13 @@ class _Usage:
 
     def on_postgres(self) -> list[sa.Connection]:
         return [conn for conn in self.open_connections() if conn.dialect.driver == "psycopg"]
+
+    def has_written(self, among: set[sa.Connection]) -> bool:
+        return any(
+            conn.dialect.driver != "psycopg" or holds_writes(_raw(conn))
+            for conn in self.open_connections()
+            if conn in among
+        )
 
     def note_schema_maps(self) -> None:
         for conn in self.open_connections():
@@ -101,7 +115,7 @@ class RunSession:
 
         @contextmanager
         def own_usage() -> Iterator[None]:
-            usage = _Usage()
+            usage = _Usage(of_the_run)
             usage.settings = dict(of_the_run.settings)
             usage.schema_maps = dict(of_the_run.schema_maps)
             _usage.set(usage)
@@ -109,7 +123,36 @@ class RunSession:
 
         return own_usage
 
-    def objection(self) -> str | None:
+    def is_in_use(self) -> bool:
+        return self._db.session.registry.has() and self._db.session().in_transaction()
+
+    def objection(self) -> str | Callable[[], str | None] | None:
+        if not (current_loop() and self.is_in_use()):
+            return self._objection()
+        session, lent = self._db.session(), ExitStack()
+        lent.enter_context(_kept_from_this_thread(session))
+
+        def on_a_thread() -> str | None:
+            with lent, _usage.get().lock:
+                objection, transaction = self._objection(), session.get_transaction()
+                # Runs that kept theirs would empty the pool, and the loop would wait for itself.
+                if transaction and not (objection or session.in_nested_transaction()):
+                    transaction.close()  # unlike a rollback, it expires nothing
+                return objection
+
+        return on_a_thread
+
+    def refresh(self) -> None:
+        """An async handler sees what its steps have written, as a plain one does."""
+        usage = _usage.get()
+        if not (usage.is_stale and (session := usage.session) and current_loop()):
+            return
+        # A step may still be using its objects, and a change to one must be refused.
+        if not (has_open_steps() or _has_changes(session)):
+            usage.is_stale = False
+            session.expire_all()
+
+    def _objection(self) -> str | None:
         usage = _usage.get()
         usage.note_schema_maps()
         usage.note_settings()  # the driver may have been used directly
@@ -150,7 +193,7 @@ class RunSession:
         self.roll_back()  # it has only read, and must not hold one connection as it awaits another
         try:
             with on_engine(engine, guard, session) as transaction:
-                yield transaction
+                yield transaction._replace(flush=partial(_flush, transaction))
         finally:
             session.expire_all()
             _usage.get().forget_committed()
@@ -161,14 +204,42 @@ class RunSession:
         session, usage = self._db.session(), _usage.get()
         if not session.is_active:  # a flush has failed, and the code has caught that
             session.rollback()
-        if session.new or session.deleted or any(map(session.is_modified, session.dirty)):
+        if _has_changes(session):
             return True
         unchecked, usage.unchecked = usage.unchecked, set()
-        return any(
-            conn.dialect.driver != "psycopg" or holds_writes(_raw(conn))
-            for conn in usage.open_connections()
-            if conn in unchecked
-        )
+        return usage.has_written(unchecked)
+
+
+def _has_changes(session: Session) -> bool:
+    return bool(session.new or session.deleted or any(map(session.is_modified, session.dirty)))
+
+
+def _flush(transaction: StepTransaction) -> None:
+    if (handlers := _usage.get().handlers) and (theirs := handlers.session):
+        with handlers.lock:
+            if _has_changes(theirs) or handlers.has_written(handlers.unchecked):
+                raise UsageError(
+                    "a ctx.transaction changed an object that its async handler had loaded, and "
+                    "that is of another session: pass its id, and load it in the function"
+                )
+    transaction.flush()
+
+
+@contextmanager
+def _kept_from_this_thread(session: Session) -> Iterator[None]:
+    """Another task of the handler may come to use it. That blocks the loop in any case."""
+    thread, get_bind, is_back = threading.get_ident(), session.get_bind, threading.Event()
+
+    def wait_first(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            is_back.wait()
+        return get_bind(*args, **kwargs)
+
+    try:
+        with replacing(session, get_bind=wait_first):
+            yield
+    finally:
+        is_back.set()
 
 
 def _raw(conn: sa.Connection) -> Any:
@@ -182,6 +253,12 @@ def _status(conn: sa.Connection) -> Any:
 def _began(session: Session, transaction: SessionTransaction, conn: sa.Connection) -> None:
     if (usage := _usage.get(None)) is None or transaction.nested:
         return
+    if usage.handlers:
+        usage.handlers.is_stale = True
+    # A step may load more of an object that is the handler's, and so through the handler's session.
+    if usage.handlers and session is usage.handlers.session:
+        usage = usage.handlers
+    usage.session = session
     session_state.watch_until_returned(conn, partial(usage.note_committed, conn.engine.pool))
     if settings := usage.settings_for(conn.engine.pool):
         session_state.apply(_raw(conn), settings, local=True)
