@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import time, timedelta
 from functools import cached_property
@@ -36,8 +36,12 @@ from durable.values.states import StateCodec
 from durable.values.timetables import TimetableOptions, timetable
 
 if TYPE_CHECKING:
-    from durable.runtime.replay.context import EntityContext
+    from durable.runtime.replay.context import AsyncEntityContext, EntityContext
     from durable.runtime.replay.handle import Handle
+
+    class EveryContext(EntityContext[Any], AsyncEntityContext[Any]):  # type: ignore[misc]
+        """It will do for any context, so it stands for whichever a handler takes."""
+
 
 A = ParamSpec("A")
 B = ParamSpec("B")
@@ -238,10 +242,9 @@ class EntitySpec:
 
 
 class TaskOf(Protocol[F]):
-    """For type checkers: a task whose handler can be called as an `F`."""
+    """For type checkers: a task whose handler is an `F`, if what it returns has been awaited."""
 
-    @property
-    def handler(self) -> F: ...
+    def _awaited(self) -> F: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -285,16 +288,25 @@ class Task(Generic[A, R]):
                 )
         return self.handler(*args, **kwargs)
 
-    # An `EntityContext` will do for any context, so it stands for whichever the handler takes.
+    if TYPE_CHECKING:
+
+        @overload
+        def _awaited(self: "Task[B, Coroutine[Any, Any, T]]") -> Callable[B, T]: ...
+        @overload
+        def _awaited(self) -> Callable[A, R]: ...
+        def _awaited(self) -> Any: ...
+
     @overload
     def bind(
-        self: "TaskOf[Callable[Concatenate[EntityContext[Any], B], T]]",
+        self: "TaskOf[Callable[Concatenate[EveryContext, B], T]]",
         /,
         *args: B.args,
         **kwargs: B.kwargs,
     ) -> "BoundTask[T]": ...
     @overload
-    def bind(self, /, *args: A.args, **kwargs: A.kwargs) -> "BoundTask[R]": ...
+    def bind(
+        self: "TaskOf[Callable[B, T]]", /, *args: B.args, **kwargs: B.kwargs
+    ) -> "BoundTask[T]": ...
     def bind(self, /, *args: Any, **kwargs: Any) -> "BoundTask[Any]":
         """The task with these arguments, for any call that takes a task and its payload.
 
@@ -328,13 +340,15 @@ class Task(Generic[A, R]):
 
     @overload
     def invoke(
-        self: "TaskOf[Callable[Concatenate[EntityContext[Any], B], T]]",
+        self: "TaskOf[Callable[Concatenate[EveryContext, B], T]]",
         /,
         *args: B.args,
         **kwargs: B.kwargs,
     ) -> "Handle[T]": ...
     @overload
-    def invoke(self, /, *args: A.args, **kwargs: A.kwargs) -> "Handle[R]": ...
+    def invoke(
+        self: "TaskOf[Callable[B, T]]", /, *args: B.args, **kwargs: B.kwargs
+    ) -> "Handle[T]": ...
     def invoke(self, /, *args: Any, **kwargs: Any) -> Any:
         """Start an execution with these arguments, and return its handle.
 
@@ -342,6 +356,17 @@ class Task(Generic[A, R]):
         """
         return self.app.invoke(self.bind(*args, **kwargs))
 
+    @overload
+    async def ainvoke(
+        self: "TaskOf[Callable[Concatenate[EveryContext, B], T]]",
+        /,
+        *args: B.args,
+        **kwargs: B.kwargs,
+    ) -> "Handle[T]": ...
+    @overload
+    async def ainvoke(
+        self: "TaskOf[Callable[B, T]]", /, *args: B.args, **kwargs: B.kwargs
+    ) -> "Handle[T]": ...
     async def ainvoke(self, /, *args: Any, **kwargs: Any) -> Any:
         """As `invoke`, for async code."""
         return await self.app.ainvoke(self.bind(*args, **kwargs))
@@ -450,7 +475,7 @@ class BoundTask(Generic[R]):
 
     __slots__ = ("payload", "task")
 
-    def __init__(self, task: Task[..., R], payload: Any) -> None:
+    def __init__(self, task: Task[..., Any], payload: Any) -> None:
         self.task, self.payload = task, payload
 
     def __repr__(self) -> str:
@@ -466,9 +491,10 @@ TaskRef = Task[Any, Any] | str
 
 # For type checkers. As a `Task` is generic in all of its parameters, these pick out the payload.
 TakesNothing: TypeAlias = (
-    BoundTask[T] | TaskOf[Callable[[], T]] | TaskOf[Callable[["EntityContext[Any]"], T]]
+    BoundTask[T] | TaskOf[Callable[[], T]] | TaskOf[Callable[["EveryContext"], T]]
 )
-TakesPayload: TypeAlias = TaskOf[Callable[[P], T]] | TaskOf[Callable[["EntityContext[Any]", P], T]]
+TakesPayload: TypeAlias = TaskOf[Callable[[P], T]] | TaskOf[Callable[["EveryContext", P], T]]
+TakesAnything: TypeAlias = TaskOf[Callable[..., T]]
 
 
 def unbound(

@@ -12,7 +12,7 @@ from durable.runtime.async_calls import AsyncSessionLike, awaited
 from durable.runtime.entities import EntityType
 from durable.runtime.replay.handle import Handle
 from durable.services.executions.options import Invocation, InvokeOptions, Items
-from durable.tasks import OMITTED, TakesNothing, TakesPayload, Task
+from durable.tasks import OMITTED, TakesAnything, TakesNothing, TakesPayload
 from durable.values.names import EntityId, ExecutionRef
 
 P = TypeVar("P")
@@ -41,7 +41,7 @@ class Awaiting(Operating, Calling):
     @overload
     async def ainvoke(
         self,
-        task: Task[..., R],
+        task: TakesAnything[R],
         *,
         arguments: Mapping[str, Any],
         session: "AsyncSessionLike | None" = ...,
@@ -86,7 +86,7 @@ class Awaiting(Operating, Calling):
     @overload
     async def ainvoke_many(
         self,
-        task: Task[..., R] | Items[R],
+        task: TakesAnything[R] | Items[R],
         payloads: Items[R] = ...,
         *,
         session: "AsyncSessionLike | None" = ...,

@@ -19,7 +19,7 @@ from durable.services.entities.state import read_state
 from durable.services.events.emit import new_event
 from durable.services.executions.options import Invocation, InvokeOptions, Items, task_and_items
 from durable.sql.transaction import SessionLike
-from durable.tasks import OMITTED, TakesNothing, TakesPayload, Task, unbound
+from durable.tasks import OMITTED, TakesAnything, TakesNothing, TakesPayload, unbound
 from durable.values import names
 from durable.values.codec import PLAIN
 from durable.values.durations import Duration
@@ -81,7 +81,7 @@ class Calling(Caller):
     @overload
     def invoke(
         self,
-        task: Task[..., R],
+        task: TakesAnything[R],
         *,
         arguments: Mapping[str, Any],
         session: SessionLike | None = ...,
@@ -137,7 +137,7 @@ class Calling(Caller):
     @overload
     def invoke_many(
         self,
-        task: Task[..., R] | Items[R],
+        task: TakesAnything[R] | Items[R],
         payloads: Items[R] = ...,
         *,
         session: SessionLike | None = ...,

@@ -9,7 +9,7 @@ from durable.limits import Limit, parse_rate
 from durable.runtime.caller import Caller
 from durable.runtime.entities import EntityType
 from durable.runtime.hooks import Middleware
-from durable.runtime.replay.batch import BatchContext
+from durable.runtime.replay.batch import AsyncBatchContext, BatchContext
 from durable.tasks import Batching, CommonOptions, EntitySpec, Task, TaskOptions, declare
 from durable.values import names
 from durable.values.durations import Duration, duration
@@ -29,6 +29,10 @@ class TaskDecorator(Protocol):
 class BatchTaskDecorator(Protocol):
     @overload
     def __call__(self, handler: Callable[[BatchContext, list[P]], Any], /) -> Task[[P], Any]: ...
+    @overload
+    def __call__(
+        self, handler: Callable[[AsyncBatchContext, list[P]], Any], /
+    ) -> Task[[P], Any]: ...
     @overload
     def __call__(self, handler: Callable[[list[P]], Any], /) -> Task[[P], Any]: ...
 

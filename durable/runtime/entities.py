@@ -22,7 +22,7 @@ from pydantic import BaseModel
 
 from durable.errors import ConfigurationError
 from durable.runtime.application import Application
-from durable.runtime.replay.context import EntityContext
+from durable.runtime.replay.context import AsyncEntityContext, EntityContext
 from durable.tasks import EntitySpec, EntityTaskOptions, Task, TaskOptions, declare
 
 A = ParamSpec("A")
@@ -46,6 +46,10 @@ class EntityTaskDecorator(Protocol[S]):
     ) -> Task[Concatenate[EntityContext[S], A], R]: ...
     @overload
     def __call__(
+        self, handler: Callable[Concatenate[AsyncEntityContext[S], A], R], /
+    ) -> Task[Concatenate[AsyncEntityContext[S], A], R]: ...
+    @overload
+    def __call__(
         self, handler: Callable[Concatenate[V, A], R], /
     ) -> Task[Concatenate[V, A], R]: ...
     @overload
@@ -67,6 +71,13 @@ class EntityType(Generic[S]):
         /,
         **options: Unpack[EntityTaskOptions],
     ) -> Task[Concatenate[EntityContext[S], A], R]: ...
+    @overload
+    def task(
+        self,
+        handler: Callable[Concatenate[AsyncEntityContext[S], A], R],
+        /,
+        **options: Unpack[EntityTaskOptions],
+    ) -> Task[Concatenate[AsyncEntityContext[S], A], R]: ...
     @overload
     def task(
         self, handler: Callable[Concatenate[V, A], R], /, **options: Unpack[EntityTaskOptions]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -133,6 +134,102 @@ def parent(ctx: Context) -> None:
     assert_type(ctx.map("f", [send.bind(7, "a")], return_exceptions=True), list[str | Exception])
     ctx.invoke_and_wait("g", ship.bind("seven"))  # wrong
     ctx.map("h", send, [7])  # wrong
+
+import asyncio
+from collections.abc import Coroutine
+from datetime import datetime
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+from durable import AsyncBatchContext, AsyncContext, AsyncEntityContext
+
+@app.task
+async def read(ctx: AsyncContext, url: str) -> int:
+    return len(url)
+
+@app.task(queue="q")
+async def post(body: dict[str, Any], *, urgent: bool = False) -> str:
+    return ""
+
+@app.task
+async def tick(ctx: AsyncContext) -> bool:
+    return True
+
+@carts.task
+async def fill(ctx: AsyncEntityContext[Cart], n: int) -> int:
+    ctx.state.items = "many"  # wrong
+    return await ctx.step("a", length, "x")
+
+@carts.task(queue="q")
+async def empty(ctx: AsyncEntityContext[Cart]) -> None: ...
+
+@carts.task  # wrong
+async def of_yet_another(ctx: AsyncEntityContext[str]) -> None: ...
+
+@app.batch_task(size=5)
+async def gathered(ctx: AsyncBatchContext, ids: list[int]) -> None:
+    await ctx.sleep("a", "1s")
+    await ctx.sleep_until("b", "noon")  # wrong
+
+def save(session: Session, n: int) -> str:
+    return ""
+
+async def asave(session: AsyncSession, n: int) -> bytes:
+    return b""
+
+assert_type(read.invoke("x"), Handle[int])
+assert_type(post.invoke({}, urgent=True), Handle[str])
+assert_type(app.invoke(read, "x"), Handle[int])
+assert_type(app.invoke(tick), Handle[bool])
+assert_type(app.invoke(post.bind({})), Handle[str])
+assert_type(app.invoke(post, arguments={"body": {}}), Handle[str])
+assert_type(app.invoke(fill, 1, entity_id=7), Handle[int])
+assert_type(app.invoke(empty.bind(), entity_id=7), Handle[None])
+assert_type(app.invoke_many(read, ["x"]), list[Handle[int]])
+gathered.invoke(1)
+gathered.invoke([1])  # wrong
+read.invoke(1)  # wrong
+read.invoke()  # wrong
+app.invoke(read, 1)  # wrong
+read.invoke("x").result().upper()  # wrong
+
+@app.task
+def plain_parent(ctx: Context) -> None:
+    assert_type(ctx.invoke_and_wait("a", read, "x"), int)
+    assert_type(ctx.step("b", post, {"a": 1}), str)
+    read(ctx, "x")  # wrong
+
+@app.task
+async def async_parent(ctx: AsyncContext) -> None:
+    assert_type(await read.ainvoke("x"), Handle[int])
+    assert_type(await send.ainvoke(7, "a"), Handle[str])
+    assert_type(await app.ainvoke(read, "x"), Handle[int])
+    assert_type(await app.ainvoke_many(read, ["x"]), list[Handle[int]])
+    inline: Coroutine[Any, Any, int] = read(ctx, "x")
+    assert_type(await ctx.step("a", fetch, 1, compensate=read), int)
+    assert_type(await asyncio.create_task(ctx.step("b", length, "x")), int)
+    first, second = await asyncio.gather(ctx.now("c"), ctx.transaction("d", save, 1))
+    assert_type(first, datetime)
+    assert_type(second, str)
+    assert_type(await ctx.transaction("e", asave, 1), bytes)
+    assert_type(await ctx.invoke("f", read, "x"), Handle[int])
+    assert_type(await ctx.invoke_and_wait("g", tick), bool)
+    assert_type(await ctx.invoke_and_wait("h", double, 1), int)
+    assert_type(await ctx.map("i", read, ["x"]), list[int])
+    assert_type(await ctx.map("j", post, [post.bind({})]), list[str])
+    assert_type(await ctx.parallel("k", [Call(fetch, 1)]), list[int])
+    assert_type(await ctx.wait_for_event("l", "paid", returns=Cart), Cart)
+    async for handle, result in ctx.as_completed("m", await ctx.invoke_many("n", read, ["x"])):
+        assert_type(result, int)
+    await ctx.publish(1)
+    await read.ainvoke(1)  # wrong
+    await app.ainvoke(read, 1)  # wrong
+    await ctx.step("o", fetch, "one")  # wrong
+    await ctx.transaction("p", asave, "one")  # wrong
+    await ctx.map("r", read, [1])  # wrong
+    await ctx.no_such_call("s")  # wrong
+    ctx.step("t", length, "x") + 1  # wrong
+    ctx.sleep("u", "1s")  # wrong
+    list(ctx.as_completed("v", [read.invoke("x")]))  # wrong
 """
 
 
@@ -152,3 +249,8 @@ def test_wrong_arguments_payloads_and_results_are_rejected(pytestconfig, tmp_pat
     wrong = {n for n, line in enumerate(TYPED_PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
     refused = set(map(int, re.findall(r"program.py:(\d+):(?:\d+ -)? error", checked.stdout)))
     assert refused == wrong, checked.stdout + checked.stderr
+
+
+def test_the_stub_of_the_awaited_calls_is_current(pytestconfig):
+    script = runpy.run_path(str(pytestconfig.rootpath / "scripts/async_stub.py"))
+    assert script["STUB"].read_text() == script["stub"](), "run scripts/async_stub.py"

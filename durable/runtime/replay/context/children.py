@@ -9,7 +9,7 @@ from durable.runtime.replay import children, commands
 from durable.runtime.replay.context.base import BaseContext, keyed
 from durable.runtime.replay.handle import Handle
 from durable.services.executions.options import Invocation, InvokeOptions, Items, task_and_items
-from durable.tasks import OMITTED, TakesNothing, TakesPayload, Task, unbound
+from durable.tasks import OMITTED, TakesAnything, TakesNothing, TakesPayload, unbound
 from durable.values.durations import Duration
 from durable.values.names import ExecutionRef
 
@@ -43,7 +43,7 @@ class ChildCalls(BaseContext):
     def invoke(
         self,
         key: str,
-        task: Task[..., R],
+        task: TakesAnything[R],
         *,
         arguments: Mapping[str, Any],
         cancel_with_parent: bool = ...,
@@ -93,7 +93,7 @@ class ChildCalls(BaseContext):
     def invoke_many(
         self,
         key: str,
-        task: Task[..., R] | Items[R],
+        task: TakesAnything[R] | Items[R],
         payloads: Items[R] = ...,
         *,
         cancel_with_parent: bool = ...,
@@ -146,7 +146,7 @@ class ChildCalls(BaseContext):
     def invoke_and_wait(
         self,
         key: str,
-        task: Task[..., R],
+        task: TakesAnything[R],
         *,
         arguments: Mapping[str, Any],
         timeout: Duration | None = ...,
@@ -198,7 +198,7 @@ class ChildCalls(BaseContext):
     def map(
         self,
         key: str,
-        task: Task[..., R] | Items[R],
+        task: TakesAnything[R] | Items[R],
         payloads: Items[R] = ...,
         *,
         concurrency: int | None = ...,
@@ -222,7 +222,7 @@ class ChildCalls(BaseContext):
     def map(
         self,
         key: str,
-        task: Task[..., R] | Items[R],
+        task: TakesAnything[R] | Items[R],
         payloads: Items[R] = ...,
         *,
         concurrency: int | None = ...,
