@@ -70,6 +70,7 @@ PRIVATE = {
             ("_create_connection", "_has_events", "greenlet_spawn"),
             "test_a_step_hears_the_async_engines_listeners",
         ),
+        "_max_overflow": "test_async_steps_that_empty_the_pool_are_rerun_and_do_not_stop_the_loop",
         "format_savepoint": "test_its_savepoints_do_not_hide_the_callers",
         "_invoke_creator": "test_a_creator_of_one_connection_does_not_share_it_with_us",
         "createfunc": "test_every_bind_is_undone_with_a_failed_try_and_one_database_has_one_commit",

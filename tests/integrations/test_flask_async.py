@@ -29,6 +29,7 @@ class Note(db.Model):
 def durable(url):
     site = Flask("site")
     site.config["SQLALCHEMY_DATABASE_URI"] = for_sqlalchemy(url)
+    site.config["SQLALCHEMY_ENGINE_OPTIONS"] = {"pool_size": 2, "max_overflow": 1}
     db.init_app(site)
     durable = FlaskDurable(site)
     with site.app_context():
@@ -160,6 +161,40 @@ def test_a_handler_that_has_read_holds_no_connection_while_its_step_runs(perform
         return await ctx.step("count", db.engine.pool.checkedout)
 
     assert workflow.result == 0
+
+
+def test_more_handlers_than_connections_may_read_and_then_await(durable):
+    everyone = asyncio.Barrier(8)
+
+    @durable.task(retry=ONCE)
+    async def visit(ctx, tenant):
+        db.session.execute(sa.select(sa.func.set_config("app.tenant", tenant, True)))
+        await everyone.wait()
+        return db.session.scalar(TENANT), ctx.run_number
+
+    handles = durable.invoke_many(visit, list("abcdefgh"))
+    drain(durable)
+    assert [each.result(0) for each in handles] == [(each, 1) for each in "abcdefgh"]
+
+
+def test_async_steps_that_empty_the_pool_are_rerun_and_do_not_stop_the_loop(durable):
+    one_is_refused = asyncio.Event()
+
+    async def write(text):
+        try:
+            jot(text)
+        except sa.exc.TimeoutError:
+            one_is_refused.set()
+            raise
+        await one_is_refused.wait()
+
+    @durable.task(retry=ONCE, timeout="20s")  # the pool itself would wait for 30
+    async def visit(ctx, text):
+        await ctx.step("write", write, text)
+
+    handles = durable.invoke_many(visit, list("abcd"))
+    drain(durable, skip_ahead="1m")
+    assert ([each.result(0) for each in handles], notes()) == ([None] * 4, list("abcd"))
 
 
 def test_uncommitted_writes_before_a_keyed_call_are_refused(perform):

@@ -1,7 +1,5 @@
 """Flask-SQLAlchemy's `db.session` during a run."""
 
-import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -13,86 +11,20 @@ from psycopg.pq import TransactionStatus
 from sqlalchemy.orm import Session, SessionTransaction
 
 from durable.db import session_state
-from durable.db.session_state import Settings, State
-from durable.db.sessions import on_engine, replacing
-from durable.db.step_transaction import Guard, StepTransaction, holds_writes
+from durable.db.sessions import on_engine
+from durable.db.step_transaction import Guard, StepTransaction
 from durable.errors import UsageError
-from durable.runtime.replay.hosts import current_loop, has_open_steps, is_in_step
+from durable.integrations.flask.on_loop import kept_from_this_thread, never_wait_for_the_pool
+from durable.integrations.flask.usage import SCHEMA_MAP, Usage, has_changes, raw_of
+from durable.runtime.replay.hosts import current_loop
+from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.transactions import OPEN_TRANSACTION
 
 if TYPE_CHECKING:
     from flask_sqlalchemy import SQLAlchemy
 
-_SCHEMA_MAP = "schema_translate_map"
-_READ = re.compile(r"\s*(SELECT|SHOW|PRAGMA|SET|SAVEPOINT|RELEASE|ROLLBACK)\b", re.IGNORECASE)
-
-
-class _Usage:
-    """What one run, or a step that runs beside its handler, has done with `db.session`."""
-
-    session: Session | None = None  # once it has used the database
-    is_stale = False  # a step with a session of its own may have changed what this one has loaded
-
-    def __init__(self, handlers: "_Usage | None" = None) -> None:
-        self.handlers = handlers
-        self.lock = threading.Lock()  # for threads that look into an async handler's
-        self.connections: list[sa.Connection] = []
-        self.unchecked: set[sa.Connection] = set()  # they may have written since we last asked
-        self.settings: dict[sa.Pool, Settings] = {}  # made outside any step: for the whole run
-        self.committed: dict[sa.Pool, Settings] = {}  # since then: until the step ends
-        self.uncopyable: list[str] = []  # likewise
-        self.schema_maps: dict[sa.Engine, Any] = {}
-
-    def open_connections(self) -> list[sa.Connection]:
-        self.connections = [conn for conn in self.connections if not conn.closed]
-        return [conn for conn in self.connections if not conn.invalidated]
-
-    def on_postgres(self) -> list[sa.Connection]:
-        return [conn for conn in self.open_connections() if conn.dialect.driver == "psycopg"]
-
-    def has_written(self, among: set[sa.Connection]) -> bool:
-        return any(
-            conn.dialect.driver != "psycopg" or holds_writes(_raw(conn))
-            for conn in self.open_connections()
-            if conn in among
-        )
-
-    def note_schema_maps(self) -> None:
-        for conn in self.open_connections():
-            if schemas := conn.get_execution_options().get(_SCHEMA_MAP):
-                self.schema_maps[conn.engine] = schemas
-
-    def note(self, conn: sa.Connection, cursor: Any, statement: str, values: Any, *_: Any) -> None:
-        if conn.dialect.driver != "psycopg":
-            if not _READ.match(statement):
-                self.unchecked.add(conn)
-            return
-        self.unchecked.add(conn)
-        if self.committed or not is_in_step():
-            self.note_settings()
-
-    def note_settings(self) -> None:
-        for conn in self.on_postgres():
-            if session_state.has_news(_raw(conn)):
-                pool, state = conn.engine.pool, session_state.state_of(_raw(conn))
-                self.committed[pool] = state.settings
-                if not is_in_step():
-                    self.settings[pool] = state.settings
-                # A temporary object counts only once it has outlasted a commit.
-                self.uncopyable += {session_state.UNNAMED}.intersection(state.uncopyable)
-
-    def note_committed(self, pool: sa.Pool, state: State) -> None:
-        self.committed[pool] = {**self.committed.get(pool, {}), **state.settings}
-        self.uncopyable += state.uncopyable
-
-    def settings_for(self, pool: sa.Pool) -> Settings:
-        return {**self.settings.get(pool, {}), **self.committed.get(pool, {})}
-
-    def forget_committed(self) -> None:
-        self.committed, self.uncopyable = {}, []
-
-
-_usage: ContextVar[_Usage] = ContextVar("durable_session_usage")
+_usage: ContextVar[Usage] = ContextVar("durable_session_usage")
+_async_runs: dict[Usage, Run] = {}
 
 
 class RunSession:
@@ -106,8 +38,13 @@ class RunSession:
 
     @contextmanager
     def start(self, ctx: object) -> Iterator[None]:
-        _usage.set(_Usage())
-        yield
+        _usage.set(usage := Usage())
+        if current_loop():
+            _async_runs[usage] = CURRENT_RUN.get()
+        try:
+            yield
+        finally:
+            _async_runs.pop(usage, None)
 
     def for_threads(self) -> Callable[[], AbstractContextManager[None]]:
         """Each thread's session is its own, and has the settings that the run has made."""
@@ -115,7 +52,7 @@ class RunSession:
 
         @contextmanager
         def own_usage() -> Iterator[None]:
-            usage = _Usage(of_the_run)
+            usage = Usage(of_the_run)
             usage.settings = dict(of_the_run.settings)
             usage.schema_maps = dict(of_the_run.schema_maps)
             _usage.set(usage)
@@ -124,20 +61,21 @@ class RunSession:
         return own_usage
 
     def is_in_use(self) -> bool:
-        return self._db.session.registry.has() and self._db.session().in_transaction()
+        scoped, usage = self._db.session, _usage.get()
+        usage.is_lent = scoped.registry.has() and scoped().in_transaction()
+        return usage.is_lent
 
     def objection(self) -> str | Callable[[], str | None] | None:
         if not (current_loop() and self.is_in_use()):
             return self._objection()
-        session, lent = self._db.session(), ExitStack()
-        lent.enter_context(_kept_from_this_thread(session))
+        usage, lent = _usage.get(), ExitStack()
+        lent.callback(setattr, usage, "is_lent", False)
+        lent.enter_context(kept_from_this_thread(self._db.session()))
 
         def on_a_thread() -> str | None:
-            with lent, _usage.get().lock:
-                objection, transaction = self._objection(), session.get_transaction()
-                # Runs that kept theirs would empty the pool, and the loop would wait for itself.
-                if transaction and not (objection or session.in_nested_transaction()):
-                    transaction.close()  # unlike a rollback, it expires nothing
+            with lent, usage.lock:
+                if not ((objection := self._objection()) or usage.holds_writes()):
+                    usage.let_go()  # its steps have sessions of their own, and need connections
                 return objection
 
         return on_a_thread
@@ -148,7 +86,7 @@ class RunSession:
         if not (usage.is_stale and (session := usage.session) and current_loop()):
             return
         # A step may still be using its objects, and a change to one must be refused.
-        if not (has_open_steps() or _has_changes(session)):
+        if not (CURRENT_RUN.get().open_steps or has_changes(session)):
             usage.is_stale = False
             session.expire_all()
 
@@ -176,7 +114,7 @@ class RunSession:
             self._db.session.commit()
         elif TransactionStatus.INERROR in map(_status, usage.on_postgres()):
             self.roll_back()  # the code has caught that error
-        elif usage.committed or any(session_state.has_news(_raw(c)) for c in usage.on_postgres()):
+        elif usage.committed or any(session_state.has_news(raw_of(c)) for c in usage.on_postgres()):
             self._db.session.commit()  # a replay skips the step, so its settings end with it
         usage.forget_committed()
 
@@ -204,20 +142,16 @@ class RunSession:
         session, usage = self._db.session(), _usage.get()
         if not session.is_active:  # a flush has failed, and the code has caught that
             session.rollback()
-        if _has_changes(session):
+        if has_changes(session):
             return True
         unchecked, usage.unchecked = usage.unchecked, set()
         return usage.has_written(unchecked)
 
 
-def _has_changes(session: Session) -> bool:
-    return bool(session.new or session.deleted or any(map(session.is_modified, session.dirty)))
-
-
 def _flush(transaction: StepTransaction) -> None:
-    if (handlers := _usage.get().handlers) and (theirs := handlers.session):
+    if (handlers := _usage.get().handlers) and handlers.session:
         with handlers.lock:
-            if _has_changes(theirs) or handlers.has_written(handlers.unchecked):
+            if handlers.holds_writes():
                 raise UsageError(
                     "a ctx.transaction changed an object that its async handler had loaded, and "
                     "that is of another session: pass its id, and load it in the function"
@@ -225,29 +159,18 @@ def _flush(transaction: StepTransaction) -> None:
     transaction.flush()
 
 
-@contextmanager
-def _kept_from_this_thread(session: Session) -> Iterator[None]:
-    """Another task of the handler may come to use it. That blocks the loop in any case."""
-    thread, get_bind, is_back = threading.get_ident(), session.get_bind, threading.Event()
-
-    def wait_first(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
-            is_back.wait()
-        return get_bind(*args, **kwargs)
-
-    try:
-        with replacing(session, get_bind=wait_first):
-            yield
-    finally:
-        is_back.set()
-
-
-def _raw(conn: sa.Connection) -> Any:
-    return conn.connection.dbapi_connection
+def _free_one(pool: sa.Pool) -> bool:
+    """Take a connection from an async handler that has only read, and is awaiting something."""
+    for usage, run in _async_runs.copy().items():
+        if not run.writer.loop.is_current or run.open_steps or usage.is_lent:
+            continue
+        if usage.has_connection_of(pool) and not usage.holds_writes() and usage.let_go():
+            return True
+    return False
 
 
 def _status(conn: sa.Connection) -> Any:
-    return _raw(conn).info.transaction_status
+    return raw_of(conn).info.transaction_status
 
 
 def _began(session: Session, transaction: SessionTransaction, conn: sa.Connection) -> None:
@@ -261,8 +184,8 @@ def _began(session: Session, transaction: SessionTransaction, conn: sa.Connectio
     usage.session = session
     session_state.watch_until_returned(conn, partial(usage.note_committed, conn.engine.pool))
     if settings := usage.settings_for(conn.engine.pool):
-        session_state.apply(_raw(conn), settings, local=True)
-    if conn.engine in usage.schema_maps and not conn.get_execution_options().get(_SCHEMA_MAP):
+        session_state.apply(raw_of(conn), settings, local=True)
+    if conn.engine in usage.schema_maps and not conn.get_execution_options().get(SCHEMA_MAP):
         conn.execution_options(schema_translate_map=usage.schema_maps[conn.engine])
     if conn not in usage.open_connections():
         usage.connections.append(conn)
@@ -274,4 +197,7 @@ def _steps_or_new(db: "SQLAlchemy", create: Callable[[], Any]) -> Any:
     step = OPEN_TRANSACTION.get()
     if step and isinstance(step.transaction.session, db.session.session_factory.class_):
         return step.transaction.session if db.engine is step.database.engine else create()
-    return create()
+    session = create()
+    if (usage := _usage.get(None)) and current_loop():
+        never_wait_for_the_pool(session, lambda pool: not usage.has_connection_of(pool), _free_one)
+    return session

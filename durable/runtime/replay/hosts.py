@@ -63,10 +63,6 @@ def is_in_step() -> bool:
     return CURRENT_RUN.get().open_steps.current is not None
 
 
-def has_open_steps() -> bool:
-    return bool(CURRENT_RUN.get().open_steps)
-
-
 def block_as_unreadable(why: str) -> NoReturn:
     """The deployed code does not suit this execution, and a later release may."""
     CURRENT_RUN.get().unreadable(why)
