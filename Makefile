@@ -3,7 +3,7 @@ VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 DOCS_VENV ?= .venv-docs
 JOBS ?= 4
-EVERYTHING = --editable '.[async,dashboard,django,flask,otel,testing]' --group dev
+EVERYTHING = --editable '.[async,dashboard,django,flask,otel,pydantic-ai,testing]' --group dev --group agents
 # What leans most on the libraries, and enough of the engine to run each kind of statement.
 QUICK_SHARE = tests/db/test_engines.py tests/values/test_round_trips.py tests/services/test_plans.py \
 	tests/runtime/replay/test_steps.py
