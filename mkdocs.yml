@@ -72,6 +72,7 @@ nav:
   - Add it to your app:
       - flask.md
       - django.md
+      - pydantic-ai.md
       - services.md
       - migrations.md
   - Run it:

@@ -51,6 +51,8 @@ def test_the_readmes_first_example_runs_on_an_empty_database(empty_url, tmp_path
     "page", [page for page in PAGES if page.stem != "README" and blocks(page)], ids=lambda p: p.name
 )
 def test_a_pages_examples_run_in_order(page, url, tmp_path):
+    if page.stem == "pydantic-ai":
+        pytest.importorskip("pydantic_ai")
     (tmp_path / "page.py").write_text("\n\n".join(blocks(page)))
     run("page.py", url, tmp_path)
 
