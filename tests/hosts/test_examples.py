@@ -41,9 +41,10 @@ def test_the_flask_shops_own_tests_pass(postgres, chosen, count):
 
 @pytest.mark.slow
 def test_the_agents_own_tests_pass(empty_url):
+    pytest.importorskip("pydantic_ai")
     variables = libpq_variables(empty_url) | {"AGENT_SECRET": "s"}
 
-    assert "Ran 3 tests" in python("manage.py", "test", cwd=DJANGO_AGENT, **variables)
+    assert "Ran 4 tests" in python("manage.py", "test", cwd=DJANGO_AGENT, **variables)
 
 
 def test_the_django_shops_own_tests_pass_and_leave_the_real_database_alone(empty_url):

@@ -69,8 +69,9 @@ def model():
 def test_the_agents_page_shows_each_token_once_across_a_killed_worker(
     empty_url, tmp_path, model, page
 ):
+    pytest.importorskip("pydantic_ai")
     variables = libpq_variables(empty_url) | {
-        "AGENT_MODEL_ADDRESS": f"127.0.0.1:{model.server_port}",
+        "AGENT_MODEL_URL": f"http://127.0.0.1:{model.server_port}",
         "AGENT_SECRET": "s",
         "DJANGO_SETTINGS_MODULE": "config.settings",
         "HOME": str(tmp_path),  # gunicorn keeps a control socket there

@@ -1,7 +1,6 @@
 """Stands in for a language model, on loopback: python -m agent.mock_model
 
-It takes a list of messages, and streams lines of JSON: one for each token, and then one that ends
-the reply and may call the refund tool.
+It streams its replies as OpenAI's chat completions do.
 """
 
 import json
@@ -24,19 +23,27 @@ def reply_to(messages: list[dict]) -> tuple[str, int | None]:
     return "What is the number of the order?", None
 
 
+def event(delta: dict, finish: str | None = None) -> bytes:
+    choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
+    return f"data: {json.dumps({'id': '1', 'model': 'mock', 'choices': choices})}\n\n".encode()
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        text, refund = reply_to(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        text, order = reply_to(request["messages"])
+        call = {"name": "ask_for_refund", "arguments": json.dumps({"order_id": order})}
+        calls = [] if order is None else [{"index": 0, "id": "call", "function": call}]
+        tokens = [event({"content": token}) for token in re.findall(r"\S+ ?", text)]
+        end = event({"tool_calls": calls}, "tool_calls" if calls else "stop")
         self.send_response(200)
+        self.send_header("Content-Length", sum(map(len, [*tokens, end])))  # so a hang-up shows
         self.end_headers()
         with suppress(ConnectionError):  # the worker has gone
-            for token in re.findall(r"\S+ ?", text):
+            for token in tokens:
                 self.server.think()
-                self.send_line({"token": token})
-            self.send_line({"refund": refund})
-
-    def send_line(self, value):
-        self.wfile.write(f"{json.dumps(value)}\n".encode())
+                self.wfile.write(token)
+            self.wfile.write(end)
 
     def log_request(self, *details):
         pass

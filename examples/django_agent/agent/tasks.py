@@ -1,41 +1,60 @@
-"""A conversation is an entity, and each message from the customer is one call to it."""
+"""A conversation is an entity, and each question from the customer is one call to it."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from durable import Context, EntityContext, Retry, WaitTimeout
-from durable.integrations.django import app
+from django.conf import settings
+from openai import AsyncOpenAI
+from pydantic_ai import Agent, ModelRequest, ModelResponse, RunContext, TextPart
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
 
-from agent import llm, payments
+from durable import AsyncEntityContext, Context, Retry, WaitTimeout
+from durable.integrations.django import app
+from durable.integrations.pydantic_ai import Durability, current_context
+
+from agent import payments
 from agent.models import Order
 
-REMEMBERED = 100  # messages. The state is read and written whole, so it must not grow for ever.
+REMEMBERED = 50  # turns. The state is read and written whole, so it must not grow for ever.
+
+client = AsyncOpenAI(base_url=settings.MODEL_URL, api_key="none", max_retries=0)
+model = OpenAIChatModel("mock", provider=OpenAIProvider(openai_client=client))
+support = Agent(model, name="support", capabilities=[Durability()])
 
 
 @dataclass
 class Conversation:
-    messages: list[dict] = field(default_factory=list)
+    turns: list[dict] = field(default_factory=list)
 
 
 conversations = app.entity("conversation", Conversation)
 
 
 @conversations.task(queue="agent")
-def answer(ctx: EntityContext[Conversation], question: str) -> None:
-    def remember(role: str, content: str) -> None:
-        message = {"role": role, "content": content, "turn": str(ctx.execution_id)}
-        ctx.state.messages = [*ctx.state.messages, message][-REMEMBERED:]
+async def answer(ctx: AsyncEntityContext[Conversation], question: str) -> None:
+    history, replies = [], []
+    for turn in ctx.state.turns:
+        history.append(ModelRequest.user_text_prompt(turn["question"]))
+        history.append(ModelResponse([TextPart(" ".join(turn["replies"]))]))
+    try:
+        result = await support.run(question, message_history=history, deps=replies)
+        replies = [it.text for it in result.new_messages() if it.kind == "response" and it.text]
+    except Exception:
+        if not replies:
+            raise
+        ctx.logger.exception("The agent failed after a refund, so we give the outcome ourselves")
+        ctx.publish(" ".join(replies))
+    turn = {"id": str(ctx.execution_id), "question": question, "replies": replies}
+    ctx.state.turns = [*ctx.state.turns, turn][-REMEMBERED:]
 
-    def speak(key: str) -> llm.Reply:
-        # Each token is published as it comes. A replay has the stored reply, and publishes nothing.
-        reply = ctx.step(key, llm.complete, ctx.state.messages, ctx.publish)
-        remember("assistant", reply.text)
-        return reply
 
-    remember("user", question)
-    if (order_id := speak("reply").refund) is not None:
-        remember("tool", ctx.invoke_and_wait("refund", refund, order_id))
-        speak("outcome")
+@support.tool(durable=False)  # no step can wait, so it runs in the handler
+async def ask_for_refund(run: RunContext[list[str]], order_id: int) -> str:
+    """Ask a colleague to refund an order."""
+    key = f"refund {len(run.deps) + 1}"
+    run.deps.append(await current_context().invoke_and_wait(key, refund, order_id))
+    return run.deps[-1]
 
 
 @app.task(queue="agent", retry=Retry(attempts=10, unless=(Order.DoesNotExist,)))

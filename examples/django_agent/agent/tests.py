@@ -2,6 +2,7 @@ import json
 import threading
 import uuid
 from itertools import count, islice
+from unittest.mock import Mock
 
 from django.contrib.auth.models import User
 
@@ -10,6 +11,7 @@ from durable.testing.django import WorkflowTestCase
 
 from agent.mock_model import MockModel
 from agent.models import Order, Payout
+from agent.tasks import client
 
 SORRY = "I am sorry about order 7. I will ask a colleague to approve a refund."
 
@@ -19,7 +21,7 @@ class AgentTests(WorkflowTestCase):
         self.model = self.enterContext(MockModel(port=0, think=lambda: None))
         threading.Thread(target=self.model.serve_forever, args=[0.01]).start()
         self.addCleanup(self.model.shutdown)
-        self.enterContext(self.settings(MODEL_ADDRESS=f"127.0.0.1:{self.model.server_port}"))
+        client.base_url = f"http://127.0.0.1:{self.model.server_port}"
         self.chat = self.client.get("/").url
         Order.objects.create(id=7, cents=450)
 
@@ -32,7 +34,7 @@ class AgentTests(WorkflowTestCase):
 
     def replies(self):
         said = self.client.get(self.chat).context["said"]
-        return [message["content"] for message in said if message["role"] == "assistant"]
+        return [reply for turn in said for reply in turn["replies"]]
 
     def read(self, url, number, after=""):
         """The data of the next events, and the last one's id."""
@@ -83,6 +85,16 @@ class AgentTests(WorkflowTestCase):
         self.drain()
         self.assertIn("has declined", self.replies()[-1])
         self.assertEqual(Payout.objects.count(), 0)
+
+    def test_the_customer_hears_of_a_paid_refund_though_the_model_then_fails(self):
+        self.say("Refund order 7")
+        self.drain()
+        self.model.think = Mock(side_effect=ConnectionError)
+        self.decide("approve")
+        self.drain(skip_ahead="1m")
+        self.assertEqual(self.replies(), ["Order 7 has been refunded."])
+        turn = app.list_executions(task="conversation.answer")[0]
+        self.assertEqual([*app.stream(turn)][-1].value, "Order 7 has been refunded.")
 
     def test_a_reader_resumes_and_hears_when_the_model_begins_again(self):
         def hang_up_once():

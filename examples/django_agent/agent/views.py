@@ -34,8 +34,8 @@ def chat(request, chat_id):
 
     # In this order, a turn that completes meanwhile is read twice, and never missed.
     turns = app.list_executions(task=answer, entity_id=chat_id, status=OPEN)
-    said = (app.get_state(conversations, chat_id) or Conversation()).messages
-    finished = {message["turn"] for message in said}
+    said = (app.get_state(conversations, chat_id) or Conversation()).turns
+    finished = {turn["id"] for turn in said}
     turns = [turn for turn in reversed(turns) if str(turn.id) not in finished]
     context = {"chat_id": chat_id, "said": said, "open_turns": turns, "form": form}
     return render(request, "chat.html", context)
