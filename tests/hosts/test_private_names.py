@@ -59,6 +59,14 @@ PRIVATE = {
             "test_attributes_beside_the_fields_come_back",
         ),
     },
+    # The kinds of a tool's stored outcome.
+    "Pydantic AI": {
+        "tool_return": "test_a_compensation_is_given_what_the_tool_returned",
+        **dict.fromkeys(
+            ("approval_required", "model_retry", "tool_failed"),
+            "test_a_call_that_the_tool_refused_is_not_undone",
+        ),
+    },
     "SQLAlchemy": {
         "_Session__binds": "test_a_session_bound_by_class_is_joined_unless_that_is_ambiguous",
         "_async_soft_close": "test_the_function_works_in_the_steps_transaction",

@@ -59,14 +59,14 @@ class Backend(pai.JournalCallableOperationBackend[StepOptions]):
         agent_run = keys.agent_runs(run).find(self._agent, ctx)
         work = _work(operation_id, name.removeprefix(f"{self._agent}__"), params)
         key = agent_run.key(str(ctx.run_step), call, work)
-        step = _Step(run, key, body, config)
+        step = _Step(run, agent_run, key, body, config)
         if isinstance(operation_id, pai.ToolsetCallToolId):
             making = step.call_tool()
         elif isinstance(operation_id, pai.ModelRequestId) and self._publishes:
             making = step.speak(ctx.run_id, is_streamed=operation_id.streaming)
         else:
             making = step.make(body)
-        return await (_to_its_end(making, run, agent_run, key) if call else making)
+        return await (step.to_its_end(making) if call else making)
 
 
 def _tool_call(ctx: RunContext[Any], params: Any) -> str | None:
@@ -97,10 +97,16 @@ def _work(operation: pai.DurableOperationId, name: str, params: Any) -> str | No
 
 class _Step:
     def __init__(
-        self, run: Run, key: str, body: Callable[[], Awaitable[Any]], options: StepOptions
+        self,
+        run: Run,
+        agent_run: keys.AgentRun,
+        key: str,
+        body: Callable[[], Awaitable[Any]],
+        options: StepOptions,
     ) -> None:
         self._run, self._key, self._body, self._options = run, key, body, options
-        self._ctx = AsyncContext(run)
+        self._agent_run = agent_run
+        self._ctx: Any = AsyncContext(run)
         self._retry = AgentRetry.around(options.get("retry") or run.task.retry)
         self._has_run = False
 
@@ -132,17 +138,17 @@ class _Step:
     async def make(self, function: Callable[[], Awaitable[Any]]) -> Any:
         options: StepOptions = {**self._options, "retry": self._retry, "returns": Any}
         try:
-            result = await self._ctx.step(self._key, self._try, function, **options)
+            return await self._ctx.step(self._key, self._try, function, **options)
         except ModelFailed as failed:
             # As the step's own failure, it ends the handler at once, and `retry` reopens the step.
             stored = self._run.journal.failure_of(failed)
             attempts = stored.attempts if stored else 0
             raise self._run.journal.note_failure(self._key, failed.error(), attempts) from failed
-        pai.record_durable_unit(executed=self._has_run)
-        return result
+        finally:
+            self._agent_run.is_replaying = not self._has_run
 
     async def _try(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        self._has_run = True
+        self._has_run, self._agent_run.is_replaying = True, False
         try:
             return await function()
         except Exception as error:
@@ -153,16 +159,15 @@ class _Step:
     def _is_last(self, error: Exception) -> bool:
         return self._retry.delay_after(error, self._ctx.attempt) is None
 
-
-async def _to_its_end(making: Awaitable[Any], run: Run, agent_run: keys.AgentRun, key: str) -> Any:
-    """An agent that gives up on one tool call cancels the others, which may be paying."""
-    assert run.sequencer is not None
-    task, failures = asyncio.ensure_future(making), run.sequencer.failures
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        agent_run.cut_short = key, failures
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        with anyio.CancelScope(shield=True):
-            await asyncio.wait([task])
-        raise
+    async def to_its_end(self, making: Awaitable[Any]) -> Any:
+        """An agent that gives up on one tool call cancels the others, which may be paying."""
+        assert self._run.sequencer is not None
+        task, failures = asyncio.ensure_future(making), self._run.sequencer.failures
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self._agent_run.cut_short = self._key, failures
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
+            raise

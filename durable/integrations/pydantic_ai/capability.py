@@ -122,10 +122,11 @@ class Durability(pai.BaseDurabilityCapability[AgentDepsT]):
         if not self.in_durable_context:
             return await handler()
         run = async_run(self.name)
-        with agent_runs(run).running(self.name, ctx) as agent_run, pai.replay_scope():
+        with agent_runs(run).running(self.name, ctx) as agent_run:
             token = _AGENT_RUN.set(agent_run)
             try:
-                return await super().wrap_run(ctx, handler=handler)
+                with pai.replay_scope(is_replaying=lambda: agent_run.is_replaying):
+                    return await super().wrap_run(ctx, handler=handler)
             except asyncio.CancelledError:
                 # It came from outside the agent, and the engine was kept from seeing it.
                 if agent_run.cut_short and run.sequencer:
@@ -163,7 +164,8 @@ class Durability(pai.BaseDurabilityCapability[AgentDepsT]):
 
     async def durable_sleep(self, seconds: float) -> None:
         """Between polls of a model's job. Only a run that overlaps with nothing may suspend."""
-        ctx, agent_run = current_context(), _AGENT_RUN.get()
+        ctx: Any = current_context()
+        agent_run = _AGENT_RUN.get()
         key = agent_run.key("pause")
         if agent_run.is_alone:
             await ctx.sleep(key, timedelta(seconds=max(seconds, 0)))

@@ -33,6 +33,7 @@ class AgentRun:
     name: str
     stem: str  # its name without a number
     is_alone: bool = False  # it is in the handler's own task
+    is_replaying: bool = False  # its last step was stored before, and so has been traced
     cut_short: tuple[str, int] | None = None  # a cancelled step, and the failures before it
     _keys: _Numbering = field(default_factory=_Numbering)
 

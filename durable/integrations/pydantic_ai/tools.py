@@ -14,7 +14,6 @@ from durable.values.durations import Duration, positive_duration
 
 METADATA_KEY = "durable"
 _WHOLE = "pydantic_ai_outcome"  # marks an outcome that is more than a value
-_RETURNS = ("tool_return", "tool_content_result", "tool_return_with_raw_content")
 _REFUSALS = ("model_retry", "tool_failed", "approval_required")
 
 
@@ -86,7 +85,7 @@ def to_stored(outcome: Any, key: str, *, is_compensated: bool) -> Any:
         return value
     if not is_compensated:
         return {_WHOLE: outcome}
-    if kind not in _RETURNS:
+    if "result" not in outcome:
         why = ": ".join(filter(None, (kind.replace("_", " "), outcome.get("message"))))
         raise ToolStopped(why, outcome, had_no_effect=kind in _REFUSALS)
     raise UsageError(

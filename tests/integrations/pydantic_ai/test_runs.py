@@ -11,6 +11,7 @@ from pydantic_ai import (
     TextPart,
 )
 from pydantic_ai.capabilities import AbstractCapability, durable_operation
+from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import DynamicToolset, WrapperToolset
 
@@ -255,3 +256,56 @@ def test_a_pause_between_polls_of_a_job_is_stored(app, is_alone):
 
     assert handle.result(timeout=0) == "ready"
     assert [key.rpartition("/")[2] for key in keys(app, handle)] == ["model", "pause", "model#2"]
+
+
+def test_an_agent_that_fails_beside_another_ends_the_handler_with_its_own_error(app):
+    latches = Latches()
+    broken = agent_of(Script(errors=[ModelHTTPError(400, "m")]))
+    busy = agent_of(Script([("work", {})]))
+
+    @busy.tool_plain
+    async def work():
+        latches.open("working")
+        await latches.wait("failed")
+
+    async def fail():
+        await latches.wait("working")
+        try:
+            await broken.run("two")
+        finally:
+            latches.open("failed")
+
+    @app.task
+    async def both(ctx):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(busy.run("one"))
+            group.create_task(fail())
+
+    handle = app.invoke(both)
+    testing.drain(app)
+
+    assert app.get_execution(handle).error.startswith("ModelHTTPError")
+
+
+@pytest.mark.parametrize("way", ["run_stream", "run_stream_events", "iter"])
+def test_the_other_ways_to_run_an_agent_take_the_same_steps(app, way):
+    agent = agent_of(model := Script([("double", {"number": 1})]), tools=[double])
+
+    @app.task
+    async def answer(ctx):
+        async with getattr(agent, way)("hello") as run:
+            if way == "run_stream":
+                return await run.get_output()
+            last = [each async for each in run][-1]
+            return (run if way == "iter" else last).result.output
+
+    handle = app.invoke(answer)
+    testing.drain(app, replay=True)
+
+    assert (handle.result(timeout=0), model.requests) == ("heard 2", 2)
+    assert [key.partition("/")[2] for key in keys(app, handle)] == [
+        "1/model",
+        "1/double",
+        "2/model",
+    ]
+    assert "".join(item.value for item in app.stream(handle)) == "heard 2"
