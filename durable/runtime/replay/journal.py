@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from durable.models import NOTES, StepStatus
 from durable.runtime.replay.history import History
-from durable.runtime.replay.order import Order
+from durable.runtime.replay.order import Order, place_of
 from durable.services.runs.claim import Claim
 from durable.services.steps.save import NewStep, StoredStep
 from durable.values.failures import members_of
@@ -59,8 +59,9 @@ class Journal:
 
     @property
     def last_position(self) -> int:
+        """An outcome's place may name one that a lost run gave to a step, and never stored."""
         if self._last_position < 0 and self.steps:
-            self._last_position = max(step.position for step in self.steps.values())
+            self._last_position = max(map(place_of, self.steps.values()))[0]
         return self._last_position
 
     def next_position(self) -> int:

@@ -65,7 +65,7 @@ class Order:
                 continue
             detail = step.detail or {}
             call = detail.get("branch_of", key)
-            places[call] = max(places.get(call, self._last), _place(step))
+            places[call] = max(places.get(call, self._last), place_of(step))
             self._reported.add(call)
             if not step.binding:
                 loose.add(call)
@@ -174,7 +174,7 @@ class Order:
                 return
             call.rows -= 1
             if not call.rows:
-                self.line[key] = self._last = _place(step)
+                self.line[key] = self._last = place_of(step)
             if after := detail.get("after"):
                 told = {each for calls in after.values() for each in calls}
                 self._recent = [each for each in self._recent if each not in told]
@@ -182,6 +182,6 @@ class Order:
                 self._late = {k: calls for k, calls in late.items() if calls}
 
 
-def _place(step: StoredStep) -> Place:
+def place_of(step: StoredStep) -> Place:
     position, count = (step.detail or {}).get("order") or (step.position, 0)
     return position, count

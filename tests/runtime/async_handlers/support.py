@@ -1,9 +1,15 @@
 import asyncio
 from collections import defaultdict
 
+from durable import PermanentError
+
 
 async def echo(value):
     return value
+
+
+async def decline():
+    raise PermanentError("declined")
 
 
 async def passes(count=50):

@@ -17,12 +17,8 @@ from durable import (
     testing,
 )
 from durable.runtime.replay import sequencer
-from tests.runtime.async_handlers.support import Latches, echo, passes, statuses
+from tests.runtime.async_handlers.support import Latches, decline, echo, passes, statuses
 from tests.support.barriers import PATIENCE, eventually
-
-
-async def decline():
-    raise PermanentError("declined")
 
 
 def test_steps_run_at_once_and_a_replay_hands_them_out_in_the_order_that_they_ended(app):
