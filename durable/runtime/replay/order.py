@@ -6,6 +6,9 @@ Steps that overlap end in an order of their own, and the handler may have acted 
 - "order" is the highest position that had been given out by then, and a count to break ties.
 - "after" has, for this outcome and earlier ones, the calls that had been made before each.
 - "lull" is how many seconds the handler took to make such a call, if that was long.
+
+A start mark, or a part of a `ctx.parallel`, is no outcome. It has "after" if its call overlapped
+another, so that a replay knows to wait for that call.
 """
 
 import threading
@@ -33,6 +36,7 @@ _LONG_LULL = 1.0
 class _Open:
     overlaps: bool = False
     rows: int = 1  # that are yet to be stored. The last of a `ctx.parallel` stands for them all
+    precedes: str | None = None  # the first outcome to be handed out after it, if it is unreported
 
 
 class Order:
@@ -61,20 +65,22 @@ class Order:
         after: dict[str, list[str]] = defaultdict(list)
         loose = set()
         for key, step in steps.items():
-            if step.kind not in MAY_OVERLAP or step.status == StepStatus.STARTED:
+            if step.kind not in MAY_OVERLAP:
                 continue
             detail = step.detail or {}
-            call = detail.get("branch_of", key)
-            places[call] = max(places.get(call, self._last), place_of(step))
-            self._reported.add(call)
+            call, told = detail.get("branch_of", key), detail.get("after", {})
             if not step.binding:
                 loose.add(call)
-            if "order" in detail:
+            if "order" in detail or "after" in detail:
                 self._firm.add(call)
                 self.lull = max(self.lull, detail.get("lull", 0))
-                for outcome, calls in detail.get("after", {}).items():
+                for outcome, calls in told.items():
                     after[outcome] += calls
-                    self._reported.update(calls)
+            if step.status != StepStatus.STARTED:  # a mark is overwritten, with what it tells
+                places[call] = max(places.get(call, self._last), place_of(step))
+                self._reported.update(*told.values())
+                if "order" in detail or (call == key and step.kind != StepKind.PARALLEL):
+                    self._reported.add(call)
         self.line.update(sorted(places.items(), key=lambda item: item[1]))
         self._after, self._firm = after, self._firm.union(after) - loose
         self._last, self._stored_left = max(places.values(), default=self._last), len(places)
@@ -97,6 +103,10 @@ class Order:
 
     def expects(self, reached: set[str]) -> bool:
         return any(self.missing(key, reached) for key in self._firm.intersection(self.line))
+
+    def lacks_a_call(self, reached: set[str]) -> bool:
+        """One that overlapped another, whether or not it has an outcome."""
+        return not self._firm <= reached
 
     def is_firm(self, key: str) -> bool:
         return key in self._firm
@@ -139,6 +149,8 @@ class Order:
             if place and self._recent:
                 if others := [each for each in self._recent if each != key]:
                     self._late[key] = others
+                for each in self._open.keys() & others:
+                    self._open[each].precedes = key
                 self._recent = []
         return place
 
@@ -149,16 +161,26 @@ class Order:
             for write in writes:
                 step, detail = write.step, write.step.get("detail") or {}
                 key = detail.get("branch_of", step["key"])
-                if (call := self._open.get(key)) and step.get("status") != StepStatus.STARTED:
-                    rows[key] = rows.get(key, call.rows) - 1
-                    is_plain = not (call.overlaps or self._late) and (step["position"], 0) > last
-                    if not (rows[key] or is_plain):
+                added: dict[str, Any] = {}
+                if call := self._open.get(key):
+                    is_mark = step.get("status") == StepStatus.STARTED
+                    rows[key] = rows.get(key, call.rows) - (not is_mark)
+                    if is_mark or rows[key]:
+                        added = self._report_unfinished(key, call) if call.overlaps else {}
+                    elif call.overlaps or self._late or (step["position"], 0) <= last:
                         report = self._report(key) if last is self._last else {}
                         last = (position, last[1] + 1)
-                        detail = detail | {"order": list(last)} | report
-                        write = write._replace(step={**step, "detail": detail})
+                        added = {"order": list(last)} | report
+                if added:
+                    write = write._replace(step={**step, "detail": detail | added})
                 stamped.append(write)
         return stamped
+
+    def _report_unfinished(self, key: str, call: _Open) -> dict[str, Any]:
+        """Only its own call, or each of a thousand marks would list all the others."""
+        following = call.precedes or (key not in self._reported and next(iter(self.line), None))
+        lull = {"lull": self._unreported_lull} if self._unreported_lull else {}
+        return {"after": {following: [key]} if following else {}} | lull
 
     def _report(self, key: str) -> dict[str, Any]:
         after, following = dict(self._late), next(iter(self.line), key)
@@ -177,6 +199,9 @@ class Order:
                 self.line[key] = self._last = place_of(step)
             if after := detail.get("after"):
                 told = {each for calls in after.values() for each in calls}
+                self._reported |= told
+                for each in self._open.keys() & told:
+                    self._open[each].precedes = None
                 self._recent = [each for each in self._recent if each not in told]
                 late = {k: [it for it in v if it not in told] for k, v in self._late.items()}
                 self._late = {k: calls for k, calls in late.items() if calls}

@@ -233,12 +233,17 @@ class Sequencer:
 
     async def await_replay(self) -> None:
         """Part of the engine, on any thread. New work follows all that earlier runs have stored."""
-        if self.order.is_replaying:
+        if self.order.is_replaying or self._is_behind:
             promise: Promise[None] = Promise()
             self._loop.post(self._hold_back, call := _CURRENT_CALL.get(None), promise)
             await reply_to(promise)
             if self._is_over or not (call is None or call.is_wanted()):
                 raise Interrupt
+
+    @property
+    def _is_behind(self) -> bool:
+        """New work would be blocked if it were judged now."""
+        return self._run.task.strict_replay and self._run.journal.has_diverged
 
     def _hold_back(self, call: _Call | None, promise: Promise[None]) -> None:
         if call:
@@ -308,7 +313,7 @@ class Sequencer:
             self._floor, resume = self._for_the_floor.popleft()
             resume()
             return True
-        if not self.order.is_replaying and self._for_the_replay:
+        if self._for_the_replay and not (self.order.is_replaying or self._may_yet_catch_up()):
             return self._admit_new_work()
         if self.scheduler.start_next():
             return True
@@ -317,9 +322,26 @@ class Sequencer:
             return True
         if not self._pending and not self._for_the_replay:
             return False
-        return self._unblock_replay() if self.order.is_replaying else self._leave_if_idle()
+        if self.order.is_replaying:
+            return self._unblock_replay()
+        if self._for_the_replay:
+            self._start_timer(self._lose_patience)
+            return False
+        return self._leave_if_idle()
+
+    def _may_yet_catch_up(self) -> bool:
+        """A step that had only begun has no place in the line, and another task may come to it."""
+        return self._is_behind and (
+            any(each.is_in_a_task for each in self._pending)
+            or self.order.lacks_a_call(self._run.journal.reached)
+        )
+
+    def _lose_patience(self) -> None:
+        self._admit_new_work()
+        self.advance()
 
     def _admit_new_work(self) -> bool:
+        self._stop_timer()
         for call, promise in self._for_the_replay:
             if call is None:
                 promise.keep(None)
@@ -404,9 +426,7 @@ class Sequencer:
         if not (is_needed and run.task.strict_replay):
             self.order.pass_over(key)
             return True
-        self._timer = self._timer or self._loop.aio.call_later(
-            PATIENCE + self.order.lull, self._loop.call, self._diverge, key
-        )
+        self._start_timer(partial(self._diverge, key))
         return False
 
     def _diverge(self, key: str) -> None:
@@ -418,6 +438,11 @@ class Sequencer:
                 "has stored. Restore the key, or put the change behind ctx.patched(). To go on "
                 "without that step all the same, retry the execution",
             )
+
+    def _start_timer(self, expired: Callable[[], None]) -> None:
+        self._timer = self._timer or self._loop.aio.call_later(
+            PATIENCE + self.order.lull, self._loop.call, expired
+        )
 
     def _stop_timer(self) -> None:
         if self._timer:

@@ -2,8 +2,13 @@
 
 import asyncio
 
-from durable import PermanentError, testing
-from tests.runtime.async_handlers.support import Latches, decline
+import pytest
+
+from durable import PermanentError, Retry, testing
+from durable.runtime.replay import sequencer
+from tests.runtime.async_handlers.support import Latches, decline, echo, passes
+
+HOURLY = Retry(delay="1h")
 
 
 async def die_in_the_first_run(ctx, when):
@@ -50,3 +55,46 @@ def test_an_outcome_follows_those_of_an_earlier_run_that_had_begun_more_steps(ap
     testing.drain(app, skip_ahead=True)
 
     assert seen == [["first"], ["first", "second"], ["first", "second"]]
+
+
+@pytest.mark.parametrize("kind", ["step", "parallel"])
+def test_new_work_waits_for_the_call_of_a_step_that_had_only_begun(app, kind):
+    latches, refund = Latches(), app.task(lambda _: None, name="refund")
+
+    @app.task
+    async def workflow(ctx):
+        async def charge():
+            await die_in_the_first_run(ctx, lambda: echo(latches.open("begun")))
+
+        async def late():
+            await passes(100)
+            if kind == "step":
+                await ctx.step("charge", charge, compensate=refund)
+            else:
+                await ctx.parallel("charge", [charge])
+
+        task = asyncio.create_task(late())
+        await ctx.step("reserve", die_in_the_first_run, ctx, lambda: latches.wait("begun"))
+        await task
+
+    handle = app.invoke(workflow)
+    testing.drain(app)
+
+    assert (app.get_execution(handle).status, app.get_execution(handle).runs) == ("completed", 2)
+
+
+def test_new_work_is_blocked_in_the_end_if_that_call_never_comes(release, monkeypatch):
+    monkeypatch.setattr(sequencer, "PATIENCE", 0.05)
+
+    def workflow_of(names):
+        async def workflow(ctx):
+            await asyncio.gather(*(ctx.step(name, int, "x", retry=HOURLY) for name in names))
+
+        return workflow
+
+    old = release(workflow_of("ab"))
+    old.invoke("workflow")
+    testing.drain(old)
+
+    with pytest.warns(UserWarning, match='asks for a new step "c"'):
+        testing.drain(release(workflow_of("ac")), skip_ahead="1h")
