@@ -26,6 +26,9 @@ PRIVATE = {
             "test_other_aliases_and_the_async_orm_are_undone_with_a_failed_try",
         ),
     },
+    "asyncio": dict.fromkeys(
+        ("_context", "_ready"), "test_the_order_holds_however_deep_the_code_that_awaits_each_step"
+    ),
     "dateutil": {"_filename": "test_a_zone_of_dateutil_comes_back_by_its_name"},
     "Django": {
         "NO_DB_ALIAS": "test_the_sites_own_tests_pass_and_its_test_database_is_dropped",

@@ -32,7 +32,11 @@ PATIENCE = 5.0  # seconds for a replay to make a call again
 # Passes of the loop that the handler's tasks get to act on an outcome. Each `gather`, task group or
 # `wait_for` between a call and the code that awaits it takes two or three.
 _PASSES = 12
+# They get more while any of them is ready to run, but not for ever, as one may be polling.
+_EXTRA_PASSES = 300
+_BLIND_PASSES = 50  # on a loop that does not show what is ready, such as uvloop
 
+_SEQUENCER: ContextVar["Sequencer"] = ContextVar("durable_sequencer")
 _CURRENT_CALL: ContextVar["_Call"] = ContextVar("durable_call")
 
 
@@ -73,7 +77,7 @@ class Sequencer:
     _mistake: _Mistake | None = None
     _floor: _Call | None = None
     _wait: _Call | None = None  # a sleep or a wait, which may overlap with nothing
-    _passes = 0  # that are left
+    _passes = _extra_passes = 0  # that are left
     _is_settled = True
     _is_failing = False  # the handler's tasks are still acting on a failure
     _is_advancing = False
@@ -100,6 +104,7 @@ class Sequencer:
         assert self.task is not None
         run.thread = self._loop.thread_id
         CURRENT_STEP.set(None)
+        _SEQUENCER.set(self)
         if run.outcome:  # it has timed out already
             raise Interrupt
         result, error = await caught_async(await_unforked(handler))
@@ -397,14 +402,27 @@ class Sequencer:
         if not self._passes:
             self._loop.aio.call_soon(self._pass, context=Context())
         self._passes = max(self._passes, passes)
-        self._is_settled |= passes == _PASSES
+        if passes == _PASSES:
+            is_visible = hasattr(self._loop.aio, "_ready")
+            self._extra_passes = _EXTRA_PASSES if is_visible else _BLIND_PASSES
+            self._is_settled = True
+
+    def _may_have_a_ready_task(self) -> bool:
+        """Of the handler's own, and not of its steps. asyncio has no public way to ask."""
+        if (ready := getattr(self._loop.aio, "_ready", None)) is None:
+            return True
+        contexts = (handle._context for handle in ready.copy())  # other threads add to it
+        return any(it.get(_SEQUENCER) is self and not it.get(CURRENT_STEP) for it in contexts)
 
     def _pass(self) -> None:
-        self._passes -= 1
+        if self._passes == 1 and self._extra_passes and self._may_have_a_ready_task():
+            self._extra_passes -= 1
+        else:
+            self._passes -= 1
         if self._passes:
             self._loop.aio.call_soon(self._pass)
             return
-        self._is_failing = False
+        self._is_failing, self._extra_passes = False, 0
         if self._run.state and (error := self._context.run(caught, self._run.state.watch_again)[1]):
             self._refuse(error)  # type: ignore[arg-type]
         self._loop.call(self.advance)

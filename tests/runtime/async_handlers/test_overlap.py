@@ -43,14 +43,19 @@ def test_steps_run_at_once_and_a_replay_hands_them_out_in_the_order_that_they_en
     assert (seen, sorted(called)) == ([["c", "a", "b"]] * 2, ["a", "b", "c"])
 
 
-def test_the_order_holds_however_deep_the_code_that_awaits_each_step(app):
+@pytest.mark.parametrize("depth", [1, 20])
+def test_the_order_holds_however_deep_the_code_that_awaits_each_step(app, depth):
     latches, seen = Latches(), []
 
     @app.task
     async def workflow(ctx):
-        async def deep():
+        async def nested(levels):
+            inner = nested(levels - 1) if levels > 1 else ctx.step("deep", echo, 1)
             async with asyncio.TaskGroup() as group:
-                group.create_task(asyncio.wait_for(asyncio.gather(ctx.step("deep", echo, 1)), None))
+                group.create_task(asyncio.wait_for(asyncio.gather(inner), None))
+
+        async def deep():
+            await nested(depth)
             order.append("deep")
             latches.open("shallow")
 
@@ -68,6 +73,20 @@ def test_the_order_holds_however_deep_the_code_that_awaits_each_step(app):
     assert seen == [["deep", "shallow"]] * 2
 
 
+def test_a_task_that_spins_until_an_outcome_comes_does_not_hold_it_back(app, drain):
+    @app.task
+    async def workflow(ctx):
+        step = asyncio.create_task(ctx.step("step", echo, 1))
+        while not step.done():
+            await passes(1)
+        return step.result()
+
+    handle = app.invoke(workflow)
+    drain()
+
+    assert handle.result(0) == 1
+
+
 def test_an_outcome_waits_for_a_call_that_came_before_it_even_if_that_was_never_stored(app):
     latches, seen, is_first = Latches(), [], [True]
 
@@ -80,7 +99,7 @@ def test_an_outcome_waits_for_a_call_that_came_before_it_even_if_that_was_never_
     @app.task
     async def workflow(ctx):
         async def late():
-            await passes(100)
+            await passes(1000)
             order.append("second is called")
             await ctx.step("second", second, ctx)
 

@@ -67,7 +67,7 @@ def test_new_work_waits_for_the_call_of_a_step_that_had_only_begun(app, kind):
             await die_in_the_first_run(ctx, lambda: echo(latches.open("begun")))
 
         async def late():
-            await passes(100)
+            await passes(1000)
             if kind == "step":
                 await ctx.step("charge", charge, compensate=refund)
             else:
@@ -97,4 +97,4 @@ def test_new_work_is_blocked_in_the_end_if_that_call_never_comes(release, monkey
     testing.drain(old)
 
     with pytest.warns(UserWarning, match='asks for a new step "c"'):
-        testing.drain(release(workflow_of("ac")), skip_ahead="1h")
+        testing.drain(release(workflow_of("cd")), skip_ahead="1h")
