@@ -77,7 +77,7 @@ class KeyedCall(Coroutine[Any, Any, Any]):
     def __getattr__(self, name: str) -> Any:
         """anyio looks at `cr_frame` and the like, to tell whether a task has started."""
         if not name.startswith("cr_"):
-            if name.startswith("_"):
+            if name.startswith(("_", "gi_")):  # the repr of a task tries a generator's names
                 raise AttributeError(name)
             self._refuse(f"was asked for .{name}, and is not yet a result: write await before it")
         return getattr(self._coroutine or _Unstarted, name)

@@ -625,3 +625,16 @@ def test_a_failure_that_spent_its_attempts_is_the_same_on_a_replay(app):
     testing.drain(app, skip_ahead=True)
 
     assert seen == [[StepFailed, int]] * 2
+
+
+def test_asyncio_may_describe_the_task_of_a_call(app, drain):
+    @app.task
+    async def workflow(ctx):
+        task = asyncio.create_task(ctx.step("step", echo, 1))
+        return [repr(task), await task, repr(task)]
+
+    handle = app.invoke(workflow)
+    drain()
+
+    before, result, after = handle.result(0)
+    assert ("pending" in before, result, "finished" in after) == (True, 1, True)
