@@ -3,15 +3,18 @@
 The ledger has no unique key, so a step that took effect twice shows as two rows.
 """
 
+import asyncio
 import ctypes
 import gc
 import os
+import random
 import signal
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from inspect import isawaitable
 
 import sqlalchemy as sa
 
@@ -21,9 +24,10 @@ ACCOUNTS, OPENING_BALANCE, BRANCHES = 200, 1_000_000, 4
 AUDITS_AT_ONCE, STATEMENTS_AT_ONCE = 2, 1
 CLEARINGS_AT_ONCE, QUOTES, QUOTE_PERIOD = 1, 4, 0.25
 PARTS, PARTS_AT_ONCE, INSTALMENTS, TALLIES, MONTHS = 5, 2, 3, 3, 3
-RENEWALS = 3
+RENEWALS, BIDS = 3, 4
 OLD, NEW = 1, 2  # the releases of the code
 QUEUES = ["default", "letters"]  # of every worker. Only a supervised one can be made to hang
+TRANSFERS = ("transfer", "async transfer")  # the tasks
 SLUGGISH = "sluggish"  # the key of the step that outlasts its timeout
 STORY = ["begins", "one", "two", "three", "ends"]
 
@@ -55,6 +59,16 @@ ROUTES = {
     "mended": (3, "completed"),  # its child fails, until an operator retries it
     "unhurried": (4, "completed"),  # one run has several slow steps, for a failover to split
 }
+# These have an async handler, which debits and credits in async transactions.
+ASYNC_ROUTES = {
+    "gathered": (5, "completed"),  # steps that overlap take effect, and one is tried twice
+    "gathered and declined": (4, "failed"),  # one of them fails, and cuts off its task group
+    "auctioned": (6, "completed"),  # it books bids in the order in which they come
+    "delegated": (4, "completed"),  # it starts async children, and one waits for its event
+    "tallied by a coroutine": (4, "completed"),  # it sends calls to an async task of the entity
+    "quoted at once": (3, "completed"),  # steps that overlap share a rate, and a concurrency
+}
+ROUTES |= ASYNC_ROUTES
 
 metadata = sa.MetaData()
 accounts = sa.Table(
@@ -92,6 +106,10 @@ class Transfer:
     screenings: int  # how many children it gathers, if its route is that one
 
     @property
+    def task(self):
+        return "async transfer" if self.route in ASYNC_ROUTES else "transfer"
+
+    @property
     def branch(self):
         return f"branch-{self.source % BRANCHES}"
 
@@ -125,6 +143,16 @@ def post(session, number, leg, account=None, amount=0, takes=0):
     entry = {"number": number, "leg": leg, "account": account, "amount": amount}
     session.execute(_RECORD, entry | {"began": began, "ended": time.time()})
     return {"number": number, "leg": leg, "account": account, "amount": amount}
+
+
+async def post_async(session, number, leg, account=None, amount=0, takes=0):
+    began = time.time()
+    if amount:
+        await session.execute(_ADJUST, {"account": account, "amount": amount})
+    await asyncio.sleep(takes)
+    entry = {"number": number, "leg": leg, "account": account, "amount": amount}
+    await session.execute(_RECORD, entry | {"began": began, "ended": time.time()})
+    return entry
 
 
 def has_entry(session, number, leg):
@@ -412,6 +440,95 @@ def build(url, journal, release=NEW):
         book(ctx, order.number, "credit", order.target, order.amount, compensate=undo)
         take_route(ctx, order)
         ctx.invoke("receipt", receipt, order.number)
+
+    async def noted_async(ctx, call, key, fn, *args, **options):
+        asked_at, ran = time.time(), []
+
+        async def run(*given):
+            journal.note("ran", ctx.execution_id, key, asked_at, time.time())
+            ran.append(True)
+            return await result if isawaitable(result := fn(*given)) else result
+
+        result = await call(key, run, *args, **options)
+        if ran:
+            journal.note("returned", ctx.execution_id, key, asked_at, time.time())
+        return result
+
+    def book_async(ctx, number, leg, *details, **options):
+        return noted_async(ctx, ctx.transaction, leg, post_async, number, leg, *details, **options)
+
+    async def after_a_while(fn, *args):
+        await asyncio.sleep(random.uniform(0, 0.1))
+        return fn(*args)
+
+    def overlap(ctx, key, fn, **options):
+        return noted_async(ctx, ctx.step, key, after_a_while, fn, ctx, key, time.time(), **options)
+
+    @app.task(retry=soon)
+    async def courier(ctx, number: int, nth: int):
+        if nth:
+            await ctx.wait_for_event("go", "dispatched", match={"number": number})
+        return (await book_async(ctx, number, f"delivery {nth}"))["leg"]
+
+    @branches.task(retry=soon)
+    async def tally_async(ctx, number: int, nth: int):
+        async def enter():
+            await ctx.step("look", asyncio.sleep, 0.002)
+            ctx.state.entries.append([number, nth])
+
+        await asyncio.gather(book_async(ctx, number, f"tally {nth}", None, 0, 0.005), enter())
+        await ctx.sleep("keep the turn", "5ms")
+
+    async def auction(ctx, number):
+        """A replay in another order would book a bid twice, under two ranks."""
+        bids = [overlap(ctx, f"bid {n}", lambda _, key, __: key) for n in range(BIDS)]
+        for rank, bid in enumerate(asyncio.as_completed(bids)):
+            await book_async(ctx, number, f"rank {rank} for {await bid}")
+        await ctx.sleep("breathe", "20ms")
+
+    async def delegate(ctx, number):
+        couriers = [courier.bind(number, nth) for nth in range(2)]
+        children = await asyncio.gather(
+            *(ctx.invoke(f"courier {n}", each) for n, each in enumerate(couriers))
+        )
+        await asyncio.gather(
+            ctx.emit("dispatch", "dispatched", {"number": number}, to=children[1]),
+            book_async(ctx, number, "dispatch note"),
+        )
+        if await ctx.wait_for_all("delivered", children) != ["delivery 0", "delivery 1"]:
+            raise PermanentError("a child's result went astray")
+
+    async def take_async_route(ctx, order):
+        def holds():
+            return [overlap(ctx, f"hold {n}", hold, compensate=let_go) for n in range(3)]
+
+        match order.route:
+            case "gathered":
+                await asyncio.gather(*holds(), overlap(ctx, "stumble", stumble))
+            case "gathered and declined":
+                async with asyncio.TaskGroup() as group:
+                    for each in (*holds(), overlap(ctx, "decline", decline)):
+                        group.create_task(each)
+            case "auctioned":
+                await auction(ctx, order.number)
+            case "delegated":
+                await delegate(ctx, order.number)
+            case "tallied by a coroutine":
+                calls = [tally_async.bind(order.number, n) for n in range(TALLIES)]
+                sent = await ctx.invoke_many("tally", tally_async, calls, entity_id=order.branch)
+                await ctx.wait_for_all("tallied", sent)
+            case "quoted at once":
+                await asyncio.gather(
+                    *(overlap(ctx, f"quote {n}", quote, limit=quotes) for n in range(3)),
+                    book_async(ctx, order.number, "clearing", None, 0, 0.02, limit=clearing),
+                )
+
+    @app.task(name="async transfer", retry=soon, dead_letter=mourn)
+    async def transfer_async(ctx, order: Transfer):
+        await book_async(ctx, order.number, "debit", order.source, -order.amount, compensate=undo)
+        await book_async(ctx, order.number, "credit", order.target, order.amount, compensate=undo)
+        await take_async_route(ctx, order)
+        await ctx.invoke("receipt", receipt, order.number)
 
     return app
 

@@ -24,6 +24,10 @@ _ROUTE_LEGS = {
     "amended": [f"bill {n}" for n in range(bank.MONTHS)],
     "mended": ["reserved", "mended", "paid"],
     "unhurried": [f"errand {n}" for n in range(bank.PARTS)],
+    "auctioned": [f"rank {n}" for n in range(bank.BIDS)],
+    "delegated": ["dispatch note", "delivery 0", "delivery 1"],
+    "tallied by a coroutine": [f"tally {n}" for n in range(bank.TALLIES)],
+    "quoted at once": ["clearing"],
 }
 _FEES = ["fee", "fee waived"]
 _LEVIES = [f"levy {n}" for n in range(bank.MONTHS)]
@@ -36,10 +40,10 @@ def every_invocation_ended(evidence):
     for row in evidence.executions.values():
         if row.status in OPEN:
             yield f"{row.task} {row.id} is still {row.status}"
-        elif row.task == "transfer" and row.id not in evidence.customer.transfers:
+        elif row.task in bank.TRANSFERS and row.id not in evidence.customer.transfers:
             yield f"transfer {row.id} was started beside the holder of its key"
         elif (
-            row.task not in ("transfer", "expire")
+            row.task not in (*bank.TRANSFERS, "expire")
             and row.status == "failed"
             and not _is_left_in_doubt(row)
         ):
@@ -100,7 +104,7 @@ def transactions_took_effect_once(evidence):
 
 def none_completed_with_a_step_missing(evidence):
     for order, row in evidence.transfers:
-        legs = evidence.legs[order.number]
+        legs = [leg.partition(" for ")[0] for leg in evidence.legs[order.number]]
         due = {"debit", "credit", "receipt", *_ROUTE_LEGS.get(order.route, ())}
         if row.status == "completed" and set(legs).difference(_FEES, _LEVIES) != due:
             yield f"{order} completed with the entries {legs}"
@@ -121,6 +125,13 @@ def no_recorded_step_ran_again(evidence):
     for execution_id, key, asked_at, _ in evidence.ran:
         if asked_at > recorded_at.get((execution_id, key), asked_at):
             yield f'step "{key}" of {execution_id} ran after it had been recorded'
+
+
+def replays_kept_the_order_of_outcomes(evidence):
+    for number, legs in evidence.legs.items():
+        booked = [leg.split(" for ") for leg in legs if leg.startswith("rank")]
+        if any(len(set(column)) < len(booked) for column in zip(*booked, strict=True)):
+            yield f"transfer {number} has booked a bid or a rank twice: {legs}"
 
 
 def failures_were_undone_last_first(evidence):
@@ -307,6 +318,7 @@ CHECKS = [
     transactions_took_effect_once,
     none_completed_with_a_step_missing,
     no_recorded_step_ran_again,
+    replays_kept_the_order_of_outcomes,
     failures_were_undone_last_first,
     holds_stand_once_or_were_released,
     deadlines_failed_and_undid,

@@ -52,11 +52,11 @@ class Customer:
     def order(self, count):
         first, by_cell = len(self.transfers) + 1, defaultdict(list)
         for order in map(self._make_up, range(first, first + count)):
-            by_cell[order.cell].append(order)
-        for cell, orders in by_cell.items():
+            by_cell[order.cell, order.task].append(order)
+        for (cell, task), orders in by_cell.items():
             keyed = [Invocation(order, dedupe_key=str(order.number)) for order in orders]
             began = time.time()
-            handles = insist(self._cells[cell].invoke_many, "transfer", keyed)
+            handles = insist(self._cells[cell].invoke_many, task, keyed)
             for handle, order in zip(handles, orders, strict=True):
                 self.transfers[handle.id] = order
                 self.times["order", handle.id] = began, time.time()

@@ -177,7 +177,7 @@ def _counts(evidence, moves):
     return counts
 
 
-_unstarted = Execution.ready & (Execution.task == "transfer") & (Execution.runs == 0)
+_unstarted = Execution.ready & Execution.task.in_(bank.TRANSFERS) & (Execution.runs == 0)
 _unfinished = sa.or_(
     Execution.ended_at.is_(None),
     Execution.remove_at.is_not(None),

@@ -167,7 +167,15 @@ TAMPERING = {
         lambda e: _legs(e, "completed").remove("receipt"),
         _forget_a_step,
     ],
-    checker.no_recorded_step_ran_again: [_run_again("debit"), _run_again("split/")],
+    checker.no_recorded_step_ran_again: [
+        _run_again("debit"),
+        _run_again("split/"),
+        _run_again("bid "),
+    ],
+    checker.replays_kept_the_order_of_outcomes: [
+        lambda e: _legs(e, "completed").extend(["rank 0 for bid 1", "rank 1 for bid 1"]),
+        lambda e: _legs(e, "completed").extend(["rank 0 for bid 1", "rank 0 for bid 2"]),
+    ],
     checker.failures_were_undone_last_first: [lambda e: _legs(e, "failed").remove("undo debit")],
     checker.holds_stand_once_or_were_released: [
         lambda e: e.released.clear(),
@@ -211,6 +219,7 @@ _NEVER_EXCUSED = [
     checker.money_is_conserved,
     checker.transactions_took_effect_once,
     checker.none_completed_with_a_step_missing,
+    checker.replays_kept_the_order_of_outcomes,
     checker.failures_were_undone_last_first,
     checker.entities_took_each_call_once_and_in_order,
     checker.timers_ticked_once_each_until_removed,
