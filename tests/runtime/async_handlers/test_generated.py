@@ -7,13 +7,14 @@ program and its kills, though not how its steps interleave.
 import os
 from collections import Counter, defaultdict
 from contextlib import closing
-from itertools import pairwise, repeat
+from itertools import repeat
 from random import Random
 
 import pytest
 import sqlalchemy as sa
 
 from durable.models import Event, Execution, Step
+from durable.runtime.replay import sequencer
 from durable.runtime.replay.journal import Journal
 from durable.runtime.replay.order import Order
 from durable.runtime.replay.run import Run
@@ -81,12 +82,12 @@ class Stage:
             "at random": iter(lambda: random.randint(1, 12), None),
         }.items():
             try:
-                self._try(program, lives)
+                self.try_program(program, lives)
             except AssertionError as error:
                 error.add_note(f"ASYNC_SEED={seed}, killed {name}")
                 raise
 
-    def _try(self, program, lives):
+    def try_program(self, program, lives):
         self._program, self._runs = program, []
         self._undone.clear()
         self._id = self._app.invoke("generated").id
@@ -123,7 +124,7 @@ class Stage:
         return self._rows(Step, Step.execution_id == self._id)
 
     def _check_ending(self):
-        [row], program, seen = self._rows(Execution, Execution.id == self._id), self._program, {}
+        [row], program = self._rows(Execution, Execution.id == self._id), self._program
         if program.fails:
             assert (row.status, "as the program says" in row.error) == ("failed", True), row.error
         else:
@@ -145,8 +146,8 @@ class Stage:
         for (key, work), its in tries.items():
             attempts = [attempt for attempt, _ in its]
             assert len({idempotency_key for _, idempotency_key in its}) == 1, key
-            assert {b - a for a, b in pairwise([1, *attempts])} <= {0, 1}, (key, attempts)
-            assert attempts[0] == 1 and attempts[-1] <= work.tries, (key, attempts)
+            assert attempts == sorted(attempts), (key, attempts)
+            assert set(attempts) == set(range(1, min(attempts[-1], work.tries) + 1)), key
             if statuses.get(key, "started") != "started":
                 due = "failed" if work.fails else "completed"
                 assert (statuses[key], attempts[-1]) == (due, work.tries), (key, attempts)
@@ -194,7 +195,11 @@ def test_every_replay_sees_what_earlier_runs_saw_and_repeats_nothing(stage):
 
 def test_it_fails_if_the_order_of_outcomes_is_not_stored(stage, monkeypatch):
     monkeypatch.setattr(Order, "stamp", lambda order, writes, position: list(writes))
+    monkeypatch.setattr(sequencer, "PATIENCE", 0.05)
+
+    def try_some():
+        for seed in range(20):
+            stage.try_program(make_program(Random(seed)), repeat(_NEVER))
 
     with pytest.raises(AssertionError, match="another order"):
-        for seed in range(20):
-            stage.try_seed(seed)
+        try_some()
