@@ -13,6 +13,7 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import Any
 
+from durable.runtime.idle import IdleWatch
 from durable.runtime.promise import Slots
 
 Caught = tuple[Any, BaseException | None]
@@ -96,6 +97,10 @@ class EventLoop:
     def aio(self) -> asyncio.AbstractEventLoop:
         loop, self.thread_id = _process_loop.get()
         return loop
+
+    @cached_property
+    def idle(self) -> IdleWatch:
+        return IdleWatch(self.aio, self.call)
 
     @property
     def is_current(self) -> bool:

@@ -106,7 +106,7 @@ class _Step:
     ) -> None:
         self._run, self._key, self._body, self._options = run, key, body, options
         self._agent_run = agent_run
-        self._ctx: Any = AsyncContext(run)
+        self._ctx = AsyncContext(run)
         self._retry = AgentRetry.around(options.get("retry") or run.task.retry)
         self._has_run = False
 
@@ -162,7 +162,7 @@ class _Step:
     async def to_its_end(self, making: Awaitable[Any]) -> Any:
         """An agent that gives up on one tool call cancels the others, which may be paying."""
         assert self._run.sequencer is not None
-        task, failures = asyncio.ensure_future(making), self._run.sequencer.failures
+        task, failures = asyncio.ensure_future(making), self._run.sequencer.lost.failures
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:

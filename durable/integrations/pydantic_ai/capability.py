@@ -164,7 +164,7 @@ class Durability(pai.BaseDurabilityCapability[AgentDepsT]):
 
     async def durable_sleep(self, seconds: float) -> None:
         """Between polls of a model's job. Only a run that overlaps with nothing may suspend."""
-        ctx: Any = current_context()
+        ctx = current_context()
         agent_run = _AGENT_RUN.get()
         key = agent_run.key("pause")
         if agent_run.is_alone:

@@ -19,6 +19,7 @@ from durable.limits import Limit
 from durable.models import StepKind, StepStatus
 from durable.runtime.forks import await_unforked, call_unforked
 from durable.runtime.hooks import StepTry
+from durable.runtime.idle import OWNER
 from durable.runtime.loop import Caught, caught, caught_async, uncaught
 from durable.runtime.replay import output
 from durable.runtime.replay.calls import StepCall, StepOptions
@@ -322,7 +323,8 @@ class Attempt:
         return uncaught(run.app.hooks.run_async(awaiting, run.writer.loop.aio))
 
     async def _await(self, awaitable: Awaitable[Any]) -> Any:
-        self.step.task = task = asyncio.current_task()
+        self.step.task = task = asyncio.current_task(self.run.writer.loop.aio)
+        OWNER.set(None)
         if self.run.guard.gone and task:  # `abort` has come too early to find it
             task.cancel()
         if self.timeout is None:

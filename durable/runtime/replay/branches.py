@@ -50,6 +50,10 @@ class Branch:
             self.later = Backoff(delay, (step.detail or {})["attempts"], failure, self.key)
             self.due_at = time.monotonic() + delay
 
+    def postpone(self, later: Later) -> None:
+        self.later, self.cause = later.transition, later.__cause__
+        self.due_at = time.monotonic() + (later.transition.delay or 0)
+
     def attempt(self, run: Run) -> Attempt:
         attempt = self.kind(run, self.key, self.call, self.codec, self.position, self.branch_of)
         if isinstance(self.later, Backoff):
@@ -60,10 +64,10 @@ class Branch:
 class Group:
     """The branches of one call."""
 
-    __slots__ = ("context", "decided", "escaped", "held", "is_wanted", "room", "undecided")
+    __slots__ = ("context", "decided", "escaped", "held", "is_cancelled", "room", "undecided")
 
-    def __init__(self, size: int, concurrency: int, is_wanted: Callable[[], bool]) -> None:
-        self.undecided, self.room, self.is_wanted = size, concurrency, is_wanted
+    def __init__(self, size: int, concurrency: int, is_cancelled: Callable[[], bool]) -> None:
+        self.undecided, self.room, self.is_cancelled = size, concurrency, is_cancelled
         self.context = copy_context()
         self.held: deque[Branch] = deque()  # until there is room
         self.escaped: BaseException | None = None  # an error that is no branch's outcome
@@ -73,6 +77,8 @@ class Group:
 class Scheduler:
     """One thread uses it. A subclass starts each attempt, and passes what comes of it to `note`."""
 
+    _is_beside_one = False  # a step is running that is none of its own
+
     def __init__(self, run: Run) -> None:
         self.running: set[Branch] = set()
         self.later: list[Branch] = []
@@ -80,9 +86,9 @@ class Scheduler:
         self._ready: deque[Branch] = deque()
 
     def add(
-        self, branches: Sequence[Branch], concurrency: int, is_wanted: Callable[[], bool]
+        self, branches: Sequence[Branch], concurrency: int, is_cancelled: Callable[[], bool]
     ) -> Group:
-        run, group = self._run, Group(len(branches), concurrency, is_wanted)
+        run, group = self._run, Group(len(branches), concurrency, is_cancelled)
         for branch in branches:
             branch.group = group
             if not run.claim.last_try:
@@ -114,8 +120,7 @@ class Scheduler:
         self.running.remove(branch)
         group.room += 1
         if isinstance(error, Later):
-            branch.later, branch.cause = error.transition, error.__cause__
-            branch.due_at = time.monotonic() + (error.transition.delay or 0)
+            branch.postpone(error)
             self.later.append(branch)
         else:
             if error is None:
@@ -153,7 +158,10 @@ class Scheduler:
             return True  # to be dropped
         if isinstance(branch.later, Suspend):  # another has joined it, and they must wait as one
             return branch.later.step_key != wait_key_of(self._run, branch.branch_of or branch.key)
-        return bool(self.running or branch.branch_of) and branch.due_at <= time.monotonic()
+        return (
+            bool(self._is_beside_one or self.running or branch.branch_of)
+            and branch.due_at <= time.monotonic()
+        )
 
     def _make_ready(self, group: Group) -> None:
         while group.held and group.room:
@@ -184,4 +192,4 @@ class Scheduler:
 
 
 def _is_wanted(branch: Branch) -> bool:
-    return branch.group.escaped is None and branch.group.is_wanted()
+    return branch.group.escaped is None and not branch.group.is_cancelled()

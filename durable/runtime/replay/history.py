@@ -24,7 +24,7 @@ class History:
         in_order = sorted(self._positions, key=self._positions.__getitem__)
         binding = [key for key in in_order if steps[key].binding]
         self._end = self._positions[in_order[-1]] if in_order else -1
-        tail = [backoff_key] if backoff_key else []
+        tail = [backoff_key] if backoff_key and backoff_key not in steps else []
         self._keys, self._binding = in_order + tail, binding + tail
 
     @property

@@ -72,7 +72,7 @@ class Journal:
         self.steps[key] = step
         if step.status != StepStatus.STARTED:
             self.last_stored = key
-            if self.order:
+            if self.order and self.order.open_calls:
                 self.order.note(key, step)
             if step.kind not in NOTES:
                 self.attempts = self.reruns = 0

@@ -1,12 +1,15 @@
 """What a keyed call of an async handler returns: a coroutine that knows if it is not awaited."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn
 
 from durable.errors import UsageError
 from durable.runtime.replay.driver import Engine
 from durable.runtime.replay.run import Interrupt, Run
+
+log = logging.getLogger("durable")
 
 
 class CallName:
@@ -24,27 +27,37 @@ class CallName:
 
 
 class KeyedCall(Coroutine[Any, Any, Any]):
-    __slots__ = ("_coroutine", "_failures", "_name", "_run", "_start", "_waits")
+    __slots__ = ("_coroutine", "_failures", "_maker", "_name", "_run", "_start", "_waits")
 
     def __init__(
         self, run: Run, name: CallName, start: Callable[[], Engine[Any]], waits: bool
     ) -> None:
         self._run, self._name, self._start, self._waits = run, name, start, waits
         self._coroutine: Coroutine[Any, Any, Any] | None = None
-        assert run.sequencer is not None
-        self._failures = run.sequencer.failures
-        run.sequencer.unstarted += 1
+        if sequencer := run.sequencer:
+            self._failures = sequencer.lost.failures
+            self._maker = asyncio.current_task(run.writer.loop.aio)
+            sequencer.lost.unstarted += 1
 
     def _begin(self) -> Coroutine[Any, Any, Any]:
         if self._coroutine is None:
             run = self._run
-            assert run.sequencer is not None
-            run.sequencer.unstarted -= 1
+            if not (sequencer := run.sequencer):
+                self._coroutine = self._too_late()
+                return self._coroutine
+            sequencer.lost.unstarted -= 1
             if run.open_steps.current or not run.writer.loop.is_current:
                 self._coroutine = self._misplaced()
             else:
-                self._coroutine = run.sequencer.call(self._name, self._start, self._waits)
+                self._coroutine = sequencer.call(self._name, self._start, self._waits, self._maker)
         return self._coroutine
+
+    async def _too_late(self) -> NoReturn:
+        if not (self._run.outcome or self._run.misuse):
+            message = "%r %s has ended, so %r is not made: await every task that it starts"
+            log.error(message, self._run.task.name, self._run.claim.id, str(self._name))
+        await asyncio.sleep(0)  # or a loop that catches this would never let others run
+        raise asyncio.CancelledError
 
     async def _misplaced(self) -> NoReturn:
         self._refuse(
@@ -87,7 +100,7 @@ class KeyedCall(Coroutine[Any, Any, Any]):
 
     def __del__(self) -> None:
         if self._coroutine is None and (sequencer := self._run.sequencer):
-            sequencer.note_dropped(self._name, self._failures)
+            sequencer.lost.note_dropped(self._name, self._failures)
 
     def __repr__(self) -> str:
         return f"<{self._name}>"

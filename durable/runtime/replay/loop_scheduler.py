@@ -36,8 +36,9 @@ class LoopScheduler(Scheduler):
     def _has_ready(self) -> bool:
         return bool(self._ready or self._for_threads)
 
-    def start_next(self) -> bool:
+    def start_next(self, *, is_beside_one: bool) -> bool:
         """False if none can start."""
+        self._is_beside_one = is_beside_one
         if self.later and not self._poll:
             self._poll = self._loop.aio.call_later(POLL, self._look, context=Context())
         if not (self._ready or self._for_threads):
@@ -92,6 +93,8 @@ class LoopScheduler(Scheduler):
 
     def stop(self) -> None:
         self._is_stopped = True
+        if not (self.running or self._poll):
+            self._changed = lambda: None  # which spares the cycle collector
         self._withdraw()
 
     def free_threads(self) -> None:

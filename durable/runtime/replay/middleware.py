@@ -104,7 +104,7 @@ async def _awaited(ctx: BaseContext, handler: Callable[[], Any]) -> Any:
         require_fit(run.app)  # one may have been added since the worker started
 
     async def innermost() -> Any:
-        if run.sequencer:
+        if run.journal.order:
             raise UsageError("a middleware called call_next() twice: leave retries to retry=")
         token = IN_MIDDLEWARE.set(False)
         try:

@@ -45,6 +45,7 @@ class Order:
     lull = 0.0  # the longest that is stored
     _last: Place = (-1, 0)
     _stored_left = 0
+    _has_marks = False
     _unreported_lull = 0.0
 
     def __init__(self, steps: Mapping[str, StoredStep]) -> None:
@@ -52,10 +53,9 @@ class Order:
         self._after: dict[str, list[str]] = {}  # by outcome: the calls that came before it
         self._firm: set[str] = set()  # outcomes that a replay may not pass over
         self._reported: set[str] = set()
-        self._open: dict[str, _Open] = {}
+        self.open_calls: dict[str, _Open] = {}
         self._recent: list[str] = []  # unreported calls since the last outcome was handed out
         self._late: dict[str, list[str]] = {}  # and those before it, by the outcome that followed
-        self._active_at = time.monotonic()
         self._lock = threading.Lock()
         if steps:
             self._load(steps)
@@ -69,6 +69,7 @@ class Order:
                 continue
             detail = step.detail or {}
             call, told = detail.get("branch_of", key), detail.get("after", {})
+            self._has_marks |= step.status == StepStatus.STARTED
             if not step.binding:
                 loose.add(call)
             if "order" in detail or "after" in detail:
@@ -89,6 +90,11 @@ class Order:
     def is_replaying(self) -> bool:
         """Outcomes of earlier runs are still to be handed out, so no new work may start."""
         return self._stored_left > 0
+
+    @property
+    def is_idle(self) -> bool:
+        """A call that is made now, and is joined by no other, has its place by its position."""
+        return not (self._has_marks or self.line or self._late or self._recent or self.open_calls)
 
     def first(self) -> str | None:
         with self._lock:
@@ -114,7 +120,7 @@ class Order:
     def pass_over(self, key: str) -> None:
         """Stop waiting for its call, or for those that came before it."""
         calls = self._after.pop(key, None)
-        if not (calls and key in self._open):
+        if not (calls and key in self.open_calls):
             self.leave_line(key)
 
     def leave_line(self, key: str) -> Place | None:
@@ -124,33 +130,32 @@ class Order:
             return place
 
     def overlaps(self, key: str) -> bool:
-        return key in self._open and self._open[key].overlaps
+        return key in self.open_calls and self.open_calls[key].overlaps
 
-    def open(self, key: str) -> None:
-        """The handler has made this call."""
+    def open(self, key: str, since: float) -> None:
+        """The handler has made this call. It was last handed an outcome at the time `since`."""
         with self._lock:
-            if len(self._open) == 1:
-                next(iter(self._open.values())).overlaps = True
+            if len(self.open_calls) == 1:
+                next(iter(self.open_calls.values())).overlaps = True
             if key not in self._reported:
                 self._recent.append(key)
-                if self._open and (lull := time.monotonic() - self._active_at) > _LONG_LULL:
+                if self.open_calls and (lull := time.monotonic() - since) > _LONG_LULL:
                     self._unreported_lull = max(self._unreported_lull, round(lull, 1))
-            self._open[key] = _Open(bool(self._open))
+            self.open_calls[key] = _Open(bool(self.open_calls))
 
     def expect(self, key: str, rows: int) -> None:
-        self._open[key].rows = rows
+        self.open_calls[key].rows = rows
 
     def close(self, key: str) -> Place | None:
         """It has been handed out, or never will be."""
         place = self.leave_line(key)
         with self._lock:
-            self._open.pop(key, None)
-            self._active_at = time.monotonic()
+            self.open_calls.pop(key, None)
             if place and self._recent:
                 if others := [each for each in self._recent if each != key]:
                     self._late[key] = others
-                for each in self._open.keys() & others:
-                    self._open[each].precedes = key
+                for each in self.open_calls.keys() & others:
+                    self.open_calls[each].precedes = key
                 self._recent = []
         return place
 
@@ -162,7 +167,7 @@ class Order:
                 step, detail = write.step, write.step.get("detail") or {}
                 key = detail.get("branch_of", step["key"])
                 added: dict[str, Any] = {}
-                if call := self._open.get(key):
+                if call := self.open_calls.get(key):
                     is_mark = step.get("status") == StepStatus.STARTED
                     rows[key] = rows.get(key, call.rows) - (not is_mark)
                     if is_mark or rows[key]:
@@ -192,7 +197,7 @@ class Order:
         """This outcome has committed."""
         detail = step.detail or {}
         with self._lock:
-            if not (call := self._open.get(key := detail.get("branch_of", key))):
+            if not (call := self.open_calls.get(key := detail.get("branch_of", key))):
                 return
             call.rows -= 1
             if not call.rows:
@@ -200,8 +205,8 @@ class Order:
             if after := detail.get("after"):
                 told = {each for calls in after.values() for each in calls}
                 self._reported |= told
-                for each in self._open.keys() & told:
-                    self._open[each].precedes = None
+                for each in self.open_calls.keys() & told:
+                    self.open_calls[each].precedes = None
                 self._recent = [each for each in self._recent if each not in told]
                 late = {k: [it for it in v if it not in told] for k, v in self._late.items()}
                 self._late = {k: calls for k, calls in late.items() if calls}

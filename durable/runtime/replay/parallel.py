@@ -145,7 +145,7 @@ class _OnThreads(Scheduler):
     def finish(self, branches: list[Branch], concurrency: int) -> None:
         """Returns once each has an outcome. Whatever it does, none is running by then."""
         run = self._run
-        run.rounds, group = Rounds(), self.add(branches, concurrency, lambda: True)
+        run.rounds, group = Rounds(), self.add(branches, concurrency, lambda: False)
         try:
             self._work()
         finally:

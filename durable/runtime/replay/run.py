@@ -79,7 +79,7 @@ class Run:
     is_dry = False  # it only checks that the code can replay, and writes nothing
     is_batch = False  # it stands for all the members of a batch, and has no steps of its own
     # What only some runs have.
-    sequencer: "Sequencer | None" = None  # if its handler is async
+    sequencer: "Sequencer | None" = None  # while its async handler runs
     rounds: "Rounds | None" = None  # while its steps may overlap
     lead: "Run | None" = None  # of its batch
     app_calls: AppCalls | None = None
@@ -115,7 +115,8 @@ class Run:
         """As they are to be stored, if no other step commits first."""
         fence, journal = self.fence, self.journal
         writes = [each if each.fence == fence else each._replace(fence=fence) for each in writes]
-        return journal.order.stamp(writes, journal.last_position) if journal.order else writes
+        order = journal.order
+        return order.stamp(writes, journal.last_position) if order and order.open_calls else writes
 
     @cached_property
     def own_ids(self) -> tuple[UUID, ...]:
@@ -150,8 +151,8 @@ class Run:
         return isinstance(error, (*CODE_FAULTS, TypeError)) and not self.journal.has_stored(error)
 
     def _tell_sequencer(self) -> None:
-        if self.sequencer:
-            self.writer.loop.post(self.sequencer.advance)
+        if sequencer := self.sequencer:
+            self.writer.loop.post(sequencer.advance)
 
     def abort(self) -> None:
         """It has been settled from outside. Unlike a thread, its async code can be stopped."""
@@ -159,8 +160,8 @@ class Run:
         for step in self.open_steps.copy():
             if task := step.task:
                 loop.post(task.cancel)
-        if self.sequencer:
-            loop.post(self.sequencer.abort)
+        if sequencer := self.sequencer:
+            loop.post(sequencer.abort)
 
     @property
     def is_over(self) -> bool:

@@ -6,21 +6,23 @@ out in the order of `order.py`, and after each the handler's tasks are given tim
 """
 
 import asyncio
-from collections import deque
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from durable.errors import UsageError
-from durable.models import BlockedBy
+from durable.models import BlockedBy, StepKind
 from durable.runtime.forks import await_unforked
-from durable.runtime.loop import caught, caught_async
+from durable.runtime.idle import OWNER
+from durable.runtime.loop import Caught, caught, caught_async, uncaught
 from durable.runtime.promise import Promise
 from durable.runtime.replay.branches import Branch, Group
 from durable.runtime.replay.driver import Engine, LoopDriver, reply_to
 from durable.runtime.replay.loop_scheduler import LoopScheduler
+from durable.runtime.replay.mistakes import LostCalls, early_return, overlapping_wait
 from durable.runtime.replay.open_steps import CURRENT_STEP
 from durable.runtime.replay.order import MAY_OVERLAP, Order
 from durable.runtime.replay.rounds import Rounds
@@ -29,22 +31,8 @@ from durable.runtime.replay.state import changed_in_a_step
 from durable.services.runs.outcomes import Requeue
 
 PATIENCE = 5.0  # seconds for a replay to make a call again
-# Passes of the loop that the handler's tasks get to act on an outcome. Each `gather`, task group or
-# `wait_for` between a call and the code that awaits it takes two or three.
-_PASSES = 12
-# They get more while any of them is ready to run, but not for ever, as one may be polling.
-_EXTRA_PASSES = 300
-_BLIND_PASSES = 50  # on a loop that does not show what is ready, such as uvloop
 
-_SEQUENCER: ContextVar["Sequencer"] = ContextVar("durable_sequencer")
-_CURRENT_CALL: ContextVar["_Call"] = ContextVar("durable_call")
-
-
-class _Mistake(NamedTuple):
-    """A misuse as soon as the handler goes on. If it raises, its own error may explain this."""
-
-    message: str
-    is_cancellation: bool
+_CURRENT_CALL: ContextVar["asyncio.Future[None]"] = ContextVar("durable_call")
 
 
 class _Call:
@@ -53,14 +41,19 @@ class _Call:
     result: Any = None
     error: BaseException | None = None
     has_begun = has_ended = False
+    maker: "asyncio.Task[Any] | None" = None
     group: Group | None = None  # its steps, once the scheduler has them
+    admitted: Promise[None] | None = None  # while it waits for the replay
 
     def __init__(
-        self, name: object, start: Callable[[], Engine[Any]], future: "asyncio.Future[None]"
+        self,
+        name: object,
+        start: Callable[[], Engine[Any]],
+        future: "asyncio.Future[None]",
+        is_in_a_task: bool,  # another than the handler's own
     ) -> None:
-        self.name, self.start, self.future = name, start, future
+        self.name, self.start, self.future, self.is_in_a_task = name, start, future, is_in_a_task
         self.context = copy_context()
-        self.is_in_a_task = False  # another than the handler's own
 
     def is_wanted(self) -> bool:
         return not self.future.cancelled()
@@ -72,103 +65,95 @@ class Sequencer:
     # Class-level defaults keep a run cheap.
     task: "asyncio.Task[Any] | None" = None  # the handler's
     position = -1  # as of the last outcome that was handed out
-    failures = 0  # of steps, handed out so far
-    unstarted = 0  # calls that have been made, and not yet awaited
-    _mistake: _Mistake | None = None
     _floor: _Call | None = None
     _wait: _Call | None = None  # a sleep or a wait, which may overlap with nothing
-    _passes = _extra_passes = 0  # that are left
-    _is_settled = True
-    _is_failing = False  # the handler's tasks are still acting on a failure
+    _unopened: _Call | None = None  # the order need not hear of it, unless another joins it
+    _lone: _Call | None = None  # its step is running, and is not the scheduler's
+    _scheduler: LoopScheduler | None = None
+    _is_settling = False  # the handler's tasks are being given time
+    _is_settled = True  # they have been given it since the last outcome
     _is_advancing = False
-    _is_given_up = False
-    _has_returned = False
-    _ended: "asyncio.Future[None] | None" = None  # once the handler has, for its steps to follow
+    _is_given_up = _has_ended = _has_returned = _is_closed = False
+    _closed: "asyncio.Future[None] | None" = None
     _timer: asyncio.TimerHandle | None = None
 
     def __init__(self, run: Run) -> None:
         self._run, self._loop = run, run.writer.loop
         self.order = run.journal.order = Order(run.journal.steps)
-        self.scheduler = LoopScheduler(run, self.advance)
+        self.lost, self._handed_at = LostCalls(), time.monotonic()
         run.sequencer, run.rounds, run.open_steps.is_async = self, Rounds(), True
         self._context = copy_context()
         self._pending: dict[_Call, None] = {}  # not yet handed out, in order
         self._by_key: dict[str, _Call] = {}
-        self._for_the_floor: deque[tuple[_Call, Callable[[], object]]] = deque()
+        self._for_the_floor: list[_Call] = []
         self._for_the_replay: list[tuple[_Call | None, Promise[None]]] = []
-        self._unordered: deque[_Call] = deque()  # they have ended, and have no place in the order
+        self._unordered: list[_Call] = []  # they have ended, and have no place in the order
 
     async def run_handler(self, handler: Callable[[], Awaitable[Any]]) -> Any:
         """Returns or raises only when no step is running."""
-        run, self.task = self._run, asyncio.current_task()
+        run, self.task = self._run, asyncio.current_task(self._loop.aio)
         assert self.task is not None
         run.thread = self._loop.thread_id
         CURRENT_STEP.set(None)
-        _SEQUENCER.set(self)
+        OWNER.set(run)
         if run.outcome:  # it has timed out already
             raise Interrupt
         result, error = await caught_async(await_unforked(handler))
-        self._ended, self._has_returned = self._loop.aio.create_future(), error is None
+        self._has_returned = error is None
         if self._is_given_up:
             self.task.uncancel()
         elif error is None:
             await caught_async(asyncio.sleep(0))  # for a task that it has only just created
+        self._has_ended = True
         self._judge_ending(error)
         self.advance()
-        while not self._ended.done():
-            await caught_async(asyncio.shield(self._ended))
+        while not self._is_closed:
+            self._closed = self._loop.aio.create_future()
+            await caught_async(self._closed)
+        run.sequencer = None  # which also spares the cycle collector
         if run.outcome or run.misuse:
-            raise Interrupt from self.scheduler.cause
-        if error is not None:
-            raise error
-        return result
+            raise Interrupt from (self._scheduler.cause if self._scheduler else None)
+        return uncaught((result, error))
 
     def _judge_ending(self, error: BaseException | None) -> None:
-        run = self._run
+        run, lost = self._run, self.lost
         if self._loop.is_closing:
             run.outcome, run.misuse = run.outcome or run.released(Requeue()), None
         elif run.outcome:
             pass
-        elif self._mistake and (error is None or self._is_cut_short(self._mistake, error)):
-            self._refuse(UsageError(self._mistake.message))
-        elif error is None and (self.unstarted or any(map(_Call.is_wanted, self._pending))):
-            name = next((each.name for each in self._pending if each.is_wanted()), "a call on ctx")
-            self._refuse_early_return(name)
-
-    @staticmethod
-    def _is_cut_short(mistake: _Mistake, error: BaseException | None) -> bool:
-        """A call was cancelled, and not by a task group in which something else had failed."""
-        while error is not None and not isinstance(error, BaseExceptionGroup):
-            error = error.__context__
-        return mistake.is_cancellation and error is None
-
-    def _refuse_early_return(self, name: object) -> None:
-        self._refuse(
-            UsageError(
-                f"the handler returned without waiting for {name}: await every call. A gather "
-                "that fails leaves the others running, so use return_exceptions=True or a TaskGroup"
-            )
-        )
+        elif lost.message and not lost.is_explained_by(error):
+            self._refuse(UsageError(lost.message))
+        elif error is None:
+            call = next(filter(_Call.is_wanted, self._pending), None)
+            if call or lost.unstarted:
+                self._refuse(early_return(call.name if call else "a call on ctx"))
 
     def _refuse(self, error: Exception) -> None:
         self._run.misuse = self._run.misuse or Misuse(error, None)
         self._loop.post(self.advance)
 
-    async def call(self, name: object, start: Callable[[], Engine[Any]], waits: bool) -> Any:
+    async def call(
+        self,
+        name: object,
+        start: Callable[[], Engine[Any]],
+        waits: bool,
+        maker: "asyncio.Task[Any] | None" = None,
+    ) -> Any:
         """Make a call. If the run is given up instead, it stays pending until it is cancelled."""
-        call, failures = _Call(name, start, self._loop.aio.create_future()), self.failures
-        call.is_in_a_task = asyncio.current_task() is not self.task
+        aio, failures = self._loop.aio, self.lost.failures
+        call = _Call(name, start, aio.create_future(), asyncio.current_task(aio) is not self.task)
+        call.maker = maker
         if self._pending:
-            self._refuse_overlap(call, waits)
+            self._join_others(call, waits)
         if self._has_returned:
-            self._refuse_early_return(name)
-        if self._is_given_up or (self._ended and self._ended.done()):
-            self._loop.aio.call_soon(call.future.cancel)
+            self._refuse(early_return(name))
+        if self._is_given_up or self._is_closed:
+            aio.call_soon(call.future.cancel)
         elif self._pending or call.is_in_a_task or self._run.state:
-            self._settle(_PASSES)  # others may be about to join it
+            self._settle()  # others may be about to join it
         self._pending[call] = None
         self._wait = call if waits else self._wait
-        self._for_the_floor.append((call, partial(self._begin, call)))
+        self._for_the_floor.append(call)
         self._loop.call(self.advance)
         try:
             await call.future
@@ -181,68 +166,53 @@ class Sequencer:
             self._run.guard.note_resumed()
         return call.result
 
-    def _refuse_overlap(self, call: _Call, waits: bool) -> None:
+    def _join_others(self, call: _Call, waits: bool) -> None:
+        self._open()
         rivals = self._pending if waits else [self._wait] if self._wait else []
         if other := next(filter(_Call.is_wanted, rivals), None):
-            self._refuse(
-                UsageError(
-                    f"{call.name} was made while {other.name} was pending, and a sleep or a wait "
-                    "suspends the whole handler: await one after the other. To wait for several "
-                    "things, use ctx.wait_for_any, ctx.wait_for_all or ctx.map"
-                )
-            )
+            self._refuse(overlapping_wait(call.name, other.name))
 
     def note_cancelled(self, name: object, failures: int) -> None:
-        self._note_mistake(
-            f"{name} was cancelled by asyncio, at a moment that a replay cannot repeat: in place "
-            "of asyncio.timeout or wait_for, give the call a timeout=. To race steps, await them "
-            "all, or race inside one step",
-            failures,
-            is_cancellation=True,
-        )
+        if not self._is_over:
+            self.lost.note_cancelled(name, failures)
         self._loop.post(self.advance)
 
-    def note_dropped(self, name: object, failures: int) -> None:
-        """On any thread."""
-        self.unstarted -= 1
-        self._note_mistake(f"{name} was never awaited: write await before it", failures)
-
-    def _note_mistake(self, message: str, failures: int, *, is_cancellation: bool = False) -> None:
-        """A step's failure excuses it, if that came after the `failures` that the call had seen."""
-        is_excused = self.failures > failures or (self._is_failing and is_cancellation)
-        if not (is_excused or self._mistake or self._is_over):
-            self._mistake = _Mistake(message, is_cancellation)
-
     def _begin(self, call: _Call) -> None:
-        if self._mistake and call.is_wanted():
-            self._refuse(UsageError(self._mistake.message))
+        if self.lost.message and call.is_wanted():
+            self._refuse(UsageError(self.lost.message))
         if self._run.misuse or not call.is_wanted():
             return self._end(call, None, Interrupt())
         call.has_begun = True
-        call.context.run(_CURRENT_CALL.set, call)
-        engine, error = call.context.run(caught, call.start)
+        engine, error = call.context.run(_started, call)
         if error is None:
             LoopDriver(self._run.writer, engine, call.context, partial(self._end, call)).resume()
         else:
             self._end(call, None, error)
-        if (
-            call.has_ended and not self._for_the_floor
-        ):  # as in a replay. Live it would have let other tasks run
-            self._settle(1)
+        if call.has_ended and not self._for_the_floor:
+            self._settle(briefly=True)  # it is a replay, and live it had let other tasks run
 
     def enter(self, key: str, kind: str) -> None:
         """The call that has the floor has come to its key."""
         if (call := self._floor) and call.key is None and kind in MAY_OVERLAP:
-            call.key, self._by_key[key] = key, call
-            self.order.open(key)
+            call.key, self._unopened = key, call
+            if len(self._pending) > 1 or kind == StepKind.PARALLEL or not self.order.is_idle:
+                self._open()
+
+    def _open(self) -> None:
+        if (call := self._unopened) and (key := call.key):
+            self._unopened, self._by_key[key] = None, call
+            self.order.open(key, self._handed_at)
+            step = self._run.journal.steps.get(key)
+            if key == self._run.journal.last_stored and step and not call.has_ended:
+                self.order.note(key, step)
 
     async def await_replay(self) -> None:
         """Part of the engine, on any thread. New work follows all that earlier runs have stored."""
         if self.order.is_replaying or self._is_behind:
             promise: Promise[None] = Promise()
-            self._loop.post(self._hold_back, call := _CURRENT_CALL.get(None), promise)
+            self._loop.post(self._hold_back, future := _CURRENT_CALL.get(None), promise)
             await reply_to(promise)
-            if self._is_over or not (call is None or call.is_wanted()):
+            if self._is_over or (future and future.cancelled()):
                 raise Interrupt
 
     @property
@@ -250,7 +220,8 @@ class Sequencer:
         """New work would be blocked if it were judged now."""
         return self._run.task.strict_replay and self._run.journal.has_diverged
 
-    def _hold_back(self, call: _Call | None, promise: Promise[None]) -> None:
+    def _hold_back(self, future: object, promise: Promise[None]) -> None:
+        call = self._floor if self._floor and self._floor.future is future else None
         if call:
             self._step_aside(call)
             if call.key:  # a `ctx.parallel` that has only some of its outcomes
@@ -263,11 +234,23 @@ class Sequencer:
         if self._loop.is_current and self._floor:
             await self.run_branches([], 1)  # which are never decided
 
-    async def run_branches(self, branches: Sequence[Branch], concurrency: int) -> None:
+    def go_alone(self) -> bool:
+        """Whether the step that has the floor may start at once, as a plain handler's does."""
+        if self._lone or len(self._pending) > 1 or not (call := self._floor):
+            return False
+        self._lone = call
+        self._step_aside(call)
+        return True
+
+    async def run_branches(
+        self, branches: Sequence[Branch], concurrency: int, *, was_alone: bool = False
+    ) -> None:
         """Part of the engine. Returns once each has an outcome."""
-        call = self._floor
+        call, self._lone = (self._lone, None) if was_alone else (self._floor, self._lone)
         assert call is not None
-        call.group = group = self.scheduler.add(branches, concurrency, call.is_wanted)
+        self._open()
+        self._scheduler = self._scheduler or LoopScheduler(self._run, self.advance)
+        call.group = group = self._scheduler.add(branches, concurrency, call.future.cancelled)
         self._step_aside(call)
         if not self._is_advancing:
             self._loop.post(self.advance)
@@ -282,11 +265,13 @@ class Sequencer:
     def _end(self, call: _Call, result: Any, error: BaseException | None) -> None:
         run = self._run
         self._step_aside(call)
-        error = None if error is None else run.journal.as_raised(error)
-        if run.is_mistake(error):
-            self._refuse(error)
-        elif isinstance(error, Interrupt) and call.is_wanted() and not run.misuse:
-            run.outcome = run.outcome or run.released(Requeue())
+        if self._lone is call:
+            self._lone = None
+        if error is not None:
+            if run.is_mistake(error := run.journal.as_raised(error)):
+                self._refuse(error)
+            elif isinstance(error, Interrupt) and call.is_wanted() and not run.misuse:
+                run.outcome = run.outcome or run.released(Requeue())
         call.result, call.error, call.has_ended = result, error, True
         if call.key not in self.order.line:
             self._unordered.append(call)
@@ -304,28 +289,35 @@ class Sequencer:
 
     @property
     def _is_over(self) -> bool:
-        return bool(self._ended or self._run.outcome or self._run.misuse)
+        return bool(self._has_ended or self._run.outcome or self._run.misuse)
+
+    @property
+    def _is_running_a_step(self) -> bool:
+        return bool(self._lone or (self._scheduler and self._scheduler.running))
 
     def _do_next(self) -> bool:
         if self._floor:
             return False
-        if self._is_over:
+        if self._has_ended or self._run.outcome or self._run.misuse:
             return self._wind_down()
-        if self._passes:
+        if self._is_settling or not (self._pending or self._for_the_replay):
             return False
         # A wait lets the steps that were cut off by a failure end first.
-        if self._for_the_floor and not (self._wait and self.scheduler.running):
-            self._floor, resume = self._for_the_floor.popleft()
-            resume()
+        if self._for_the_floor and not (self._wait and self._is_running_a_step):
+            self._floor = call = self._for_the_floor.pop(0)
+            if call.admitted:
+                call.admitted.keep(None)
+            else:
+                self._begin(call)
             return True
         if self._for_the_replay and not (self.order.is_replaying or self._may_yet_catch_up()):
             return self._admit_new_work()
-        if self.scheduler.start_next():
+        if self._scheduler and self._scheduler.start_next(is_beside_one=bool(self._lone)):
             return True
-        if call := self._next_outcome():
-            self._hand_out(call)
+        if due := self._next_outcome():
+            self._hand_out(due)
             return True
-        if not self._pending and not self._for_the_replay:
+        if self._lone:
             return False
         if self.order.is_replaying:
             return self._unblock_replay()
@@ -351,13 +343,14 @@ class Sequencer:
             if call is None:
                 promise.keep(None)
             else:
-                self._for_the_floor.append((call, partial(promise.keep, None)))
+                call.admitted = promise
+                self._for_the_floor.append(call)
         self._for_the_replay = []
         return True
 
     def _next_outcome(self) -> _Call | None:
         if self._unordered:
-            return self._unordered.popleft()
+            return self._unordered.pop(0)
         if not (self.order.line and (key := self.order.first()) and key in self._by_key):
             return None
         call = self._by_key[key]
@@ -366,23 +359,29 @@ class Sequencer:
 
     def _hand_out(self, call: _Call) -> None:
         journal = self._run.journal
-        place = self.order.close(call.key) if call.key else None
-        self._by_key.pop(call.key, None)  # type: ignore[arg-type]
-        self._wait = None if self._wait is call else self._wait
-        self._is_settled = False
-        self._stop_timer()
-        if call.is_wanted() and not self._may_hand_out(call):
+        place = (
+            self.order.close(call.key) if call.key and self._by_key.pop(call.key, None) else None
+        )
+        if self._unopened is call:
+            self._unopened = None
+        if self._wait is call:
+            self._wait = None
+        self._is_settled, self._handed_at = False, time.monotonic()
+        if self._timer:
+            self._stop_timer()
+        is_wanted = not call.future.cancelled()
+        if is_wanted and not self._may_hand_out(call):
             return
         del self._pending[call]
-        if not call.is_wanted():
+        if not is_wanted:
             return
         self.position = place[0] if place and place[1] else call.position
-        if call.key:
-            journal.last_failure = journal.failure_of(call.error) if journal.failures else None
+        if call.key and journal.failures:
+            journal.last_failure = journal.failure_of(call.error)
         if call.error is not None or self._pending or call.is_in_a_task:
-            self._settle(_PASSES)
-        if call.error is not None:
-            self.failures, self._is_failing = self.failures + 1, True
+            self.lost.failures += call.error is not None
+            self.lost.is_reacting = self.lost.failures > 0
+            self._settle()
         call.future.set_result(None)
 
     def _may_hand_out(self, call: _Call) -> bool:
@@ -398,39 +397,21 @@ class Sequencer:
             self._refuse(error)
         return not (run.outcome or run.misuse)
 
-    def _settle(self, passes: int) -> None:
-        if not self._passes:
-            self._loop.aio.call_soon(self._pass, context=Context())
-        self._passes = max(self._passes, passes)
-        if passes == _PASSES:
-            is_visible = hasattr(self._loop.aio, "_ready")
-            self._extra_passes = _EXTRA_PASSES if is_visible else _BLIND_PASSES
-            self._is_settled = True
+    def _settle(self, *, briefly: bool = False) -> None:
+        """Do nothing until the handler's tasks have gone as far as they can."""
+        self._is_settling, self._is_settled = True, self._is_settled or not briefly
+        self._loop.idle.watch(self._run, self._settled, briefly=briefly)
 
-    def _may_have_a_ready_task(self) -> bool:
-        """Of the handler's own, and not of its steps. asyncio has no public way to ask."""
-        if (ready := getattr(self._loop.aio, "_ready", None)) is None:
-            return True
-        contexts = (handle._context for handle in ready.copy())  # other threads add to it
-        return any(it.get(_SEQUENCER) is self and not it.get(CURRENT_STEP) for it in contexts)
-
-    def _pass(self) -> None:
-        if self._passes == 1 and self._extra_passes and self._may_have_a_ready_task():
-            self._extra_passes -= 1
-        else:
-            self._passes -= 1
-        if self._passes:
-            self._loop.aio.call_soon(self._pass)
-            return
-        self._is_failing, self._extra_passes = False, 0
+    def _settled(self) -> None:
+        self._is_settling = self.lost.is_reacting = False
         if self._run.state and (error := self._context.run(caught, self._run.state.watch_again)[1]):
             self._refuse(error)  # type: ignore[arg-type]
-        self._loop.call(self.advance)
+        self.advance()
 
     def _is_still_settling(self) -> bool:
         if not self._is_settled:
-            self._settle(_PASSES)
-        return bool(self._passes)
+            self._settle()
+        return self._is_settling
 
     def _unblock_replay(self) -> bool:
         """Something waits behind an outcome for which the handler has not made all the calls."""
@@ -469,39 +450,54 @@ class Sequencer:
 
     def _leave_if_idle(self) -> bool:
         """Each pending call is backing off, waits for a permit, or may not start."""
-        if self.scheduler.is_busy or self.order.line:
+        if not self._scheduler or self._scheduler.is_busy or self.order.line:
             return False
         idle = [it for it in self._pending if it.group and not it.group.decided.is_kept]
         if not (idle := list(filter(_Call.is_wanted, idle))) or self._is_still_settling():
             return False
-        self.scheduler.give_up(idle[0].context)
+        self._scheduler.give_up(idle[0].context)
         return True
 
     def _wind_down(self) -> bool:
-        self.scheduler.stop()
+        if self._scheduler:
+            self._scheduler.stop()
         self._stop_timer()
-        if self.scheduler.running or (self._passes and not self._ended):
+        if self._is_running_a_step or (self._is_settling and not self._has_ended):
             return False
         self._cancel_handler()
-        if self._ended and not self._ended.done():
-            self._ended.set_result(None)
+        self._is_closed = self._has_ended
+        if self._closed and not self._closed.done():
+            self._closed.set_result(None)
         return False
 
     def _cancel_handler(self) -> None:
         """An error would do only if it were raised, and `gather` may return it as a value."""
-        if not (self._is_given_up or self._ended) and self.task:
+        if not (self._is_given_up or self._has_ended or self._has_returned) and self.task:
             self._is_given_up = True
             self.task.cancel()
+        for call in self._pending:
+            # The same goes for a task that has gathered calls, if the handler's is not awaiting it.
+            if call.maker and call.maker is not self.task and not call.future.done():
+                call.maker.cancel()
         for call in self._pending:
             call.future.cancel()
         while self._for_the_replay:  # a thread may be among them
             self._for_the_replay.pop()[1].keep(None)
         while self._for_the_floor:
-            if (entry := self._for_the_floor.pop())[0].has_begun:
-                entry[1]()
+            if admitted := self._for_the_floor.pop().admitted:
+                admitted.keep(None)
+
+    def free_threads(self) -> None:
+        if self._scheduler:
+            self._scheduler.free_threads()
 
     def abort(self) -> None:
         """The run has been settled from outside, so its steps need not be waited for."""
-        self.scheduler.free_threads()
+        self.free_threads()
         self._cancel_handler()
         self.advance()
+
+
+def _started(call: _Call) -> Caught:
+    _CURRENT_CALL.set(call.future)
+    return caught(call.start)

@@ -21,20 +21,25 @@ async def step(run: Run, key: str, call: StepCall, kind: type[Attempt] = Attempt
     codec = codec_of_call(key, call)
     if stored is not None and stored.status != StepStatus.STARTED:
         return await replay(run, key, codec, stored)
-    if run.sequencer:
-        branch = Branch(key, call, codec, run.journal.position, None, kind)
-        if stored:
-            branch.resume_backoff(run, stored)
-        await run.sequencer.run_branches([branch], 1)
-        if branch.has_failed:
-            raise branch.outcome
-        return branch.outcome
-    try:
-        return await kind(run, key, call, codec, run.journal.position).make()
-    except Later as later:
-        if isinstance(later.transition, Suspend):
-            await_permit(run, later.transition)
-        run.interrupt(run.released(later.transition), later.__cause__)
+    sequencer, position, later = run.sequencer, run.journal.position, None
+    if not sequencer or (not (stored or kind.needs_a_thread(call)) and sequencer.go_alone()):
+        try:
+            return await kind(run, key, call, codec, position).make()
+        except Later as raised:
+            later = raised
+        if not sequencer:
+            if isinstance(later.transition, Suspend):
+                await_permit(run, later.transition)
+            run.interrupt(run.released(later.transition), later.__cause__)
+    branch = Branch(key, call, codec, position, None, kind)
+    if later:
+        branch.postpone(later)
+    elif stored:
+        branch.resume_backoff(run, stored)
+    await sequencer.run_branches([branch], 1, was_alone=later is not None)
+    if branch.has_failed:
+        raise branch.outcome
+    return branch.outcome
 
 
 async def now(run: Run, key: str) -> datetime:

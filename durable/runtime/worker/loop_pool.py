@@ -33,7 +33,7 @@ class LoopPool(JobPool):
 
     def _stand_in_for(self, job: Job) -> None:
         if sequencer := job.lead.sequencer:
-            self._loop.post(sequencer.scheduler.free_threads)
+            self._loop.post(sequencer.free_threads)
         self._rouse(1)
 
     def _fill(self) -> None:
