@@ -33,11 +33,11 @@ def call_unforked(fn: Callable[..., T], /, *args: Any) -> T:
     return result
 
 
-async def await_unforked(fn: Callable[[], Awaitable[T]]) -> T:
+async def await_unforked(awaitable: Awaitable[T]) -> T:
     """The same, where the child would go on to run every other task of the loop."""
     depth = _depth
     try:
-        result = await fn()
+        result = await awaitable
     except BaseException as error:
         if depth != _depth:
             _exit(error)

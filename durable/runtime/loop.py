@@ -88,6 +88,7 @@ class EventLoop:
         self.on_crash: Callable[[str, BaseException], None] | None = None
         self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._is_woken = False
+        self.context = Context()  # for our own callbacks, which belong to no run
 
     def borrow(self, witness: "asyncio.Task[Any]", thread_id: int) -> None:
         """Use the loop of this idle task instead."""
@@ -132,7 +133,7 @@ class EventLoop:
 
     def _wake(self) -> None:
         self._is_woken = True
-        self.aio.call_soon_threadsafe(self._run_posted, context=Context())
+        self.aio.call_soon_threadsafe(self._run_posted, context=self.context)
 
     def _run_posted(self) -> None:
         try:

@@ -20,7 +20,7 @@ from durable.models import StepKind, StepStatus
 from durable.runtime.forks import await_unforked, call_unforked
 from durable.runtime.hooks import StepTry
 from durable.runtime.idle import OWNER
-from durable.runtime.loop import Caught, caught, caught_async, uncaught
+from durable.runtime.loop import Caught, caught, uncaught
 from durable.runtime.replay import output
 from durable.runtime.replay.calls import StepCall, StepOptions
 from durable.runtime.replay.clearance import may_be_a_signals_doing, require_claim, require_lease
@@ -205,7 +205,7 @@ class Attempt:
         self.open()
         try:
             if is_async(self._call.fn):
-                result = self.call()
+                result = self._call.fn(*self._call.args)
             else:
                 result = uncaught(await self.on_a_thread(self._call_plainly))
                 if not _is_awaitable(result):
@@ -213,12 +213,12 @@ class Attempt:
             if run.outbox or run.claim.shown.has_progress:
                 await output.preload(run, self.key)
             if not (run.state or run.app.hooks.around_thread):
-                return await reply_to(Awaited(caught_async(self._await(result))))
+                return await reply_to(Awaited(self._await(result)))
             async with HostStack() as hosts:
                 hosts.enter_context(StepThreads(run.app.hooks).hosted())
                 hosts.enter_context(self._committing())
                 with self.guarding_state():
-                    result = uncaught(await reply_to(Awaited(caught_async(self._await(result)))))
+                    result = uncaught(await reply_to(Awaited(self._await(result))))
             return result, None
         except BaseException as error:
             return None, error
@@ -319,34 +319,34 @@ class Attempt:
         run = self.run
         if run.outbox or run.claim.shown.has_progress:
             run.drive(output.preload(run, self.key))
-        awaiting = caught_async(self._await(awaitable))
-        return uncaught(run.app.hooks.run_async(awaiting, run.writer.loop.aio))
+        return uncaught(run.app.hooks.run_async(self._await(awaitable), run.writer.loop.aio))
 
-    async def _await(self, awaitable: Awaitable[Any]) -> Any:
-        self.step.task = task = asyncio.current_task(self.run.writer.loop.aio)
+    async def _await(self, awaitable: Awaitable[Any]) -> Caught:
+        run = self.run
+        self.step.task = task = asyncio.current_task(run.writer.loop.aio)
         OWNER.set(None)
-        if self.run.guard.gone and task:  # `abort` has come too early to find it
+        if run.guard.gone and task:  # `abort` has come too early to find it
             task.cancel()
-        if self.timeout is None:
-            return await self._unless_shut_down(awaitable)
+        try:
+            timed = self._within_its_timeout(awaitable) if self.timeout else awaitable
+            return await await_unforked(timed), None
+        except BaseException as error:
+            is_cancelled = isinstance(error, asyncio.CancelledError)
+            if is_cancelled and (run.writer.loop.is_closing or run.guard.gone):
+                return caught(run.release, Requeue())
+            return None, error
+        finally:
+            self.step.task = None
+
+    async def _within_its_timeout(self, awaitable: Awaitable[Any]) -> Any:
         scope = asyncio.timeout(seconds(self.timeout))
         try:
             async with scope:
-                return await self._unless_shut_down(awaitable)
+                return await awaitable
         except TimeoutError as error:
             if scope.expired():
                 raise self.timed_out() from error.__cause__
             raise
-
-    async def _unless_shut_down(self, awaitable: Awaitable[Any]) -> Any:
-        try:
-            return await await_unforked(lambda: awaitable)
-        except asyncio.CancelledError:
-            if self.run.writer.loop.is_closing or self.run.guard.gone:
-                self.run.release(Requeue())
-            raise
-        finally:
-            self.step.task = None
 
     def timed_out(self) -> TimeoutError:
         """From here on the step is in doubt, as its function was cut short or still runs."""

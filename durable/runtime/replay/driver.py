@@ -130,7 +130,7 @@ class LoopDriver:
         writer, loop = self._writer, self._writer.loop
         if type(request) is Awaited:
             task = loop.aio.create_task(request.coroutine, context=self._context)
-            task.add_done_callback(self._task_ended, context=Context())
+            task.add_done_callback(self._task_ended, context=loop.context)
         elif type(request) is Promise:
             request.then(self._reply)
         elif type(request) is Blocking:
@@ -148,8 +148,8 @@ class LoopDriver:
         self._writer.loop.post(self.resume, reply, error)
 
     def _task_ended(self, task: "asyncio.Task[Caught]") -> None:
-        outcome, cancelled = caught(task.result)
-        self._writer.loop.call(self.resume, outcome or (None, cancelled))
+        outcome = caught(task.result) if task.cancelled() else task.result()
+        self._writer.loop.call(self.resume, outcome)
 
     def _commit_alone(self, write: Alone[Any]) -> None:
         def commit() -> Any:

@@ -33,15 +33,18 @@ class Rounds:
         self._most = _MOST
 
     async def save(self, run: "Run", write: StepWrite) -> Saved:
-        self._gathered.append(member := _Member(write))
-        if busy := self._mutex.take(member):
-            await reply_to(busy)
+        member = _Member(write)
         try:
+            if (busy := self._mutex.take(member)) is None:  # then it is a round by itself
+                [write] = run.stamp([write])
+                return _noted(run, write, await reply_to(write))
+            self._gathered.append(member)
+            await reply_to(busy)
             while member.reply is None:
                 await self._commit(run, self._next_round())
+            return member.reply
         finally:
             self._mutex.give_back(member)
-        return member.reply
 
     async def enter(self, owner: object) -> None:
         """For a step that commits in a transaction of its own. Call `leave` when it is noted."""
@@ -70,10 +73,14 @@ class Rounds:
             self._most = 1
             self._gathered.extendleft(reversed(members))
         for member, write, saved in zip(members, writes, replies, strict=False):
-            run.guard.note_reply(saved)
-            if saved.is_stored:
-                run.journal.note_written(write.step)
-            member.reply = saved
+            member.reply = _noted(run, write, saved)
+
+
+def _noted(run: "Run", write: StepWrite, saved: Saved) -> Saved:
+    run.guard.note_reply(saved)
+    if saved.is_stored:
+        run.journal.note_written(write.step)
+    return saved
 
 
 def _may_share(write: StepWrite) -> bool:

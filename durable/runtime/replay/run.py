@@ -113,9 +113,9 @@ class Run:
 
     def stamp(self, writes: list[StepWrite]) -> list[StepWrite]:
         """As they are to be stored, if no other step commits first."""
-        fence, journal = self.fence, self.journal
-        writes = [each if each.fence == fence else each._replace(fence=fence) for each in writes]
-        order = journal.order
+        journal, order = self.journal, self.journal.order
+        if len(writes) > 1 or writes[0].fence.after != journal.last_stored:
+            writes = [each._replace(fence=self.fence) for each in writes]
         return order.stamp(writes, journal.last_position) if order and order.open_calls else writes
 
     @cached_property

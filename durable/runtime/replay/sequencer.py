@@ -98,7 +98,9 @@ class Sequencer:
         OWNER.set(run)
         if run.outcome:  # it has timed out already
             raise Interrupt
-        result, error = await caught_async(await_unforked(handler))
+        result, error = caught(handler)
+        if error is None:
+            result, error = await caught_async(await_unforked(result))
         self._has_returned = error is None
         if self._is_given_up:
             self.task.uncancel()
