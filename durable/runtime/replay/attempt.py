@@ -47,6 +47,7 @@ from durable.values.failures import Failure, describe, dump_failure, is_permanen
 from durable.values.redaction import redacted
 from durable.values.signatures import is_async
 
+_PLAIN = frozenset((type(None), bool, int, float, str, list, dict))
 OVERLAPPING = "(overlapping steps)"  # where a run is suspended while such steps wait for permits
 
 
@@ -197,7 +198,7 @@ class Attempt:
 
     def _call_and_wait(self) -> Any:
         """An async handler's thread gives back what is to be awaited, and is free at once."""
-        result = self.call()
+        result = call_unforked(self._call.fn, *self._call.args)
         return result if self.run.sequencer or not _is_awaitable(result) else self.wait_for(result)
 
     async def _call_from_the_loop(self) -> Caught:
@@ -450,7 +451,7 @@ def _has_a_count(step: StoredStep | None) -> bool:
 
 
 def _is_awaitable(result: Any) -> bool:
-    return hasattr(type(result), "__await__")
+    return type(result) not in _PLAIN and isinstance(result, Awaitable)
 
 
 def _compensation(run: Run, given: TaskRef | None) -> str | None:

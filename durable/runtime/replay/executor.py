@@ -53,7 +53,7 @@ async def execute(run: Run) -> Outcome:
         result = await call_handler(run)
     except BaseException as error:
         return await failed(run, run.journal.as_raised(error))
-    return await completed(run, result)
+    return await completed(run, result) if run.outbox else _completed(run, result)
 
 
 async def call_handler(run: Run) -> Any:
@@ -109,6 +109,10 @@ async def _flush_output(run: Run) -> None:
 async def completed(run: Run, result: Any) -> Outcome:
     if run.outbox:
         await _flush_output(run)
+    return _completed(run, result)
+
+
+def _completed(run: Run, result: Any) -> Outcome:
     if run.outcome is not None or run.misuse is not None:
         return _interrupted(run, None)
     try:

@@ -36,20 +36,18 @@ def require_fit(app: Application) -> None:
 
 
 async def call_wrapped(ctx: BaseContext, handler: Callable[[], Any]) -> Any:
-    run = ctx._run
-    if not run.app.hooks.around_run:
-        return await _awaited(ctx, handler) if run.task.is_async else _called(ctx, handler)
+    run, hooks = ctx._run, ctx._run.app.hooks
+    if not (hooks.around_run or hooks.middleware):
+        return await _awaited(ctx, handler) if run.task.is_async else _call_handler(run, handler)
     async with HostStack() as stack:
-        for wrapper in run.app.hooks.around_run:
+        for wrapper in hooks.around_run:
             stack.enter_context(wrapper(ctx))
         return await _awaited(ctx, handler) if run.task.is_async else _called(ctx, handler)
 
 
 def _called(ctx: BaseContext, handler: Callable[[], Any]) -> Any:
-    if not (chain := ctx._run.app.hooks.middleware):
-        return _call_handler(ctx._run, handler)
     call = partial(_flagged, False, _call_handler, ctx._run, handler)
-    for each in reversed(chain):
+    for each in reversed(ctx._run.app.hooks.middleware):
         wrapper = partial(_by_way_of_the_loop, each.call) if each.is_async else each.call
         call = partial(wrapper, ctx, call)
     return _flagged(True, call)

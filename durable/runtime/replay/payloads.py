@@ -21,8 +21,25 @@ Given = tuple[Sequence[Any], dict[str, Any] | None]  # the `args` after the cont
 _NOTHING: Given = (), None
 
 
+class _SenderUnknown(Exception):
+    """A worker seldom needs to know who sent a payload, and asks only then."""
+
+
 async def read_payload(run: Run) -> Given:
     """Every kind of run begins with it, so it also says how the run's values are to be read."""
+    try:
+        given = _given(run)
+    except _SenderUnknown:
+        sender = await alone(run, partial(sender_of, execution=run.claim.id))
+        run.claim = run.claim._replace(sender=sender or "stored")
+        given = _given(run)
+    # A secret may have come in the clear, from a caller without the task.
+    if run.revised_payload and secrets.PREFIX in run.revised_payload:
+        await store_input(run)
+    return given
+
+
+def _given(run: Run) -> Given:
     claim = run.claim
     CURRENT_KEYS.set(run.app.keys)
     EXCUSES.set(excuses(claim.origin, is_from_older_release=bool(claim.payload_lenient)))
@@ -38,10 +55,10 @@ async def read_payload(run: Run) -> Given:
     if claim.payload_lenient and not named and not run.task.signature.takes_context:
         _block_if_shifted(run)
     if not named or "event" in (claim.origin or ()):
-        return await _as_payload(run, claim.payload)
+        return _as_payload(run, claim.payload)
     if "dead_letter" in (claim.origin or ()):
-        return await _as_dead_letter(run, *named)
-    return await _by_name(run, *named)
+        return _as_dead_letter(run, *named)
+    return _by_name(run, *named)
 
 
 def is_compensation(run: Run) -> bool:
@@ -62,7 +79,7 @@ def _block_if_shifted(run: Run) -> None:
         )
 
 
-async def _as_payload(run: Run, stored: str | None) -> Given:
+def _as_payload(run: Run, stored: str | None) -> Given:
     task, signature = run.task, run.task.signature
     if (parameter := signature.payload) is None:
         return _NOTHING
@@ -74,13 +91,13 @@ async def _as_payload(run: Run, stored: str | None) -> Given:
         return _NOTHING
     codec = task.payload_codec
     is_valid = bool((source := _failed_task(run)) and source.payload_codec is codec)
-    value = await _read(run, codec, stored or "null", is_valid, str)
+    value = _read(run, codec, stored or "null", is_valid, str)
     if parameter.kind == parameter.KEYWORD_ONLY:
         return (), {parameter.name: value}
     return (value,), None
 
 
-async def _by_name(run: Run, stored: str, names: Collection[str], is_valid: bool = False) -> Given:
+def _by_name(run: Run, stored: str, names: Collection[str], is_valid: bool = False) -> Given:
     task = run.task
     if task.limits.batching:
         run.unreadable(f'it was given arguments, and batch task "{task.name}" takes a payload')
@@ -93,30 +110,28 @@ async def _by_name(run: Run, stored: str, names: Collection[str], is_valid: bool
             "needed, keep the parameter until such executions have ended"
         )
     return task.signature.spread(
-        await _read(run, task.arguments_codec, stored, is_valid, arguments.marked)
+        _read(run, task.arguments_codec, stored, is_valid, arguments.marked)
     )
 
 
-async def _as_dead_letter(run: Run, stored: str, names: Collection[str]) -> Given:
+def _as_dead_letter(run: Run, stored: str, names: Collection[str]) -> Given:
     """It gets those of the failed execution's arguments that it names, or else a payload."""
     task, source = run.task, _failed_task(run)
     if not task.limits.batching and (taken := task.argument_names.intersection(names)):
         is_valid = source is not None and all(
             codec_of(source.handler, name) is codec_of(task.handler, name) for name in taken
         )
-        return await _by_name(run, arguments.only(stored, taken), taken, is_valid)
+        return _by_name(run, arguments.only(stored, taken), taken, is_valid)
     # A lone argument is a payload, to a dead letter that was written for the same type.
     first, codec = source and source.signature.payload, task.payload_codec
     is_same = source and source.payload_codec is codec and isinstance(codec, TypedCodec)
     if source and first and is_same and [*names] == [first.name]:
-        given = await _read(run, source.arguments_codec, stored, True, arguments.marked)
+        given = _read(run, source.arguments_codec, stored, True, arguments.marked)
         return [given[first.name]], None
-    return await _as_payload(run, stored if names else None)
+    return _as_payload(run, stored if names else None)
 
 
-async def _read(
-    run: Run, codec: Codec, stored: str, is_valid: bool, form: Callable[[str], str]
-) -> Any:
+def _read(run: Run, codec: Codec, stored: str, is_valid: bool, form: Callable[[str], str]) -> Any:
     """One that `is_valid` has been through these validators, and a second time might change it."""
     is_valid = is_valid or run.claim.payload_checked
     try:
@@ -134,11 +149,9 @@ async def _read(
         why = f"the payload {error}" if is_valid else str(error)
         _refuse(run, why, isinstance(error, CodeUnready))
     if not run.claim.payload_checked:
-        await _refuse_unknown_key(run, codec, stored, value)
+        _refuse_unknown_key(run, codec, stored, value)
     if text != stored:
         run.revised_payload = form(text)
-        if secrets.PREFIX in text:  # it may have come in the clear, from a caller without the task
-            await store_input(run)
     return value
 
 
@@ -159,14 +172,15 @@ def _was_given_for_its_task(run: Run) -> bool:
     return {"event", "dead_letter"}.isdisjoint(run.claim.origin or ())
 
 
-async def _refuse_unknown_key(run: Run, codec: Codec, stored: str, value: Any) -> None:
+def _refuse_unknown_key(run: Run, codec: Codec, stored: str, value: Any) -> None:
     """The check that a caller makes if it has the task. What no caller gave for it is exempt."""
     if run.journal.has_begun or not _was_given_for_its_task(run):
         return
     what, claim = f'the payload of "{run.task.name}"', run.claim
     if (refusal := codec.unknown_key(RawJson(stored), value, what)) is None:
         return
-    sender = claim.sender or await alone(run, partial(sender_of, execution=claim.id))
+    if (sender := claim.sender) is None:
+        raise _SenderUnknown
     if sender == "parent":  # its code may just be newer, and a failure would undo its steps
         run.unreadable(str(refusal))
     if sender == "caller":
