@@ -1,7 +1,7 @@
 import uuid
 from datetime import date
 
-from sqlalchemy import JSON, ForeignKey
+from sqlalchemy import JSON, ForeignKey, Identity
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from shop.extensions import db
@@ -38,13 +38,17 @@ class Listing(db.Model):
     sku: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str]
     cents: Mapped[int]
+    upload_number: Mapped[int]
 
 
 class Upload(db.Model):
     id: Mapped[uuid.UUID] = mapped_column(primary_key=True, default=uuid.uuid4)
+    number: Mapped[int] = mapped_column(Identity())  # a newer upload has a higher one
     seller: Mapped[str]
-    rows: Mapped[int]
+    rows: Mapped[int]  # the good ones
+    problems: Mapped[list[str]] = mapped_column(JSON, deferred=True)  # one for each bad row
     imported: Mapped[int] = mapped_column(default=0)
+    outdated: Mapped[int] = mapped_column(default=0)  # of those, how many a newer upload had set
     execution_id: Mapped[uuid.UUID | None]
 
 

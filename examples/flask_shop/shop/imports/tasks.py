@@ -33,11 +33,17 @@ def list_chunks(session: Session, upload_id: UUID) -> list[int]:
 def save_chunk(session: Session, chunk_id: int) -> int:
     """The listings and the count commit with the step, so a crash counts no row twice."""
     chunk = session.get_one(Chunk, chunk_id)
-    new = insert(Listing).values(seller=chunk.upload.seller)
-    changes = {"name": new.excluded.name, "cents": new.excluded.cents}
-    upsert = new.on_conflict_do_update(index_elements=["seller", "sku"], set_=changes)
+    upload = chunk.upload
+    new = insert(Listing).values(seller=upload.seller, upload_number=upload.number)
+    upsert = new.on_conflict_do_update(
+        index_elements=["seller", "sku"],
+        set_={column: new.excluded[column] for column in ("name", "cents", "upload_number")},
+        where=Listing.upload_number < new.excluded.upload_number,  # the newer upload wins
+    )
     # In one order, so that two uploads of the same products cannot deadlock.
-    session.execute(upsert, sorted(chunk.rows, key=lambda row: row["sku"]))
-    chunk.upload.imported = Upload.imported + len(chunk.rows)
+    rows = sorted(chunk.rows, key=lambda row: row["sku"])
+    saved = session.scalars(upsert.returning(Listing.sku), rows).all()
+    upload.imported = Upload.imported + len(rows)
+    upload.outdated = Upload.outdated + len(rows) - len(saved)
     session.delete(chunk)
-    return len(chunk.rows)
+    return len(rows)
