@@ -55,7 +55,7 @@ class AgentTests(WorkflowTestCase):
         self.assertEqual((Order.objects.get().refund, Payout.objects.count()), ("asked", 0))
 
         self.decide("approve")
-        self.drain(crash_after="pay")
+        self.drain(crash_after="settle call")
         self.drain()
         self.assertEqual(
             self.replies()[1:],
@@ -94,7 +94,7 @@ class AgentTests(WorkflowTestCase):
         self.drain(skip_ahead="1m")
         self.assertEqual(self.replies(), ["Order 7 has been refunded."])
         turn = app.list_executions(task="conversation.answer")[0]
-        self.assertEqual([*app.stream(turn)][-1].value, "Order 7 has been refunded.")
+        self.assertContains(self.client.get(f"{self.chat}/turns/{turn.id}"), "has been refunded")
 
     def test_a_reader_resumes_and_hears_when_the_model_begins_again(self):
         def hang_up_once():

@@ -1,15 +1,16 @@
 import json
 import uuid
+from contextlib import suppress
 
 from django import forms
 from django.http import Http404, StreamingHttpResponse
 from django.shortcuts import redirect, render
 
-from durable import ExecutionNotFound, InvalidValue, WaitTimeout
+import durable
 from durable.integrations.django import app
 from durable.models import OPEN
 
-from agent.tasks import Conversation, answer, conversations
+from agent.tasks import APOLOGY, Conversation, answer, conversations
 
 # A stream ends after this long, to free its thread if the reader has left. A browser reconnects.
 STREAM_TIMEOUT = "30s"
@@ -33,7 +34,7 @@ def chat(request, chat_id):
         return redirect("chat", chat_id)
 
     # In this order, a turn that completes meanwhile is read twice, and never missed.
-    turns = app.list_executions(task=answer, entity_id=chat_id, status=OPEN)
+    turns = app.list_executions(entity_id=chat_id, status=OPEN)
     said = (app.get_state(conversations, chat_id) or Conversation()).turns
     finished = {turn["id"] for turn in said}
     turns = [turn for turn in reversed(turns) if str(turn.id) not in finished]
@@ -46,7 +47,7 @@ def tokens(request, chat_id, turn_id):
         if app.get_execution(turn_id).entity_id != str(chat_id):
             raise Http404
         items = app.stream(turn_id, request.headers.get("Last-Event-ID"), STREAM_TIMEOUT)
-    except (ExecutionNotFound, InvalidValue):
+    except (durable.ExecutionNotFound, durable.InvalidValue):
         raise Http404 from None
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
     return StreamingHttpResponse(events(turn_id, items), headers=headers)
@@ -54,10 +55,16 @@ def tokens(request, chat_id, turn_id):
 
 def events(turn_id, items):
     yield "retry: 500\n\n"
-    try:
+    with suppress(durable.WaitTimeout):
         for item in items:
             data = {"token": item.value, "step": item.step, "restarted": item.restarted_steps}
             yield f"id: {item.cursor}\ndata: {json.dumps(data)}\n\n"
-    except WaitTimeout:
-        return
-    yield f"event: end\ndata: {app.get_execution(turn_id).status}\n\n"
+        yield f"event: end\ndata: {json.dumps(last_word(turn_id))}\n\n"
+
+
+def last_word(turn_id):
+    """None if the agent answered. Otherwise it comes from `wrap_up`, the turn's only child."""
+    call = (app.list_executions(parent=turn_id) or [turn_id])[0]
+    with suppress(durable.ExecutionFailed, durable.ExecutionCancelled):
+        return app.wait_for_result(call, timeout=STREAM_TIMEOUT)
+    return APOLOGY

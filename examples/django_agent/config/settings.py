@@ -4,7 +4,6 @@ SECRET_KEY = os.environ["AGENT_SECRET"]
 MODEL_URL = os.environ.get("AGENT_MODEL_URL", "http://127.0.0.1:8001")
 ALLOWED_HOSTS = ["localhost", "127.0.0.1"]
 ROOT_URLCONF = "agent.urls"
-DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 INSTALLED_APPS = ["durable.integrations.django", "agent"]
 DATABASES = {

@@ -4,20 +4,14 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
     initial = True
 
-    dependencies = []
-
     operations = [
         migrations.CreateModel(
             name="Order",
             fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
                 ("cents", models.PositiveIntegerField()),
                 ("refund", models.TextField(default="none")),
+                ("turn_id", models.UUIDField(db_index=True, editable=False, null=True)),
             ],
         ),
         migrations.CreateModel(
