@@ -1,7 +1,10 @@
 import io
 import re
+from unittest.mock import Mock
 
 import pytest
+
+from durable import ExecutionBusy
 
 from shop.extensions import db, durable
 from shop.imports.prices import cents
@@ -75,6 +78,9 @@ def test_a_failed_import_can_be_resumed(app, durable_drain, monkeypatch):
         durable_drain(skip_ahead=True)
     assert progress(app, started) == ("failed", 0)
 
+    with monkeypatch.context() as busy:  # as it is while another chunk is still stopping
+        busy.setattr(durable, "retry", Mock(side_effect=ExecutionBusy("busy")))
+        assert "try again" in app.test_client().post(f"{started.location}/resume").text
     click_twice(app, started, "resume")
     durable_drain(skip_ahead=True)
     assert (progress(app, started), listings(app)) == (("completed", 2), [("acme", 450, 2)])

@@ -2,7 +2,7 @@ from contextlib import suppress
 
 from flask import Blueprint, abort, redirect, render_template, request, url_for
 
-from durable import NotRetryable
+from durable import ExecutionBusy, NotRetryable
 
 from shop.extensions import db, durable
 from shop.imports.spreadsheet import ENCODINGS, BadFile, read_listings
@@ -24,6 +24,11 @@ def form(seller, error=None):
 @blueprint.errorhandler(413)
 def refuse_large_file(_):
     return form(request.view_args["seller"], too_large()), 413
+
+
+@blueprint.errorhandler(ExecutionBusy)
+def ask_for_patience(_):
+    return "Some rows are still being saved. Go back, and try again in a moment.", 409
 
 
 @blueprint.post("/sellers/<string(maxlength=50):seller>/uploads")
