@@ -184,3 +184,7 @@ def test_each_unclear_row_is_named_and_the_rest_are_kept():
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(data, message):
     with pytest.raises(BadFile, match=re.escape(message)):
         read_listings(data)
+
+
+def test_a_file_that_says_that_it_is_utf_16_needs_no_choice():
+    assert read_listings(CLEAN.encode("utf-16")) == read_listings(CLEAN.encode())

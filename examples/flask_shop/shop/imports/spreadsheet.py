@@ -1,5 +1,6 @@
 """Reads a price list as spreadsheets save it, and names each row that it would have to guess."""
 
+import codecs
 import csv
 import io
 import re
@@ -54,6 +55,8 @@ def read_listings(data: bytes, encoding: str = "utf-8-sig") -> tuple[list[dict],
 def decode(data: bytes, encoding: str) -> str:
     if data.startswith(WORKBOOKS):
         raise BadFile('The file is a workbook or a zip archive. Save its sheet as "CSV UTF-8".')
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Excel's "Unicode Text"
+        encoding = "utf-16"
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
