@@ -11,8 +11,9 @@ from pydantic_ai import ModelResponse, RunContext
 from pydantic_ai import durable_exec as pai
 
 from durable.integrations.pydantic_ai import keys, tokens, tools
-from durable.integrations.pydantic_ai.failures import AgentRetry, ModelFailed
+from durable.integrations.pydantic_ai.failures import AgentRetry, ModelFailed, NotJson
 from durable.integrations.pydantic_ai.handlers import async_run, current_context
+from durable.runtime.replay.attempt import Unstorable
 from durable.runtime.replay.calls import StepOptions
 from durable.runtime.replay.context import AsyncContext
 from durable.runtime.replay.run import Run
@@ -113,7 +114,11 @@ class _Step:
     async def call_tool(self) -> object:
         async def call() -> Any:
             is_compensated = self._options.get("compensate") is not None
-            return tools.to_stored(await self._body(), self._key, is_compensated=is_compensated)
+            try:
+                outcome = await self._body()
+            except NotJson as error:  # to block would be to call the tool again at each deploy
+                raise Unstorable(error.value, error) from None
+            return tools.to_stored(outcome, is_compensated=is_compensated)
 
         try:
             return tools.from_stored(await self.make(call))

@@ -17,9 +17,10 @@ from pydantic_ai.messages import AgentStreamEvent
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
 
-from durable.errors import InvalidValue, UsageError
+from durable.errors import UsageError
 from durable.integrations.pydantic_ai import tokens, tools
 from durable.integrations.pydantic_ai.backend import TOOL_CALL, Backend
+from durable.integrations.pydantic_ai.failures import NotJson
 from durable.integrations.pydantic_ai.handlers import async_run, current_context, is_in_a_handler
 from durable.integrations.pydantic_ai.keys import AgentRun, agent_runs
 
@@ -27,14 +28,15 @@ _AGENT_RUN: ContextVar[AgentRun] = ContextVar("durable_agent_run")
 
 
 class _Json:
-    """What does not fit is a fault of the code, so it blocks the execution and undoes nothing."""
+    """What does not fit is a fault of the code, so it spends no attempt."""
 
     def dump(self, tp: Any, value: Any) -> Any:
         try:
             return pai.JSON_CODEC.dump(tp, value)
         except (TypeError, ValueError) as error:
-            why = f"an agent's step can store only what pydantic writes as JSON: {error}"
-            raise InvalidValue(why) from error
+            why = NotJson(f"an agent's step can store only what pydantic writes as JSON: {error}")
+            why.value = value
+            raise why from error
 
     def load(self, tp: Any, payload: Any) -> Any:
         try:

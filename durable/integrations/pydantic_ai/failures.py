@@ -27,7 +27,7 @@ from pydantic_ai.exceptions import (
 )
 from pydantic_core import to_jsonable_python
 
-from durable.errors import PermanentError, UsageError, blank_error
+from durable.errors import InvalidValue, PermanentError, UsageError, blank_error
 from durable.tasks import Retry, RetryAfter, retry_policy
 from durable.values.durations import duration
 from durable.values.encoding import lookup
@@ -39,6 +39,12 @@ _STEERING = (
     *(ApprovalRequired, CallDeferred, ModelRetry, ToolFailed),
     *(RetryModelRequest, SkipModelRequest, SkipToolExecution, SkipToolValidation),
 )
+
+
+class NotJson(InvalidValue):
+    """Pydantic cannot write `value`."""
+
+    value: Any = None
 
 
 class Outcome(PermanentError):

@@ -5,9 +5,10 @@ from typing import Any, Literal, TypedDict, Unpack, cast
 from pydantic_ai import AbstractToolset, ToolsetTool
 from pydantic_ai.durable_exec import DurableOperationId, ToolsetCallToolId
 
-from durable.errors import ConfigurationError, UsageError
+from durable.errors import ConfigurationError, InvalidValue, UsageError
 from durable.integrations.pydantic_ai.failures import Outcome
 from durable.limits import Limit
+from durable.runtime.replay.attempt import Unstorable
 from durable.runtime.replay.calls import StepOptions
 from durable.tasks import Retry, TaskRef, retry_policy
 from durable.values.durations import Duration, positive_duration
@@ -76,7 +77,7 @@ def refuse_if_unstored(toolset: AbstractToolset[Any]) -> None:
         )
 
 
-def to_stored(outcome: Any, key: str, *, is_compensated: bool) -> Any:
+def to_stored(outcome: Any, *, is_compensated: bool) -> Any:
     """Just the tool's value if that is all, since a compensation is given its step's result."""
     kind, value = outcome["kind"], outcome.get("result")
     is_wrapped = isinstance(value, dict) and (value.get("kind") == "tool-return" or _WHOLE in value)
@@ -88,10 +89,11 @@ def to_stored(outcome: Any, key: str, *, is_compensated: bool) -> Any:
     if "result" not in outcome:
         why = ": ".join(filter(None, (kind.replace("_", " "), outcome.get("message"))))
         raise ToolStopped(why, outcome, had_no_effect=kind in _REFUSALS)
-    raise UsageError(
-        f'step "{key}" has a compensation, so its tool must only return a plain value: move any '
-        "ToolReturn, file, emit or enqueue to a hook or another tool"
+    why = (
+        "a tool that has a compensation must only return a plain value: move any ToolReturn, file, "
+        "emit or enqueue to a hook or another tool"
     )
+    raise Unstorable(outcome, InvalidValue(why))
 
 
 def from_stored(stored: Any) -> Any:

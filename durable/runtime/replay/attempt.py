@@ -62,7 +62,7 @@ class Later(Interrupt):
         self.transition = transition
 
 
-class _Unstorable(Exception):
+class Unstorable(Exception):
     """The step's function has run, so it must not be tried again."""
 
     def __init__(self, result: Any, why: Exception) -> None:
@@ -165,7 +165,7 @@ class Attempt:
             await self.fail(error)
         try:
             value, write = self.encode(result)
-        except _Unstorable as unstorable:
+        except Unstorable as unstorable:
             await self.fail(unstorable)
         await save(run, write)
         if run.misuse:  # the function caught it
@@ -364,13 +364,13 @@ class Attempt:
         try:
             text, value = self._codec.store(result, "its result", classes=True)
         except Exception as error:
-            raise _Unstorable(result, error) from None
+            raise Unstorable(result, error) from None
         return value, self._write(result=text, compensate=self.compensate)
 
     async def fail(self, error: BaseException, *, rolled_back: bool = False) -> NoReturn:
         """Raise Later, or store the failure and raise it. `rolled_back` says it had no effect."""
         run, unless = self.run, self._policy.unless
-        if isinstance(error, _Unstorable):
+        if isinstance(error, Unstorable):
             await self._give_up(error, rolled_back)
         if isinstance(error, CODE_FAULTS):
             run.note_misuse(error, self.key)
@@ -412,7 +412,7 @@ class Attempt:
             await self._unmark()
             raise
 
-    async def _give_up(self, unstorable: _Unstorable, rolled_back: bool) -> NoReturn:
+    async def _give_up(self, unstorable: Unstorable, rolled_back: bool) -> NoReturn:
         cause = describe(unstorable.why)
         why = unstorable.why if isinstance(unstorable.why, InvalidValue) else cause.error
         what = "was rolled back, as" if rolled_back else "took effect, but"

@@ -22,7 +22,7 @@ from pydantic_ai.capabilities import AbstractCapability, Instrumentation, durabl
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.models.instrumented import InstrumentationSettings
 
-from durable import ConfigurationError, PermanentError, Retry, testing
+from durable import ConfigurationError, ExecutionFailed, PermanentError, Retry, testing
 from durable.integrations.pydantic_ai import current_context, step_options
 from tests.integrations.pydantic_ai.support import Script, agent_of, ask, keys
 from tests.runtime.async_handlers.support import Latches, passes, statuses
@@ -146,13 +146,15 @@ def test_a_timeout_that_would_hide_a_payment_is_refused(app, undone):
 @pytest.mark.parametrize(
     ("result", "why"), [(ToolReturn("paid"), "a plain value"), (object(), "as JSON")]
 )
-def test_a_result_that_cannot_be_kept_blocks_and_is_not_paid_again(app, undone, result, why):
+def test_a_result_that_cannot_be_kept_is_not_paid_again(app, undone, result, why):
     paid = []
-    ask(app, paying(lambda: paid.append(1) or result))
-    with pytest.warns(UserWarning, match=why):
+    handle = ask(app, paying(lambda: paid.append(1) or result))
+    for _ in range(2):  # a worker that starts takes up whatever is blocked
         testing.drain(app)
 
-    assert (paid, undone) == ([1], [])
+    assert (paid, undone, len(notices(app))) == ([1], [], 1)
+    with pytest.raises(ExecutionFailed, match=f"took effect, but .*{why}"):
+        handle.result(timeout=0)
 
 
 def test_a_wrong_option_is_refused_at_once():
