@@ -4,9 +4,11 @@ SQLAlchemy runs an AsyncSession's work in a greenlet. While the session is lent,
 by yielding to the event loop. So the guard, the host's listeners and `held` apply as ever.
 """
 
+import inspect
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import wraps
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
@@ -32,6 +34,7 @@ async def lent_session(conn: sa.Connection) -> AsyncIterator[AsyncSession]:
     raw: Raw = lent.connection  # type: ignore[union-attr]  # psycopg's own, even if `lent` wraps it
     turns, connection = Turns(raw), AsyncConnection(_NO_ENGINE, conn)
     session = _Lent(connection, sync_session_class=lambda **_: theirs)  # type: ignore[arg-type]
+    unstarted = session.unstarted = []
     with (
         replacing(raw, lock=turns, wait=turns.wait),
         replacing(theirs, expire_on_commit=False),
@@ -39,6 +42,9 @@ async def lent_session(conn: sa.Connection) -> AsyncIterator[AsyncSession]:
     ):
         try:
             yield session
+            if forgotten := next(filter(_is_unstarted, unstarted), None):
+                name = forgotten.__name__  # type: ignore[attr-defined]
+                raise UsageError(f"session.{name}() was never awaited: write await before it")
             await session.run_sync(_finish)
         finally:
             # A task that the function has left behind must not share the connection with the step.
@@ -53,9 +59,36 @@ def _finish(session: Session) -> None:
         savepoint.commit()  # or rolling it back later would undo the step's record
 
 
+_Call = Coroutine[Any, Any, Any]
+
+
 class _Lent(AsyncSession):
+    unstarted: list[_Call]  # or the step would be stored without a write that was never awaited
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(name) if vars(self) else UsageError(_OUTLIVED)
+
+
+def _is_unstarted(call: _Call) -> bool:
+    return inspect.getcoroutinestate(call) == inspect.CORO_CREATED
+
+
+def _noted(method: Callable[..., _Call]) -> Callable[..., _Call]:
+    @wraps(method)
+    def make(session: _Lent, /, *args: Any, **kwargs: Any) -> _Call:
+        calls = session.unstarted
+        while calls and not _is_unstarted(calls[-1]):
+            del calls[-1]
+        calls.append(method(session, *args, **kwargs))
+        return calls[-1]
+
+    return make
+
+
+# Not `commit`: the step commits in any case, and `is_async` knows a session by it.
+for _name, _method in vars(AsyncSession).items():
+    if inspect.iscoroutinefunction(_method) and not _name.startswith("_") and _name != "commit":
+        setattr(_Lent, _name, _noted(_method))
 
 
 async def _no_connection() -> NoReturn:

@@ -1,6 +1,7 @@
 """The AsyncSession that a step lends to an `async def` function."""
 
 import asyncio
+import gc
 
 import psycopg
 import pytest
@@ -70,6 +71,21 @@ def test_an_error_undoes_it_all(step, notes):
 
     with pytest.raises(KeyError):
         step(write)
+    assert notes() == []
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_nothing_commits_if_a_call_was_never_awaited(step, notes):
+    async def replace(session):
+        session.add(old := Note(id=1))
+        await session.flush()
+        session.delete(old)
+        await session.execute(sa.insert(Note).values(id=2))
+
+    with pytest.raises(UsageError, match=r"session.delete\(\) was never awaited"):
+        step(replace)
+
+    gc.collect()  # while its warning is ignored
     assert notes() == []
 
 
