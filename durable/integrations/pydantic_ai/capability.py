@@ -21,7 +21,12 @@ from durable.errors import UsageError
 from durable.integrations.pydantic_ai import tokens, tools
 from durable.integrations.pydantic_ai.backend import TOOL_CALL, Backend
 from durable.integrations.pydantic_ai.failures import NotJson
-from durable.integrations.pydantic_ai.handlers import async_run, current_context, is_in_a_handler
+from durable.integrations.pydantic_ai.handlers import (
+    async_run,
+    current_context,
+    is_in_a_handler,
+    refuse_another_loop,
+)
 from durable.integrations.pydantic_ai.keys import AgentRun, agent_runs
 
 _AGENT_RUN: ContextVar[AgentRun] = ContextVar("durable_agent_run")
@@ -48,7 +53,7 @@ class _Json:
 class Durability(pai.BaseDurabilityCapability[AgentDepsT]):
     """In an async handler, it makes a step of each of an agent's model requests and tool calls.
 
-    Outside a handler, and inside a step, it does nothing.
+    Outside a handler, and inside a step, it makes none.
 
     - `retry`, `timeout`, `limit`: as for `ctx.step`, for each model request.
     - `stream`: whether the model's text is published, for `app.stream`.
@@ -112,7 +117,10 @@ class Durability(pai.BaseDurabilityCapability[AgentDepsT]):
         return None
 
     async def for_run(self, ctx: RunContext[AgentDepsT]) -> Self:
-        if not self.in_durable_context or not self._streams or tokens.can_stream(ctx.model):
+        if not self.in_durable_context:
+            refuse_another_loop(self.name)
+            return self
+        if not self._streams or tokens.can_stream(ctx.model):
             return self
         unstreamed = copy.copy(self)
         unstreamed._streams = False

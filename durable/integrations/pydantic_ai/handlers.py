@@ -25,6 +25,16 @@ def async_run(agent: str) -> Run:
         raise UsageError(
             f'agent "{agent}" can take steps only where an async handler awaits it: make task '
             f'"{run.task.name}" `async def`, and use `await agent.run(...)`. To store the whole '
-            "of its run as one step, call it inside ctx.step"
+            "of its run as one step, await it in an `async def` function that is given to ctx.step"
         )
     return run
+
+
+def refuse_another_loop(agent: str) -> None:
+    """A model's client keeps its connections, and each works only on the loop that opened it."""
+    if (run := CURRENT_RUN.get(None)) and not run.writer.loop.is_current:
+        raise UsageError(
+            f'agent "{agent}" was run on an event loop of its own, as by run_sync, which breaks '
+            "its model's connections for other executions: make the function that runs it "
+            "`async def`, and use `await agent.run(...)`"
+        )

@@ -118,15 +118,38 @@ def test_an_agent_inside_a_tool_or_a_step_is_part_of_that_step(app):
 
     @app.task
     def plain(ctx):
-        return [ctx.step("a", whole), ctx.step("b", lambda: inner.run_sync("sync").output)]
+        return ctx.step("a", whole)
 
     first, second = app.invoke(nested), app.invoke(plain)
     testing.drain(app, replay=True)
 
     assert first.result(timeout=0) == ["done", "heard whole"]
-    assert second.result(timeout=0) == ["heard whole", "heard sync"]
+    assert second.result(timeout=0) == "heard whole"
     assert keys(app, first) == ["support/1/model", "support/1/delegate", "support/2/model", "whole"]
-    assert (inner_model.requests, [it.value for it in app.stream(first)]) == (4, ["done"])
+    assert (inner_model.requests, [it.value for it in app.stream(first)]) == (3, ["done"])
+
+
+def test_an_agent_on_a_loop_of_its_own_is_refused_before_it_uses_its_client(app):
+    agent = agent_of(model := Script())
+
+    def ask_it():
+        return agent.run_sync("hello").output
+
+    @app.task
+    def plain(ctx):
+        ctx.step("ask", ask_it)
+
+    @app.task
+    async def awaiting(ctx):
+        await ctx.step("ask", ask_it)
+
+    handles = [app.invoke(plain), app.invoke(awaiting)]
+    testing.drain(app)
+
+    for handle in handles:
+        with pytest.raises(ExecutionFailed, match="an event loop of its own"):
+            handle.result(timeout=0)
+    assert model.requests == 0
 
 
 @pytest.mark.parametrize("run_id", [None, "given"])
@@ -145,7 +168,7 @@ def test_an_agent_that_no_async_handler_awaits_is_refused(app, run_id):
     testing.drain(app)
 
     for handle in handles:
-        with pytest.raises(ExecutionFailed, match=r"call it inside ctx\.step"):
+        with pytest.raises(ExecutionFailed, match=r"that is given to ctx\.step"):
             handle.result(timeout=0)
     assert model.requests == 0
 
