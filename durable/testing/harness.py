@@ -25,6 +25,7 @@ from durable.values.durations import LONGEST, Duration, duration, moment
 T = TypeVar("T")
 
 MAX_SKIPS = 500
+_GRACE = "1s"
 _CRASHED = "the test crashed its worker"
 
 
@@ -135,7 +136,8 @@ class _Drain:
             served.hooks.keyed_call_returned.append(_start_over)
         is_plain = schemas is None and app.schemas.only
         named = None if is_plain else [cell.schema for cell in cells]
-        self.worker = Worker(served, queues, concurrency, schemas=named)
+        # A step is still running at its stop only if the test has been interrupted.
+        self.worker = Worker(served, queues, concurrency, shutdown_timeout=_GRACE, schemas=named)
 
     def rounds(self) -> Iterator[bool]:
         """The worker is to be drained at each."""

@@ -130,3 +130,23 @@ async def test_a_cancelled_drain_stops_its_worker(app):
     with pytest.raises(asyncio.CancelledError):
         await draining
     assert (await app.aget_execution(handle)).status in ("pending", "waiting")
+
+
+async def test_a_drain_that_is_cancelled_does_not_wait_for_a_step_that_hangs(app):
+    has_begun, has_ended = asyncio.Event(), asyncio.Event()
+
+    async def hang():
+        has_begun.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            has_ended.set()
+
+    await app.task(hang).ainvoke()
+    draining = asyncio.create_task(adrain(app))
+    await has_begun.wait()
+    draining.cancel()
+
+    await asyncio.wait_for(has_ended.wait(), 15)  # less than a worker's usual shutdown_timeout
+    with pytest.raises(asyncio.CancelledError):
+        await draining
