@@ -62,26 +62,32 @@ class Order:
 
     def _load(self, steps: Mapping[str, StoredStep]) -> None:
         places: dict[str, Place] = {}
-        after: dict[str, list[str]] = defaultdict(list)
-        loose = set()
+        reports: list[tuple[StoredStep, str, list[str]]] = []
+        loose = set()  # calls that a retry has unbound
         for key, step in steps.items():
             if step.kind not in MAY_OVERLAP:
                 continue
             detail = step.detail or {}
-            call, told = detail.get("branch_of", key), detail.get("after", {})
+            call = detail.get("branch_of", key)
             self._has_marks |= step.status == StepStatus.STARTED
             if not step.binding:
                 loose.add(call)
             if "order" in detail or "after" in detail:
                 self._firm.add(call)
                 self.lull = max(self.lull, detail.get("lull", 0))
-                for outcome, calls in told.items():
-                    after[outcome] += calls
-            if step.status != StepStatus.STARTED:  # a mark is overwritten, with what it tells
+                for outcome, calls in detail.get("after", {}).items():
+                    reports.append((step, outcome, calls))
+            if step.status != StepStatus.STARTED:
                 places[call] = max(places.get(call, self._last), place_of(step))
-                self._reported.update(*told.values())
                 if "order" in detail or (call == key and step.kind != StepKind.PARALLEL):
                     self._reported.add(call)
+        after: dict[str, list[str]] = defaultdict(list)
+        for step, outcome, calls in reports:
+            # A retry may have taken that outcome back, and its new one follows other calls.
+            if outcome in places and (step.binding or outcome in loose):
+                after[outcome] += calls
+                if step.status != StepStatus.STARTED:  # a mark is overwritten, with its report
+                    self._reported.update(calls)
         self.line.update(sorted(places.items(), key=lambda item: item[1]))
         self._after, self._firm = after, self._firm.union(after) - loose
         self._last, self._stored_left = max(places.values(), default=self._last), len(places)
@@ -125,6 +131,7 @@ class Order:
 
     def leave_line(self, key: str) -> Place | None:
         with self._lock:
+            self._after.pop(key, None)  # a `ctx.parallel` may come back, with a new outcome
             if (place := self.line.pop(key, None)) and self._stored_left:
                 self._stored_left -= 1
             return place

@@ -14,6 +14,7 @@ from durable import (
     PermanentError,
     Retry,
     StepFailed,
+    Worker,
     testing,
 )
 from durable.runtime.replay import sequencer
@@ -638,3 +639,31 @@ def test_asyncio_may_describe_the_task_of_a_call(app, drain):
 
     before, result, after = handle.result(0)
     assert ("pending" in before, result, "finished" in after) == (True, 1, True)
+
+
+def test_a_step_that_is_retried_waits_for_no_call_that_came_before_its_old_outcome(release):
+    def workflow_of(is_mended):
+        async def workflow(ctx):
+            async def audited():
+                await ctx.step("look", echo, 1)
+                if not is_mended:
+                    await ctx.step("audit", echo, 1)  # while the failure waits to be handed out
+
+            pay = ctx.step("pay", echo, 1) if is_mended else ctx.step("pay", decline)
+            calls = ctx.step("first", echo, 1), audited(), pay  # the last two share a commit
+            *_, paid = await asyncio.gather(*calls, return_exceptions=True)
+            if isinstance(paid, Exception):
+                raise paid
+            await ctx.sleep("nap", "1h")
+
+        return workflow
+
+    old, new = release(workflow_of(False)), release(workflow_of(True))
+    handle = old.invoke("workflow")
+    testing.drain(old)
+    new.retry(handle)
+    with Worker(new, shutdown_timeout=0):
+        eventually(lambda: new.get_execution(handle).status == "waiting")
+    testing.drain(new, skip_ahead=True)
+
+    assert new.get_execution(handle).status == "completed"
