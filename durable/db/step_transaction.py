@@ -18,7 +18,7 @@ _NO_COMMIT = "a ctx.transaction must not COMMIT"
 # COMMIT runs a held cursor's query, and this one fails. So the server itself refuses any commit
 # until we close the cursor, however it is sent.
 _ARM = (
-    "SELECT current_setting('transaction_read_only')::bool, pg_advisory_xact_lock_shared({lock:d});"
+    "SELECT current_setting('transaction_read_only')::bool, {locks};"
     f"DECLARE durable_step NO SCROLL CURSOR WITH HOLD FOR SELECT current_setting('{_NO_COMMIT}')"
 )
 _LIFT = "CLOSE durable_step"
@@ -50,8 +50,9 @@ class Guard:
 
     raw: psycopg.Connection[Any]  # the host sets it as soon as it has a connection
 
-    def __init__(self, key: str, lock: int) -> None:
-        self._key, self._lock = key, lock
+    def __init__(self, key: str, *locks: int) -> None:
+        self._key = key
+        self._locks = ", ".join(f"pg_advisory_xact_lock_shared({each:d})" for each in locks)
         self._is_armed = self._has_ended = False
 
     @property
@@ -60,9 +61,9 @@ class Guard:
         return hasattr(self, "raw") and self.raw.broken
 
     def arm(self) -> None:
-        """Call it first in the transaction. The lock is how a takeover finds it."""
+        """Call it first in the transaction. A takeover or a timeout finds it by its locks."""
         self._is_armed = True
-        if ask(self.raw, _ARM.format(lock=self._lock))[0]:
+        if ask(self.raw, _ARM.format(locks=self._locks))[0]:
             self.raw.pgconn.finish()  # it leads to a standby, so the host must connect afresh
             raise TransactionLost("its connection is read-only")
 

@@ -142,7 +142,10 @@ class _Try:
     def __init__(self, attempt: TransactionalAttempt) -> None:
         self._attempt, self._run, self._key = attempt, attempt.run, attempt.key
         claim = attempt.run.claim
-        self._guard = Guard(attempt.key, rescue.transaction_lock(claim.id, claim.token))
+        self._locks = [rescue.transaction_lock(claim.id, claim.token)]
+        if attempt.timeout:
+            self._locks.append(rescue.step_lock(claim.id, claim.token, attempt.key))
+        self._guard = Guard(attempt.key, *self._locks)
         self._has_called = False
         self._is_saving = False  # the function is done, and the statement under way is ours
 
@@ -169,7 +172,7 @@ class _Try:
         source = (run.claim.seed, run.claim.generation, self._attempt.step.redos, self._key)
         seeds = ((*source, nth) for nth in count())
         try:
-            with _ended_with_the_claim(run), self._begin() as transaction:
+            with _ended_with_the_claim(run, self._locks[0]), self._begin() as transaction:
                 step = OpenTransaction(app.database, transaction, on_commit, seeds)
                 value, write = self._call(step)
                 write = self._enter_rounds(write)
@@ -230,7 +233,7 @@ class _Try:
 
         def expire() -> None:
             self._attempt.abandon()
-            _end_transaction(self._run)
+            _end_transactions(self._run, self._locks[1])
 
         timer = threading.Timer(limit.total_seconds(), expire)
         timer.daemon = True
@@ -305,14 +308,13 @@ class _Try:
         self._run.release(Rerun(delay, describe(error), self._key, is_counted=False))
 
 
-def _end_transaction(run: Run) -> None:
-    claims = [(run.claim.id, run.claim.token)]
+def _end_transactions(run: Run, lock: int) -> None:
     with suppress(Interrupt):  # the database is away
-        run.drive(alone(run, lambda conn: rescue.end_transactions(conn, claims)))
+        run.drive(alone(run, lambda conn: rescue.end_holders(conn, [lock])))
 
 
 @contextmanager
-def _ended_with_the_claim(run: Run) -> Iterator[None]:
+def _ended_with_the_claim(run: Run, lock: int) -> Iterator[None]:
     """A run that has timed out keeps its thread, but must not keep its row locks."""
 
     once = threading.Lock()
@@ -320,7 +322,7 @@ def _ended_with_the_claim(run: Run) -> Iterator[None]:
     def on_stop() -> None:
         if run.guard.gone and once.acquire(blocking=False):
             threading.Thread(
-                target=_end_transaction, args=[run], name="durable-rollback", daemon=True
+                target=_end_transactions, args=[run, lock], name="durable-rollback", daemon=True
             ).start()
 
     run.guard.on_stop.append(on_stop)

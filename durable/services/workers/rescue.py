@@ -1,5 +1,6 @@
 """Taking over from workers whose lease has run out."""
 
+import hashlib
 import logging
 from collections.abc import Iterable
 from uuid import UUID
@@ -91,9 +92,19 @@ def transaction_lock(execution_id: UUID, token: int) -> int:
     return (execution_id.int ^ token) & (2**63 - 1)
 
 
+def step_lock(execution_id: UUID, token: int, key: str) -> int:
+    """One with a timeout also holds this, so that it can be ended without the claim's others."""
+    digest = hashlib.blake2b(key.encode(), digest_size=8).digest()
+    return transaction_lock(execution_id, token ^ int.from_bytes(digest))
+
+
 def end_transactions(conn: sa.Connection, claims: Iterable[tuple[UUID, int]]) -> None:
     """Roll back the transactional steps of claims that are over, so that their row locks go."""
-    locks = {"p_locks": [transaction_lock(*claim) for claim in claims]}
+    end_holders(conn, [transaction_lock(*claim) for claim in claims])
+
+
+def end_holders(conn: sa.Connection, advisory_locks: list[int]) -> None:
+    locks = {"p_locks": advisory_locks}
     if not locks["p_locks"] or not conn.execute(_HOLDERS, locks).first():
         return
     savepoint = conn.begin_nested()

@@ -114,3 +114,32 @@ def test_a_call_on_the_app_in_the_body_is_made_once_among_overlapping_steps(app)
 
     assert app.get_execution(handle).status == "completed"
     assert len(app.list_executions(task="child")) == 1
+
+
+def test_a_timeout_ends_only_its_own_transaction(app, drain, notes):
+    latches, called = Latches(), []
+
+    async def innocent(session):
+        called.append(await jot(session, "innocent"))
+        latches.open("begun")
+        await latches.wait("timed out")
+
+    def slow(session):
+        session.execute(sa.text("SELECT pg_sleep(30)"))
+
+    @app.task(retry=Retry(attempts=1))
+    async def workflow(ctx):
+        async def overrun():
+            await latches.wait("begun")
+            try:
+                await ctx.transaction("slow", slow, timeout="10ms")
+            finally:
+                latches.open("timed out")
+
+        await asyncio.gather(ctx.transaction("ok", innocent), overrun(), return_exceptions=True)
+
+    handle = app.invoke(workflow)
+    drain()
+
+    assert statuses(app, handle) == {"ok": "completed", "slow": "failed"}
+    assert called == notes() == ["innocent"]
