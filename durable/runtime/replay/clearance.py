@@ -32,7 +32,8 @@ async def require_claim(run: Run) -> None:
     if run.claim.deadline:
         run.check_deadline()
     window = run.task.limits.window
-    if window and not run.open_steps and not window.is_open(guard.now):
+    # A checkpoint inside a step lets that step finish.
+    if window and not run.open_steps.current and not window.is_open(guard.now):
         run.release(Requeue())
 
 

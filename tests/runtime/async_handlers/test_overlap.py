@@ -4,6 +4,7 @@ import asyncio
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 import anyio
 import pytest
@@ -667,3 +668,29 @@ def test_a_step_that_is_retried_waits_for_no_call_that_came_before_its_old_outco
     testing.drain(new, skip_ahead=True)
 
     assert new.get_execution(handle).status == "completed"
+
+
+def test_no_step_starts_after_the_window_has_closed_though_another_is_running(app, clock, drain):
+    latches, called = Latches(), []
+
+    @app.task(window=("22:00", "6:00"), timezone="UTC")
+    async def nightly(ctx):
+        async def slow():
+            await latches.wait("closed")
+            await passes(500)
+
+        async def chain():
+            await ctx.step("all night", clock.advance, "8h")
+            latches.open("closed")
+            await ctx.step("late", note)
+
+        async def note():
+            called.append("late")
+
+        await asyncio.gather(ctx.step("slow", slow), chain())
+
+    clock.move_to(datetime(2031, 7, 1, 23, tzinfo=UTC))
+    handle = app.invoke(nightly)
+    drain()
+
+    assert (statuses(app, handle), called) == ({"slow": "completed", "all night": "completed"}, [])
