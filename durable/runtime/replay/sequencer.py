@@ -466,6 +466,10 @@ class Sequencer:
         self._stop_timer()
         if self._is_running_a_step or (self._is_settling and not self._has_ended):
             return False
+        if asyncio.current_task(self._loop.aio) and not self._has_ended:
+            # A task that is cancelled while it runs would hear of it twice, and cut short a cleanup.
+            self._loop.post(self.advance)
+            return False
         self._cancel_handler()
         self._is_closed = self._has_ended
         if self._closed and not self._closed.done():

@@ -229,3 +229,20 @@ def test_a_plain_middleware_is_refused_when_a_worker_starts(app):
     for start in (Worker(app).start, app.check):
         with pytest.raises(ConfigurationError, match=r'"enter_tenant".*"forgetting_await"'):
             start()
+
+
+def test_the_handler_is_cancelled_only_once_so_its_cleanup_may_await(app, drain):
+    cleaned = []
+
+    @app.task
+    async def workflow(ctx):
+        try:
+            await forgetting_await(ctx)
+            await ctx.step("later", echo, 1)
+        finally:
+            cleaned.append(await passes(1))
+
+    app.invoke(workflow)
+    drain()
+
+    assert cleaned
