@@ -209,7 +209,7 @@ def _failed_for_good(run: Run, error: BaseException, key: str | None = None) -> 
 
 def _step_behind(run: Run, error: BaseException | None) -> StoredFailure | None:
     """The stored failure or timeout that led to this error: `retry` forgets it."""
-    stored, seen = {id(each.error): each for each in run.journal.failures}, set()
+    stored, seen = run.journal.failures, set()
     while error is not None and id(error) not in seen:
         if id(error) in stored:
             return stored[id(error)]

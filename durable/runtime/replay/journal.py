@@ -31,7 +31,7 @@ class Journal:
         self.steps = steps
         self.reached: set[str] = set()  # the keys that this run has used
         self.patches: dict[str, list[bool]] = {}  # the answers so far, by name
-        self.failures: list[StoredFailure] = []
+        self.failures: dict[int, StoredFailure] = {}  # by the id of the error
         self.attempts, self.reruns = claim.attempts, claim.reruns  # since a step was last stored
         self._generation = claim.generation
         if steps or claim.backoff_key:
@@ -91,12 +91,12 @@ class Journal:
 
     def note_failure(self, key: str, error: Exception, attempts: int = 0) -> Exception:
         """Mark an error as one that every replay would raise again."""
-        self.last_failure = StoredFailure(error, key, attempts)
-        self.failures.append(self.last_failure)
+        self.last_failure = failure = StoredFailure(error, key, attempts)
+        self.failures.setdefault(id(error), failure)
         return error
 
     def failure_of(self, error: BaseException | None) -> StoredFailure | None:
-        return next((stored for stored in self.failures if stored.error is error), None)
+        return self.failures.get(id(error))
 
     def has_stored(self, error: BaseException | None) -> bool:
         return self.failure_of(error) is not None

@@ -177,7 +177,8 @@ class Sequencer:
     def note_cancelled(self, name: object, failures: int) -> None:
         if not self._is_over:
             self.lost.note_cancelled(name, failures)
-        self._loop.post(self.advance)
+        if not self._is_settling:  # or else it advances once, when they have all been cancelled
+            self._loop.post(self.advance)
 
     def _begin(self, call: _Call) -> None:
         if self.lost.message and call.is_wanted():
@@ -418,11 +419,13 @@ class Sequencer:
     def _unblock_replay(self) -> bool:
         """Something waits behind an outcome for which the handler has not made all the calls."""
         run, key = self._run, self.order.first()
-        waiting = [each for each in self._pending if each.is_wanted()]
-        if not (waiting or self._for_the_replay) or key is None or self._is_still_settling():
+        is_awaited = self._for_the_replay or any(map(_Call.is_wanted, self._pending))
+        if not is_awaited or key is None or self._is_still_settling():
             return False
         # If the last is missing, new work is blocked anyway, and another task may yet come to it.
-        is_last = len(self.order.line) == 1 and any(each.is_in_a_task for each in waiting)
+        is_last = len(self.order.line) == 1 and any(
+            each.is_in_a_task and each.is_wanted() for each in self._pending
+        )
         is_needed = self.order.is_firm(key) or (is_last and run.journal.has_diverged)
         if not (is_needed and run.task.strict_replay):
             self.order.pass_over(key)
@@ -454,10 +457,12 @@ class Sequencer:
         """Each pending call is backing off, waits for a permit, or may not start."""
         if not self._scheduler or self._scheduler.is_busy or self.order.line:
             return False
-        idle = [it for it in self._pending if it.group and not it.group.decided.is_kept]
-        if not (idle := list(filter(_Call.is_wanted, idle))) or self._is_still_settling():
+        undecided = (it for it in self._pending if it.group and not it.group.decided.is_kept)
+        if not (idle := next(filter(_Call.is_wanted, undecided), None)):
             return False
-        self._scheduler.give_up(idle[0].context)
+        if self._is_still_settling():
+            return False
+        self._scheduler.give_up(idle.context)
         return True
 
     def _wind_down(self) -> bool:
@@ -481,11 +486,12 @@ class Sequencer:
         if not (self._is_given_up or self._has_ended or self._has_returned) and self.task:
             self._is_given_up = True
             self.task.cancel()
-        for call in self._pending:
+        calls, self._pending = self._pending, {}
+        for call in calls:
             # The same goes for a task that has gathered calls, if the handler's is not awaiting it.
             if call.maker and call.maker is not self.task and not call.future.done():
                 call.maker.cancel()
-        for call in self._pending:
+        for call in calls:
             call.future.cancel()
         while self._for_the_replay:  # a thread may be among them
             self._for_the_replay.pop()[1].keep(None)
