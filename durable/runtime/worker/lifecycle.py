@@ -277,14 +277,18 @@ class Lifecycle:
     def _enforce_timeouts(self) -> None:
         for pool in self._pools:
             pool.fail_overdue()
-        stuck = [job for it in self._pools for job in it.stuck.copy() if job.is_overdue(_GRACE)]
+            self._stop_if_stuck(pool)
+
+    def _stop_if_stuck(self, pool: JobPool) -> None:
+        stuck = [job for job in pool.stuck.copy() if job.is_overdue(_GRACE)]
         if not stuck or self._must_stop:
             return
         if self._is_supervised:
             self.retire(f"a run of {stuck[0].runs[0].task.name!r} goes on past its timeout")
             self.request_stop()
-        elif len(stuck) >= max(self._options.concurrency, 2):
-            self._fail(f"{len(stuck)} threads are stuck in runs that have timed out")
+        elif len(stuck) >= max(pool.concurrency, 2):
+            what = "tasks" if pool.is_async else "threads"
+            self._fail(f"{len(stuck)} {what} are stuck in runs that have timed out")
 
     def _close(self) -> None:
         try:

@@ -420,3 +420,24 @@ def test_a_large_result_does_not_hold_up_the_loop(app, drain):
     drain()
 
     assert [len(handle.result(0)) for handle in handles] == [100_000] * 3
+
+
+def test_runs_that_are_slow_to_clean_up_after_a_timeout_do_not_stop_the_worker(app, start_worker):
+    latches, reached = Latches(), []
+
+    @app.task(timeout="1h", retry=ONCE)
+    async def workflow():
+        try:
+            reached.append(True)
+            await asyncio.Event().wait()
+        finally:
+            await latches.wait("closed")
+
+    worker, handles = start_worker(concurrency=2), app.invoke_many(workflow, [None] * 3)
+    eventually(lambda: len(reached) == 3)
+    overrun(worker)
+    eventually(lambda: all(app.get_execution(it).status == "failed" for it in handles))
+    worker._lifecycle._enforce_timeouts()
+    worker._lifecycle._loop.post(latches.open, "closed")
+
+    assert worker._lifecycle.failure is None
