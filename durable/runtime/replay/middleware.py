@@ -114,4 +114,14 @@ async def _awaited(ctx: BaseContext, handler: Callable[[], Any]) -> Any:
     for middleware in reversed(chain):
         call = partial(middleware, ctx, call)
     IN_MIDDLEWARE.set(True)
-    return uncaught(await reply_to(Awaited(caught_async(call()))))
+    outermost = _as_middleware(run, call) if chain else call()
+    return uncaught(await reply_to(Awaited(caught_async(outermost))))
+
+
+async def _as_middleware(run: Run, call: Callable[[], Awaitable[Any]]) -> Any:
+    """The run holds its task: to cancel it, and because the loop holds tasks only weakly."""
+    run.middleware_task = asyncio.current_task()
+    try:
+        return await call()
+    finally:
+        run.middleware_task = None

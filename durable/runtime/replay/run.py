@@ -4,6 +4,7 @@ A run ends early by fixing its `outcome` and raising `Interrupt`. So a handler t
 interrupt changes nothing, and its next call on `ctx` raises it again.
 """
 
+import asyncio
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
@@ -80,6 +81,7 @@ class Run:
     is_batch = False  # it stands for all the members of a batch, and has no steps of its own
     # What only some runs have.
     sequencer: "Sequencer | None" = None  # while its async handler runs
+    middleware_task: "asyncio.Task[Any] | None" = None  # which then runs that handler too
     rounds: "Rounds | None" = None  # while its steps may overlap
     lead: "Run | None" = None  # of its batch
     app_calls: AppCalls | None = None
@@ -160,8 +162,14 @@ class Run:
         for step in self.open_steps.copy():
             if task := step.task:
                 loop.post(task.cancel)
-        if sequencer := self.sequencer:
-            loop.post(sequencer.abort)
+        if self.task.is_async:
+            loop.post(self._cancel_handler)
+
+    def _cancel_handler(self) -> None:
+        if self.sequencer:
+            self.sequencer.abort()
+        elif self.middleware_task:
+            self.middleware_task.cancel()
 
     @property
     def is_over(self) -> bool:

@@ -29,7 +29,7 @@ class Job:
     def tasks(self) -> list["asyncio.Task[Any]"]:
         """Those that run its code on the event loop, the handler's last."""
         run = self.lead
-        own = [run.sequencer.task] if run.sequencer else []
+        own = [run.sequencer.task if run.sequencer else run.middleware_task]
         return [task for task in [step.task for step in run.open_steps.copy()] + own if task]
 
     def is_overdue(self, grace: float = 0) -> bool:

@@ -441,3 +441,23 @@ def test_runs_that_are_slow_to_clean_up_after_a_timeout_do_not_stop_the_worker(a
     worker._lifecycle._loop.post(latches.open, "closed")
 
     assert worker._lifecycle.failure is None
+
+
+@pytest.mark.parametrize("hangs_first", [True, False])
+def test_a_timeout_cancels_a_middleware(app, start_worker, hangs_first):
+    reached, cancelled = threading.Event(), threading.Event()
+
+    @app.middleware
+    async def hanging(ctx, call_next):
+        if not hangs_first:
+            await call_next()
+        await hang(reached, cancelled)
+
+    handle = app.invoke(app.task(which_loop, timeout="1h", retry=ONCE))
+    worker = start_worker()
+    assert reached.wait(PATIENCE)
+    overrun(worker)
+
+    assert cancelled.wait(PATIENCE)
+    eventually(lambda: app.get_execution(handle).status == "failed")
+    assert "in hang" in app.get_execution(handle).traceback
