@@ -1,7 +1,7 @@
 """Threads for steps that run beside the handler's own: branches, and steps with a timeout."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from contextvars import Context, copy_context
@@ -43,11 +43,7 @@ class StepThreads:
         self._hosts = [prepare() for prepare in hooks.around_thread]
 
     def start(self, work: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        # As a daemon, since one that has timed out must not keep the process alive.
-        args = (self._run, work, future)
-        Thread(target=copy_context().run, args=args, name="durable-step", daemon=True).start()
-        return future
+        return start_thread("step", self.hosted()(work), self._hooks.thread_ended)
 
     @contextmanager
     def hosted(self) -> Iterator[None]:
@@ -56,14 +52,25 @@ class StepThreads:
                 stack.enter_context(host())
             yield
 
-    def _run(self, work: Callable[[], T], future: Future[T]) -> None:
+
+def start_thread(
+    name: str, work: Callable[[], T], cleanups: Iterable[Callable[[], object]]
+) -> Future[T]:
+    """It has a copy of this context. The future is done once the cleanups have run."""
+
+    def run() -> None:
         try:
             with ExitStack() as stack:
-                for cleanup in self._hooks.thread_ended:
+                for cleanup in cleanups:
                     stack.callback(cleanup)
-                with self.hosted():
-                    result = work()
+                result = work()
         except BaseException as error:
             future.set_exception(error)
         else:
             future.set_result(result)
+
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()  # from here on it cannot be cancelled
+    # As a daemon, since one that has timed out must not keep the process alive.
+    Thread(target=copy_context().run, args=[run], name=f"durable-{name}", daemon=True).start()
+    return future

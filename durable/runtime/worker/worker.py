@@ -13,7 +13,6 @@ from contextlib import (
     nullcontext,
     suppress,
 )
-from contextvars import copy_context
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
@@ -26,6 +25,7 @@ from durable.runtime.application import Application
 from durable.runtime.loop import EventLoop
 from durable.runtime.replay.middleware import require_fit
 from durable.runtime.replay.run import CURRENT_RUN
+from durable.runtime.replay.threads import start_thread
 from durable.runtime.signals import stopping_on_signals
 from durable.runtime.worker.cell_worker import CellWorker, Options
 from durable.runtime.worker.collector import tuned_collector
@@ -101,19 +101,33 @@ class Worker:
         self._lending = AsyncExitStack()
         await self._lending.enter_async_context(self._lent_loop())
         try:
-            return await _on_a_thread(self.start)
+            return await self._to_its_end(self.start)
         except BaseException:
             await self.__aexit__()
             raise
 
     async def __aexit__(self, *exc_info: object) -> None:
         async with self._lending:
-            await _on_a_thread(self.stop)
+            await self._to_its_end(self.stop)
 
     async def adrain(self) -> None:
         """As `drain`, for async code. A worker that is not running yet uses the caller's loop."""
         async with nullcontext() if self._is_running else self:
-            await asyncio.to_thread(self.drain)
+            await self._on_a_thread(self.drain)
+
+    def _on_a_thread(self, fn: Callable[[], T]) -> "asyncio.Future[T]":
+        """Not one of the loop's, which steps may have filled, and where nothing would clean up."""
+        return asyncio.wrap_future(start_thread("awaited", fn, self._app.hooks.thread_ended))
+
+    async def _to_its_end(self, fn: Callable[[], T]) -> T:
+        """It is waited for even if the caller is cancelled, as the worker needs the loop."""
+        future = self._on_a_thread(fn)
+        try:
+            return await asyncio.shield(future)
+        finally:
+            while not future.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([future])
 
     @asynccontextmanager
     async def _lent_loop(self) -> AsyncIterator[None]:
@@ -218,17 +232,6 @@ class Worker:
 
     def _prepare(self, worker: CellWorker) -> None:
         """Called for each cell before it is served."""
-
-
-async def _on_a_thread(fn: Callable[[], T]) -> T:
-    """It is waited for even if the caller is cancelled, as the worker needs the loop till then."""
-    future = asyncio.get_running_loop().run_in_executor(None, copy_context().run, fn)
-    try:
-        return await asyncio.shield(future)
-    finally:
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
 
 
 def _refuse_a_late_patch() -> None:

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import partial
 
@@ -461,3 +462,22 @@ def test_a_timeout_cancels_a_middleware(app, start_worker, hangs_first):
     assert cancelled.wait(PATIENCE)
     eventually(lambda: app.get_execution(handle).status == "failed")
     assert "in hang" in app.get_execution(handle).traceback
+
+
+def test_a_worker_starts_drains_and_stops_without_the_loops_own_threads(app, gate):
+    handle, cleaned, checked = app.invoke(app.task(which_loop)), set(), set()
+    app.hooks.thread_ended.append(lambda: cleaned.add(threading.current_thread()))
+    app.require_commits = lambda: checked.add(threading.current_thread())  # Django's connects
+
+    async def serve():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        busy = asyncio.create_task(asyncio.to_thread(gate.pass_through))
+        await asyncio.sleep(0)
+        await Worker(app).adrain()
+        gate.open()
+        await busy
+
+    asyncio.run(serve())
+
+    assert app.get_execution(handle).status == "completed"
+    assert checked - cleaned <= {threading.current_thread()}
