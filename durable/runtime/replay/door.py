@@ -41,7 +41,7 @@ class RunWriter(Protocol):
     app: Application
     lease: Lease
     loop: EventLoop
-    lone_slots: Slots  # for the threads that commit `Alone` for async runs
+    lone_slots: Slots  # for the threads that wait on the database for async runs
     stopping: threading.Event
     is_retiring: bool  # it is stopping only to be replaced, and so is in no hurry
     commit_timeouts: Mapping[str, str]

@@ -52,7 +52,13 @@ class LoopPool(JobPool):
             self._end(workload, job, uncaught((outcomes, error)))
             self._rouse(any(each.waiting for each in self._admitted))
 
-        if error is None and workload.may_wait_to_end(outcomes):
-            self._loop.threads.start(partial(self._loop.call, end), lambda *_: None)
-        else:
+        def end_on_a_thread(_: None = None) -> None:
+            self._loop.threads.start(partial(self._loop.call, end), lambda *_: slots.give_back(job))
+
+        slots = workload.writer.lone_slots
+        if error is not None or not workload.may_wait_to_end(outcomes):
             end()
+        elif slot := slots.take(job):
+            slot.then(end_on_a_thread)
+        else:
+            end_on_a_thread()

@@ -16,7 +16,8 @@ from durable import ExecutionFailed, Retry, UsageError, Worker, testing
 from durable.cli import main
 from durable.dashboard import create_dashboard
 from durable.runtime.worker import stalls
-from tests.runtime.async_handlers.support import Latches, echo
+from durable.runtime.worker.group_commit import GroupCommit
+from tests.runtime.async_handlers.support import Latches, echo, passes
 from tests.support.barriers import PATIENCE, eventually
 from tests.support.workers import in_its_cell
 
@@ -481,3 +482,26 @@ def test_a_worker_starts_drains_and_stops_without_the_loops_own_threads(app, gat
 
     assert app.get_execution(handle).status == "completed"
     assert checked - cleaned <= {threading.current_thread()}
+
+
+def test_large_results_that_wait_for_the_database_hold_few_threads(
+    app, start_worker, gate, monkeypatch
+):
+    send_bulky, returned = GroupCommit.send_bulky, []
+    monkeypatch.setattr(
+        GroupCommit, "send_bulky", lambda *it: gate.pass_through() or send_bulky(*it)
+    )
+
+    @app.task
+    async def large():
+        returned.append(True)
+        return "x" * 20_000
+
+    worker, handles = start_worker(), app.invoke_many(large, [None] * 60)
+    eventually(lambda: len(returned) == 60)
+    asyncio.run_coroutine_threadsafe(passes(), worker._lifecycle._loop.aio).result()
+    spare = [each for each in threading.enumerate() if each.name == "durable-spare"]
+    gate.open()
+
+    assert len(spare) < 30
+    assert all(handle.result(SOON) for handle in handles)
