@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -27,6 +27,7 @@ from durable.values.failures import describe
 
 PATIENCE = 10.0  # seconds for one replay, before its handler counts as hanging
 _MOST_HANGS = 2  # of one task, as each costs that long and a thread
+_MOST_WAITS = 2  # in vain, for calls of one task. It has failed the check by then
 
 
 class Finding(NamedTuple):
@@ -95,6 +96,7 @@ class Replayer:
         self._loop = EventLoop(cleanups=app.hooks.thread_ended)
         self._writer: Any = SimpleNamespace(app=app, loop=self._loop, stopping=threading.Event())
         self._hangs: dict[str, list[Finding]] = {}
+        self._divergences = Counter[str]()
 
     def replay(self, recordings: Iterable[Recording]) -> list[DryRun]:
         """Each recording's task must be declared."""
@@ -132,7 +134,10 @@ class Replayer:
                     run.finding = hangs[0]
                     continue
                 current[:] = [(run, time.monotonic())]
+                run.is_impatient = self._divergences[run.task.name] >= _MOST_WAITS
                 contextvars.Context().run(run.replay)
+                if run.finding and run.finding.cause == BlockedBy.DIVERGENCE:
+                    self._divergences[run.task.name] += 1
                 if run.guard.gone:
                     return
         finally:

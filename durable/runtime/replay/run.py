@@ -78,6 +78,7 @@ class Run:
     behind: Promise[Saved] | None = None  # the last step, if that may still be committing
     thread: int | None = None  # the handler's, the only one that may make keyed calls
     is_dry = False  # it only checks that the code can replay, and writes nothing
+    is_impatient = False  # it waits only briefly for a call that its handler has yet to make again
     is_batch = False  # it stands for all the members of a batch, and has no steps of its own
     # What only some runs have.
     sequencer: "Sequencer | None" = None  # while its async handler runs

@@ -31,6 +31,7 @@ from durable.runtime.replay.state import changed_in_a_step
 from durable.services.runs.outcomes import Requeue
 
 PATIENCE = 5.0  # seconds for a replay to make a call again
+_BRIEF_PATIENCE = 0.02
 
 _CURRENT_CALL: ContextVar["asyncio.Future[None]"] = ContextVar("durable_call")
 
@@ -444,8 +445,9 @@ class Sequencer:
             )
 
     def _start_timer(self, expired: Callable[[], None]) -> None:
+        patience = _BRIEF_PATIENCE if self._run.is_impatient else PATIENCE
         self._timer = self._timer or self._loop.aio.call_later(
-            PATIENCE + self.order.lull, self._loop.call, expired
+            patience + self.order.lull, self._loop.call, expired
         )
 
     def _stop_timer(self) -> None:

@@ -694,3 +694,28 @@ def test_no_step_starts_after_the_window_has_closed_though_another_is_running(ap
     drain()
 
     assert (statuses(app, handle), called) == ({"slow": "completed", "all night": "completed"}, [])
+
+
+def test_a_check_does_not_wait_in_vain_for_every_execution(release, monkeypatch):
+    def workflow_of(names):
+        async def workflow(ctx):
+            await asyncio.gather(*(ctx.step(name, echo, name) for name in names))
+            await ctx.sleep("nap", "1h")
+
+        return workflow
+
+    old = release(workflow_of("ab"))
+    old.invoke_many("workflow", [None] * 5)
+    testing.drain(old)
+    diverge, found = sequencer.Sequencer._diverge, []
+
+    def grow_patient(*args):
+        found.append(diverge(*args))
+        monkeypatch.setattr(sequencer, "PATIENCE", 3600 * (len(found) >= 2))
+
+    monkeypatch.setattr(sequencer, "PATIENCE", 0)
+    monkeypatch.setattr(sequencer.Sequencer, "_diverge", grow_patient)
+    problems = release(workflow_of("a")).check()
+
+    assert all('no longer comes to step "b"' in each.reason for each in problems)
+    assert len(found) == 5
