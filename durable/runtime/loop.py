@@ -112,6 +112,11 @@ class EventLoop:
         """Its owner has cancelled every task, which is no fault of any run."""
         return bool(self._witness and self._witness.cancelling())
 
+    def free_threads(self, run: object) -> None:
+        """Its functions may hang, and other runs must not wait for their slots. On any thread."""
+        self.slots.take_from(run)
+        self.body_slots.take_from(run)
+
     def ask(self) -> None:
         self.asked_at = time.monotonic()
         self.post(setattr, self, "asked_at", math.inf)

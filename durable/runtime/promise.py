@@ -59,25 +59,32 @@ class Slots:
 
     def __init__(self, count: int) -> None:
         self._count, self._lock = count, threading.Lock()
-        self._holders: set[object] = set()
-        self._line: dict[object, Promise[None]] = {}
+        self._holders: dict[object, object] = {}  # each with its party
+        self._line: dict[object, tuple[Promise[None], object]] = {}
 
-    def take(self, owner: object) -> Promise[None] | None:
-        """None if it has one at once."""
+    def take(self, owner: object, party: object = None) -> Promise[None] | None:
+        """None if it has one at once. `party` is whom it works for, such as a run."""
         with self._lock:
             if len(self._holders) < self._count:
-                self._holders.add(owner)
+                self._holders[owner] = party
                 return None
-            self._line[owner] = promise = Promise[None]()
+            self._line[owner] = (promise := Promise[None]()), party
             return promise
 
     def give_back(self, owner: object) -> None:
         """Its slot, or its place in line, if it has either."""
         with self._lock:
-            self._holders.discard(owner)
+            self._holders.pop(owner, None)
             self._line.pop(owner, None)
             if not self._line or len(self._holders) == self._count:
                 return
-            self._holders.add(following := next(iter(self._line)))
-            promise = self._line.pop(following)
+            following = next(iter(self._line))
+            promise, self._holders[following] = self._line.pop(following)
         promise.keep(None)
+
+    def take_from(self, party: object) -> None:
+        """Free the slots that it holds, though their owners go on."""
+        with self._lock:
+            owners = [owner for owner, its in self._holders.items() if its is party]
+        for owner in owners:
+            self.give_back(owner)

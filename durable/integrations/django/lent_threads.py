@@ -14,6 +14,7 @@ from durable.runtime.hooks import Orm
 from durable.runtime.loop import Caught, EventLoop, caught, uncaught
 from durable.runtime.promise import Promise, Slots
 from durable.runtime.replay.hosts import committing
+from durable.runtime.replay.run import CURRENT_RUN
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ class LentThread(Errands):
     def __init__(self, orm: Orm, loop: EventLoop, states: dict[str, State]) -> None:
         super().__init__()
         self.states, self._orm, self._loop = states, orm, loop
+        self._run = CURRENT_RUN.get(None)
 
     @property
     def _slots(self) -> Slots:
@@ -50,7 +52,7 @@ class LentThread(Errands):
             future = super().submit(fn, *args, **kwargs)
             if self._stay is None:
                 self._stay = stay = Promise[Caught]()
-                if slot := self._slots.take(stay):
+                if slot := self._slots.take(stay, self._run):
                     slot.then(lambda _: self._start(stay))
                 else:
                     self._start(stay)

@@ -52,7 +52,8 @@ class LoopScheduler(Scheduler):
             else:
                 self._start(branch)
             return True
-        if self._slot is None and (slot := self._loop.slots.take(self._for_threads[0].call)):
+        first = self._for_threads[0]
+        if self._slot is None and (slot := self._loop.slots.take(first.call, self._run)):
             self._slot = slot
             slot.then(lambda _: self._loop.post(self._changed))
         if self._slot and not self._slot.is_kept:
@@ -96,11 +97,6 @@ class LoopScheduler(Scheduler):
         if not (self.running or self._poll):
             self._changed = lambda: None  # which spares the cycle collector
         self._withdraw()
-
-    def free_threads(self) -> None:
-        """Its functions may hang, and other runs must not wait for their slots."""
-        for branch in self.running:
-            self._loop.slots.give_back(branch.call)
 
     def _withdraw(self) -> None:
         if self._slot:

@@ -167,6 +167,7 @@ class Run:
             loop.post(self._cancel_handler)
 
     def _cancel_handler(self) -> None:
+        self.writer.loop.free_threads(self)
         if self.sequencer:
             self.sequencer.abort()
         elif self.middleware_task:

@@ -501,13 +501,8 @@ class Sequencer:
             if admitted := self._for_the_floor.pop().admitted:
                 admitted.keep(None)
 
-    def free_threads(self) -> None:
-        if self._scheduler:
-            self._scheduler.free_threads()
-
     def abort(self) -> None:
         """The run has been settled from outside, so its steps need not be waited for."""
-        self.free_threads()
         self._cancel_handler()
         self.advance()
 

@@ -32,8 +32,7 @@ class LoopPool(JobPool):
             self._loop.post(self._fill)
 
     def _stand_in_for(self, job: Job) -> None:
-        if sequencer := job.lead.sequencer:
-            self._loop.post(sequencer.free_threads)
+        self._loop.free_threads(job.lead)
         self._rouse(1)
 
     def _fill(self) -> None:

@@ -318,3 +318,26 @@ def test_an_async_test_may_use_either_drain_and_the_clock(work, durable_clock):
 
     as_djangos_runner_does()
     assert notes() == ["tea"]
+
+
+@pytest.mark.parametrize("is_in_a_step", [True, False])
+def test_a_cell_that_is_away_keeps_no_thread_of_the_orm_from_others(work, is_in_a_step):
+    reached, freed = threading.Event(), threading.Event()
+
+    def hang():
+        reached.set()
+        return freed.wait(10)
+
+    async def handler(ctx, hangs):
+        call = sync_to_async(hang if hangs else freed.set)
+        return await (ctx.step("query", call) if is_in_a_step else call())
+
+    task = app.task(handler)
+    with Worker(app, concurrency=1) as worker:
+        hung = task.invoke(True)
+        assert reached.wait(10)
+        for pool in worker._lifecycle._pools:
+            for workload in pool.workloads:
+                pool.set_away(workload, True)  # until the worker's next look
+        task.invoke(False)
+        assert hung.result("30s")
