@@ -26,6 +26,12 @@ class AppCall(NamedTuple):
     result: Any  # plain JSON
 
 
+class _Stored(NamedTuple):
+    before: str  # the key that came next. Once a replay is past it, a like call is a new one
+    raced: bool  # unless that key may be another task's, which a replay can reach sooner
+    result: Any
+
+
 def digest_of(arguments: object) -> str:
     text = without_secrets(without_unknown_keys(json.dumps(arguments, default=str)))
     return hashlib.sha256(text.encode()).hexdigest()[:24]
@@ -37,31 +43,31 @@ class AppCalls:
     def __init__(self, records: Iterable[StoredStep], reached: set[str]) -> None:
         self.unstored: list[tuple[AppCall, Within]] = []
         self._reached = reached  # the run's own set of keys, which grows
-        # By what and digest: the key that each call came before, and its result.
-        self._stored: dict[str, dict[str, deque[tuple[str, Any]]]] = defaultdict(dict)
+        self._stored: dict[str, dict[str, deque[_Stored]]] = defaultdict(dict)  # by what, digest
         # Made before in a transaction that a suspension rolled back, so they are no new work.
         self.left_open: set[str] = set()
         for step in sorted(records, key=lambda step: step.position):
             record = json.loads(step.result)
             self.left_open.update(record["open"])
             for what, digest, result in record["calls"]:
-                self._stored[what].setdefault(digest, deque()).append((record["before"], result))
+                call = _Stored(record["before"], record.get("raced", False), result)
+                self._stored[what].setdefault(digest, deque()).append(call)
 
     def replay(self, what: str, digest: str) -> AppCall | None:
         alike = self._stored[what]
         same = alike.get(digest)
         while same:
-            before, result = same.popleft()
-            if before not in self._reached:
-                return AppCall(what, digest, result)
-        if any(before not in self._reached for calls in alike.values() for before, _ in calls):
+            call = same.popleft()
+            if call.raced or call.before not in self._reached:
+                return AppCall(what, digest, call.result)
+        if any(each.before not in self._reached for calls in alike.values() for each in calls):
             raise UsageError(
                 f"{what} is called outside any step, and with other arguments than before this "
                 "replay: move it into a ctx.transaction, or use ctx.invoke, ctx.emit or ctx.cancel"
             )
         return None
 
-    def take_record(self, before: str, *, is_refused: bool) -> dict[str, Any] | None:
+    def take_record(self, before: str, *, is_refused: bool, raced: bool) -> dict[str, Any] | None:
         """What there is to store. An ambient transaction is open only if that `is_refused`."""
 
         def is_open(within: Within) -> bool:
@@ -71,5 +77,7 @@ class AppCalls:
         self.unstored = [each for each in self.unstored if is_open(each[1])]
         newly_open = {call.what for call, _ in self.unstored} - self.left_open
         self.left_open |= newly_open
-        record = {"before": before, "calls": made, "open": sorted(newly_open)}
+        record: dict[str, Any] = {"before": before, "calls": made, "open": sorted(newly_open)}
+        if raced:
+            record["raced"] = True
         return record if made or (newly_open and not is_refused) else None

@@ -104,7 +104,8 @@ async def _store_app_calls(run: Run, key: str) -> None:
             f"a batch task called {calls.unstored[0][0].what} before a sleep, and would call "
             "it again afterwards: give the call a dedupe_key, or make it after the last sleep"
         )
-    if record := calls.take_record(key, is_refused=run.misuse is not None):
+    raced = bool(run.sequencer and run.sequencer.has_other_tasks)
+    if record := calls.take_record(key, is_refused=run.misuse is not None, raced=raced):
         unique = f"calls {run.claim.runs}.{len(run.journal.reached)}"
         await save_note(run, unique, StepKind.CALLS, record)
 

@@ -66,6 +66,7 @@ class Sequencer:
     # Class-level defaults keep a run cheap.
     task: "asyncio.Task[Any] | None" = None  # the handler's
     position = -1  # as of the last outcome that was handed out
+    has_other_tasks = False  # one that is not the handler's own has made a call
     _floor: _Call | None = None
     _wait: _Call | None = None  # a sleep or a wait, which may overlap with nothing
     _unopened: _Call | None = None  # the order need not hear of it, unless another joins it
@@ -146,6 +147,7 @@ class Sequencer:
         aio, failures = self._loop.aio, self.lost.failures
         call = _Call(name, start, aio.create_future(), asyncio.current_task(aio) is not self.task)
         call.maker = maker
+        self.has_other_tasks |= call.is_in_a_task
         if self._pending:
             self._join_others(call, waits)
         if self._has_returned:
@@ -474,7 +476,7 @@ class Sequencer:
         if self._is_running_a_step or (self._is_settling and not self._has_ended):
             return False
         if asyncio.current_task(self._loop.aio) and not self._has_ended:
-            # A task that is cancelled while it runs would hear of it twice, and cut short a cleanup.
+            # Cancelled while it runs, a task would hear of it twice, and cut its cleanup short.
             self._loop.post(self.advance)
             return False
         self._cancel_handler()

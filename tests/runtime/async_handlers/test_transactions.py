@@ -143,3 +143,28 @@ def test_a_timeout_ends_only_its_own_transaction(app, drain, notes):
 
     assert statuses(app, handle) == {"ok": "completed", "slow": "failed"}
     assert called == notes() == ["innocent"]
+
+
+def test_a_call_on_the_app_is_not_repeated_if_a_replay_comes_to_it_later(app):
+    latches, child = Latches(), app.task(lambda: None, name="child")
+
+    @app.task
+    async def workflow(ctx):
+        async def notify():
+            if ctx.run_number > 1:  # as after a request that stored steps now overtake
+                await latches.wait("replayed")
+            await child.ainvoke()
+
+        async def chain():
+            await ctx.step("a", echo, 1)
+            if ctx.run_number > 1:
+                latches.open("replayed")
+
+        await asyncio.gather(notify(), chain())
+        if ctx.run_number == 1:
+            raise ConnectionError
+
+    app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert len(app.list_executions(task="child")) == 1
