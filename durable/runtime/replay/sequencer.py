@@ -41,7 +41,7 @@ class _Call:
     position = -1
     result: Any = None
     error: BaseException | None = None
-    has_begun = has_ended = False
+    has_ended = False
     maker: "asyncio.Task[Any] | None" = None
     group: Group | None = None  # its steps, once the scheduler has them
     admitted: Promise[None] | None = None  # while it waits for the replay
@@ -188,7 +188,8 @@ class Sequencer:
             self._refuse(UsageError(self.lost.message))
         if self._run.misuse or not call.is_wanted():
             return self._end(call, None, Interrupt())
-        call.has_begun = True
+        if self._timer:  # this may be the call that the replay has been waiting for
+            self._stop_timer()
         engine, error = call.context.run(_started, call)
         if error is None:
             LoopDriver(self._run.writer, engine, call.context, partial(self._end, call)).resume()

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from durable import PermanentError, Retry, testing
-from durable.runtime.replay import sequencer
+from durable.runtime.replay import keyed, sequencer
 from tests.runtime.async_handlers.support import Latches, decline, echo, passes
 
 HOURLY = Retry(delay="1h")
@@ -98,3 +98,30 @@ def test_new_work_is_blocked_in_the_end_if_that_call_never_comes(release, monkey
 
     with pytest.warns(UserWarning, match='asks for a new step "c"'):
         testing.drain(release(workflow_of("cd")), skip_ahead="1h")
+
+
+def test_a_slow_database_is_not_taken_for_a_missing_call(app, monkeypatch):
+    fetch, waiting = keyed.fetch, []
+
+    async def slowly(run, key):
+        if key == "late":  # by now the replay's patience has run out, unless it was renewed
+            timer = waiting.pop()
+            timer.cancelled() or timer._run()
+        return await fetch(run, key)
+
+    @app.task
+    async def workflow(ctx):
+        async def late():
+            while ctx.run_number == 2 and not waiting:
+                await passes(1)
+                waiting.extend(filter(None, [ctx._run.sequencer._timer]))
+            await ctx.step("late", echo, 1)
+
+        await asyncio.gather(ctx.step("early", echo, 1), late())
+        await ctx.sleep("nap", "1h")
+
+    monkeypatch.setattr(keyed, "fetch", slowly)
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead="2h")
+
+    assert (app.get_execution(handle).status, app.get_execution(handle).runs) == ("completed", 2)
