@@ -52,7 +52,7 @@ class Order:
         self.line: OrderedDict[str, Place] = OrderedDict()  # stored, and not yet handed out
         self._after: dict[str, list[str]] = {}  # by outcome: the calls that came before it
         self._firm: set[str] = set()  # outcomes that a replay may not pass over
-        self._reported: set[str] = set()
+        self._reported: set[str] = set()  # calls whose moment is stored, so no "after" lists them
         self.open_calls: dict[str, _Open] = {}
         self._recent: list[str] = []  # unreported calls since the last outcome was handed out
         self._late: dict[str, list[str]] = {}  # and those before it, by the outcome that followed

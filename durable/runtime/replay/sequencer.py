@@ -1,8 +1,10 @@
 """The keyed calls of an async handler: they begin one at a time, and come out one at a time.
 
-A call has the floor from its start until it ends, waits for the replay, or hands its steps to the
-scheduler. So the engine sees calls in a row, as it does for a plain handler. Outcomes are handed
-out in the order of `order.py`, and after each the handler's tasks are given time to act on it.
+Only the call that has the *floor* may use the journal. It keeps the floor until it ends, waits for
+the replay, or has its steps started. So the engine sees calls in a row, as for a plain handler.
+
+Outcomes are *handed out* in the order of `order.py`. After each, the handler's tasks *settle*:
+nothing more begins or is handed out until they have all gone as far as they can.
 """
 
 import asyncio
@@ -38,13 +40,13 @@ _CURRENT_CALL: ContextVar["asyncio.Future[None]"] = ContextVar("durable_call")
 
 class _Call:
     key: str | None = None  # if its outcome has a place in the order
-    position = -1
+    position = -1  # the journal's, when it left the floor
     result: Any = None
     error: BaseException | None = None
     has_ended = False
-    maker: "asyncio.Task[Any] | None" = None
+    maker: "asyncio.Task[Any] | None" = None  # the task that created it. Another may await it
     group: Group | None = None  # its steps, once the scheduler has them
-    admitted: Promise[None] | None = None  # while it waits for the replay
+    admitted: Promise[None] | None = None  # the replay is over, and it needs the floor again
 
     def __init__(
         self,
@@ -69,15 +71,19 @@ class Sequencer:
     has_other_tasks = False  # one that is not the handler's own has made a call
     _floor: _Call | None = None
     _wait: _Call | None = None  # a sleep or a wait, which may overlap with nothing
-    _unopened: _Call | None = None  # the order need not hear of it, unless another joins it
-    _lone: _Call | None = None  # its step is running, and is not the scheduler's
+    # Two short cuts for a call that overlaps with nothing, as most do.
+    _unopened: _Call | None = None  # `order` is told of it only if another call joins it
+    _lone: _Call | None = None  # its first try is running, without the scheduler
     _scheduler: LoopScheduler | None = None
     _is_settling = False  # the handler's tasks are being given time
     _is_settled = True  # they have been given it since the last outcome
     _is_advancing = False
-    _is_given_up = _has_ended = _has_returned = _is_closed = False
+    _is_given_up = False  # we have cancelled the handler's task
+    _has_returned = False  # the handler has, without an error
+    _has_ended = False  # it has returned or raised
+    _is_closed = False  # it has ended, and no step is running
     _closed: "asyncio.Future[None] | None" = None
-    _timer: asyncio.TimerHandle | None = None
+    _timer: asyncio.TimerHandle | None = None  # while the replay waits for a missing call
 
     def __init__(self, run: Run) -> None:
         self._run, self._loop = run, run.writer.loop
@@ -86,8 +92,9 @@ class Sequencer:
         run.sequencer, run.rounds, run.open_steps.is_async = self, Rounds(), True
         self._context = copy_context()
         self._pending: dict[_Call, None] = {}  # not yet handed out, in order
-        self._by_key: dict[str, _Call] = {}
+        self._by_key: dict[str, _Call] = {}  # those that `order` has been told of
         self._for_the_floor: list[_Call] = []
+        # New work that waits for the stored outcomes. It has no call if a thread is making it.
         self._for_the_replay: list[tuple[_Call | None, Promise[None]]] = []
         self._unordered: list[_Call] = []  # they have ended, and have no place in the order
 
@@ -114,7 +121,7 @@ class Sequencer:
         while not self._is_closed:
             self._closed = self._loop.aio.create_future()
             await caught_async(self._closed)
-        run.sequencer = None  # which also spares the cycle collector
+        run.sequencer = None  # later calls are refused, and no cycle is left to collect
         if run.outcome or run.misuse:
             raise Interrupt from (self._scheduler.cause if self._scheduler else None)
         return uncaught((result, error))
@@ -196,7 +203,7 @@ class Sequencer:
         else:
             self._end(call, None, error)
         if call.has_ended and not self._for_the_floor:
-            self._settle(briefly=True)  # it is a replay, and live it had let other tasks run
+            self._settle(briefly=True)  # it was replayed. When it ran, other tasks had a turn
 
     def enter(self, key: str, kind: str) -> None:
         """The call that has the floor has come to its key."""
@@ -206,6 +213,7 @@ class Sequencer:
                 self._open()
 
     def _open(self) -> None:
+        """Tell `order` of the call that it has not heard of, whose step may be stored already."""
         if (call := self._unopened) and (key := call.key):
             self._unopened, self._by_key[key] = None, call
             self.order.open(key, self._handed_at)
@@ -303,6 +311,7 @@ class Sequencer:
         return bool(self._lone or (self._scheduler and self._scheduler.running))
 
     def _do_next(self) -> bool:
+        """Do one thing, the most urgent first. False if there is nothing to do but wait."""
         if self._floor:
             return False
         if self._has_ended or self._run.outcome or self._run.misuse:
@@ -471,6 +480,7 @@ class Sequencer:
         return True
 
     def _wind_down(self) -> bool:
+        """The run is over. Once no step is running, cancel the handler, or let the run end."""
         if self._scheduler:
             self._scheduler.stop()
         self._stop_timer()
@@ -487,13 +497,13 @@ class Sequencer:
         return False
 
     def _cancel_handler(self) -> None:
-        """An error would do only if it were raised, and `gather` may return it as a value."""
+        """Its calls do not raise Interrupt instead, as `gather` might return that as a value."""
         if not (self._is_given_up or self._has_ended or self._has_returned) and self.task:
             self._is_given_up = True
             self.task.cancel()
         calls, self._pending = self._pending, {}
         for call in calls:
-            # The same goes for a task that has gathered calls, if the handler's is not awaiting it.
+            # Likewise a task that has gathered calls, which the handler's may not be awaiting.
             if call.maker and call.maker is not self.task and not call.future.done():
                 call.maker.cancel()
         for call in calls:
