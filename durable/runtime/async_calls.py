@@ -39,9 +39,9 @@ async def awaited(
     """`call` is one of the app's methods, and lacks only its `session=`."""
     if session is not None and not is_async(session):
         raise ConfigurationError(
-            "an awaited call takes an AsyncSession or AsyncConnection as session=, not a "
-            f"{type(session).__name__}: give that to the plain call, such as app.invoke, or inside "
-            "a ctx.transaction leave session= out"
+            "an awaited call takes an AsyncSession or AsyncConnection as session=, and got "
+            f"{type(session).__name__}. A plain Session goes to the plain call, such as "
+            "app.invoke. Inside a ctx.transaction, leave session= out"
         )
     own = session() if callable(session) else session  # a scoped one goes by the caller's task
     if not writes or (run := replayed_run()) is None:

@@ -1,7 +1,7 @@
 """Telling when some tasks of an event loop have done all that they can do without waiting."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import Context, ContextVar
 
 OWNER: ContextVar[object] = ContextVar("durable_owner", default=None)
@@ -11,6 +11,8 @@ _MOST_PASSES = 300  # of the loop, as a task may be polling
 # For a loop that does not show what is ready, such as uvloop. Each `gather`, task group or
 # `wait_for` takes two or three to pass a result on.
 _BLIND_PASSES = 60
+# What the timers of `asyncio.timeout`, `wait_for` and anyio's cancel scopes call.
+_TIMEOUTS = ("Timeout._on_timeout", "_release_waiter", "CancelScope._timeout")
 
 
 class IdleWatch:
@@ -33,6 +35,14 @@ class IdleWatch:
         if not self._is_scheduled:
             self._schedule()
 
+    def is_under_a_timeout(self, owner: object) -> bool:
+        """As far as the loop shows."""
+        return any(
+            getattr(timer._callback, "__qualname__", None) in _TIMEOUTS
+            for timer in getattr(self._loop, "_scheduled", ())
+            if timer._context.get(OWNER) is owner and not timer.cancelled()
+        )
+
     def _schedule(self) -> None:
         self._is_scheduled = True
         self._loop.call_soon(self._look, context=Context())
@@ -40,15 +50,11 @@ class IdleWatch:
     def _look(self) -> None:
         self._passes += 1
         watched = self._watched
-        # A copy, as other threads add to it.
-        busy = (
-            watched
-            if self._ready is None
-            else {it._context.get(OWNER) for it in self._ready.copy()}
-        )
-        for owner in [
-            it for it, (last, _) in watched.items() if it not in busy or last <= self._passes
-        ]:
+        busy: Container[object] = watched
+        if self._ready is not None:  # it is copied, as other threads add to it
+            busy = {handle._context.get(OWNER) for handle in self._ready.copy()}
+        idle = [it for it, (last, _) in watched.items() if it not in busy or last <= self._passes]
+        for owner in idle:
             self._call(watched.pop(owner)[1])
         self._is_scheduled = False
         if watched:

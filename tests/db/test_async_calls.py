@@ -298,7 +298,7 @@ def test_the_wrong_kind_of_session_is_refused_with_the_fix(app, host, engine, ur
         async with AsyncSession(host) as session:
             with pytest.raises(ConfigurationError, match=r"await app\.ainvoke"):
                 await session.run_sync(lambda inner: app.invoke("ship", session=inner))
-        with pytest.raises(ConfigurationError, match=r"not a Session: give that to the plain"):
+        with pytest.raises(ConfigurationError, match=r"got Session\. A plain Session goes to"):
             await app.ainvoke("ship", session=Session(engine))
 
     asyncio.run(main())

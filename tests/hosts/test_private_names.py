@@ -29,6 +29,9 @@ PRIVATE = {
     "asyncio": dict.fromkeys(
         ("_context", "_ready"), "test_the_order_holds_however_deep_the_code_that_awaits_each_step"
     ),
+    "asyncio's timers": dict.fromkeys(
+        ("_scheduled", "_callback"), "test_it_blocks_the_execution_and_no_later_step_starts"
+    ),
     "dateutil": {"_filename": "test_a_zone_of_dateutil_comes_back_by_its_name"},
     "Django": {
         "NO_DB_ALIAS": "test_the_sites_own_tests_pass_and_its_test_database_is_dropped",

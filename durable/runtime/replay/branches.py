@@ -17,6 +17,7 @@ from durable.runtime.promise import Promise
 from durable.runtime.replay.attempt import Attempt, Later, wait_key_of
 from durable.runtime.replay.calls import StepCall
 from durable.runtime.replay.clearance import await_permit, must_yield
+from durable.runtime.replay.reports import report_backoff
 from durable.runtime.replay.run import Interrupt, Run
 from durable.runtime.replay.writes import alone
 from durable.services.permits.grant import offered_steps
@@ -148,10 +149,17 @@ class Scheduler:
         taken = set(due)
         self.later = [each for each in self.later if each not in taken]
         for branch in reversed(due):
+            self._report(branch)
             branch.group.held.appendleft(branch)
         for group in {branch.group for branch in due}:
             self._make_ready(group)
         return bool(due)
+
+    def _report(self, branch: Branch) -> None:
+        """A failure in this run, which will not be the one that the run ends with."""
+        if isinstance(branch.later, Backoff) and branch.cause:
+            report_backoff(self._run, branch.cause, branch.later)
+        branch.cause = None
 
     def _is_due(self, branch: Branch) -> bool:
         if not _is_wanted(branch):
@@ -180,6 +188,9 @@ class Scheduler:
         if backing_off := [each for each in self.later if isinstance(each.later, Backoff)]:
             first = min(backing_off, key=lambda each: each.due_at)
             delay = max(first.due_at - time.monotonic(), 0)
+            for each in backing_off:
+                if in_line or each is not first:
+                    self._report(each)
             if not in_line and isinstance(first.later, Backoff):
                 is_lone = first.branch_of is None and len(self.later) == 1 and first.cause
                 backoff = first.later if is_lone else replace(first.later, delay=delay)

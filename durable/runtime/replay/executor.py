@@ -9,7 +9,6 @@ from typing import Any
 
 from durable.errors import CODE_FAULTS, ON_MISUSE, InvalidValue, PermanentError, UsageError
 from durable.models import BlockedBy
-from durable.models.execution import SNOOZED
 from durable.runtime.hooks import RunEnded, RunOutcome
 from durable.runtime.replay import output
 from durable.runtime.replay.clearance import may_be_a_signals_doing, require_claim
@@ -18,6 +17,7 @@ from durable.runtime.replay.journal import StoredFailure
 from durable.runtime.replay.keyed import fetch, revise, store_input
 from durable.runtime.replay.middleware import call_wrapped
 from durable.runtime.replay.payloads import is_compensation, read_payload
+from durable.runtime.replay.reports import report, report_backoff
 from durable.runtime.replay.run import BLOCKED_DELAY, CURRENT_RUN, Interrupt, Misuse, Run
 from durable.runtime.replay.state import STATE_KEY, HeldState
 from durable.services.executions.finish import Ending
@@ -151,16 +151,8 @@ def after_failure(run: Run, error: BaseException) -> Outcome:
     backoff = Backoff.after(error, run.task.retry, run.journal.attempts + 1, None)
     if backoff is None or run.journal.has_stored(error):
         return _failed_for_good(run, error)
-    _report_backoff(run, error, backoff)
+    report_backoff(run, error, backoff)
     return run.released(backoff)
-
-
-def _report_backoff(run: Run, error: BaseException | None, backoff: Backoff) -> None:
-    where = "" if backoff.step_key is None else f" in step {backoff.step_key!r}"
-    if backoff.failure.error_type == SNOOZED:
-        return _report(run, logging.DEBUG, None, "snoozes%s for %.1f s", where, backoff.delay)
-    message = "failed%s, and is tried again in %.1f s"
-    _report(run, logging.WARNING, error, message, where, backoff.delay)
 
 
 def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
@@ -173,11 +165,11 @@ def _interrupted(run: Run, cause: BaseException | None) -> Outcome:
         case Release(transition=Rerun(delay, failure, key)):
             what = "its handler" if key is None else f"step {key!r}"
             message = "runs %s again in %.1f s: %r"
-            _report(run, logging.WARNING, None, message, what, delay, failure.error)
+            report(run, logging.WARNING, None, message, what, delay, failure.error)
         case Release(transition=Backoff() as backoff):
-            _report_backoff(run, cause, backoff)
+            report_backoff(run, cause, backoff)
         case Ending(failure=Failure(error)):
-            _report(run, logging.ERROR, None, "failed: %r", error)
+            report(run, logging.ERROR, None, "failed: %r", error)
     return run.outcome
 
 
@@ -195,14 +187,14 @@ def _misused(run: Run, misuse: Misuse) -> Outcome:
 
 def _report_block(run: Run, error: Exception | None, reason: str) -> None:
     level = logging.DEBUG if run.claim.blocked_reason else logging.ERROR
-    _report(run, level, error, "is blocked: %r", reason)
+    report(run, level, error, "is blocked: %r", reason)
 
 
 def _failed_for_good(run: Run, error: BaseException, key: str | None = None) -> Ending:
     attempts, failure = run.journal.attempts + 1, describe(error)
     if key is None and (behind := _step_behind(run, error)):
         key, attempts = behind.step_key, max(attempts, behind.attempts)
-    _report(run, logging.ERROR, error, "failed: %r", failure.error, attempt=attempts)
+    report(run, logging.ERROR, error, "failed: %r", failure.error, attempt=attempts)
     cause = dump_cause(error, failure, run.task.name)
     return run.failure(failure, attempts, key)._replace(permanent_error=cause)
 
@@ -249,11 +241,3 @@ def _name_of(outcome: Outcome) -> RunOutcome | None:
     if isinstance(outcome, Ending):
         return "failed" if outcome.failure else "completed"
     return _NAMES.get(type(outcome.transition))
-
-
-def _report(
-    run: Run, level: int, error: BaseException | None, what: str, *args: Any, attempt: int = 0
-) -> None:
-    name, id_ = run.task.name, run.claim.id
-    extra = {"execution_id": str(id_), "task": name, "attempt": attempt or run.journal.attempts + 1}
-    log.log(level, f"%r %s {what}", name, id_, *args, exc_info=error, extra=extra)

@@ -98,6 +98,9 @@ class KeyedCall(Coroutine[Any, Any, Any]):
     def __bool__(self) -> NoReturn:
         self._refuse("was tested for truth, and is not yet a result: write await before it")
 
+    def __getitem__(self, index: object) -> NoReturn:
+        self._refuse("was asked for an item, and is not yet a result: write await before it")
+
     def __del__(self) -> None:
         if self._coroutine is None and (sequencer := self._run.sequencer):
             sequencer.lost.note_dropped(self._name, self._failures)

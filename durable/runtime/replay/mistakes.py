@@ -18,6 +18,13 @@ def overlapping_wait(call: object, pending: object) -> UsageError:
     )
 
 
+def timed_wait(call: object) -> UsageError:
+    return UsageError(
+        f"{call} suspends the handler, so the asyncio timeout around it would never expire: "
+        "remove that, and give a wait its own timeout="
+    )
+
+
 class LostCalls:
     """Calls that were cancelled, or never awaited.
 

@@ -24,13 +24,13 @@ from durable.runtime.promise import Promise
 from durable.runtime.replay.branches import Branch, Group
 from durable.runtime.replay.driver import Engine, LoopDriver, reply_to
 from durable.runtime.replay.loop_scheduler import LoopScheduler
-from durable.runtime.replay.mistakes import LostCalls, early_return, overlapping_wait
+from durable.runtime.replay.mistakes import LostCalls, early_return, overlapping_wait, timed_wait
 from durable.runtime.replay.open_steps import CURRENT_STEP
 from durable.runtime.replay.order import MAY_OVERLAP, Order
 from durable.runtime.replay.rounds import Rounds
 from durable.runtime.replay.run import Interrupt, Misuse, Run
 from durable.runtime.replay.state import changed_in_a_step
-from durable.services.runs.outcomes import Requeue
+from durable.services.runs.outcomes import Park, Release, Requeue, Suspend
 
 PATIENCE = 5.0  # seconds for a replay to make a call again
 _BRIEF_PATIENCE = 0.02
@@ -136,8 +136,10 @@ class Sequencer:
             self._refuse(UsageError(lost.message))
         elif error is None:
             call = next(filter(_Call.is_wanted, self._pending), None)
-            if call or lost.unstarted:
-                self._refuse(early_return(call.name if call else "a call on ctx"))
+            if call:
+                self._refuse(early_return(call.name))
+            elif lost.unstarted:
+                self._refuse(UsageError("a call on ctx was never awaited: write await before it"))
 
     def _refuse(self, error: Exception) -> None:
         self._run.misuse = self._run.misuse or Misuse(error, None)
@@ -287,10 +289,18 @@ class Sequencer:
                 self._refuse(error)
             elif isinstance(error, Interrupt) and call.is_wanted() and not run.misuse:
                 run.outcome = run.outcome or run.released(Requeue())
+                if call is self._wait and self._would_outlast_a_timeout:
+                    self._refuse(timed_wait(call.name))
         call.result, call.error, call.has_ended = result, error, True
         if call.key not in self.order.line:
             self._unordered.append(call)
         self.advance()
+
+    @property
+    def _would_outlast_a_timeout(self) -> bool:
+        outcome = self._run.outcome
+        suspends = isinstance(outcome, Release) and isinstance(outcome.transition, Suspend | Park)
+        return suspends and self._loop.idle.is_under_a_timeout(self._run)
 
     def advance(self) -> None:
         """Do all that can be done now."""

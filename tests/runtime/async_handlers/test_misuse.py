@@ -2,6 +2,7 @@
 
 import asyncio
 
+import anyio
 import pytest
 
 from durable import ConfigurationError, ExecutionFailed, PermanentError, Retry, Worker
@@ -35,6 +36,28 @@ async def cancelling_the_loser(ctx):
     _, [loser] = await asyncio.wait(map(asyncio.create_task, racers), return_when="FIRST_COMPLETED")
     loser.cancel()
     latches.open("over")
+
+
+async def a_wait_under_a_timeout(ctx):
+    async with asyncio.timeout(60):
+        await ctx.wait_for_event("paid", "paid")
+
+
+async def a_wait_in_wait_for(ctx):
+    await asyncio.wait_for(ctx.invoke_and_wait("child", "other"), 60)
+
+
+async def a_sleep_in_a_cancel_scope(ctx):
+    with anyio.move_on_after(60):
+        await ctx.sleep("nap", "1h")
+
+
+async def indexing_it(ctx):
+    return ctx.step("row", echo, {})["name"]
+
+
+async def a_plain_loop(ctx):
+    return list(ctx.as_completed("each", []))
 
 
 async def forgetting_await(ctx):
@@ -96,6 +119,11 @@ async def a_lambda_for_a_transaction(ctx):
         (under_a_timeout, 'ctx.step("slow") was cancelled by asyncio'),
         (under_a_timeout_that_escapes, "give the call a timeout="),
         (cancelling_the_loser, 'ctx.step("slow") was cancelled by asyncio'),
+        (a_wait_under_a_timeout, "the asyncio timeout around it would never expire"),
+        (a_wait_in_wait_for, "give a wait its own timeout="),
+        (a_sleep_in_a_cancel_scope, 'ctx.sleep("nap") suspends the handler'),
+        (indexing_it, 'ctx.step("row") was asked for an item'),
+        (a_plain_loop, "write `async for`"),
         (forgetting_await, 'ctx.step("forgotten") was never awaited'),
         (asking_if_it_is_true, 'ctx.patched("new way") was tested for truth'),
         (using_it_as_a_result, "was asked for .id"),
@@ -148,7 +176,7 @@ def test_a_handler_that_returns_too_soon_does_not_complete(app, drain, mistake):
     handle = app.invoke(app.task(mistake))
     drain()
 
-    with pytest.raises(ExecutionFailed, match="returned without waiting"):
+    with pytest.raises(ExecutionFailed, match=r"returned without waiting|never awaited"):
         handle.result(0)
 
 

@@ -170,7 +170,7 @@ def test_every_kind_of_call_that_does_not_wait_may_overlap(app, engine):
     assert len(app.list_executions(task="child")) == 3
 
 
-def test_each_keeps_its_own_attempts_and_the_run_leaves_when_none_is_running(app, clock, drain):
+def test_each_keeps_its_own_attempts_and_the_run_leaves_when_none_is_running(app, drain, caplog):
     tries = []
 
     @app.task(retry=Retry(delays=["1m", "1m", "1m"]))
@@ -193,6 +193,8 @@ def test_each_keeps_its_own_attempts_and_the_run_leaves_when_none_is_running(app
     testing.drain(app, skip_ahead=True)
 
     assert handle.result(0) == ["a", "b", "c"]
+    logged = [record.getMessage() for record in caplog.records if record.exc_info]
+    assert [sum(f"step {name!r}" in line for line in logged) for name in "abc"] == [0, 1, 2]
     assert sorted(tries) == [("a", 1), ("b", 1), ("b", 2), ("c", 1), ("c", 2), ("c", 3)]
 
 

@@ -5,8 +5,9 @@ Their types are in the stub beside this file, which `scripts/async_stub.py` writ
 
 from collections.abc import AsyncIterator, Callable
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NoReturn
 
+from durable.errors import UsageError
 from durable.runtime.replay.completions import Completions
 from durable.runtime.replay.context.async_base import AsyncBaseContext
 from durable.runtime.replay.context.children import ChildCalls
@@ -48,6 +49,9 @@ class _Completed:
     def __await__(self) -> Any:
         self._completions = self._completions or (yield from self._opening.__await__())
         return self
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError(f'ctx.as_completed("{self._key}") is async here: write `async for`')
 
     async def __aiter__(self) -> AsyncIterator[tuple[Any, Any]]:
         await self
