@@ -185,7 +185,7 @@ class ExecutionBusy(DurableError):
 
 
 class NotRetryable(DurableError):
-    """`retry` refused, and changed nothing. The message says why, and what to do instead."""
+    """`retry` or `fork` refused, and changed nothing. The message says why, and what to do."""
 
 
 class NotDismissable(DurableError):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Unpack
+from uuid import UUID
 
 import sqlalchemy as sa
 
@@ -13,7 +14,7 @@ from durable.runtime.entities import EntityType
 from durable.runtime.erasure import Erased, Erasure, subject_of
 from durable.runtime.replay.handle import Handle, id_in
 from durable.services.limit_settings import LimitRef, find_limit, names_of
-from durable.services.queries.executions import Filters
+from durable.services.queries.executions import Filters, read_outcome
 from durable.services.queries.stats import QueueStats
 from durable.services.queues import drop_in_batches
 from durable.sql.transaction import SessionLike
@@ -76,15 +77,48 @@ class Operating(Caller):
     ) -> None:
         """Rerun a failed or cancelled execution, keeping its finished steps.
 
-        `from_step` also forgets that step and all later ones. A blocked execution is tried again at
-        once. If it has diverged, its new steps may run, and a field that may have been renamed
-        takes its default. Raises NotRetryable if the retry would repeat an effect or lose one.
+        `from_step` also forgets that step and all later ones. Raises NotRetryable if the retry
+        would repeat an effect or lose one.
+
+        An execution that is backing off or blocked is tried again at once. If it has diverged, its
+        new steps may run, and a field that may have been renamed takes its default.
 
         A call to an entity is refused if the state has changed since its steps were stored. With
         `force`, it keeps them and starts from the present state. That overrides no other refusal.
         """
         retry = partial(services.retry, execution=execution, from_step=from_step, force=force)
         self._write("app.retry", id_in(self, execution), session, retry)
+
+    def pause(self, execution: ExecutionRef, *, session: SessionLike | None = None) -> bool:
+        """Hold an execution and its linked children before their next step, until `resume`.
+
+        A step that is running finishes. Events and outcomes still reach them, and a cancel and a
+        deadline still apply. Returns False if it is paused already, or is ending or has ended.
+        """
+        pause = partial(services.pause, execution=execution)
+        return self._write("app.pause", id_in(self, execution), session, pause)
+
+    def resume(self, execution: ExecutionRef, *, session: SessionLike | None = None) -> bool:
+        """Undo a `pause`. A child that had been paused by itself stays so. False if not paused."""
+        resume = partial(services.resume, execution=execution)
+        return self._write("app.resume", id_in(self, execution), session, resume)
+
+    def fork(
+        self, execution: ExecutionRef, from_step: str, *, session: SessionLike | None = None
+    ) -> Handle[Any]:
+        """Start a copy of a completed execution, which runs `from_step` and all later steps again.
+
+        It has the original's payload, `meta` and earlier steps, and idempotency keys of its own.
+        Raises NotRetryable if it would repeat a step that has a compensation.
+        """
+        original = id_in(self, execution)
+
+        def fork(conn: sa.Connection) -> tuple[str, str]:
+            id_ = services.fork(conn, original, from_step)
+            return str(id_), read_outcome(conn, id_).task
+
+        id_, task = self._write("app.fork", (original, from_step), session, fork)
+        return Handle(UUID(id_), True, self, task)
 
     def dismiss(self, compensation: ExecutionRef, *, session: SessionLike | None = None) -> None:
         """Say that the step of a failed or cancelled compensation has been settled by hand.
@@ -120,7 +154,7 @@ class Operating(Caller):
         - `ended_since`, `ended_until`: ended in that range.
         - `counted_as`: those that `queue_stats` counts under that name, such as "ready".
         - `owed`: compensations that have failed.
-        - `blocked`: blocked, or with False, not blocked.
+        - `blocked`, `paused`, `backing_off`: in that state, or with False, not in it.
         """
         for execution in filter(None, (after, filters.get("parent"))):
             id_in(self, execution)

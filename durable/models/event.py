@@ -49,6 +49,7 @@ class Event(Base):
         Index("events_unindexed", "name", "emitted_at", postgresql_where=column("tags").is_(None)),
         Index("events_broadcast", "emitted_at", "id", postgresql_where=_is_broadcast),
         Index("events_addressed", "emitted_at", "id", postgresql_where=~_is_broadcast),
+        Index("events_recipient", "recipient_id", "emitted_at", postgresql_where=~_is_broadcast),
         Index(
             "events_dedupe",
             *("name", "dedupe_key"),

@@ -1,6 +1,6 @@
 """An execution, and what it has stored: its steps and subscriptions."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
@@ -81,6 +81,34 @@ def was_dismissed(row: Any) -> bool:
     return row.status in UNSUCCESSFUL and (row.origin or {}).get("dismissed") == row.runs
 
 
+UNTIL_RESUMED = datetime(9999, 1, 1, microsecond=1, tzinfo=UTC)
+"""The `run_at` of a paused execution that is due. Release 0.2.0 cannot read one that has none."""
+
+
+def is_paused(execution: Any) -> sa.ColumnElement[bool]:
+    """For an execution's columns. Being told to stop lifts a pause, so that a last try can run."""
+    is_open = execution.ended_at.is_(None) & execution.stop_status.is_(None)
+    return sa.and_(execution.paused_at.is_not(None), is_open)
+
+
+def was_paused(row: Any) -> bool:
+    """`is_paused`, for a row that has been read."""
+    return bool(row.paused_at and not row.ended_at and not row.stop_status)
+
+
+def is_backing_off(execution: Any) -> sa.ColumnElement[bool]:
+    """For an execution's columns: its last try failed or snoozed, and the next has not begun."""
+    is_pending = execution.status == sa.literal_column("'pending'")
+    is_unhindered = execution.blocked_reason.is_(None) & execution.stop_status.is_(None)
+    return sa.and_(is_pending, execution.error.is_not(None), is_unhindered)
+
+
+def was_backing_off(row: Any) -> bool:
+    """`is_backing_off`, for a row that has been read."""
+    is_unhindered = not row.blocked_reason and not row.stop_status
+    return bool(row.status == Status.PENDING and row.error is not None and is_unhindered)
+
+
 def is_owed(execution: Any) -> sa.ColumnElement[bool]:
     """For an execution's columns: it is a compensation, and its step has not been undone."""
     is_compensation = execution.role == sa.literal_column("'compensation'")
@@ -147,6 +175,9 @@ class Execution(Base):
     awaiting: Mapped[int | None]  # outcomes that the wait at step_key still needs
     blocked_reason: Mapped[str | None]  # why the deployed code cannot go on with it
     blocked_by: Mapped[BlockedBy | None] = mapped_column(TextEnum(BlockedBy))
+    # Shared by those that one pause holds. An ending leaves it, so ask `is_paused`.
+    paused_at: Mapped[datetime | None]
+    forked_from: Mapped[UUID | None]  # the execution whose first steps it was given
 
     # No foreign key: checking one would lock a row that the writer does not hold.
     parent_id: Mapped[UUID | None]
@@ -250,6 +281,10 @@ class Execution(Base):
         Index("executions_children", "parent_id", postgresql_where=is_set("parent_id")),
         Index("executions_successors", "after_id", postgresql_where=is_set("after_id")),
         Index("executions_blocked", "task", postgresql_where=is_set("blocked_reason")),
+        Index(
+            "executions_paused", "id", postgresql_where=is_set("paused_at") & ~is_set("ended_at")
+        ),
+        Index("executions_forks", "forked_from", postgresql_where=is_set("forked_from")),
         Index("executions_removable", "remove_at", "id", postgresql_where=is_set("remove_at")),
         Index("executions_ended", "ended_at", postgresql_where=is_set("ended_at")),
         Index(
@@ -296,6 +331,11 @@ class Execution(Base):
     def is_blocked(self) -> bool:
         """It waits for code that suits it. `blocked_reason` says what is wrong."""
         return self.status == Status.PENDING and self.blocked_reason is not None
+
+    @property
+    def is_paused(self) -> bool:
+        """It starts no step until it is resumed. Its `status` says what else it waits for."""
+        return was_paused(self)
 
     @property
     def timer(self) -> str | None:

@@ -3,8 +3,10 @@
 from durable.services.events.emit import emit
 from durable.services.executions.cancel import cancel
 from durable.services.executions.dismiss import dismiss
+from durable.services.executions.fork import fork
 from durable.services.executions.invoke import invoke, invoke_many
 from durable.services.executions.options import Invocation, Invoked
+from durable.services.executions.pause import pause, resume
 from durable.services.executions.retry import retry
 from durable.services.limit_settings import reset_limit, set_limit
 from durable.services.queries.executions import get_execution, list_executions
@@ -36,16 +38,19 @@ __all__ = [
     "execution_tree",
     "explain",
     "find_executions",
+    "fork",
     "get_execution",
     "invoke",
     "invoke_many",
     "list_executions",
     "list_schedules",
     "list_workers",
+    "pause",
     "pause_queue",
     "pause_schedule",
     "queue_stats",
     "reset_limit",
+    "resume",
     "resume_queue",
     "resume_schedule",
     "retry",

@@ -3,11 +3,12 @@
 Children inherit `meta`, so an order number matches a whole tree where its root is meant.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -22,12 +23,13 @@ from durable.errors import (
     QueueNotFound,
 )
 from durable.models import OPEN, Execution, Role, Status
-from durable.models.execution import is_owed
+from durable.models.execution import is_owed, was_backing_off, was_paused
 from durable.services.events.emit import new_event, publish
 from durable.services.executions.cancel import cancel, cancellation
 from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import POLL, end
 from durable.services.executions.lock import exists, lock_one
+from durable.services.executions.pause import pause, resume
 from durable.services.executions.remove import remove_if_due
 from durable.services.executions.retry import retry
 from durable.services.queries.executions import (
@@ -63,6 +65,7 @@ _e = executions.c
 
 TOO_LATE_TO_CANCEL = "it has already ended, or been told to stop"
 _CANCELS_A_COMMIT = 200
+_STATES: tuple[Literal["paused", "backing_off"], ...] = ("paused", "backing_off")
 
 Outcomes = Iterator[tuple[UUID, str | None]]
 """Each execution, with why nothing was done to it, or None."""
@@ -74,6 +77,23 @@ class Action(NamedTuple):
     suits: tuple[Status, ...]
     by_default: tuple[Status, ...]  # those that a search finds when it names no status
     finds_compensations: bool
+    needs: Literal["paused", "unpaused", "backing off", None] = None
+
+    def narrowed(self, filters: Filters) -> Filters:
+        """A search for those of its matches that it acts on."""
+        narrow: Filters = {"status": self.statuses_for(filters), "dismissed": False}
+        if self.needs:
+            narrow["paused"] = self.needs == "paused"
+        if self.needs == "backing off":
+            narrow["backing_off"] = True
+        if any(filters.get(name) not in (None, narrow[name]) for name in _STATES if name in narrow):
+            narrow["status"] = []  # the search rules out what the action needs
+        return filters | narrow
+
+    def _has_what_it_needs(self, execution: Execution | Row) -> bool:
+        if self.needs == "backing off" and not was_backing_off(execution):
+            return False
+        return self.needs is None or was_paused(execution) == (self.needs == "paused")
 
     def statuses_for(self, filters: Filters) -> list[Status]:
         """Those that it acts on among a search's matches. Raises InvalidValue for any other."""
@@ -95,11 +115,13 @@ class Action(NamedTuple):
             is_found = execution.status in self.statuses_for(filters) and not execution.is_dismissed
         except InvalidValue:
             return False
+        is_found = is_found and self._has_what_it_needs(execution)
         return is_found and (self.finds_compensations or execution.role != Role.COMPENSATION)
 
     def is_offered(self, execution: Execution | Row) -> bool:
         is_blocked = execution.status == Status.PENDING and execution.blocked_reason
-        return bool(is_blocked or execution.status in self.suits) and not execution.stop_status
+        suits = bool(is_blocked or execution.status in self.suits) and not execution.stop_status
+        return suits and self._has_what_it_needs(execution)
 
 
 CANCEL = Action("cancel", "cancelled", OPEN, OPEN, finds_compensations=False)
@@ -110,6 +132,9 @@ RETRY = Action(
     (Status.FAILED,),
     finds_compensations=True,
 )
+TRY_NOW = RETRY._replace(suits=(Status.PENDING,), by_default=(Status.PENDING,), needs="backing off")
+PAUSE = Action("pause", "paused", OPEN, OPEN, finds_compensations=False, needs="unpaused")
+RESUME = Action("resume", "resumed", OPEN, OPEN, finds_compensations=True, needs="paused")
 
 
 def set_paused(conn: sa.Connection, name: str, paused: bool, declared: Iterable[str] = ()) -> None:
@@ -130,7 +155,7 @@ def by_id(conn: sa.Connection, text: str) -> UUID | None:
 
 def _matching(conn: sa.Connection, filters: Filters) -> Query:
     flags = _e.ended_at.is_(None).label("is_open"), IS_BLOCKED.label("is_blocked")
-    rows = sa.select(_e.id, _e.parent_id, _e.role, *flags)
+    rows = sa.select(_e.id, _e.parent_id, _e.role, _e.paused_at, *flags)
     return rows.where(*conditions(with_whole_id(conn, filters)))
 
 
@@ -158,18 +183,21 @@ def targets(
     """What any of the searches finds, and how many matches it has read, up to `limit` for each.
 
     They come oldest first, which puts a parent before its children. It leaves out the linked
-    children that follow their parent, and for a cancel, compensations.
+    children that follow their parent, and for a cancel or a pause, compensations.
     """
     if not searches:
         return [], 0
-    parts = [
-        _matching(conn, it | {"status": action.statuses_for(it), "dismissed": False})
-        for it in searches
-    ]
+    parts = [_matching(conn, action.narrowed(it)) for it in searches]
     parts = [part.order_by(_e.id).limit(limit) if limit else part for part in parts]
     found = materialized(sa.select(sa.union(*parts).subquery()), "found")
     f, parent = found.c, found.alias("parent")
-    follows = (f.role == inline(Role.LINKED)) & ~f.is_blocked & parent.c.id.is_not(None)
+    follows: Column = (f.role == inline(Role.LINKED)) & parent.c.id.is_not(None)
+    if action.needs == "paused":
+        follows &= f.paused_at == parent.c.paused_at
+    elif action.needs == "backing off":
+        follows = sa.false()
+    elif action.needs is None:
+        follows &= ~f.is_blocked
     is_kept: Column = follows.is_not(True)
     if not action.finds_compensations:
         is_kept &= f.role.is_distinct_from(inline(Role.COMPENSATION))
@@ -190,13 +218,7 @@ def cancel_each(begin: Begin, ids: Sequence[UUID], reason: str | None) -> Outcom
                 busy.append(each)
             else:
                 yield each, None if verdict == Verdict.OK else TOO_LATE_TO_CANCEL
-    for each in busy:
-        try:
-            with begin() as conn:
-                why = None if cancel(conn, each, reason=reason) else TOO_LATE_TO_CANCEL
-        except (ExecutionBusy, ExecutionNotFound) as error:
-            why = str(error)
-        yield each, why
+    yield from _each(begin, busy, partial(cancel, reason=reason), TOO_LATE_TO_CANCEL)
 
 
 def refusal(execution_id: UUID, why: str) -> str:
@@ -224,6 +246,43 @@ def retry_each(
         try:
             with begin() as conn:
                 retry_once(conn, each, from_step, seen_at, force)
+        except (NotRetryable, ExecutionBusy, ExecutionNotFound) as error:
+            why = str(error)
+        yield each, why
+
+
+def try_now_each(begin: Begin, ids: Iterable[UUID], runs: int | None = None) -> Outcomes:
+    """Unlike a retry, it reopens none that has failed meanwhile.
+
+    Give the `runs` that the operator saw, and a second click spends no further attempt.
+    """
+
+    def try_now(conn: sa.Connection, execution_id: UUID) -> bool:
+        row = retry_while_busy(conn, lambda: lock_one(conn, execution_id))
+        if row and not (was_backing_off(row) and runs in (None, row.runs)):
+            return False
+        retry(conn, execution_id)
+        return True
+
+    return _each(begin, ids, try_now, "it has been tried since")
+
+
+def pause_each(begin: Begin, ids: Iterable[UUID]) -> Outcomes:
+    return _each(begin, ids, pause, "it is paused already, has ended, or has been told to stop")
+
+
+def resume_each(begin: Begin, ids: Iterable[UUID]) -> Outcomes:
+    return _each(begin, ids, resume, "it is not paused")
+
+
+def _each(
+    begin: Begin, ids: Iterable[UUID], act: Callable[[sa.Connection, UUID], bool], if_not: str
+) -> Outcomes:
+    """It commits as it goes."""
+    for each in ids:
+        try:
+            with begin() as conn:
+                why = None if act(conn, each) else if_not
         except (NotRetryable, ExecutionBusy, ExecutionNotFound) as error:
             why = str(error)
         yield each, why

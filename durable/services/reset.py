@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from durable.models import Base, Status, StepKind
+from durable.models.execution import is_paused
 from durable.models.schedule import NO_CRON
 from durable.services.executions.deadlines import NEXT_DEADLINE
 from durable.services.executions.wake import HAS_TIMER
@@ -18,7 +19,8 @@ _is_asleep = sa.exists().where(
     steps.c.key == _e.step_key,
     steps.c.kind.in_([StepKind.SLEEP, StepKind.PARALLEL]),
 )
-_TIMERS = sa.select(_e.run_at).where(HAS_TIMER, _e.run_at.is_not(None), _e.blocked_reason.is_(None))
+_is_unhindered = _e.blocked_reason.is_(None) & ~is_paused(_e)
+_TIMERS = sa.select(_e.run_at).where(HAS_TIMER, _e.run_at.is_not(None), _is_unhindered)
 _PAUSES = _TIMERS.where((_e.status == Status.PENDING) | _is_asleep)
 _s = schedules.c
 _TICKS = sa.select(_s.next_at).where(_s.entity.is_not(None), _s.blocked_reason.is_(None))

@@ -21,6 +21,7 @@ from durable.services.permits.grant import check_due
 from durable.services.runs.claim import Claimant, claim
 from durable.services.runs.load import load_claims
 from durable.services.runs.outcomes import (
+    HandBack,
     Lost,
     Park,
     Release,
@@ -52,7 +53,10 @@ class HandWorker:
         """Claim one that is ready, call its handler, and settle."""
         with self.pool.statement() as conn:
             [claimed] = claim(conn, self._claimant, next(self._tokens), [], 1, [execution_id])
-            claimed, steps, _ = load_claims(conn, [claimed])[0]
+            [loaded] = load_claims(conn, [claimed])
+        if loaded is None:  # it is paused
+            return self._settle(Release(claimed.id, claimed.token, HandBack()))
+        claimed, steps, _ = loaded
         run = Run(self._writer, self._app.tasks[claimed.task], claimed, steps)
         run.loaded_event = load_events(self.pool, {claimed.id: steps}).get(claimed.id)
         earlier = set(threading.enumerate())

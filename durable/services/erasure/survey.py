@@ -12,6 +12,7 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from durable.models import Role, Status, StepKind
 from durable.services.entities.state import count_timers, read_state
 from durable.services.erasure.subjects import Owner, Subject
+from durable.services.executions.rewind import COPIED
 from durable.services.scans import Begin, in_batches, scan
 from durable.sql.expressions import Column, Row, among, as_text, packed_ids
 from durable.sql.tables import events, executions, steps, stream_items, throttles
@@ -45,7 +46,10 @@ _MEMBERS = sa.select(
 ).where(among(_e.id))
 _MARKS = sa.select(_e.id, _e.meta, _e.entity, _e.entity_id)
 _CANDIDATES = _MARKS.add_columns(_e.task, _e.parent_id, _e.role, _e.ended_at).where(among(_e.id))
-_CHILDREN = sa.select(_e.id).where(among(_e.parent_id))
+# A fork holds a copy of its original's payload and steps, so it goes with that.
+_CHILDREN = sa.union_all(
+    *(sa.select(_e.id).where(among(link)) for link in (_e.parent_id, _e.forked_from))
+)
 _lists_ids = _s.result.is_not(None) & _s.kind.in_(
     [StepKind.INVOKE, StepKind.INVOKE_MANY, StepKind.MAP, StepKind.EMIT]
 )
@@ -143,6 +147,8 @@ class Survey:
         self.members |= {row.id: Member(*row) for row in conn.execute(_MEMBERS, given)}
         children = list(conn.scalars(_CHILDREN, given))
         for kind, result, detail in conn.execute(_STARTS, given):
+            if COPIED in (detail or ()):  # what it started is the original's
+                continue
             if kind == StepKind.EMIT:
                 self._emitted.add(UUID(json.loads(result)))
             elif kind != StepKind.INVOKE_AND_WAIT:

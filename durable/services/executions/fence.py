@@ -6,6 +6,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
+from durable.models.execution import is_paused
 from durable.sql.expressions import (
     NOW,
     ONE,
@@ -25,6 +26,7 @@ class Verdict(IntEnum):
     STOPPED = 1  # still ours, but it has been cancelled or superseded
     BUSY = 2  # still ours, but locked by another transaction: nothing was written
     GONE = 3  # no longer ours, or the database has lost the run's steps: nothing was written
+    PAUSED = 4  # still ours, but it may start nothing: nothing was written
 
 
 VERDICTS = list(Verdict)
@@ -66,7 +68,10 @@ def owns(row: sa.FromClause, claim: sa.FromClause) -> sa.ColumnElement[bool]:
 
 
 def fenced(
-    members: sa.FromClause, *columns: str | Column, only_looks: Column | None = None
+    members: sa.FromClause,
+    *columns: str | Column,
+    only_looks: Column | None = None,
+    heeds_a_pause: bool = False,
 ) -> sa.CTE:
     """Each member with its `verdict`, whether its row is `locked`, the row's `columns`, and `now`.
 
@@ -76,19 +81,21 @@ def fenced(
     looks = sa.false() if only_looks is None else only_looks
     row, seen = executions.alias("row"), executions.alias("seen")
     read = [row.c[each] if isinstance(each, str) else each for each in columns]
-    wanted = sa.select(row.c.id, must_stop(row).label("stops"), *read)
+
+    def by_flag(its: sa.FromClause) -> Column:
+        flags = [(must_stop(its), inline(Verdict.STOPPED.value))]
+        flags += [(is_paused(its.c), inline(Verdict.PAUSED.value))] * heeds_a_pause
+        return sa.case(*flags, else_=inline(Verdict.OK.value))
+
+    wanted = sa.select(row.c.id, by_flag(row).label("by_flag"), *read)
     held = lateral(skip_locked(wanted.where(~looks, owns(row, members))), "held")
-
-    def by_flag(stops: Column) -> Column:
-        return sa.case((stops, inline(Verdict.STOPPED.value)), else_=inline(Verdict.OK.value))
-
-    if_ours = sa.case((looks, by_flag(must_stop(seen))), else_=inline(Verdict.BUSY.value))
+    if_ours = sa.case((looks, by_flag(seen)), else_=inline(Verdict.BUSY.value))
     unlocked = sa.select(if_ours).where(owns(seen, members)).scalar_subquery()
     locked = held.c.id.is_not(None)
     gone = inline(Verdict.GONE.value)
     verdict = sa.case(
         (~has_its_steps(members), gone),
-        (locked, by_flag(held.c.stops)),
+        (locked, held.c.by_flag),
         else_=sa.func.coalesce(unlocked, gone),
     )
     return materialized(

@@ -140,6 +140,7 @@ _MORE = (
     "state_seen",
     "generation",
     "redos",
+    "paused_at",
 )
 _LOCK_ONE = skip_locked(sa.select(*(executions.c[name] for name in (*_STATE, *_MORE)))).where(_this)
 _EXISTS = sa.select(found(sa.select(ONE).where(_this)))

@@ -48,6 +48,7 @@ def _take_next() -> Query:
     is_waiting = _e.status.in_(
         [inline(Status.WAITING), inline(Status.RUNNING)]
     ) & _e.stop_status.is_(None)
+    is_waiting &= _e.paused_at.is_(None)
     parents = sa.select(_e.id, _e.step_key, _e.awaiting).where(
         among(_e.id), unindexed(is_waiting), _e.awaiting > ZERO
     )

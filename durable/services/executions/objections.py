@@ -1,6 +1,6 @@
 """Why a retry would do something twice, or go on without something that has been undone."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 from uuid import UUID
 
@@ -61,7 +61,10 @@ def to_reopening(
 
 def _to_its_standing(conn: sa.Connection, row: Row) -> str | None:
     if row.status not in UNSUCCESSFUL:
-        return f"it is {row.status}, and only a failed, cancelled or blocked one can be"
+        why = f"it is {row.status}, and only a failed, cancelled or blocked one can be"
+        if row.status == Status.COMPLETED:
+            return f"{why}. To run some of its steps again, fork it"
+        return f"{why}, or one that is backing off"
     if was_dismissed(row):
         return "it has been dismissed, so it counts as having run. If it has not, invoke it afresh"
     if holder := _holder_of_its_key(conn, row):
@@ -174,6 +177,18 @@ def removed_children(conn: sa.Connection, parent: UUID, ids: Collection[UUID]) -
     kept = kept.where(_w.execution_id == parent, _w.key == KEPT, among(_w.source_id))
     rows = conn.execute(kept, packed_ids(ids))
     return {row.source_id: row for row in rows}
+
+
+def removed_child(key: str) -> str:
+    return (
+        f"a child of step {key!r} has been removed, and may have had its effects. "
+        f"To run it again all the same, pass from_step={key!r}"
+    )
+
+
+def replaced(children: Iterable[Row]) -> list[UUID]:
+    """Those that their step would start anew. It finds the others again by their keys."""
+    return [c.id for c in children if not c.holds_key or c.stop_status or c.status in UNSUCCESSFUL]
 
 
 def _trees() -> Query:

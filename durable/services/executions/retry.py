@@ -3,14 +3,16 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NoReturn
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal, NoReturn
 from uuid import UUID
 
 import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
 from durable.models import (
-    STARTS_CHILDREN,
+    NOTES,
     UNSUCCESSFUL,
     BlockedBy,
     Cause,
@@ -19,6 +21,7 @@ from durable.models import (
     StepKind,
     StepStatus,
 )
+from durable.models.execution import was_backing_off, was_paused
 from durable.services.executions import followups, maps, objections, rewind
 from durable.services.executions.cancel import PARENT_TIMED_OUT, cancellation
 from durable.services.executions.finish import end_or_raise
@@ -31,6 +34,7 @@ from durable.sql.expressions import (
     Row,
     among,
     packed_ids,
+    subselect,
 )
 from durable.sql.tables import (
     executions,
@@ -61,63 +65,85 @@ def retry(
     from_step: str | None = None,
     force: bool = False,
 ) -> None:
-    """Rerun a failed or cancelled execution, keeping its finished steps, or try a blocked one now.
+    """Rerun a failed or cancelled execution, keeping its finished steps.
 
+    One that is blocked or backing off is tried now.
     `from_step` also forgets that step and all later ones. With `force`, a call to an entity keeps
     its steps even if the state has changed since. Raises NotRetryable.
     """
     execution_id = names.execution_id(execution)
     from_step = names.optional_name(from_step, "from_step")
     with joined(session) as conn:
-        retry_while_busy(conn, lambda: _Retry(conn, execution_id, force).carry_out(from_step))
+        retry_while_busy(conn, lambda: try_retry(conn, execution_id, from_step, force))
+
+
+@dataclass
+class Retried:
+    """What a retry has done."""
+
+    was: Literal["ended", "blocked", "backing off"] = "ended"
+    steps: list[str] = field(default_factory=list)  # of its own, that are to run again
+    children: int = 0
+    called_off: int = 0  # compensations
+    is_paused: bool = False
+
+
+def try_retry(conn: sa.Connection, id_: UUID, from_step: str | None, force: bool) -> Retried:
+    """Raises Busy. After any error, the caller must roll back."""
+    (attempt := _Retry(conn, id_, force)).carry_out(from_step)
+    return attempt.done
 
 
 class _Retry:
-    """One try at a retry. A refusal may come half-way, so the caller must roll back."""
-
     def __init__(self, conn: sa.Connection, root_id: UUID, force: bool) -> None:
         self._conn, self._root_id, self._force = conn, root_id, force
+        self.done = Retried()
+        self._paused_at: datetime | None = None  # of its parent, whose pause holds what is reopened
 
     def carry_out(self, from_step: str | None) -> None:
         conn = self._conn
         if (root := lock_one(conn, self._root_id)) is None:
             raise ExecutionNotFound(self._root_id)
-        if root.blocked_reason and root.status == Status.PENDING:
-            return self._unblock(root, from_step)
+        if (root.blocked_reason and root.status == Status.PENDING) or was_backing_off(root):
+            return self._try_now(root, from_step)
         if objection := objections.to_reopening(conn, root, from_step, self._force):
             self._refuse(objection.advising())
         if root.role == Role.LINKED:
-            _rejoin_parent(conn, root)
+            self._paused_at = _rejoin_parent(conn, root)
         to_reopen, children = self._reopen(root, from_step), []
         while to_reopen:
             children.append(to_reopen.pop())
             to_reopen += self._reopen(children[-1], None)
         _keep_to_their_maps(conn, children)
+        self.done.children, self.done.is_paused = len(children), self._paused_at is not None
 
     def _refuse(self, why: str) -> NoReturn:
         raise NotRetryable(f"execution {self._root_id} cannot be retried: {why}")
 
-    def _unblock(self, row: Row, from_step: str | None) -> None:
-        """Try it again now. This is the word that a new path may run, or that a field is new."""
+    def _try_now(self, row: Row, from_step: str | None) -> None:
+        """For a blocked one, this is the word that a new path may run, or that a field is new."""
+        self.done.was = state = "blocked" if row.blocked_reason else "backing off"
         if from_step is not None:
             self._refuse(
-                "it is blocked, and has not ended. Leave out from_step, or cancel it first"
+                f"it is {state}, and has not ended. Leave out from_step, or cancel it first"
             )
-        origin = renames.accepting(row.origin, row.blocked_reason)
+        if was_paused(row):
+            self._refuse("it is paused. Resume it first")
+        origin = renames.accepting(row.origin, row.blocked_reason or "")
         this = sa.update(executions).where(_e.id == row.id).values(origin=origin)
-        if row.blocked_by == BlockedBy.DIVERGENCE:
+        if not row.blocked_reason:
+            rewind.end_backoffs(self._conn, row.id)
+        elif row.blocked_by == BlockedBy.DIVERGENCE:
             rewind.unbind(self._conn, row.id)
             this = this.values(backoff_key=None)
-        self._conn.execute(
-            this.values(
-                ready=_e.line_at.is_(None), run_at=NOW, blocked_reason=None, blocked_by=None
-            )
-        )
+        its_place = subselect(sa.func.least(_e.run_at, NOW))
+        this = this.values(ready=_e.line_at.is_(None), run_at=its_place)
+        self._conn.execute(this.values(blocked_reason=None, blocked_by=None))
 
     def _reopen(self, row: Row, from_step: str | None) -> list[Row]:
         """Reopen one locked execution, and return its children that are to follow."""
         conn = self._conn
-        _call_off_compensations(conn, row)
+        self.done.called_off += _call_off_compensations(conn, row)
         _take_back_outcome(conn, row.id)
         its_cascade = (_e.parent_id == row.id) & (_e.stop_cause == Cause.PARENT)
         needed = {
@@ -129,6 +155,8 @@ class _Retry:
         awaited_at: dict[UUID, str] = {}
         if to_forget := rewind.steps_to_forget(conn, row, from_step):
             rewind.go_back_to(conn, row.id, to_forget[0][0].position)
+        if row.id == self._root_id:
+            self.done.steps = [step.key for step, _ in to_forget if step.kind not in NOTES]
         redos = row.redos + (from_step is not None)
         for step, is_asked in to_forget:
             # Only its row remembers the idempotency key that a step had before a `from_step`.
@@ -156,7 +184,7 @@ class _Retry:
             .where(_e.id == row.id)
             .values(status=Status.PENDING, ready=not row.entity, resuming=False, run_at=NOW)
             .values(has_dependents=True, line_at=NOW if row.entity else None)
-            .values(redos=redos, retries=_e.retries + 1)
+            .values(redos=redos, retries=_e.retries + 1, paused_at=self._paused_at)
             .values(attempts=0, losses=0, reruns=0, discarded=False, **dict.fromkeys(_CLEARED))
         )
         needed = needed.union(awaited_at) - replaced
@@ -176,14 +204,11 @@ class _Retry:
         self._refuse(f"step {step.key!r} would start its children anew, but {why}")
 
     def _refuse_removed(self, step: Row) -> NoReturn:
-        self._refuse(
-            f"a child of step {step.key!r} has been removed, and may have had its effects. "
-            f"To run it again all the same, pass from_step={step.key!r}"
-        )
+        self._refuse(objections.removed_child(step.key))
 
     def _give_up_children(self, parent: Row, step: Row, from_step: str | None) -> list[UUID]:
         """Those that a forgotten step started. New ones will take their place."""
-        conn, started = self._conn, _started_by(step)
+        conn, started = self._conn, rewind.started_by(step)
         rows = [row for each in started if (row := lock_one(conn, each))]
         if gone := set(started) - {row.id for row in rows}:
             gone -= maps.unstarted(conn, parent.id, f"{step.key}{MAP_WAIT}")
@@ -192,8 +217,7 @@ class _Retry:
                 self._refuse_to_replace(step, objections.REMOVED.format(f"execution {min(stands)}"))
             if gone - kept.keys() and step.key != from_step:
                 self._refuse_removed(step)
-        # One that goes on or has completed is found again by its key.
-        old = [r.id for r in rows if not r.holds_key or r.stop_status or r.status in UNSUCCESSFUL]
+        old = objections.replaced(rows)
         if old and (objection := objections.to_replacing(conn, old)):
             self._refuse_to_replace(step, objection)
         if old:
@@ -265,30 +289,28 @@ def _cancelled_by_its_timeout(conn: sa.Connection, parent: UUID, wait: Row) -> l
     return list({UUID(child) for child, _ in started}.intersection(conn.scalars(late)))
 
 
-def _started_by(step: Row) -> list[UUID]:
-    if step.kind == StepKind.INVOKE_AND_WAIT and (step.detail or {}).get("linked"):
-        return [UUID(step.detail["execution"])]
-    if step.kind in STARTS_CHILDREN:
-        return [UUID(child) for child, created in json.loads(step.others) if created]
-    return []
+def _rejoin_parent(conn: sa.Connection, child: Row) -> datetime | None:
+    """An open child may stay linked only to a parent that can still cancel it.
 
-
-def _rejoin_parent(conn: sa.Connection, child: Row) -> None:
-    """An open child may stay linked only to a parent that can still cancel it."""
+    Returns when that parent was paused, if it is.
+    """
     parent = lock_one(conn, child.parent_id)
     if parent is None or parent.ended_at or parent.stop_status:
         conn.execute(sa.update(executions).where(_e.id == child.id).values(role=Role.CHILD))
-    else:
-        conn.execute(sa.update(executions).where(_e.id == parent.id).values(has_dependents=True))
+        return None
+    conn.execute(sa.update(executions).where(_e.id == parent.id).values(has_dependents=True))
+    paused_at: datetime | None = parent.paused_at
+    return paused_at
 
 
-def _call_off_compensations(conn: sa.Connection, execution: Row) -> None:
-    """The steps stay on record, so a later ending starts them anew."""
+def _call_off_compensations(conn: sa.Connection, execution: Row) -> int:
+    """Returns how many. The steps stay on record, so a later ending starts them anew."""
     # An unstorable result's is the only record of an effect, as its step is forgotten.
     owed = objections.compensations(conn, execution)
     if ids := [each.id for each in owed if each.origin.get("lacks") != UNSTORABLE]:
         end_or_raise(conn, [cancellation(each, "Cancelled: retried") for each in ids])
         conn.execute(sa.delete(executions).where(_e.id.in_(ids)))
+    return len(ids)
 
 
 def _take_back_outcome(conn: sa.Connection, execution_id: UUID) -> None:

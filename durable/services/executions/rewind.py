@@ -1,5 +1,6 @@
 """What a retry does to the stored steps of one execution, whose lock the caller holds."""
 
+import json
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -8,6 +9,7 @@ from durable.errors import NotRetryable
 from durable.models import (
     NOTES,
     STARTS_CHILDREN,
+    Status,
     StepKind,
     StepStatus,
 )
@@ -30,6 +32,7 @@ from durable.sql.tables import (
     steps,
 )
 
+COPIED = "copied"  # in the `detail` of a step that a fork was given by its original
 _e, _s = executions.c, steps.c
 
 
@@ -44,7 +47,7 @@ def steps_to_forget(conn: sa.Connection, row: Row, from_step: str | None) -> lis
         _s.detail[UNSTORABLE].astext.is_(None),
     )
     stored = conn.execute(
-        sa.select(_s.key, _s.kind, _s.status, _s.detail, _s.position)
+        sa.select(_s.key, _s.kind, _s.status, _s.detail, _s.position, _s.compensate)
         .add_columns(is_in_doubt.label("is_in_doubt"))
         .add_columns(sa.case((names_others, as_text(_s.result))).label("others"))
         .where(_s.execution_id == row.id)
@@ -56,6 +59,8 @@ def steps_to_forget(conn: sa.Connection, row: Row, from_step: str | None) -> lis
         raise NotRetryable(f"execution {row.id} has no step {from_step!r}. Its steps: {known}")
     first_redone = len(keys) if from_step is None else keys.index(from_step)
 
+    # A fork would call a step that has only started under another key.
+    to_drop = [StepStatus.WAITING, *[StepStatus.STARTED] * (row.status == Status.COMPLETED)]
     call_of = {step.key: (step.detail or {}).get("branch_of") for step in stored}
 
     last_position = max((step.position for step in stored if step.kind not in NOTES), default=0)
@@ -74,11 +79,28 @@ def steps_to_forget(conn: sa.Connection, row: Row, from_step: str | None) -> lis
         may_fail = step.status != StepStatus.COMPLETED or step.kind == StepKind.WAIT_FOR_ALL
         return bool(may_fail and (step.key == row.step_key or is_sibling(step)))
 
-    return [
-        (step, index >= first_redone)
-        for index, step in enumerate(stored)
-        if index >= first_redone or step.status == StepStatus.WAITING or ended_the_run(step)
-    ]
+    forgotten = []
+    for index, step in enumerate(stored):
+        is_asked = index >= first_redone
+        if not (is_asked or step.status in to_drop or ended_the_run(step)):
+            continue
+        if COPIED not in (step.detail or ()):
+            forgotten.append((step, is_asked))
+        elif is_asked or step.key == row.step_key:  # only the original knows what it did
+            raise NotRetryable(
+                f"execution {row.id} is a fork, and step {step.key!r} is its original's. "
+                "To run that step again, fork the original from it"
+            )
+    return forgotten
+
+
+def started_by(step: Row) -> list[UUID]:
+    """The children that one of `steps_to_forget` created."""
+    if step.kind == StepKind.INVOKE_AND_WAIT and (step.detail or {}).get("linked"):
+        return [UUID(step.detail["execution"])]
+    if step.kind in STARTS_CHILDREN:
+        return [UUID(child) for child, created in json.loads(step.others) if created]
+    return []
 
 
 def unbind(conn: sa.Connection, execution_id: UUID, *which: sa.ColumnElement[bool]) -> None:
@@ -141,6 +163,12 @@ def untie_from_its_state(conn: sa.Connection, call_id: UUID, force: bool) -> Non
     if conn.scalar(sa.select(is_free).select_from(executions).where(this)):
         conn.execute(sa.delete(steps).where(its, _s.kind == StepKind.STATE))
         conn.execute(sa.update(executions).where(this).values(state_seen=None))
+
+
+def end_backoffs(conn: sa.Connection, execution_id: UUID) -> None:
+    """Of the steps that run beside others, each of which keeps its own."""
+    its = (_s.execution_id == execution_id) & (_s.status == StepStatus.STARTED)
+    conn.execute(sa.update(steps).where(its).values(deadline=None))
 
 
 def renew_timeouts(conn: sa.Connection, execution_id: UUID) -> None:

@@ -9,6 +9,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.limits import Limit
+from durable.models import execution
 from durable.services.limits.allowance import Allowance, allowances, as_allowance, asking
 from durable.services.limits.figures import is_paused
 from durable.sql.expressions import (
@@ -40,7 +41,7 @@ class Ticket(NamedTuple):
     id: int
     execution_id: UUID
     is_open: bool
-    may_run: bool  # neither its queue, its task nor its group is paused
+    may_run: bool  # neither it, its queue, its task nor its group is paused
 
 
 @dataclass
@@ -121,6 +122,7 @@ def _next_in_line(asked: sa.FromClause) -> Query:
 def _may_run(ticket: sa.FromClause) -> sa.ColumnElement[bool]:
     paused = sa.select(ONE).where(queues.c.name == _e.queue, queues.c.paused)
     is_held = found(paused.correlate_except(queues)) | is_paused(_e.task, _e.group)
+    is_held |= execution.is_paused(_e)
     return its_execution(ticket, IS_OPEN, ~is_held)
 
 

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session, selectinload
 
 from durable.errors import ConfigurationError, ExecutionNotFound, InvalidValue
 from durable.models import Execution, Status
-from durable.models.execution import is_dismissed, is_owed
+from durable.models.execution import is_backing_off, is_dismissed, is_owed, is_paused
 from durable.services.executions.wake import HAS_TIMER
 from durable.services.queries.search import (
     error_group,
@@ -51,7 +51,7 @@ MOST_COUNTED = 25_000
 _MOST_COUNTED_SLOWLY = 5_000  # where each row's meta or error has to be taken apart
 _LOOKUPS = (  # the filters that an index serves
     *("search", "fields", "meta", "dedupe_key", "parent", "entity_id", "blocked", "owed"),
-    *("counted_as", "error_group", "ended_since", "ended_until"),
+    *("counted_as", "error_group", "ended_since", "ended_until", "paused", "backing_off"),
 )
 # Implied by each status, and spelled as the partial indexes are, so that history is not read.
 _INDEXED_STATUSES = {
@@ -81,7 +81,9 @@ _COUNTED_AS = {
 _OUTCOME = sa.select(_e.task, _e.status, as_text(outcome_of(executions)).label("value")).where(
     _e.id == parameter("id", sa.Uuid)
 )
-_ANY_IS_BLOCKED = sa.select(found(sa.select(ONE).where(IS_BLOCKED)))
+_ANY_IS_BLOCKED = sa.select(
+    found(sa.select(ONE).where(IS_BLOCKED)) | found(sa.select(ONE).where(is_paused(_e)))
+)
 
 
 class Filters(TypedDict, total=False):
@@ -98,6 +100,8 @@ class Filters(TypedDict, total=False):
     ended_since: datetime | None
     ended_until: datetime | None
     blocked: bool | None
+    paused: bool | None
+    backing_off: bool | None  # its last try failed or snoozed, and the next has not begun
     counted_as: str | None  # a count of QueueStats: ready, delayed, blocked, running or waiting
     unrouted: bool | None  # it has no queue, as no worker has declared its task
     owed: bool | None  # a compensation that failed, and that no operator has dismissed
@@ -248,6 +252,11 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
         where.append(_e.meta.contains(meta))
     if (is_blocked := filters.get("blocked")) is not None:
         where.append(IS_BLOCKED if is_blocked else ~IS_BLOCKED)
+    if (paused := filters.get("paused")) is not None:
+        where.append(is_paused(_e) if paused else ~is_paused(_e))
+    if (backing_off := filters.get("backing_off")) is not None:
+        is_so = _has_status(Status.PENDING) & is_backing_off(_e)
+        where.append(is_so if backing_off else ~is_so)
     if (count := filters.get("counted_as")) is not None:
         if (is_counted := _COUNTED_AS.get(str(count).strip().lower())) is None:
             raise InvalidValue(
@@ -296,4 +305,5 @@ def read_outcome(conn: sa.Connection, execution_id: UUID) -> Row:
 
 
 def any_is_blocked(conn: sa.Connection) -> bool:
+    """Or paused."""
     return bool(conn.scalar(_ANY_IS_BLOCKED))

@@ -11,7 +11,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import NOTES, STARTS_CHILDREN, Execution, Status, StepKind, StepStatus
-from durable.models.execution import SNOOZED
+from durable.models.execution import SNOOZED, UNTIL_RESUMED
 from durable.services.executions.maps import MAP_WAIT, count_unstarted
 from durable.services.queries.excerpts import LONGEST_VALUE, STEPS_A_PAGE, step_page
 from durable.services.queries.explain.wording import awaited_event, limit_name, quoted
@@ -106,7 +106,8 @@ class _Reader:
             label = execution.step_key or "handler"
             if (again := started.get(label)) is None:
                 entries.append(again := Entry(label, "retrying", since, self.end))
-            again.state, again.until, again.error = "retrying", execution.run_at, execution.error
+            until = None if execution.run_at == UNTIL_RESUMED else execution.run_at
+            again.state, again.until, again.error = "retrying", until, execution.error
             again.summary = (
                 "snoozing" if is_snoozing else counted(execution.attempts, "failed attempt")
             )

@@ -220,11 +220,14 @@ def _claim(*, rotates: bool) -> Query:
         )
         .returning(*PLACE_COLUMNS, _e.task, _e.payload, _e.payload_checked, _e.meta)
         .returning(_e.entity, _e.deadline, _e.key_seed, _e.payload_lenient)
+        .returning(_e.paused_at, _e.forked_from)
         .returning(*(_e[name] for name in carried))
         .cte("claimed")
     )
     c = claimed.c
     is_whole = _is_light(c.payload) & _is_light(c.meta) & c.entity.is_(None) & c.deadline.is_(None)
+    # Loading turns a paused one away, and finds the steps that a fork has before its first run.
+    is_whole &= c.paused_at.is_(None) & c.forked_from.is_(None)
     fields = (
         *(c.id, _TOKEN, c.task, sa.case((is_whole, as_text(c.payload)), else_=inline(DEFERRED))),
         *(c.payload_checked, sa.case((is_whole, c.meta)), *(c[name] for name in carried)),

@@ -7,7 +7,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
-from durable.models.execution import SNOOZED
+from durable.models.execution import SNOOZED, is_paused
 from durable.services.executions.turns import is_stale, state_of
 from durable.services.runs.claim import DEFERRED, Claim, Shown, Turn
 from durable.services.runs.lanes import element
@@ -100,7 +100,7 @@ def _load() -> Query:
     fitting = _fitting()
     f = fitting.c
     is_ours = (_e.id == f.id) & (_e.claim_token == parameter("token", sa.BigInteger))
-    row = lateral(sa.select(_e.id, *_OWN).where(is_ours), "row")
+    row = lateral(sa.select(_e.id, *_OWN).where(is_ours, ~is_paused(_e)), "row")
     so_far = sa.func.sum(_result_size).over(order_by=_s.key, rows=(None, 0))
     result = sa.case(
         (_is_large | (so_far > inline(BUDGET)), inline(DEFERRED)),
@@ -139,7 +139,7 @@ def _whole(claim: Claim, values: Sequence[Any]) -> Claim:
 def load_claims(
     conn: Executor, claims: Sequence[Claim], budget: int = BUDGET
 ) -> list[Loaded | None]:
-    """The first of these claims, and as many more as fit. None stands for one that was lost.
+    """The first of these claims, and as many more as fit. None is one that is lost or paused.
 
     Call it after the claim's statement, whose own snapshot may predate the last run's steps.
     """

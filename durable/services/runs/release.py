@@ -7,7 +7,9 @@ from typing import TypedDict, assert_never
 import sqlalchemy as sa
 
 from durable.models import Status, StepKind
+from durable.models.execution import is_paused
 from durable.services.executions.fence import VERDICTS, Verdict, claims, fenced, may_go_on
+from durable.services.executions.pause import SET_ASIDE
 from durable.services.limits.allowance import refund_starts
 from durable.services.runs.outcomes import (
     Backoff,
@@ -131,8 +133,8 @@ def _release() -> Query:
         .where(looked_up(e.id, t.id))
         .values(
             status=sa.case((waits & ~is_due, inline(Status.WAITING)), else_=inline(Status.PENDING)),
-            ready=is_due,
-            run_at=t.due_at,
+            ready=is_due & ~is_paused(e),
+            run_at=sa.case((is_due & is_paused(e), SET_ASIDE), else_=t.due_at),
             worker_id=sa.null(),
             claim_token=sa.null(),
             step_key=sa.case((e.last_try, e.step_key), else_=t.step_key),

@@ -59,7 +59,7 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
     for n, saved in zip(
         writes, save_steps(conn, list(writes.values())) if writes else (), strict=True
     ):
-        if saved.verdict == Verdict.GONE:  # the claim may still be ours
+        if saved.verdict in (Verdict.GONE, Verdict.PAUSED):  # the claim may still be ours
             releases[n] = _replay(releases[n])
         else:
             verdicts[n] = saved.verdict

@@ -9,7 +9,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 
-from durable.models import NOTES, StepKind, StepStatus
+from durable.models import NOTES, STARTS_CHILDREN, StepKind, StepStatus
 from durable.services.executions.fence import VERDICTS, Fence, Verdict, claims, fenced, may_go_on
 from durable.sql.contention import Busy
 from durable.sql.expressions import (
@@ -113,6 +113,7 @@ class Saved(NamedTuple):
     verdict: Verdict
     now: datetime | None
     is_stored: bool = False
+    is_paused: bool = False
 
 
 _writes = claims(
@@ -132,10 +133,13 @@ _writes = claims(
 )
 
 
+_ACTS_AS_IT_COMMITS = (*STARTS_CHILDREN, StepKind.INVOKE_AND_WAIT, StepKind.EMIT, StepKind.CANCEL)
+
+
 def _save() -> Query:
     counters = ("attempts", "losses", "reruns")
     read = (*counters, "last_try", "has_dependents", "backoff_key")
-    members = fenced(_writes, *read, only_looks=_writes.c.only_looks.is_(True))
+    members = fenced(_writes, *read, only_looks=_writes.c.only_looks.is_(True), heeds_a_pause=True)
     m = members.c
     adds_dependents = m.adds_dependents.is_(True)
     status = sa.func.coalesce(m.status, inline(StepStatus.COMPLETED))
@@ -144,7 +148,9 @@ def _save() -> Query:
     # A step that was under way when a cancel came is still recorded. The other kinds start work.
     starts_nothing = ~is_mark & m.kind.in_([*map(inline, (StepKind.STEP, StepKind.SLEEP, *NOTES))])
     was_under_way = (m.verdict == inline(Verdict.STOPPED.value)) & starts_nothing
-    accepted = m.locked & m.key.is_not(None) & (may_go_on(members) | was_under_way)
+    is_paused = m.verdict == inline(Verdict.PAUSED.value)
+    only_records = is_paused & m.kind.not_in([*map(inline, _ACTS_AS_IT_COMMITS)])
+    accepted = m.locked & m.key.is_not(None) & (may_go_on(members) | was_under_way | only_records)
     values = {
         **{name: m[name] for name in ("key", "position", "kind", "compensate", "detail")},
         "execution_id": m.id,
@@ -216,7 +222,11 @@ def save_steps(conn: Executor, writes: Sequence[Write]) -> list[Saved]:
     replies: list[Any] = [None] * len(writes)
     attached: dict[Any, list[Mapping[str, Any]]] = defaultdict(list)
     for n, verdict, now, is_stored, attaches in conn.execute(_SAVE, packed(members)).all():
-        replies[n] = Saved(VERDICTS[verdict], now, is_stored)
+        if verdict and verdict == Verdict.PAUSED:
+            is_refused = isinstance(writes[n], StepWrite) and not is_stored
+            replies[n] = Saved(Verdict.PAUSED if is_refused else Verdict.OK, now, is_stored, True)
+        else:
+            replies[n] = Saved(VERDICTS[verdict], now, is_stored)
         if attaches and isinstance(write := writes[n], StepWrite):
             for attachment in write.attached:
                 attached[attachment.insert] += attachment.rows
@@ -258,7 +268,8 @@ def perform(
     this_step = {"p_id": write.fence.id, "p_key": write.step["key"]}
     if not (step := conn.execute(_LOAD_ONE, this_step).first()):
         # Recorded first, as the action may stop this very execution.
-        save_steps(conn, [write])
+        if save_steps(conn, [write])[0].verdict is Verdict.PAUSED:
+            return Verdict.PAUSED
         outcome = action(conn)
         if given := write.step.get("detail"):
             outcome["detail"] = given | (outcome.get("detail") or {})

@@ -6,11 +6,13 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound
+from durable.models.execution import is_paused
 from durable.services.queries.executions import IS_BLOCKED, any_is_blocked
 from durable.services.queries.explain import chains, timers
+from durable.services.queries.explain.asides import asides
 from durable.services.queries.explain.clauses import Narrator
 from durable.services.queries.explain.wording import quoted
-from durable.sql.expressions import among, packed_ids
+from durable.sql.expressions import Row, among, packed_ids
 from durable.sql.tables import executions
 from durable.sql.transaction import SessionLike, joined
 from durable.values import names
@@ -24,15 +26,16 @@ def explain(session: SessionLike, execution: ExecutionRef) -> str:
     """Why it is where it is. A chain of waits is followed to its root, with a line for each."""
     execution_id = names.execution_id(execution)
     with joined(session) as conn:
-        lines = [*_lines(conn, execution_id), *timers.about_its_timer(conn, execution_id)]
+        narrator = Narrator(conn)
+        if (row := narrator.read(execution_id)) is None:
+            raise ExecutionNotFound(execution_id)
+        lines = [*_lines(conn, narrator, row), *timers.about_its_timer(conn, execution_id)]
+        lines += asides(conn, row, narrator.now)
         return "\n".join(map(inert, lines))
 
 
-def _lines(conn: sa.Connection, execution_id: UUID) -> Iterator[str]:
-    narrator = Narrator(conn)
-    if (row := narrator.read(execution_id)) is None:
-        raise ExecutionNotFound(execution_id)
-    chain = chains.follow(conn, execution_id)
+def _lines(conn: sa.Connection, narrator: Narrator, row: Row) -> Iterator[str]:
+    chain = chains.follow(conn, row.id)
     ids, index = chain.ids, 0
     is_pressed = row.fails_at and not row.ended_at and not row.stop_status
     deadline = f"; its deadline is {stamp(row.fails_at, narrator.now)}" if is_pressed else ""
@@ -66,10 +69,11 @@ def _way_out(narrator: Narrator, chain: chains.Chain) -> str:
 
 
 def why_blocked(conn: sa.Connection, execution_id: UUID) -> str | None:
-    """The explanation of a blocked execution: this one, or one that it waits for."""
+    """The explanation of a blocked or paused execution: this one, or one that it waits for."""
     if not any_is_blocked(conn):
         return None
     awaited = packed_ids(chains.reachable(conn, execution_id))
-    first = sa.select(executions.c.id).where(among(executions.c.id), IS_BLOCKED).limit(1)
+    is_held = IS_BLOCKED | is_paused(executions.c)
+    first = sa.select(executions.c.id).where(among(executions.c.id), is_held).limit(1)
     blocked = conn.scalar(first, awaited)
     return f"{blocked} {explain(conn, blocked)}" if blocked else None

@@ -8,7 +8,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import Role, Status, StepKind, StepStatus
-from durable.models.execution import SNOOZED, was_dismissed
+from durable.models.execution import SNOOZED, UNTIL_RESUMED, was_dismissed, was_paused
 from durable.services.entities.lines import MOST_COUNTED, count_ahead
 from durable.services.events import consume
 from durable.services.events.consume import Interest
@@ -63,6 +63,26 @@ class Narrator:
     def describe(self, row: Row, following: Row | None) -> Clause:
         if row.ended_at:
             return self._ended(row, following)
+        if not was_paused(row):
+            return self._open(row, following)
+        paused = f"has been paused since {stamp(row.paused_at, self.now)}"
+        parent = self.read(row.parent_id) if row.role == Role.LINKED else None
+        if parent and parent.paused_at == row.paused_at:
+            paused += f", with its parent {parent.id}"
+        if row.status == Status.RUNNING:
+            return Clause(f"{paused}, and stops before its next step; it {self._running(row)}")
+        if row.ready or row.run_at == UNTIL_RESUMED:
+            return Clause(f"{paused}, and {self._when_resumed(row)}")
+        clause = self._open(row, following)
+        return clause._replace(text=f"{paused}; it {clause.text}")
+
+    def _when_resumed(self, row: Row) -> str:
+        text = f"{'goes on' if row.runs else 'starts'} when it is resumed"
+        if row.blocked_reason:
+            return f"{text}, unless it is still blocked because {brief(row.blocked_reason, 900)}"
+        return f"{text} (its last try ended in {brief(row.error)})" if row.error else text
+
+    def _open(self, row: Row, following: Row | None) -> Clause:
         if row.status == Status.RUNNING:
             return Clause(self._running(row))
         if row.status == Status.WAITING:
@@ -203,6 +223,8 @@ class Narrator:
         return f"{to}, and then ends as {row.stop_status} ({brief(row.error or 'no reason')})"
 
     def _outlook(self, row: Row) -> str:
+        if was_paused(row):
+            return ", but must first be resumed"
         reason = why_held(self._conn, row, self._workers, self.now)
         return f", but {reason}" if reason else ", and a worker is about to take it"
 

@@ -1,0 +1,218 @@
+"""What an operator's action will do, in words for before it and for after. Nothing is changed."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from durable.errors import ExecutionNotFound, NotRetryable
+from durable.models import NOTES, Role, StepStatus
+from durable.models.execution import is_backing_off, is_paused
+from durable.services.executions.fork import steps_to_redo
+from durable.services.executions.lock import lock_one
+from durable.services.executions.pause import held_together
+from durable.services.executions.retry import try_retry
+from durable.services.queries.executions import IS_BLOCKED
+from durable.services.queries.explain.wording import quoted
+from durable.sql.contention import INDEX_PLANS, Busy, table_settings
+from durable.sql.expressions import Row, among, inline, lateral, packed_ids, unindexed
+from durable.sql.tables import executions, steps
+from durable.values.display import counted
+
+_MOST_NAMED = 10
+_MOST_CHILDREN = 10  # with more, a rehearsal would take too long for a page
+_UNBLOCKED = (
+    "A blocked execution is tried now. If it has diverged, its new steps run, and a field that may "
+    "have been renamed takes its default."
+)
+_e, _s = executions.c, steps.c
+
+
+class Forecast(NamedTuple):
+    will: str  # what runs again and what is undone, or else why it would be refused
+    did: str = ""  # what to add to the count afterwards, if anything
+    is_refused: bool = False
+
+
+def _open_trees() -> sa.CTE:
+    columns = (_e.id, _e.entity, _e.deadline, is_paused(_e).label("is_paused"))
+    goes_on = unindexed(_e.ended_at.is_(None) & _e.stop_status.is_(None))
+    tree = sa.select(*columns).where(among(_e.id), goes_on).cte("tree", recursive=True)
+    is_linked = (_e.parent_id == tree.c.id) & (_e.role == inline(Role.LINKED))
+    child = lateral(sa.select(*columns).where(is_linked, goes_on))
+    return tree.union(sa.select(child).join_from(tree, child, sa.true()))
+
+
+_tree = _open_trees()
+_effects = lateral(
+    sa.select(_s.compensate, _s.status).where(
+        _s.execution_id == _tree.c.id, _s.compensate.is_not(None)
+    )
+)
+_TREES = sa.select(_tree)
+_EFFECTS = (
+    sa.select(_effects, sa.func.count().label("steps"))
+    .join_from(_tree, _effects, sa.true())
+    .group_by(*_effects.c)
+)
+_STANDINGS = sa.select(
+    *map(sa.func.bool_or, (_e.ended_at.is_not(None), IS_BLOCKED, is_backing_off(_e)))
+).where(among(_e.id))
+
+
+def _read(conn: sa.Connection, query: sa.Executable, ids: Sequence[UUID]) -> Sequence[Row]:
+    with table_settings(conn, INDEX_PLANS):
+        return conn.execute(query, packed_ids(ids)).all()
+
+
+def of_cancel(conn: sa.Connection, ids: Sequence[UUID]) -> Forecast:
+    children = len({row.id for row in _read(conn, _TREES, ids)} - set(ids))
+    effects = _read(conn, _EFFECTS, ids)
+    done = [row for row in effects if row.status == StepStatus.COMPLETED]
+    will, did = ["No step that has finished so far has a compensation, so none is undone."], []
+    if done:
+        count, tasks = sum(row.steps for row in done), sorted(row.compensate for row in done)
+        will = [f"{counted(count, 'step')} will be undone, by {_listed(tasks)}."]
+        did = [f"{counted(count, 'step')} will now be undone."]
+    if doubts := sum(row.steps for row in effects if row.status != StepStatus.COMPLETED):
+        will.append(
+            f"{counted(doubts, 'step')} may have taken effect, and will be undone after a last "
+            "try, or else left as a failed compensation to check by hand."
+        )
+    if children:
+        will.append(f"{_children(children)} will be cancelled too.")
+    return Forecast(" ".join(will), " ".join([*_included(children), *did]))
+
+
+def of_pause(conn: sa.Connection, ids: Sequence[UUID]) -> Forecast:
+    rows = [row for row in _read(conn, _TREES, ids) if not row.is_paused]
+    will = ["A step that is running will finish, and no other will start. Nothing is undone."]
+    if children := len({row.id for row in rows} - set(ids)):
+        will.append(f"{_children(children)} will be paused too.")
+    if deadlines := sum(bool(row.deadline) for row in rows):
+        will.append(
+            f"{counted(deadlines, 'execution')} will still fail, and be undone, at a deadline."
+        )
+    if entities := sorted({row.entity for row in rows if row.entity}):
+        will.append(f"A paused call to {_listed(entities)} holds up the calls behind it.")
+    return Forecast(" ".join(will), " ".join(_included(children)))
+
+
+def of_resume(conn: sa.Connection, ids: Sequence[UUID]) -> Forecast:
+    will = ["No finished step runs again, and nothing is undone."]
+    if len(ids) != 1:
+        return Forecast(f"{will[0]} Linked children that were paused with these go on too.")
+    held = held_together(conn, ids[0])
+    if children := len(held - set(ids)):
+        will.append(f"{_children(children)} will go on too.")
+    did = _included(children)
+    if left := len({row.id for row in _read(conn, _TREES, ids) if row.is_paused} - held):
+        did.append(f"{_children(left)} had been paused apart, and will stay so.")
+        will.append(did[-1])
+    return Forecast(" ".join(will), " ".join(did))
+
+
+def of_retry(
+    conn: sa.Connection,
+    ids: Sequence[UUID],
+    from_step: str | None = None,
+    force: bool = False,
+    *,
+    may_write: bool = True,
+) -> Forecast:
+    """If the connection `may_write`, it rehearses the retry of one, and so can name the steps."""
+    many = sa.select(_e.id).where(among(_e.parent_id)).offset(_MOST_CHILDREN).limit(1)
+    is_quick = may_write and len(ids) == 1 and not _read(conn, many, ids)
+    if is_quick and (told := _rehearsed(conn, lambda: _retry(conn, ids[0], from_step, force))):
+        return told
+    again = "The step that failed runs again, and finished steps are kept"
+    if from_step:
+        again = f"Step {quoted(from_step)} and all later ones run again, with new idempotency keys"
+    [(has_ended, is_blocked, backs_off)] = _read(conn, _STANDINGS, ids)
+    will = (
+        has_ended and f"{again}. Compensations that have yet to start are called off.",
+        is_blocked and _UNBLOCKED,
+        backs_off and of_try_now().will,
+    )
+    return Forecast(" ".join([*filter(None, will), *["Nothing is undone."] * (not backs_off)]))
+
+
+def of_try_now() -> Forecast:
+    return Forecast(
+        "The next try starts now, with the same idempotency key. It counts as an attempt, and if "
+        "the last one fails, compensations may start."
+    )
+
+
+def _retry(conn: sa.Connection, id_: UUID, from_step: str | None, force: bool) -> Forecast:
+    retried = try_retry(conn, id_, from_step, force)
+    if retried.was == "backing off":
+        return of_try_now()._replace(did="Its backoff was cut short.")
+    if retried.was == "blocked":
+        return Forecast(f"{_UNBLOCKED} Nothing is undone.")
+    again = "It goes on from where it stopped, and no finished step runs again."
+    if retried.steps:
+        keys = ", with new idempotency keys" if from_step else ""
+        again = f"{_steps(retried.steps)} will run again{keys}."
+    will, did = [again], _included(retried.children)
+    if retried.children:
+        will.append(f"{_children(retried.children)} will be retried too.")
+    if retried.called_off:
+        will.append(f"{counted(retried.called_off, 'compensation')} will be called off.")
+        did.append(f"That called off {counted(retried.called_off, 'compensation')}.")
+    if retried.is_paused:
+        did.append("Its parent is paused, so it waits until that is resumed.")
+        will.append(did[-1])
+    return Forecast(" ".join([*will, "Nothing is undone."]), " ".join(did))
+
+
+def of_fork(conn: sa.Connection, execution_id: UUID, from_step: str) -> Forecast:
+    """It locks rows for a moment, so the connection must be able to write."""
+
+    def tell(again: str) -> Forecast:
+        return Forecast(
+            f"{again} will run again in a new execution, with new idempotency keys, so what they "
+            "did happens a second time. Nothing is undone, and the original is left alone. An "
+            "event that was sent to the original must be sent again, if the fork is to read it.",
+            f"It runs again from step {quoted(from_step)}.",
+        )
+
+    def rehearse() -> Forecast:
+        if (original := lock_one(conn, execution_id)) is None:
+            raise ExecutionNotFound(execution_id)
+        redone = steps_to_redo(conn, original, from_step)
+        return tell(_steps([step.key for step in redone if step.kind not in NOTES] or [from_step]))
+
+    return _rehearsed(conn, rehearse) or tell(f"Step {quoted(from_step)} and all later ones")
+
+
+def _rehearsed(conn: sa.Connection, action: Callable[[], Forecast]) -> Forecast | None:
+    """None if a row is busy."""
+    savepoint = conn.begin_nested()
+    try:
+        with table_settings(conn, INDEX_PLANS):
+            return action()
+    except NotRetryable as refusal:
+        return Forecast(str(refusal), is_refused=True)
+    except Busy:
+        return None
+    finally:
+        savepoint.rollback()
+
+
+def _listed(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(map(quoted, names[:_MOST_NAMED])) + f" and {rest:,} more" * (rest > 0)
+
+
+def _steps(keys: Sequence[str]) -> str:
+    return f"{'Steps' if keys[1:] else 'Step'} {_listed(keys)}"
+
+
+def _children(count: int) -> str:
+    return f"{count:,} linked {'child' if count == 1 else 'children'}"
+
+
+def _included(children: int) -> list[str]:
+    return [f"That included {_children(children)}."] if children else []
