@@ -23,7 +23,12 @@ from durable.runtime.idle import OWNER
 from durable.runtime.loop import Caught, caught, uncaught
 from durable.runtime.replay import output
 from durable.runtime.replay.calls import StepCall, StepOptions
-from durable.runtime.replay.clearance import may_be_a_signals_doing, require_claim, require_lease
+from durable.runtime.replay.clearance import (
+    may_be_a_signals_doing,
+    require_claim,
+    require_lease,
+    yield_to_pause,
+)
 from durable.runtime.replay.driver import Awaited, Blocking, Engine, reply_to
 from durable.runtime.replay.hosts import HostStack, committing
 from durable.runtime.replay.keyed import load
@@ -152,6 +157,7 @@ class Attempt:
             if self.compensate and not self._owed:
                 await self._mark()
             await require_claim(run)
+            yield_to_pause(run)
         except Interrupt:
             await self._unmark()
             raise

@@ -37,6 +37,12 @@ async def require_claim(run: Run) -> None:
         run.release(Requeue())
 
 
+def yield_to_pause(run: Run) -> None:
+    """For a step that is about to be called, as the check of its claim may have told of one."""
+    if run.guard.is_paused:
+        run.release(Requeue())
+
+
 async def require_time(run: Run) -> None:
     """Only the window and the deadline, for work whose own write checks the claim."""
     if run.task.limits.window or run.claim.deadline:
@@ -61,6 +67,8 @@ async def may_be_a_signals_doing(error: BaseException) -> bool:
 def must_yield(run: Run) -> bool:
     """A run that itself makes each worker retire must store a step in each, or never end."""
     writer = run.writer
+    if run.guard.is_paused:
+        return True
     return writer.stopping.is_set() and not (writer.is_retiring and not run.journal.last_stored)
 
 

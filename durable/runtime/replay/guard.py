@@ -17,6 +17,7 @@ class ClaimGuard:
     # Class-level defaults keep a run that takes no step cheap.
     stopped = False  # the execution has been cancelled or superseded
     gone = False  # the claim is no longer ours
+    is_paused = False  # unlike a stop, it lets a step that is running finish undisturbed
     is_overdue = False  # the deadline has passed, which stops the run only if its code asks
     verified_at = 0.0  # when the database last answered for the claim, by our own clock
     verified_under: int | None = None  # the lease's token when that question was sent
@@ -34,6 +35,8 @@ class ClaimGuard:
 
     def note_reply(self, saved: Saved) -> None:
         self.now, self.verified_at = saved.now or self.now, time.monotonic()
+        if saved.is_paused:
+            self.is_paused = True
         if saved.verdict is not Verdict.OK:
             self.hear(saved.verdict)
 

@@ -29,7 +29,7 @@ from durable.errors import UsageError
 from durable.runtime.loop import uncaught
 from durable.runtime.replay.attempt import Attempt
 from durable.runtime.replay.calls import StepCall
-from durable.runtime.replay.clearance import require_claim
+from durable.runtime.replay.clearance import require_claim, yield_to_pause
 from durable.runtime.replay.driver import reply_to
 from durable.runtime.replay.run import BLOCKED_DELAY, MAX_RERUNS, Interrupt, Run
 from durable.runtime.replay.writes import alone, note_saved
@@ -126,6 +126,7 @@ class TransactionalAttempt(Attempt):
             raise self._wrong_kind()
         while True:
             await require_claim(run)
+            yield_to_pause(run)
             try:
                 return uncaught(await self.on_a_thread(_Try(self).perform))
             except _NotSaved as refusal:

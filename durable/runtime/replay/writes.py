@@ -41,7 +41,7 @@ async def save(run: Run, write: StepWrite) -> None:
     if not run.rounds:
         note_saved(run, write.step, await reply_to(write))
     elif not (await run.rounds.save(run, write)).is_stored:
-        run.check()
+        run.obey_the_stop()
 
 
 async def save_note(run: Run, key: str, kind: StepKind, result: object) -> None:
@@ -75,13 +75,13 @@ async def catch_up(run: Run) -> None:
     if not is_fresh:  # the reply has been lying here, and a cancel may have come since
         run.guard.verified_at = 0.0
     if not saved.is_stored and run.outcome is None:  # or else it is unwinding already
-        run.check()
+        run.obey_the_stop()
 
 
 def note_saved(run: Run, step: NewStep, saved: Saved) -> None:
     run.guard.note_reply(saved)
     if not saved.is_stored:
-        run.check()
+        run.obey_the_stop()
     run.journal.note_written(step)
 
 

@@ -30,7 +30,7 @@ class Lookahead:
         token = self._lease.token
         replies = save_steps(conn, [*writes, *(VerifyClaim(run.fence) for run in runs)])
         for run, reply in zip(runs, replies[len(writes) :], strict=True):
-            is_ours = reply.verdict is Verdict.OK
+            is_ours = reply.verdict is Verdict.OK and not reply.is_paused
             run.guard.checked = (reply.now, token) if is_ours and reply.now else None
         return replies[: len(writes)]
 
