@@ -17,12 +17,15 @@ from durable.cli.commands.entity import entity
 from durable.cli.commands.erase import erase
 from durable.cli.commands.explain import explain
 from durable.cli.commands.failures import failures
+from durable.cli.commands.fork import fork
 from durable.cli.commands.invoke import invoke
 from durable.cli.commands.limits import limits
 from durable.cli.commands.list import list_
 from durable.cli.commands.migrate import migrate
+from durable.cli.commands.pause import pause
 from durable.cli.commands.prune import prune
 from durable.cli.commands.queues import queues
+from durable.cli.commands.resume import resume
 from durable.cli.commands.retry import retry
 from durable.cli.commands.rotate_secrets import rotate_secrets
 from durable.cli.commands.schedules import schedules
@@ -42,7 +45,7 @@ __all__ = ["Host", "main"]
         *(worker, check, migrate, prune),
         *(status, failures, list_, show, explain, entity),
         *(erase, rotate_secrets),
-        *(invoke, emit, cancel, retry, dismiss),
+        *(invoke, emit, cancel, retry, pause, resume, fork, dismiss),
         *(queues, limits, workers, schedules),
         *(dashboard, dev, demo.demo),
     ],

@@ -1,4 +1,4 @@
-"""What `durable cancel` and `durable retry` share: choosing executions, asking, and reporting."""
+"""What the commands that act in bulk share: choosing executions, asking, and reporting."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,8 +14,11 @@ from durable.cli.parameters import json_option, yes_option
 from durable.values.display import counted
 
 if TYPE_CHECKING:
+    import sqlalchemy as sa
+
     from durable.app import Durable
     from durable.services.actions import Action, Outcomes
+    from durable.services.queries.forecasts import Forecast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +41,7 @@ def choosing(command: F) -> F:
 
 def act_on_matches(
     verb: "Action",
+    foresee: Callable[["sa.Connection", Sequence[UUID]], "Forecast"],
     act: Callable[["Durable", Sequence[UUID]], "Outcomes"],
     *,
     executions: tuple[str, ...],
@@ -51,9 +55,12 @@ def act_on_matches(
 
     app = apps.current_app()
     ids, is_exact = _choose(app, verb, executions, everything, options)
-    if ids and (dry_run or not (is_exact or yes)):
-        with app.database.pool.transaction() as conn:
+    with app.database.pool.transaction() as conn:
+        if ids and (dry_run or not (is_exact or yes)):
             preview(conn, ids)
+        forecast = foresee(conn, ids) if ids else None
+    if forecast and (dry_run or not forecast.is_refused):  # or else the report says why
+        terminal.note(forecast.will)
     if dry_run:
         if as_json:
             return terminal.print_json({"matched": ids})
@@ -70,6 +77,8 @@ def act_on_matches(
         _report(verb, outcomes, as_json)
     if any(outcomes.values()):
         click.get_current_context().exit(Exit.REFUSED)
+    if forecast and forecast.did:
+        terminal.note(forecast.did)
 
 
 def _choose(
@@ -99,7 +108,7 @@ def _choose(
         ids, _ = actions.targets(conn, verb, searches)
     if sought and not ids and not named:
         raise Failure(
-            f"nothing to {verb.name}: no match is {' or '.join(statuses)}"
+            f"nothing to {verb.name}: no match is {verb.needs or ' or '.join(statuses)}"
             f"{' and passes the filters' if set(filters) - {'status'} else ''}. See `durable list`",
             Exit.REFUSED,
         )

@@ -21,6 +21,8 @@ meta_option = partial(click.option, "-m", "--meta", type=field, multiple=True, m
 _OPTIONS = (
     click.option("-s", "--status", multiple=True, metavar="NAME", help="Repeat it, or use commas."),
     click.option("--blocked", is_flag=True, help="Only those that the deployed code cannot run."),
+    click.option("--paused", is_flag=True, help="Only those that are paused."),
+    click.option("--backing-off", is_flag=True, help="Only those that wait for another try."),
     click.option("-t", "--task", metavar="NAME"),
     click.option("-q", "--queue", metavar="NAME"),
     click.option("--dedupe-key", metavar="KEY"),

@@ -14,9 +14,11 @@ from durable.cli import terminal
 from durable.cli.terminal import state, text
 from durable.models import Status
 from durable.services import clock
+from durable.services.executions.fork import forks_of
 from durable.services.queries import excerpts
 from durable.services.queries.overview import Tree
 from durable.services.queries.timeline import Entry, timeline
+from durable.services.queries.unread import unread_events
 from durable.values.display import as_plain_json, clipped, inert_lines, relative, roughly, stamp
 from durable.values.encoding import tagged
 
@@ -43,6 +45,8 @@ class Report:
         self._timeline = timeline(conn, excerpt, None, limit)
         self._given = "arguments" if excerpt.has_arguments else "payload"
         self._items = excerpts.last_items(conn, execution_id, min(limit, excerpts.LAST_ITEMS))
+        self._unread = unread_events(conn, execution_id, limit).events
+        self._forks = forks_of(conn, execution_id)
         self._now = clock.now(conn)
 
     def print_json(self) -> None:
@@ -52,11 +56,13 @@ class Report:
             {"cursor": str(item.number), "step": item.step_key, "value": _loaded(item.value)}
             for item in self._items
         ]
+        unread = [it._asdict() | {"payload": _loaded(it.payload or "null")} for it in self._unread]
         terminal.print_json(
             _as_data(self._tree)
             | terminal.summary(execution)
             | terminal.fields_of(execution, _DETAILS)
             | {"explanation": self._explanation, "steps": steps, "stream": stream}
+            | {"unread_events": unread, "forks": self._forks}
         )
 
     def draw(self) -> None:
@@ -70,6 +76,17 @@ class Report:
             rows = [(it.number, it.step_key, _value(_loaded(it.value), 200)) for it in self._items]
             click.echo()
             terminal.draw(terminal.table(("item", "step", "published"), rows))
+        if self._unread:
+            sent = [
+                (
+                    it.name,
+                    stamp(it.emitted_at, self._now),
+                    _value(_loaded(it.payload or "null"), 200),
+                )
+                for it in self._unread
+            ]
+            click.echo()
+            terminal.draw(terminal.table(("unread event", "sent", "payload"), sent))
         if self._tree.children:
             click.echo()
             terminal.draw(_drawing(self._tree))
@@ -91,6 +108,8 @@ class Report:
             "dedupe key": None if execution.timer else execution.dedupe_key,
             "meta": execution.meta and _value(execution.meta, 1000),
             "parent": execution.parent_id,
+            "fork of": execution.forked_from,
+            "forks": ", ".join(map(str, self._forks)),
             "created": stamp(execution.created_at, self._now),
             "started": execution.started_at and stamp(execution.started_at, self._now),
             "ended": execution.ended_at and stamp(execution.ended_at, self._now),

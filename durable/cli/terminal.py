@@ -41,6 +41,7 @@ _UNWRAPPED = 10_000  # the width of a pipe, where a wrapped row would defeat gre
 _SUMMARY = (
     *("id", "task", "queue", "status", "priority", "group", "dedupe_key", "meta"),
     *("parent_id", "role", "attempts", "step_key", "error", "blocked_reason", "is_dismissed"),
+    *("is_paused", "forked_from"),
     *("entity", "entity_id", "generation", "progress", "deadline"),
     *("created_at", "run_at", "started_at", "ended_at"),
 )
@@ -133,6 +134,8 @@ def summary(execution: Execution) -> dict[str, Any]:
 def state_of(execution: Execution) -> Text:
     if execution.is_dismissed:
         return state("dismissed")
+    if execution.is_paused:
+        return state("paused")
     return state("blocked" if execution.is_blocked else execution.status)
 
 

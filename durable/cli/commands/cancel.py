@@ -18,7 +18,11 @@ def cancel(reason: str | None, **options: Any) -> None:
     executions that match and asks first. Only its id cancels a compensation.
     """
     from durable.services.actions import CANCEL, cancel_each
+    from durable.services.queries.forecasts import of_cancel
 
     act_on_matches(
-        CANCEL, lambda app, ids: cancel_each(app.database.writing, ids, reason), **options
+        CANCEL,
+        of_cancel,
+        lambda app, ids: cancel_each(app.database.writing, ids, reason),
+        **options,
     )
