@@ -56,5 +56,5 @@ def tree(rng, depth=2):
 
 FAULTS = [
     *(None, None, "raise", "lost reply", "lost replies", "lost before", "lost"),
-    *("timeout", "step timeout", "cancel", "lost, then cancel"),
+    *("timeout", "step timeout", "cancel", "lost, then cancel", "pause"),
 ]

@@ -136,6 +136,10 @@ class Shop:
             stored = run.journal.steps.get(step[-1])
             if step in self.finished or (stored and stored.status == "completed"):
                 self.mistakes.append(f"step {step} ran again after it had finished")
+            row = self.app.get_execution(ctx.execution_id)
+            # A branch may have had its leave before another of its run paused them both.
+            if row.is_paused and ("/" not in step[-1] or row.paused_at < run.claim.now):
+                self.mistakes.append(f"step {step} began under a pause")
             if move == "limited":
                 self._note_limited()
             if fault == "lost before":
@@ -154,6 +158,8 @@ class Shop:
             ctx.cancel_event.wait(PATIENCE)
         if fault in ("cancel", "lost, then cancel"):
             self.app.cancel(ctx.execution_id)
+        if fault == "pause":
+            self.app.pause(ctx.execution_id)
         return object() if move == "unstorable" else number
 
     def _note_limited(self):

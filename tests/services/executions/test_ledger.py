@@ -1,9 +1,9 @@
 """Small trees under any sequence of operations and faults, checked against a provider's ledger.
 
 When a tree has ended, each compensable effect stands once under a completed execution, or has been
-undone once, or is shown as a failed compensation. Meanwhile no finished step runs again, no limit
-is exceeded, and one call at a time has the entity. LEDGER_RUNS sequences are run, with the seeds
-from LEDGER_SEED up, so each can be run again alone.
+undone once, or is shown as a failed compensation. Meanwhile no finished step runs again, no step
+starts under a pause, no limit is exceeded, and one call at a time has the entity. LEDGER_RUNS
+sequences are run, with the seeds from LEDGER_SEED up, so each can be run again alone.
 """
 
 import logging
@@ -33,7 +33,8 @@ OPEN, UNSUCCESSFUL = ("pending", "waiting"), ("failed", "cancelled")
 SLIPS = {"TypeError", "KeyError", "AttributeError", "NameError", "IndexError", "ValueError"}
 ROWS = sa.text("""
     SELECT id, task, status, ready, role, parent_id, stop_cause, stop_status, origin, generation,
-        entity, line_at, after_id, result, blocked_reason, payload, error_type,
+        entity, line_at, after_id, result, blocked_reason, payload, error_type, forked_from,
+        paused_at IS NOT NULL AND ended_at IS NULL AND stop_status IS NULL AS is_paused,
         ARRAY(SELECT key FROM durable.steps WHERE execution_id = e.id
             AND status = 'completed' AND compensate IS NOT NULL) AS charged,
         ARRAY(SELECT key FROM durable.steps WHERE execution_id = e.id ORDER BY position) AS keys
@@ -64,7 +65,9 @@ class Operations:
         assert not {row.error_type for row in rows} & SLIPS, "a handler of the shop is broken"
         free = [row for row in rows if row.status in OPEN and not row.after_id]
         orders = [row for row in rows if not (row.parent_id or row.stop_status or row.entity)]
-        assert sum(row.status in OPEN for row in orders) <= 1, "two hold one key"
+        assert sum(row.status in OPEN and not row.forked_from for row in orders) <= 1, (
+            "two hold one key"
+        )
         assert sum(bool(row.entity and not row.line_at) for row in free) <= 1, "two have the turn"
         mapped = Counter(
             (row.parent_id, *row.origin["map"])
@@ -170,6 +173,47 @@ class Operations:
         if then_work:
             self.work(None, refunds=True)
 
+    def pause(self, choice, then_hours):
+        if row := self.pick(choice, lambda row: row.status in OPEN and not row.stop_status):
+            self.app.pause(row.id)
+            held = {each.id: each.keys for each in self.rows() if each.is_paused}
+            assert row.id in held
+            self.let_time_pass(then_hours)
+            self.work(None, refunds=False)
+            still = [each for each in self.rows() if each.is_paused and each.id in held]
+            assert all(each.keys == held[each.id] for each in still), "a paused one went on"
+
+    def resume(self, choice, fault):
+        if row := self.pick(choice, lambda row: row.is_paused):
+            assert self.app.resume(row.id)
+        self.work(fault, refunds=False)
+
+    def resume_all(self):
+        """As `durable resume --all` does."""
+        with self.pool.transaction() as conn:
+            ids, _ = actions.targets(conn, actions.RESUME, [{}])
+        list(actions.resume_each(self.app.database.writing, ids))
+        assert not any(row.is_paused for row in self.rows())
+
+    def try_now(self, first, then):
+        self.work(first, refunds=False)
+        with self.pool.transaction() as conn:
+            ids, _ = actions.targets(conn, actions.TRY_NOW, [{}])
+        assert not any(why for _, why in actions.try_now_each(self.app.database.writing, ids))
+        assert {row.id for row in self.rows() if row.ready} >= set(ids)
+        self.work(then, refunds=False)
+
+    def fork(self, choice, step, fault):
+        self.work_for_an_hour()
+        if row := self.pick(choice, lambda row: row.status == "completed" and row.keys):
+            first = step % len(row.keys)
+            for key in row.keys[first:]:  # as an operator who is refused tries a later step
+                with suppress(NotRetryable):
+                    self.app.fork(row.id, key)
+                    self.has_redone = True
+                    break
+        self.work(fault, refunds=False)
+
     def refund_by_hand(self, choice, then_retry):
         self.work(None, refunds=True)
         if row := self.pick(choice, lambda row: self.is_shown(row) and row.status == "failed"):
@@ -220,6 +264,7 @@ class Operations:
 
     def finish(self):
         for _ in range(100):
+            self.resume_all()
             self.work(None, refunds=True)
             if all(row.status not in OPEN for row in self.rows()):
                 return self.audit()
@@ -295,6 +340,10 @@ def moves(rng):
             ("cancel_retry_and_cancel", choice),
             ("retry_from_step", choice, rng.randrange(50)),
             ("retry_all", then),
+            ("pause", mostly_the_oldest, one_of(0, 1.1)),
+            ("resume", mostly_the_oldest, fault),
+            ("try_now", one_of("raise", "lost reply"), fault),
+            ("fork", mostly_the_oldest, rng.randrange(50), fault),
             ("refund_by_hand", choice, then),
             ("prune", then),
             ("restore_a_copy", one_of("nothing", "order", "cancel"), tree(rng)),
