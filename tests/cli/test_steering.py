@@ -64,7 +64,7 @@ def test_emit_reaches_the_execution_that_an_order_number_names(cli, app, drain):
 def test_an_id_is_cancelled_unasked_and_alone(cli, app):
     target = app.invoke("mail")
     bystander = app.invoke("mail", meta={"caused_by": str(target)})
-    assert cli("cancel", target, "--reason", "Duplicate").output == "Cancelled 1 execution.\n"
+    assert cli("cancel", target, "--reason", "Duplicate").stdout == "Cancelled 1 execution.\n"
     assert app.get_execution(target).error == "Duplicate"
     assert "it has already ended" in cli("cancel", target, code=1).stderr
     assert statuses(app, bystander) == ["pending"]
