@@ -37,7 +37,7 @@ def announcing_its_stop(url, journal, pauses):
     hand_back = Workload.hand_back
 
     def announce(handlers):
-        if handlers._writer.stopping.is_set():
+        if handlers.writer.stopping.is_set():
             journal.note("stopping")
         hand_back(handlers)
 

@@ -335,6 +335,8 @@ class Attempt:
         if run.guard.gone and task:  # `abort` has come too early to find it
             task.cancel()
         try:
+            if run.state and run.sequencer:
+                awaitable = run.state.unchanged_by(self.key, awaitable)
             timed = self._within_its_timeout(awaitable) if self.timeout else awaitable
             return await await_unforked(timed), None
         except BaseException as error:

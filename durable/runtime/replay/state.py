@@ -1,8 +1,10 @@
 """An entity's state during one run of a call."""
 
 import threading
-from collections.abc import Iterator
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from durable.errors import UsageError
 from durable.services.executions.turns import NewState
@@ -49,6 +51,25 @@ class HeldState:
             self._before, self._is_watched = dict.fromkeys(self._before), False
             now = self._snapshot() if watched else None
         return next((key for key, text in watched.items() if not same_text(now, text)), None)
+
+    @types.coroutine
+    def unchanged_by(self, key: str, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+        """Await a step's function. What it does while the state is unwatched is checked apart."""
+        steps, reply = awaitable.__await__(), None
+        resume: Callable[[Any], Any] = steps.send
+        while True:
+            before = None if self._is_watched else self._snapshot()
+            try:
+                request = resume(reply)
+            except StopIteration as done:
+                return done.value
+            finally:
+                if before is not None and not same_text(self._snapshot(), before):
+                    raise changed_in_a_step(key)
+            try:
+                resume, reply = steps.send, (yield request)
+            except BaseException as error:
+                resume, reply = steps.throw, error
 
     def watch_again(self) -> None:
         with self._lock:

@@ -551,9 +551,16 @@ def test_an_entitys_handler_may_change_its_state_while_other_steps_run(app, drai
     @basket.task
     async def spoil(ctx):
         async def change():
+            latches.open("begun")
+            await latches.wait("handed out")  # just when the handler may change it too
             ctx.state.items.clear()
 
-        await asyncio.gather(ctx.step("other", echo, 1), ctx.step("change", change))
+        async def other():
+            await ctx.step("other", latches.wait, "begun")
+            latches.open("handed out")
+            await passes(5)
+
+        await asyncio.gather(other(), ctx.step("change", change))
 
     app.invoke(fill, entity_id="a")
     spoilt = app.invoke(spoil, entity_id="a")

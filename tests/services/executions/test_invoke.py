@@ -158,13 +158,13 @@ def context_last(n: int, ctx: Context):
 
 
 async def asynchronous(ctx):
-    pass
+    yield
 
 
 @pytest.mark.parametrize(
     ("handler", "message"),
     [
-        (asynchronous, "async def"),
+        (asynchronous, "generator"),
         (lambda ctx: (yield), "generator"),
         (lambda ctx, *args: None, r"takes \*args"),
         (lambda a, **kwargs: None, r"takes \*\*kwargs"),
