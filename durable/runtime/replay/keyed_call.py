@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn
 
@@ -95,7 +96,9 @@ class KeyedCall(Coroutine[Any, Any, Any]):
             self._refuse(f"was asked for .{name}, and is not yet a result: write await before it")
         return getattr(self._coroutine or _Unstarted, name)
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if sys._getframe(1).f_globals.get("__package__") == "asyncio":  # describing its task
+            return True
         self._refuse("was tested for truth, and is not yet a result: write await before it")
 
     def __getitem__(self, index: object) -> NoReturn:
