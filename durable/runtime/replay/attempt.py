@@ -284,7 +284,7 @@ class Attempt:
             raise Later(Suspend(wait_key))
         if isinstance(answer, Verdict):
             run.guard.hear(answer)
-            run.check()
+            run.obey_the_stop()
         self._permit = ask
 
     async def give_back_permit(self) -> None:

@@ -48,6 +48,8 @@ class ClaimGuard:
     def hear(self, verdict: Verdict) -> None:
         if verdict in (Verdict.STOPPED, Verdict.GONE):
             self.stop(gone=verdict is Verdict.GONE)
+        elif verdict is Verdict.PAUSED:
+            self.is_paused = True
 
     def stop(self, *, gone: bool) -> None:
         if gone:

@@ -222,7 +222,8 @@ def decide(
         for n, saved in zip(
             asks, save_steps(conn, [LockClaim(a.fence) for a in asks.values()]), strict=True
         ):
-            answers[n] = Decision.WAIT if saved.verdict is Verdict.OK else saved.verdict
+            verdict = Verdict.PAUSED if saved.is_paused else saved.verdict
+            answers[n] = Decision.WAIT if verdict is Verdict.OK else verdict
     plan = _Plan(conn, {n: ask for n, ask in asks.items() if answers[n] is Decision.WAIT})
     plan.carry_out([limit for limit in wanted if limit.id in locked])
     for n in plan.granted:

@@ -435,3 +435,19 @@ def test_a_resume_is_not_lost_while_a_lost_workers_claim_is_released(app, engine
         return acts(engine, try_resume, run), [lambda: puppeteer.settle(lost)], check
 
     every_interleaving(engine, set_up)
+
+
+def test_a_run_that_has_not_heard_of_it_spends_no_rate(app, drain, engine, did):
+    bank = app.limit("bank", rate=(1, "1h"))
+
+    @app.task
+    def pay(ctx, name):
+        if name == "held":
+            with engine.begin() as conn:
+                services.pause(conn, ctx.execution_id)
+        ctx.step("pay", did.append, name, limit=bank)
+
+    for name in ("held", "free"):
+        app.invoke(pay, name)
+        drain()
+    assert did == ["free"]
