@@ -384,7 +384,7 @@ class Attempt:
             run.note_misuse(error, self.key)
         if isinstance(error, Interrupt):
             raise error
-        if run.outcome or run.misuse:  # the function may have turned it into an error of its own
+        if run.cuts_steps_short:  # the function may have turned it into an error of its own
             raise Interrupt from error
         # A transaction that has timed out fails as if the server had shut down, as we end it.
         if not (is_permanent(error, unless) or self.step.is_abandoned):

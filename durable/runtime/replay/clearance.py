@@ -40,7 +40,7 @@ async def require_claim(run: Run) -> None:
 def yield_to_pause(run: Run) -> None:
     """For a step that is about to be called, as the check of its claim may have told of one."""
     if run.guard.is_paused:
-        run.release(Requeue())
+        run.give_way()
 
 
 async def require_time(run: Run) -> None:
@@ -74,7 +74,7 @@ def must_yield(run: Run) -> bool:
 
 def yield_to_shutdown(run: Run) -> None:
     if must_yield(run):
-        run.release(Requeue())
+        run.give_way()
 
 
 def await_permit(run: Run, transition: Suspend) -> NoReturn:

@@ -75,6 +75,7 @@ class Run:
     # Class-level defaults keep a run that takes no step cheap.
     outcome: Outcome | None = None  # it overrides whatever the handler goes on to do
     misuse: Misuse | None = None  # it overrides even the outcome
+    is_yielding = False  # its outcome is only to start nothing more, so running steps go on
     behind: Promise[Saved] | None = None  # the last step, if that may still be committing
     thread: int | None = None  # the handler's, the only one that may make keyed calls
     is_dry = False  # it only checks that the code can replay, and writes nothing
@@ -160,6 +161,7 @@ class Run:
     def abort(self) -> None:
         """It has been settled from outside. Unlike a thread, its async code can be stopped."""
         loop, self.outcome = self.writer.loop, self.outcome or self.released(Requeue())
+        self.is_yielding = False
         for step in self.open_steps.copy():
             if task := step.task:
                 loop.post(task.cancel)
@@ -177,15 +179,29 @@ class Run:
     def is_over(self) -> bool:
         return self.outcome is not None or self.misuse is not None or self.guard.must_stop
 
+    @property
+    def cuts_steps_short(self) -> bool:
+        return self.misuse is not None or (self.outcome is not None and not self.is_yielding)
+
     def check(self) -> None:
         """Interrupt the handler if we already know that it may not go on."""
-        if self.outcome is not None or self.misuse is not None:
+        is_unwinding = self.outcome is not None or self.misuse is not None
+        if is_unwinding and (self.cuts_steps_short or not self.open_steps.current):
             raise Interrupt
         if self.guard.stopped or self.guard.gone:
             self.obey_the_stop()
 
     def obey_the_stop(self) -> NoReturn:
+        if not self.guard.must_stop:  # a pause has refused its write
+            self.give_way()
         self.release(Stop() if self.guard.stopped else Requeue())
+
+    def give_way(self) -> NoReturn:
+        """To a pause or a shutdown. The steps that are running beside this call may finish."""
+        if self.outcome is None:
+            self.is_yielding, self.outcome = True, self.released(Requeue())
+        self._tell_sequencer()
+        raise Interrupt
 
     def is_past_its_deadline(self, now: datetime) -> bool:
         return bool(self.claim.deadline and self.claim.deadline <= now and not self.claim.last_try)
@@ -233,7 +249,7 @@ class Run:
         self.interrupt(self.released(transition))
 
     def interrupt(self, outcome: Outcome, cause: BaseException | None = None) -> NoReturn:
-        self.outcome = self.outcome or outcome
+        self.outcome, self.is_yielding = self.outcome or outcome, False
         self._tell_sequencer()
         raise Interrupt from cause
 

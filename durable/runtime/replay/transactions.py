@@ -257,7 +257,7 @@ class _Try:
     def _fail(self, error: BaseException) -> NoReturn:
         run, causes = self._run, list(driver_errors(error))
         is_lost = self._guard.is_lost or any(map(has_lost_a_node, causes))
-        if run.outcome or run.misuse:
+        if run.cuts_steps_short:
             pass
         elif self._attempt.step.is_abandoned:
             cause, error = error, self._attempt.timed_out()

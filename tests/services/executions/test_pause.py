@@ -451,3 +451,42 @@ def test_a_run_that_has_not_heard_of_it_spends_no_rate(app, drain, engine, did):
         app.invoke(pay, name)
         drain()
     assert did == ["free"]
+
+
+@pytest.mark.parametrize("held", ["step", "invoke"])
+@pytest.mark.parametrize("ending", ["completed", "failed"])
+def test_holding_one_call_does_not_cut_another_step_short(
+    app, start_worker, gate, engine, work, did, held, ending
+):
+    runs = []
+
+    @app.task
+    async def order(ctx):
+        def slow():
+            gate.pass_through()
+            ctx.checkpoint()
+            ctx.publish("half way")
+            did.append("slow")
+            if ending == "failed":
+                raise PermanentError("declined")
+
+        async def chain():
+            await ctx.step("first", gate.await_arrival)
+            if not runs:
+                with engine.begin() as conn:
+                    services.pause(conn, ctx.execution_id)
+                runs.append(ctx._run)
+            await (ctx.step("held", str) if held == "step" else ctx.invoke("held", work, "held"))
+
+        await asyncio.gather(ctx.step("slow", slow), chain(), return_exceptions=True)
+
+    handle = app.invoke(order)
+    start_worker()
+    eventually(lambda: runs and runs[0].outcome)
+    gate.open()
+    eventually(lambda: not app.get_execution(handle).worker_id)
+    stored = {step.key: step.status for step in app.get_execution(handle).steps}
+    assert (did, stored) == (["slow"], {"first": "completed", "slow": ending})
+    app.resume(handle)
+    handle.result("30s")
+    assert did.count("slow") == 1
