@@ -220,9 +220,7 @@ class _Retry:
         old = objections.replaced(rows)
         if old and (objection := objections.to_replacing(conn, old)):
             self._refuse_to_replace(step, objection)
-        if old:
-            spent = sa.update(executions).where(_e.id.in_(old), _e.status.in_(UNSUCCESSFUL))
-            conn.execute(spent.values(holds_key=None, stop_cause=Cause.REPLACED))
+        rewind.retire(conn, old)
         return started
 
     def _awaited_children(self, parent: Row, step: Row, replaced: set[UUID]) -> set[UUID]:

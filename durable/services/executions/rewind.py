@@ -1,6 +1,7 @@
 """What a retry does to the stored steps of one execution, whose lock the caller holds."""
 
 import json
+from collections.abc import Collection
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -9,6 +10,8 @@ from durable.errors import NotRetryable
 from durable.models import (
     NOTES,
     STARTS_CHILDREN,
+    UNSUCCESSFUL,
+    Cause,
     Status,
     StepKind,
     StepStatus,
@@ -34,6 +37,7 @@ from durable.sql.tables import (
 
 COPIED = "copied"  # in the `detail` of a step that a fork was given by its original
 _e, _s = executions.c, steps.c
+IS_BACKING_OFF = (_s.status == StepStatus.STARTED) & _s.deadline.is_not(None)  # beside other steps
 
 
 def steps_to_forget(conn: sa.Connection, row: Row, from_step: str | None) -> list[tuple[Row, bool]]:
@@ -101,6 +105,13 @@ def started_by(step: Row) -> list[UUID]:
     if step.kind in STARTS_CHILDREN:
         return [UUID(child) for child, created in json.loads(step.others) if created]
     return []
+
+
+def retire(conn: sa.Connection, ids: Collection[UUID]) -> None:
+    """Others take over the work and the keys of these locked ones, so none may be retried."""
+    if ids:
+        spent = sa.update(executions).where(_e.id.in_(ids), _e.status.in_(UNSUCCESSFUL))
+        conn.execute(spent.values(holds_key=None, stop_cause=Cause.REPLACED))
 
 
 def unbind(conn: sa.Connection, execution_id: UUID, *which: sa.ColumnElement[bool]) -> None:

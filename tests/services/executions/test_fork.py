@@ -11,6 +11,7 @@ from durable import (
     Call,
     Durable,
     ExecutionBusy,
+    ExecutionFailed,
     NotRetryable,
     PermanentError,
     Retry,
@@ -241,3 +242,106 @@ def test_its_secrets_stay_encrypted_and_readable(url):
         assert fork.result(0) == 12
         assert "hunter2" not in str(row.payload)
         assert "t0ken" not in str(row.steps[0].result)
+
+
+@pytest.fixture
+def checkout(app, did, faults):
+    """It charges only once `faults` has lost "skip", as after a fix."""
+    refund = app.task(lambda charge: None, name="refund")
+
+    def check():
+        if "check" in faults:
+            raise PermanentError("no")
+
+    @app.task
+    def checkout(ctx):
+        ctx.step("check", check)
+        if "skip" not in faults:
+            ctx.step("charge", did.append, "charge", compensate=refund)
+
+    return checkout
+
+
+def test_a_failed_fork_is_not_retried_once_another_has_its_work(app, drain, checkout, did, faults):
+    faults.add("skip")
+    original = app.invoke(checkout)
+    drain()
+    faults.symmetric_difference_update({"skip", "check"})
+    failed = app.fork(original, "check")
+    drain()
+    faults.clear()
+    app.fork(original, "check")
+    with pytest.raises(NotRetryable, match="taken over its work"):
+        app.retry(failed)
+    drain()
+    assert did == ["charge"]
+
+
+@pytest.mark.parametrize("charging", ["original", "fork"])
+def test_a_fork_of_a_fork_counts_as_one_of_the_original(app, drain, checkout, faults, charging):
+    faults.add("skip")
+    family = {"original": app.invoke(checkout)}
+    drain()
+    family["fork"] = app.fork(family["original"], "check")
+    drain()
+    faults.clear()
+    app.fork(family.pop(charging), "check")
+    [other] = family.values()
+    with pytest.raises(NotRetryable, match="both would run"):
+        app.fork(other, "check")
+    drain()
+    with pytest.raises(NotRetryable, match="its effects would be repeated"):
+        app.fork(other, "check")
+
+
+@pytest.mark.parametrize("key", [None, "pay"])
+def test_a_failed_child_gives_way_to_the_forks(app, drain, checkout, did, faults, key):
+    @app.task
+    def order(ctx):
+        with suppress(ExecutionFailed):
+            ctx.invoke_and_wait("pay", checkout, dedupe_key=key)
+
+    faults.add("check")
+    original = app.invoke(order)
+    drain()
+    [failed] = app.list_executions(parent=original)
+    faults.clear()
+    app.fork(original, "pay")
+    drain()
+    assert did == ["charge"]
+    with pytest.raises(NotRetryable, match="it was superseded"):
+        app.retry(failed)
+
+
+WAITS = {
+    "one": lambda ctx, child: ctx.wait_for_result("wait", child),
+    "all": lambda ctx, child: ctx.wait_for_all("wait", [child])[0],
+    "any": lambda ctx, child: ctx.wait_for_any("wait", {"child": child}).result(),
+    "each": lambda ctx, child: 5 * len(list(ctx.as_completed("wait", [child]))),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.parametrize("removed", ["before the fork", "before it runs"])
+def test_it_waits_again_for_a_child_that_is_removed(app, drain, clock, did, wait, removed):
+    quote = app.task(lambda: did.append("quote") or 5, name="quote", remove_on_complete="1d")
+
+    @app.task(remove_on_complete="30d")
+    def order(ctx):
+        child = ctx.invoke("start", quote)
+        ctx.step("mail", did.append, "mail")
+        return WAITS[wait](ctx, child)
+
+    original = app.invoke(order)
+    drain()
+    did.clear()
+    clock.advance(timedelta(days=2))
+    if removed == "before the fork":
+        pruner.prune(app.database.pool, None)
+        with pytest.raises(NotRetryable, match=r"has been removed. Fork from 'start'"):
+            app.fork(original, "mail")
+    fork = app.fork(original, "start" if removed == "before the fork" else "mail")
+    pruner.prune(app.database.pool, None)
+    drain()
+    assert fork.result(0) == 5
+    assert sorted(did) == ["mail", "quote"][: 1 + (removed == "before the fork")]
