@@ -16,6 +16,7 @@ from rich.text import Text
 
 from durable.cli.errors import Exit, Failure, fit_to_show
 from durable.models import Execution
+from durable.models.execution import due_time, step_of
 from durable.values.display import as_plain_json, clipped, clock_time, inert, plain, relative
 
 T = TypeVar("T")
@@ -128,7 +129,8 @@ def fields_of(record: object, names: Iterable[str]) -> dict[str, Any]:
 
 
 def summary(execution: Execution) -> dict[str, Any]:
-    return fields_of(execution, _SUMMARY)
+    shown = {"step_key": step_of(execution), "run_at": due_time(execution)}
+    return fields_of(execution, _SUMMARY) | shown
 
 
 def state_of(execution: Execution) -> Text:

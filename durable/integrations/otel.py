@@ -14,6 +14,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode, TraceFlags
 from durable.app import Durable
 from durable.db.pool import Timeouts
 from durable.errors import StepFailed
+from durable.models.execution import step_of
 from durable.runtime.hooks import RunEnded, RunSuspended, StepTry
 from durable.runtime.replay.batch import AsyncBatchContext, BatchContext
 from durable.runtime.replay.context.base import BaseContext
@@ -144,7 +145,8 @@ class _Tracing:
 
 
 def _note_suspension(suspended: RunSuspended) -> None:
-    _run_span.get(trace.INVALID_SPAN).set_attribute("durable.suspended_at", suspended.step_key)
+    if key := step_of(suspended):
+        _run_span.get(trace.INVALID_SPAN).set_attribute("durable.suspended_at", key)
 
 
 def _masked(error: BaseException) -> dict[str, str]:

@@ -81,8 +81,22 @@ def was_dismissed(row: Any) -> bool:
     return row.status in UNSUCCESSFUL and (row.origin or {}).get("dismissed") == row.runs
 
 
+OVERLAPPING = "(overlapping steps)"
+"""The `step_key` while steps of an async handler wait for permits together. It names no step."""
+
+
+def step_of(row: Any) -> str | None:
+    """The `step_key` to show, for a row that has been read."""
+    return None if row.step_key == OVERLAPPING else row.step_key
+
+
 UNTIL_RESUMED = datetime(9999, 1, 1, microsecond=1, tzinfo=UTC)
 """The `run_at` of a paused execution that is due. Release 0.2.0 cannot read one that has none."""
+
+
+def due_time(row: Any) -> datetime | None:
+    """The `run_at` to show, for a row that has been read."""
+    return None if row.run_at == UNTIL_RESUMED else row.run_at
 
 
 def is_paused(execution: Any) -> sa.ColumnElement[bool]:

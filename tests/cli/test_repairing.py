@@ -1,8 +1,13 @@
 """Pausing, hurrying and forking from the command line, and what each command says it will do."""
 
+import asyncio
+from datetime import timedelta
+
 import pytest
+import sqlalchemy as sa
 
 from durable import PermanentError, Retry
+from durable.sql.tables import permits
 
 
 @pytest.fixture
@@ -117,3 +122,39 @@ def test_events_that_it_has_not_read_are_shown(app, drain, cli):
         ("approved", None),
     ]
     assert '{"by": "Ann"}' in cli("show", handle.id).stdout
+
+
+def test_one_that_is_set_aside_is_due_at_no_time(app, cli, order):
+    handle = app.invoke(order)
+    app.pause(handle)
+    assert cli.json("show", handle.id)["run_at"] is None
+    app.cancel(handle)
+    assert [each["run_at"] for each in cli.json("list")] == [None]
+
+
+def test_overlapping_steps_that_wait_and_back_off_are_both_shown(app, drain, clock, cli):
+    full = app.limit("bank", rate=(1, "1d"))
+
+    @app.task(retry=Retry(attempts=3, delay="1h", max_delay="1h"))
+    async def order(ctx):
+        await ctx.step("first", str, limit=full)
+        await asyncio.gather(ctx.step("lim", str, limit=full), ctx.step("bad", lambda: 1 / 0))
+
+    handle = app.invoke(order)
+    drain()
+    waiting, backing_off = app.explain(handle).splitlines()
+    assert 'is waiting at step "lim" for limit "bank"' in waiting
+    assert backing_off.startswith('Its step "bad" is backing off until')
+    assert "after 1 failed attempt (ZeroDivisionError" in backing_off
+    assert "\nlim " in cli("show", handle.id).stdout
+    assert cli.json("show", handle.id)["step_key"] is None
+
+    assert "backoff was cut short" in cli("retry", handle.id).stderr
+    drain()
+    assert "after 2 failed attempts" in app.explain(handle)
+
+    clock.advance(timedelta(hours=2))
+    assert 'Its step "bad" has been due a retry since' in app.explain(handle)
+    with app.database.pool.transaction() as conn:  # as an offer does, before it wakes
+        conn.execute(sa.update(permits).values(offered_at=sa.func.now()))
+    assert "overlapping" not in cli("show", handle.id).stdout

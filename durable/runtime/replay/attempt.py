@@ -17,6 +17,7 @@ from typing import Any, NoReturn, Unpack
 from durable.errors import CODE_FAULTS, InvalidValue, UsageError
 from durable.limits import Limit
 from durable.models import StepKind, StepStatus
+from durable.models.execution import OVERLAPPING
 from durable.runtime.forks import await_unforked, call_unforked
 from durable.runtime.hooks import StepTry
 from durable.runtime.idle import OWNER
@@ -53,7 +54,6 @@ from durable.values.redaction import redacted
 from durable.values.signatures import is_async
 
 _PLAIN = frozenset((type(None), bool, int, float, str, list, dict))
-OVERLAPPING = "(overlapping steps)"  # where a run is suspended while such steps wait for permits
 
 
 def wait_key_of(run: Run, key: str) -> str:

@@ -38,6 +38,7 @@ from durable.sql.expressions import (
 )
 from durable.sql.tables import (
     executions,
+    permits,
     steps,
     subscriptions,
 )
@@ -104,7 +105,8 @@ class _Retry:
         conn = self._conn
         if (root := lock_one(conn, self._root_id)) is None:
             raise ExecutionNotFound(self._root_id)
-        if (root.blocked_reason and root.status == Status.PENDING) or was_backing_off(root):
+        is_blocked = root.blocked_reason and root.status == Status.PENDING
+        if is_blocked or was_backing_off(root) or _backs_off_beside_a_limit(conn, root):
             return self._try_now(root, from_step)
         if objection := objections.to_reopening(conn, root, from_step, self._force):
             self._refuse(objection.advising())
@@ -137,7 +139,7 @@ class _Retry:
             rewind.unbind(self._conn, row.id)
             this = this.values(backoff_key=None)
         its_place = subselect(sa.func.least(_e.run_at, NOW))
-        this = this.values(ready=_e.line_at.is_(None), run_at=its_place)
+        this = this.values(status=Status.PENDING, ready=_e.line_at.is_(None), run_at=its_place)
         self._conn.execute(this.values(blocked_reason=None, blocked_by=None))
 
     def _reopen(self, row: Row, from_step: str | None) -> list[Row]:
@@ -261,6 +263,16 @@ class _Retry:
         if child.role != Role.LINKED:  # it was retried alone meanwhile
             conn.execute(sa.update(executions).where(_e.id == child_id).values(role=Role.LINKED))
         return child
+
+
+def _backs_off_beside_a_limit(conn: sa.Connection, row: Row) -> bool:
+    """Its row tells only of the step that waits for a permit."""
+    if row.status != Status.WAITING:
+        return False
+    p = permits.c
+    in_line = sa.exists().where(p.execution_id == row.id, p.wait_key == row.step_key)
+    backs_off = sa.exists().where(_s.execution_id == row.id, rewind.IS_BACKING_OFF)
+    return bool(conn.scalar(sa.select(in_line & backs_off)))
 
 
 def _keep_to_their_maps(conn: sa.Connection, reopened: list[Row]) -> None:

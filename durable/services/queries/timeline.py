@@ -11,7 +11,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import NOTES, STARTS_CHILDREN, Execution, Status, StepKind, StepStatus
-from durable.models.execution import SNOOZED, UNTIL_RESUMED
+from durable.models.execution import OVERLAPPING, SNOOZED, due_time, step_of
 from durable.services.executions.maps import MAP_WAIT, count_unstarted
 from durable.services.queries.excerpts import LONGEST_VALUE, STEPS_A_PAGE, step_page
 from durable.services.queries.explain.wording import awaited_event, limit_name, quoted
@@ -103,15 +103,15 @@ class _Reader:
         is_snoozing = execution.error_type == SNOOZED
         is_between_tries = execution.status == Status.PENDING and not execution.last_try
         if is_between_tries and (execution.attempts or is_snoozing):
-            label = execution.step_key or "handler"
+            label = step_of(execution) or "handler"
             if (again := started.get(label)) is None:
                 entries.append(again := Entry(label, "retrying", since, self.end))
-            until = None if execution.run_at == UNTIL_RESUMED else execution.run_at
-            again.state, again.until, again.error = "retrying", until, execution.error
+            again.state, again.until, again.error = "retrying", due_time(execution), execution.error
             again.summary = (
                 "snoozing" if is_snoozing else counted(execution.attempts, "failed attempt")
             )
-        p = permits.c
+        parallels = _keys_of({entry.label: entry for entry in entries}, StepKind.PARALLEL)
+        p, stems = permits.c, tuple(f"{key}/" for key in parallels)
         tickets = sa.select(p.step_key, p.wait_key, limits.c.name, limits.c.key)
         tickets = tickets.join_from(permits, limits, limits.c.id == p.limit_id)
         tickets = tickets.where(p.execution_id == execution.id, p.offered_at.is_(None))
@@ -119,7 +119,8 @@ class _Reader:
             if (entry := started.get(ticket.step_key)) is None:
                 entries.append(entry := Entry(ticket.step_key, "waiting", since, self.end))
             entry.state, entry.until = "waiting", None
-            entry.is_nested = ticket.wait_key != ticket.step_key
+            waits_as_a_branch = ticket.wait_key not in (ticket.step_key, OVERLAPPING)
+            entry.is_nested = waits_as_a_branch or ticket.step_key.startswith(stems)
             entry.summary = f"for {limit_name(ticket.name, ticket.key)}"
 
     def _entry(self, step: Row) -> Entry:

@@ -8,11 +8,12 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import Role, Status, StepKind, StepStatus
-from durable.models.execution import SNOOZED, UNTIL_RESUMED, was_dismissed, was_paused
+from durable.models.execution import SNOOZED, UNTIL_RESUMED, step_of, was_dismissed, was_paused
 from durable.services.entities.lines import MOST_COUNTED, count_ahead
 from durable.services.events import consume
 from durable.services.events.consume import Interest
 from durable.services.executions.maps import count_unstarted
+from durable.services.executions.rewind import IS_BACKING_OFF
 from durable.services.queries.explain.holds import why_held, why_limited
 from durable.services.queries.explain.wording import awaited_event, brief, quoted, worker_name
 from durable.services.queries.overview import WorkerInfo, list_workers
@@ -43,6 +44,13 @@ _IN_DOUBT = sa.select(steps.c.key).where(
     steps.c.execution_id == parameter("id", sa.Uuid),
     steps.c.status == StepStatus.STARTED,
     steps.c.compensate.is_not(None),
+)
+
+_NEXT_BACKOFF = (
+    sa.select(steps.c.key, steps.c.deadline, steps.c.result, steps.c.detail, sa.func.count().over())
+    .where(steps.c.execution_id == parameter("id", sa.Uuid), IS_BACKING_OFF)
+    .order_by(steps.c.deadline)
+    .limit(1)
 )
 
 
@@ -126,8 +134,8 @@ class Narrator:
 
     def _waiting(self, row: Row, following: Row | None) -> Clause:
         step, is_sleep = f"at step {quoted(row.step_key)}", row.kind == StepKind.SLEEP
-        if limited := why_limited(self._conn, row, self.now):
-            return Clause(f"is waiting {limited}")
+        if (limited := why_limited(self._conn, row, self.now)) or not step_of(row):
+            return Clause(f"is waiting {limited or 'for a limit'}", aside=self._backoff(row))
         if row.deadline and row.deadline <= self.now:
             what = "was due to wake" if is_sleep else "was due to time out"
             return Clause(f"{what} {step} at {stamp(row.deadline, self.now)}{self._outlook(row)}")
@@ -156,6 +164,22 @@ class Narrator:
         return Clause(
             f"is waiting {step}, {until}, for {what}", last is not None, self._failed(branches)
         )
+
+    def _backoff(self, row: Row) -> str | None:
+        """Of the step that is due first, among those beside one that waits for a limit."""
+        if (first := self._conn.execute(_NEXT_BACKOFF, {"p_id": row.id}).first()) is None:
+            return None
+        key, due_at, failure, detail, count = first
+        at, is_due = stamp(due_at, self.now), due_at <= self.now
+        if failure["error_type"] == SNOOZED:
+            text = f"{'has snoozed' if is_due else 'is snoozing'} until {at}"
+        else:
+            text = f"has been due a retry since {at}" if is_due else f"is backing off until {at}"
+            tries = counted(detail["attempts"], "failed attempt")
+            text += f" after {tries} ({brief(failure['error'])})"
+        text += self._outlook(row) if is_due else ""
+        later = f"; {counted(count - 1, 'other step')} will be tried later" if count > 1 else ""
+        return f"Its step {quoted(key)} {text}{later}"
 
     def _failed(self, branches: Sequence[Row]) -> str | None:
         """Those of a gather that have failed already, while it waits for the rest."""
@@ -246,7 +270,7 @@ def _named(row: Row) -> str:
 
 
 def _in_step(row: Row) -> str:
-    return f" in step {quoted(row.step_key)}" if row.step_key else ""
+    return f" in step {quoted(row.step_key)}" if step_of(row) else ""
 
 
 def _branch(branch: Row) -> str:
