@@ -210,6 +210,7 @@ def _trees() -> Query:
 
 
 _TREES = _trees()
+_FORKS = sa.select(_e.id).where(among(_e.forked_from))
 
 
 def to_replacing(conn: sa.Connection, children: Collection[UUID]) -> str | None:
@@ -217,7 +218,8 @@ def to_replacing(conn: sa.Connection, children: Collection[UUID]) -> str | None:
 
     The operator is the judge of work that has no compensation.
     """
-    for row in conn.execute(_TREES, packed_ids(children)).all():
+    rows = conn.execute(_TREES, packed_ids(children)).all() if children else ()
+    for row in rows:
         if row.status in OPEN:
             return f"execution {row.id} is {row.status}, so both would run. Cancel that one first"
         if row.status == Status.COMPLETED and row.has_effect:
@@ -229,4 +231,7 @@ def to_replacing(conn: sa.Connection, children: Collection[UUID]) -> str | None:
             )
         if row.has_removed_effect:
             return REMOVED.format(f"a child of execution {row.id}")
-    return None
+    # A fork has done its original's work over again, so it stands for that too.
+    completed = [row.id for row in rows if row.status == Status.COMPLETED]
+    forks = conn.scalars(_FORKS, packed_ids(completed)).all() if completed else ()
+    return to_replacing(conn, forks) if forks else None

@@ -345,3 +345,21 @@ def test_it_waits_again_for_a_child_that_is_removed(app, drain, clock, did, wait
     drain()
     assert fork.result(0) == 5
     assert sorted(did) == ["mail", "quote"][: 1 + (removed == "before the fork")]
+
+
+@pytest.mark.parametrize("verb", ["fork", "retry"])
+def test_a_child_is_not_replaced_once_its_fork_has_charged(app, drain, checkout, faults, verb):
+    @app.task
+    def order(ctx):
+        ctx.invoke_and_wait("pay", checkout)
+        if verb == "retry":
+            raise PermanentError("no")
+
+    faults.add("skip")
+    parent = app.invoke(order)
+    drain()
+    faults.clear()
+    app.fork(*app.list_executions(parent=parent), "check")
+    drain()
+    with pytest.raises(NotRetryable, match="its effects would be repeated"):
+        getattr(app, verb)(parent, from_step="pay")
