@@ -101,6 +101,8 @@ def pages(count: int, group: str) -> dict[str, str]:
         "Overview, chart of a day": "/?period=day",
         "Failures": "/failures",
         "Failures, last 10 minutes": "/failures?since=10m",
+        "Failures, by their text": "/failures?error=bank+is+away",
+        "Error text, no match": "/executions?error=nothing",
         "Failures, one group": f"/executions?status=failed&task=task-5&error_group={group}",
         "Bulk question, one group": f"/bulk/retry?task=task-5&error_group={group}",
         "Bulk question, a backlog": "/bulk/cancel?counted_as=ready&queue=queue-3",

@@ -1,7 +1,7 @@
 """The options that choose executions."""
 
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,7 +16,14 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_time_option = partial(click.option, type=moment_or_age, metavar="WHEN")
+
+def _when(text: str) -> str:
+    """Only checked here, since it is the database's clock that counts."""
+    moment_or_age(text, datetime.now(UTC))
+    return text
+
+
+_time_option = partial(click.option, type=_when, metavar="WHEN")
 meta_option = partial(click.option, "-m", "--meta", type=field, multiple=True, metavar="KEY=VALUE")
 _OPTIONS = (
     click.option("-s", "--status", multiple=True, metavar="NAME", help="Repeat it, or use commas."),
@@ -30,11 +37,12 @@ _OPTIONS = (
     click.option("--parent", metavar="ID"),
     click.option("--entity", type=str.strip, metavar="NAME", help="Calls to this kind of entity."),
     click.option("--entity-id", type=str.strip, metavar="ID"),
-    _time_option("--since", help="Created at or after: an age like 2h, or a time in UTC."),
+    _time_option("--since", help="Created at or after: 2h, yesterday, or a time in UTC."),
     _time_option("--until", help="Created before."),
     _time_option("--ended-since", help="Ended at or after."),
     _time_option("--ended-until", help="Ended before."),
     click.option("--counted-as", metavar="COUNT", help="As in `durable queues`, such as ready."),
+    click.option("--error", metavar="TEXT", help="A part of the error, in any case."),
     click.option("--error-group", metavar="KEY", help="As in `durable failures`."),
     click.option("--owed", is_flag=True, help="Only compensations that have failed."),
 )
@@ -56,8 +64,8 @@ def filters_from(options: dict[str, Any], now: datetime) -> "Filters":
     if "meta" in filters:
         filters["fields"] = unique_fields(filters.pop("meta"))
     for name in ("since", "until", "ended_since", "ended_until"):
-        if isinstance(age := filters.get(name), timedelta):
-            filters[name] = now - age
+        if name in filters:
+            filters[name] = moment_or_age(filters[name], now)
     chosen: Filters = filters
     return chosen
 

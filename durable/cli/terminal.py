@@ -16,7 +16,7 @@ from rich.text import Text
 
 from durable.cli.errors import Exit, Failure, fit_to_show
 from durable.models import Execution
-from durable.models.execution import due_time, step_of
+from durable.models.execution import due_time, step_of, was_replaced
 from durable.values.display import as_plain_json, clipped, clock_time, inert, plain, relative
 
 T = TypeVar("T")
@@ -138,6 +138,8 @@ def state_of(execution: Execution) -> Text:
         return state("dismissed")
     if execution.is_paused:
         return state("paused")
+    if was_replaced(execution):
+        return state("replaced")
     return state("blocked" if execution.is_blocked else execution.status)
 
 

@@ -123,6 +123,21 @@ def was_backing_off(row: Any) -> bool:
     return bool(row.status == Status.PENDING and row.error is not None and is_unhindered)
 
 
+_TAKEN_OVER = (Cause.SUPERSEDE, Cause.REPLACED)
+
+
+def is_replaced(execution: Any) -> sa.ColumnElement[bool]:
+    """For an execution's columns: another has taken over its work."""
+    causes: list[Any] = [sa.literal_column(f"'{it}'") for it in _TAKEN_OVER]
+    is_among: sa.ColumnElement[bool] = execution.stop_cause.in_(causes)
+    return is_among.is_(True)
+
+
+def was_replaced(row: Any) -> bool:
+    """`is_replaced`, for a row that has been read and has failed."""
+    return row.status == Status.FAILED and row.stop_cause in _TAKEN_OVER
+
+
 def is_owed(execution: Any) -> sa.ColumnElement[bool]:
     """For an execution's columns: it is a compensation, and its step has not been undone."""
     is_compensation = execution.role == sa.literal_column("'compensation'")

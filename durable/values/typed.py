@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -9,6 +10,8 @@ from decimal import Decimal
 from typing import Any
 
 from durable.values.durations import duration, spell
+
+_NAMED_DAY = re.compile(r"(today|yesterday)(?:,? (?:at )?(\d\d?)(:\d\d.*))?")
 
 
 def length(text: str) -> timedelta:
@@ -53,14 +56,23 @@ def moment(text: str) -> datetime:
         ) from None
 
 
-def moment_or_age(text: str) -> datetime | timedelta:
+def moment_or_age(text: str, now: datetime) -> datetime:
+    """A time, an age such as `2h`, or `yesterday` and the like. A day begins at midnight in UTC."""
+    words = " ".join(text.lower().split())
+    if words == "now":
+        return now
     try:
-        return length(text.lower().removesuffix("ago"))
-    except ValueError:
-        try:
-            return moment(text.strip())
-        except ValueError as error:
-            raise ValueError(f"{error}, or an age like 2h") from None
+        if day := _NAMED_DAY.fullmatch(words):
+            date = now.astimezone(UTC).date() - timedelta(days=day[1] == "yesterday")
+            return moment(f"{date} {day[2] or 0:0>2}{day[3] or ':00'}")
+        with suppress(ValueError):
+            return now - length(words.removesuffix("ago"))
+        return moment(words)
+    except (ValueError, OverflowError):
+        raise ValueError(
+            f"{text.strip()!r} is not a time: write the year first, like 2027-03-01 or "
+            "'2027-03-01 14:30', or an age like 2h, or 'yesterday 14:30'"
+        ) from None
 
 
 def payload(text: str) -> Any:

@@ -28,6 +28,8 @@ def test_an_incident_is_read_and_handled(cli, app, drain, clock):
     largest, other = cli.json("failures")
     assert (largest["count"], other["count"]) == (2, 1)
     assert largest["group"] in cli("failures").stdout
+    by_text = cli.json("failures", "--error", other["error"].upper(), "--since", "Yesterday")
+    assert by_text == [other]
     retried = cli.json("retry", "--error-group", largest["group"], "-y")["retried"]
     assert retried == [str(each) for each in down]
 

@@ -19,7 +19,7 @@ from durable.values.display import clipped, clock_time, counted
 @apps.database_options
 @in_each_cell()
 def failures(as_json: bool, **options: Any) -> None:
-    """Group failed executions by their task and error.
+    """Group failed executions by their task and cause.
 
     To list or retry a group, give its key to --error-group.
     """
@@ -34,7 +34,7 @@ def failures(as_json: bool, **options: Any) -> None:
     rows = [
         (
             *(each.group, each.task, f"{each.count:,}"),
-            *(clock_time(each.first_at), clock_time(each.last_at), clipped(each.error, 100)),
+            *(clock_time(each.first_at), clock_time(each.last_at), clipped(each.error, 300)),
         )
         for each in found.groups
     ]

@@ -26,7 +26,9 @@ def workers(as_json: bool) -> None:
     rows = [
         (
             *(each.host, each.pid, terminal.state(each.status)),
-            ", ".join(f"{n}/{most}{' async' * kind}" for kind, (n, most) in each.loads.items()),
+            None
+            if each.is_silent
+            else ", ".join(f"{n}/{most}{' async' * it}" for it, (n, most) in each.loads.items()),
             ", ".join(each.queues),
             relative(each.started_at, now),
             each.seen_at and relative(each.seen_at, now),

@@ -12,15 +12,10 @@ from sqlalchemy.orm import Session, selectinload
 
 from durable.errors import ConfigurationError, ExecutionNotFound, InvalidValue
 from durable.models import Execution, Status
-from durable.models.execution import is_backing_off, is_dismissed, is_owed, is_paused
+from durable.models.execution import is_backing_off, is_dismissed, is_owed, is_paused, is_replaced
 from durable.services.executions.wake import HAS_TIMER
-from durable.services.queries.search import (
-    error_group,
-    error_start,
-    has_field,
-    is_found_by,
-    spelled_out,
-)
+from durable.services.queries.causes import error_excerpt, error_group
+from durable.services.queries.search import error_holds, has_field, is_found_by, spelled_out
 from durable.services.workers.rescue import lease_of
 from durable.sql.contention import table_settings
 from durable.sql.expressions import (
@@ -61,8 +56,11 @@ _INDEXED_STATUSES = {
 }
 # The reason stays on the row while the execution is tried again.
 IS_BLOCKED = _e.blocked_reason.is_not(None) & (_e.status == inline(Status.PENDING))
+IS_REPLACED = is_replaced(_e)
+# What has been settled by hand, or taken over by another execution, needs nothing more.
+IS_FAILURE = (_e.status == inline(Status.FAILED)) & ~is_dismissed(_e) & ~IS_REPLACED
 IS_FAILING = sa.or_(
-    _e.status == inline(Status.FAILED),
+    (_e.status == inline(Status.FAILED)) & ~IS_REPLACED,
     _e.ended_at.is_(None) & ((_e.attempts > inline(0)) | IS_BLOCKED),
 )
 IS_OWED = is_owed(_e) & (_e.status == inline(Status.FAILED))
@@ -106,6 +104,7 @@ class Filters(TypedDict, total=False):
     unrouted: bool | None  # it has no queue, as no worker has declared its task
     owed: bool | None  # a compensation that failed, and that no operator has dismissed
     dismissed: bool | None  # a compensation whose step an operator has undone by hand
+    error: str | None  # a part of its error's text, in any case
     error_group: str | None  # as `durable failures` gives it
     entity: str | None  # calls to this kind of entity, and their compensations
     entity_id: EntityId | None
@@ -177,7 +176,7 @@ class Census(NamedTuple):
 
 def census(conn: sa.Connection, filters: Filters, limit: int, after: ExecutionRef | None) -> Census:
     """One pass counts the matches and, unless there are too many, finds a page of them."""
-    is_slow = any(filters.get(name) for name in ("search", "fields", "error_group"))
+    is_slow = any(filters.get(name) for name in ("search", "fields", "error", "error_group"))
     # With no index, stopping sooner would mean reading the table again for the page.
     where = conditions(filters)
     most = _MOST_SORTED if where and not _is_indexed(filters) else MOST_COUNTED
@@ -269,9 +268,11 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
         where.append(IS_OWED if owed else IS_OWED.is_not(True))
     if (dismissed := filters.get("dismissed")) is not None:
         where.append(is_dismissed(_e) if dismissed else ~is_dismissed(_e))
+    if (part := filters.get("error")) is not None:
+        where.append(error_holds(part))
     if (group := filters.get("error_group")) is not None:
         wanted = names.name(group, "error_group").strip().lower()
-        where += [_has_status(Status.FAILED), error_group(_e.task, error_start(_e.error)) == wanted]
+        where += [IS_FAILURE, error_group(_e.task, error_excerpt(_e.error)) == wanted]
     where += _within(_e.created_at, "", filters.get("since"), filters.get("until"))
     where += _within(_e.ended_at, "ended_", filters.get("ended_since"), filters.get("ended_until"))
     return where

@@ -1,4 +1,4 @@
-"""Failed executions, grouped by their task and error."""
+"""Failed executions, grouped by their task and cause."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from durable.models import Status
-from durable.services.queries.executions import Filters, conditions
-from durable.services.queries.search import error_group, error_start
-from durable.sql.expressions import inline
+from durable.services.queries.causes import error_excerpt, error_group
+from durable.services.queries.executions import IS_FAILURE, Filters, conditions
+from durable.sql.expressions import inline, materialized
 from durable.sql.tables import executions
 
 MOST_READ, MOST_GROUPS = 10_000, 100
@@ -20,7 +19,7 @@ _e = executions.c
 class FailureGroup:
     group: str  # for the filter `error_group`
     task: str
-    error: str  # the start of one of theirs. The others differ from it only in numbers and ids
+    error: str  # one of theirs, without its middle if it is long
     count: int
     first_at: datetime
     last_at: datetime
@@ -33,20 +32,23 @@ class Failures(NamedTuple):
 
 
 def failure_groups(conn: sa.Connection, filters: Filters) -> Failures:
-    failed = sa.select(_e.task, error_start(_e.error).label("error"), _e.ended_at)
-    failed = failed.where(*conditions(filters | {"status": Status.FAILED, "dismissed": False}))
+    failed = sa.select(_e.task, _e.error, _e.ended_at)
+    failed = failed.where(IS_FAILURE, *conditions(filters | {"status": None}))
     f = failed.order_by(_e.id.desc()).limit(inline(MOST_READ)).subquery("failed").c
+    excerpt = error_excerpt(f.error).label("excerpt")
     times = (sa.func.min(f.ended_at).label("first"), sa.func.max(f.ended_at).label("last"))
-    # Equal errors first, since it is the pattern that takes the time.
-    equal = sa.select(f.task, f.error, sa.func.count().label("size"), *times)
-    q = equal.group_by(f.task, f.error).subquery("equal").c
-    group, size = error_group(q.task, q.error).label("error_group"), sa.func.sum(q.size)
+    # Equal errors first, since it is the patterns that take the time.
+    equal = sa.select(f.task, excerpt, sa.func.count().label("size"), *times)
+    q = equal.group_by(f.task, excerpt).subquery("equal").c
+    keyed = sa.select(*q, error_group(q.task, q.excerpt).label("key"))
+    k = materialized(keyed, "keyed").c
+    size = sa.func.sum(k.size)
     alike = (
-        sa.select(group, q.task, sa.func.min(q.error), sa.cast(size, sa.Integer))
-        .add_columns(sa.func.min(q.first), sa.func.max(q.last))
+        sa.select(k.key, k.task, sa.func.min(k.excerpt), sa.cast(size, sa.Integer))
+        .add_columns(sa.func.min(k.first), sa.func.max(k.last))
         .add_columns(sa.func.count().over(), sa.func.sum(size).over())
-        .group_by(group, q.task)
-        .order_by(size.desc(), sa.func.max(q.last).desc())
+        .group_by(k.key, k.task)
+        .order_by(size.desc(), sa.func.max(k.last).desc())
     )
     rows = conn.execute(alike.limit(MOST_GROUPS)).all()
     groups, total = rows[0][-2:] if rows else (0, 0)

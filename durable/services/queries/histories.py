@@ -7,8 +7,8 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.models import OPEN, UNSUCCESSFUL, Cause
-from durable.models.execution import is_dismissed
+from durable.models import OPEN, UNSUCCESSFUL
+from durable.models.execution import is_dismissed, is_replaced
 from durable.services.executions.senders import SENDER, Sender
 from durable.services.executions.turns import state_of
 from durable.services.queries.executions import conditions
@@ -68,11 +68,10 @@ def retryable_ids(tasks: Collection[str]) -> Query:
     is_undone = sa.exists().where(
         _s.execution_id == _e.id, _s.compensate.is_not(None), ~is_unstarted
     )
-    is_replaced = _e.stop_cause.in_([Cause.SUPERSEDE, Cause.REPLACED]).is_(True)
     return sa.select(_e.id).where(
         *conditions({"status": UNSUCCESSFUL, "dismissed": False}),
         _e.task.in_(list(tasks)),
-        ~is_replaced,
+        ~is_replaced(_e),
         ~is_undone,
     )
 

@@ -75,6 +75,11 @@ class WorkerInfo:
         return plain | awaited if len(self.async_tasks) < len(self.tasks) else awaited
 
     @property
+    def is_silent(self) -> bool:
+        """What it had claimed is still on record, but it may be running none of that."""
+        return self.is_late or not self.alive
+
+    @property
     def status(self) -> str:
         if not self.alive:
             return "lost"

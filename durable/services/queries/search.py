@@ -17,8 +17,9 @@ _e = executions.c
 _JSON_LITERAL = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,99})?|true|false|null")
 _FIELD = re.compile(r"([^=]{1,255})=(.*)", re.DOTALL)
 _WORDS = re.compile(r"(\w[\w -]{0,254}?)[:\s]+(\S+)")
+_PHRASE = re.compile(r'["“](\S[^"]*)["”]|(.+)\.\.\.', re.DOTALL)  # quoted, or as a list clips it
 _SHORT_ID = re.compile(r"(?:…|\.\.\.)?([0-9a-f]{8})")
-_VARYING = "[0-9a-f]{8}-[0-9a-f-]{27}|[0-9A-Za-z]*[0-9][0-9A-Za-z]*"
+_LONGEST_ERROR = 2000
 _MOST_MEMBERS = 10
 
 
@@ -97,14 +98,15 @@ def spelled_out(conn: sa.Connection, text: str) -> str:
     return str(conn.scalar(sa.select(_e.id).where(ends_so).order_by(_e.id.desc()).limit(1)) or text)
 
 
-def error_start(error: Column) -> Column:
-    return sa.func.left(sa.func.coalesce(error, inline("")), inline(200)).collate("C")
-
-
-def error_group(task: Column, start: Column) -> Column:
-    """A short key that errors of one task share if they differ only in numbers and ids."""
-    pattern = sa.func.regexp_replace(start, inline(_VARYING), inline("#"), inline("g"))
-    return sa.func.left(sa.func.md5(task + inline(" ") + pattern), inline(10))
+def error_holds(text: str) -> sa.ColumnElement[bool]:
+    """In any case and with any spacing, since a page shows a line break as a space."""
+    if not isinstance(text, str) or not text.strip() or len(text) > _LONGEST_ERROR:
+        raise InvalidValue(
+            f"give a part of the error, as text of 1 to {_LONGEST_ERROR:,} characters"
+        )
+    phrase = _PHRASE.fullmatch(text := _cleaned(text))
+    words = (phrase[1] or phrase[2] if phrase else text).split()
+    return _e.error.bool_op("~*")(r"\s+".join(map(re.escape, words)))
 
 
 def _quoted(text: str) -> str:
