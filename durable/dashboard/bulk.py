@@ -12,7 +12,7 @@ from uuid import UUID
 from flask import Flask, render_template, request
 from werkzeug.exceptions import BadRequest, Forbidden
 
-from durable.dashboard.choices import chosen
+from durable.dashboard.choices import as_typed, chosen
 from durable.dashboard.steering import reason, seen_at
 from durable.dashboard.visits import Visits
 from durable.services import actions
@@ -55,35 +55,38 @@ class Bulk:
 
     def act_in_bulk(self, verb: str) -> str:
         action, ids = _ACTIONS[verb], _unpacked(request.form["ids"])
-        done, skipped = (request.form.get(name, 0, int) for name in ("done", "skipped"))
+        tally = {name: request.form.get(name, 0, int) for name in ("done", "already", "skipped")}
         refusals, stop_at = request.form.getlist("refusal"), time.monotonic() + _SECONDS_A_REQUEST
         while ids:
             some, ids = ids[: _AT_A_TIME[action]], ids[_AT_A_TIME[action] :]
-            refused = self._act(action, some)
-            done, skipped = done + len(some) - len(refused), skipped + len(refused)
+            refused, already = self._act(action, some)
+            tally["done"] += len(some) - len(refused) - already
+            tally["already"] += already
+            tally["skipped"] += len(refused)
             refusals += [actions.refusal(*each) for each in refused.items()]
             if time.monotonic() >= stop_at:
                 break
         return render_template(
             "bulk_outcome.html",
             action=action,
-            done=done,
-            skipped=skipped,
+            asked=as_typed(),
+            tally=tally,
             refusals=refusals[:_MOST_SHOWN],
             left=len(ids),
             ids=_packed(ids),
         )
 
-    def _act(self, action: actions.Action, ids: Sequence[UUID]) -> dict[UUID, str]:
-        """Those that are not as the operator wished, and why."""
+    def _act(self, action: actions.Action, ids: Sequence[UUID]) -> tuple[dict[UUID, str], int]:
+        """Those that are not as the operator wished, with why, and how many were so already."""
         if action is actions.RETRY:
-            outcomes = actions.retry_each(self._writing, ids, seen_at=seen_at())
-            return {each: why for each, why in outcomes if why}
-        outcomes = actions.cancel_each(self._writing, ids, reason())
-        refused = {each: why for each, why in outcomes if why}
-        with self._writing() as conn:
-            as_wished = actions.cancelled_among(conn, refused)
-        return {each: why for each, why in refused.items() if each not in as_wished}
+            outcomes = dict(actions.retry_each(self._writing, ids, seen_at=seen_at()))
+            already = {each for each, why in outcomes.items() if why == actions.ALREADY_RETRIED}
+        else:
+            outcomes = dict(actions.cancel_each(self._writing, ids, reason()))
+            with self._writing() as conn:
+                already = actions.cancelled_among(conn, filter(outcomes.get, outcomes))
+        refused = {each: why for each, why in outcomes.items() if why and each not in already}
+        return refused, len(already)
 
 
 def _packed(ids: Sequence[UUID]) -> str:

@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import compress
 from typing import NamedTuple
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -26,6 +28,7 @@ _PATH = re.compile(r"/cells/([^/]+)(/.*)?", re.DOTALL)
 _TIMEOUTS = Timeouts(statement=2, connect=2)
 _SECONDS_A_REQUEST = 3.0  # after which a page makes do with what earlier ones have seen
 _AT_A_TIME = 4
+_UNREADABLE = (DurableError, sa.exc.SQLAlchemyError)
 
 
 class Summary(NamedTuple):
@@ -40,6 +43,11 @@ class Summary(NamedTuple):
         return bool(self.error or self.troubles)
 
 
+class Elsewhere(NamedTuple):
+    cells: list[str]  # that have a match
+    unsearched: int  # for want of time, or as they cannot be read
+
+
 class Cells:
     def __init__(self, visits: Visits, schemas: Schemas) -> None:
         self._visits, self._schemas = visits, schemas
@@ -49,6 +57,7 @@ class Cells:
     def add_to(self, site: Flask) -> None:
         site.wsgi_app = _mounted(site.wsgi_app)  # type: ignore[method-assign, assignment]
         site.before_request(self._choose)
+        site.jinja_env.globals.update(elsewhere=self._elsewhere)
 
     def _choose(self) -> Response | str | None:
         """After the guards, so that a stranger learns no cell's name."""
@@ -80,6 +89,22 @@ class Cells:
             unseen=sum(not (each.counts or each.error) for each in found),
         )
 
+    def _elsewhere(self, text: str) -> Elsewhere:
+        """Searches the other cells that the visitor may open, as many as there is time for."""
+        others = [each for each in self._schemas.names() if each != request.environ[SCHEMA]]
+        others = list(filter(self._visits.may_open, others))
+        give_up = time.monotonic() + _SECONDS_A_REQUEST
+
+        def has_it(schema: str) -> bool | None:
+            if time.monotonic() < give_up:
+                with suppress(*_UNREADABLE), self._visits.looking_at(schema, _TIMEOUTS) as conn:
+                    return bool(services.find_executions(conn, text, 1, brief=True))
+            return None
+
+        with ThreadPoolExecutor(_AT_A_TIME, "durable-search") as threads:
+            answers = list(threads.map(has_it, others))
+        return Elsewhere(list(compress(others, answers))[:MOST_SHOWN], answers.count(None))
+
     def _survey(self, schemas: list[str]) -> list[Summary]:
         """Looks at as many as there is time for, beginning with those seen longest ago."""
         give_up = time.monotonic() + _SECONDS_A_REQUEST
@@ -100,7 +125,7 @@ class Cells:
             with self._visits.looking_at(schema, _TIMEOUTS) as conn:
                 queues = list(services.queue_stats(conn).values())
                 wrong = troubles(conn, queues)
-        except (DurableError, sa.exc.SQLAlchemyError) as error:
+        except _UNREADABLE as error:
             said = str(getattr(error, "orig", error)).partition("\n")[0]
             return Summary(schema, time.monotonic(), error=said)
         names = ("ready", "running", "waiting", "blocked")

@@ -1,6 +1,6 @@
 """The filters in an address, which the list, the failures and the bulk actions share."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple, cast
 
 from flask import g, request
@@ -29,12 +29,17 @@ class Choice(NamedTuple):
     filters: Filters
 
 
-def chosen() -> Choice:
-    asked = {
+def as_typed() -> dict[str, str]:
+    return {
         name: text
-        for name in ("q", "status", "task", "queue", "since", "until", *LINKED)
+        for name in ("q", "error", "status", "task", "queue", "time", "since", "until", *LINKED)
         if (text := request.args.get(name, "").strip())
     }
+
+
+def chosen() -> Choice:
+    asked = as_typed()
+    time = asked.pop("time", "ended").lower()
     filters: dict[str, Any] = {name: name in FLAGS or text for name, text in asked.items()}
     if "q" in asked:
         filters["search"] = filters.pop("q")
@@ -43,7 +48,7 @@ def chosen() -> Choice:
     elif "status" in asked:
         asked["status"] = filters["status"] = parse_status(asked["status"]).value
     if times := {name: _moment(filters.pop(name)) for name in ("since", "until") if name in asked}:
-        asked["time"] = request.args.get("time", "ended").strip().lower()
+        asked["time"] = time
         if asked["time"] not in TIMES:
             raise BadRequest(f"The time must be {' or '.join(TIMES)}.")
         if len(times) == 2 and times["since"] >= times["until"]:
@@ -54,7 +59,6 @@ def chosen() -> Choice:
 
 def _moment(text: str) -> datetime:
     try:
-        given = moment_or_age(text)
-        return g.now - given if isinstance(given, timedelta) else given
-    except (ValueError, OverflowError) as error:
+        return moment_or_age(text, g.now)
+    except ValueError as error:
         raise BadRequest(f"{error}.") from None

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
-from flask import Flask, redirect, render_template, request, url_for
+from flask import Flask, render_template, request, url_for
 from werkzeug import Response
 
 from durable import services
+from durable.dashboard.notices import see
 from durable.dashboard.visits import Visits
+from durable.errors import InvalidValue, LimitNotFound
 from durable.limits import Limit
 from durable.services.limit_settings import find_limit, known_limits
 from durable.services.queries.limits import Figures, list_limits, read_limit
@@ -38,12 +40,19 @@ class Limits:
             uses = list_limits(conn, MOST_KEYS)
         return render_template("limits.html", uses=uses, most_keys=MOST_KEYS)
 
-    def choose_limit(self) -> str:
+    def choose_limit(self, refusal: str | None = None) -> str:
         with self._reading() as conn:
             known = sorted({name for _, name in known_limits(conn)})
-        return render_template("choose_limit.html", known=known)
+        return render_template("choose_limit.html", known=known, refusal=refusal)
 
-    def limit(self, refusal: str | None = None) -> str:
+    def limit(self) -> Response | str:
+        try:
+            return self._form()
+        except (InvalidValue, LimitNotFound) as error:
+            status = 404 if isinstance(error, LimitNotFound) else 400
+            return Response(self.choose_limit(str(error)), status, mimetype="text/html")
+
+    def _form(self, refusal: str | None = None) -> str:
         """After a refusal, the form keeps what was typed."""
         with self._reading() as conn:
             use = read_limit(conn, _named(conn))
@@ -57,15 +66,20 @@ class Limits:
             given = {name: request.form.get(name, "").strip() for name in _READERS}
             figures = {name: _READERS[name](text) for name, text in given.items() if text}
             with self._writing() as conn:
-                services.set_limit(conn, _named(conn), **figures)
+                services.set_limit(conn, limit := _named(conn), **figures)
+                return _say_what_it_allows(conn, limit)
         except ValueError as error:
-            return Response(self.limit(str(error)), 400, mimetype="text/html")
-        return redirect(url_for("limits"), 303)
+            return Response(self._form(str(error)), 400, mimetype="text/html")
 
     def reset_limit(self) -> Response:
         with self._writing() as conn:
-            services.reset_limit(conn, _named(conn))
-        return redirect(url_for("limits"), 303)
+            services.reset_limit(conn, limit := _named(conn))
+            return _say_what_it_allows(conn, limit)
+
+
+def _say_what_it_allows(conn: sa.Connection, limit: Limit) -> Response:
+    use = read_limit(conn, limit)
+    return see(url_for("limits"), f"{use.title} now allows {use.figures}.")
 
 
 def _named(conn: sa.Connection) -> Limit:

@@ -2,7 +2,8 @@
 
 from datetime import timedelta
 
-from flask import Flask, render_template, request
+import sqlalchemy as sa
+from flask import Flask, g, render_template, request
 from werkzeug.exceptions import BadRequest
 
 from durable import services
@@ -13,7 +14,7 @@ from durable.dashboard.visits import Visits, execution_id
 from durable.models import Status
 from durable.services import actions
 from durable.services.entities import lines
-from durable.services.queries import excerpts, remedies
+from durable.services.queries import consequences, excerpts, remedies
 from durable.services.queries.charts import throughput
 from durable.services.queries.entities import entity_info
 from durable.services.queries.failures import MOST_READ, failure_groups
@@ -61,16 +62,15 @@ class Pages:
     def executions(self) -> str:
         after = request.args.get("after") or None
         with self._reading() as conn:
+            _offer_filters(conn, status=[*Status, "blocked"])
             asked, filters = chosen()
             found, census = counted_page(conn, filters, PAGE_SIZE + 1, after)
-            tasks, queues = excerpts.known_names(conn)
         return render_template(
             "executions.html",
             executions=found[:PAGE_SIZE],
             has_more=len(found) > PAGE_SIZE,
             census=census,
             asked=asked,
-            choices={"status": [*Status, "blocked"], "task": tasks, "queue": queues},
             offered=[
                 action.name
                 for action in (actions.RETRY, actions.CANCEL)
@@ -85,9 +85,12 @@ class Pages:
             can_cancel = actions.CANCEL.is_offered(execution) and self._may("cancel", ref=id_)
             can_retry = actions.RETRY.is_offered(execution) and self._may("retry", ref=id_)
             retry = remedies.PossibleRetry(None, set())
+            rerun = None
             if can_retry and execution.ended_at:
                 keys = [entry.label for entry in steps.entries if entry.is_work]
                 retry = remedies.possible_retry(conn, execution, keys)
+                if retry.can_force or not retry.refusal:
+                    rerun = consequences.of_retry(conn, execution)
             return render_template(
                 "execution.html",
                 execution=execution,
@@ -97,24 +100,24 @@ class Pages:
                 items=excerpts.last_items(conn, id_),
                 tree=services.execution_tree(conn, id_, _TREE_SIZE, brief=True),
                 can_cancel=can_cancel,
-                compensations=remedies.compensations_due(conn, id_) if can_cancel else [],
+                compensations=None if execution.ended_at else consequences.of_ending(conn, id_),
                 can_retry=can_retry and not retry.refusal,
                 retry=retry,
+                rerun=rerun,
                 events=remedies.awaited_events(conn, id_),
                 can_dismiss=remedies.may_dismiss(conn, id_),
             )
 
     def failures(self) -> str:
         with self._reading() as conn:
+            _offer_filters(conn)
             asked, filters = chosen()
             found = failure_groups(conn, filters)
-            tasks, queues = excerpts.known_names(conn)
         return render_template(
             "failures.html",
             failures=found,
             most_read=MOST_READ,
             asked=asked | {"status": Status.FAILED.value},
-            choices={"task": tasks, "queue": queues},
         )
 
     def entity(self) -> str:
@@ -137,3 +140,9 @@ class Pages:
             standings=found[:PAGE_SIZE],
             following=found[-1].schedule.name if len(found) > PAGE_SIZE else None,
         )
+
+
+def _offer_filters(conn: sa.Connection, **others: list[str]) -> None:
+    """Kept in `g`, so that the page of a refusal has the form too."""
+    tasks, queues = excerpts.known_names(conn)
+    g.choices = others | {"task": tasks, "queue": queues}

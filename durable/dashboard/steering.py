@@ -5,17 +5,28 @@ Names come in the address, which keeps every character; a form would alter line 
 """
 
 from datetime import datetime
-from typing import Any
+from uuid import UUID
 
-from flask import Flask, redirect, render_template, request, url_for
+from flask import Flask, render_template, request, url_for
 from werkzeug import Response
 from werkzeug.exceptions import BadRequest, Conflict
 
 from durable import services
+from durable.dashboard.notices import see
 from durable.dashboard.visits import Visits, execution_id
 from durable.services import actions
-from durable.services.queries import excerpts, remedies
+from durable.services.queries import consequences, excerpts, remedies
 from durable.values import names, typed
+from durable.values.display import counted
+
+_QUEUE_IS = {
+    "pause": "is paused. What is running goes on, and nothing more starts.",
+    "resume": "is resumed, and its backlog may start.",
+}
+_SCHEDULE_IS = {
+    "pause": "is paused. A run that it has started goes on.",
+    "resume": "is resumed, and goes on from its next tick.",
+}
 
 
 class Steering:
@@ -32,34 +43,41 @@ class Steering:
         site.post("/executions/<ref>/dismiss")(self.dismiss)
 
     def steer_queue(self, verb: str) -> Response:
+        name = request.args["queue"]
         with self._writing() as conn:
-            actions.set_paused(conn, request.args["queue"], verb == "pause")
-        return _see("overview")
+            actions.set_paused(conn, name, verb == "pause")
+        return see(url_for("overview"), f"Queue “{name}” {_QUEUE_IS[verb]}")
 
     def steer_schedule(self, verb: str) -> Response:
         name, declared = request.args["name"], "declared" in request.args
         with self._writing() as conn:
             if verb == "run":
                 run = services.run_schedule(conn, name, declared=declared, unless_since=seen_at())
-                return _see("execution", ref=run.id)
+                said = "has started this extra run" if run.created else "had this run already"
+                return _back_to(run.id, f"Schedule “{name}” {said}.")
             steer = services.pause_schedule if verb == "pause" else services.resume_schedule
             steer(conn, name, declared=declared)
-        return _see("schedules", start=request.args.get("start"))
+        page = url_for("schedules", start=request.args.get("start"))
+        return see(page, f"Schedule “{name}” {_SCHEDULE_IS[verb]}")
 
     def cancel(self, ref: str) -> Response:
         id_ = execution_id(ref)
         with self._writing() as conn:
-            if not (
-                services.cancel(conn, id_, reason=reason()) or actions.cancelled_among(conn, [id_])
-            ):
+            if not services.cancel(conn, id_, reason=reason()):
+                if actions.cancelled_among(conn, [id_]):
+                    return _back_to(ref, "It had been cancelled already, so nothing more was done.")
                 raise Conflict(f"It was not cancelled, as {actions.TOO_LATE_TO_CANCEL}.")
-        return _see("execution", ref=ref)
+            undone = consequences.of_ending(conn, id_).total
+        undoing = f" Its compensations are to undo {counted(undone, 'step')}." if undone else ""
+        return _back_to(ref, f"It was cancelled, with any linked children.{undoing}")
 
     def retry(self, ref: str) -> Response:
         from_step, force = request.args.get("from_step"), request.args.get("force") == "1"
         with self._writing() as conn:
-            actions.retry_once(conn, execution_id(ref), from_step, seen_at(), force)
-        return _see("execution", ref=ref)
+            if not actions.retry_once(conn, execution_id(ref), from_step, seen_at(), force):
+                return _back_to(ref, "It had been retried already, so nothing more was done.")
+        how = f" from step “{from_step}”" if from_step else ", and keeps its finished steps"
+        return _back_to(ref, f"It was retried{how}.")
 
     def ask_to_redo(self, ref: str) -> str:
         step = names.name(request.args["from_step"], "from_step")
@@ -68,26 +86,30 @@ class Steering:
             refusal: str | None = "you are not allowed to"
             if self._may("retry", ref=execution.id):
                 refusal = remedies.why_not_retryable(conn, execution, step)
-            keys, count = remedies.steps_from(conn, execution.id, step)
+            rerun = None if refusal else consequences.of_retry(conn, execution, step)
         return render_template(
-            "redo.html", execution=execution, step=step, keys=keys, count=count, refusal=refusal
+            "redo.html", execution=execution, step=step, rerun=rerun, refusal=refusal
         )
 
     def send(self, ref: str) -> Response:
+        if not (text := request.form.get("payload", "").strip()):
+            raise BadRequest("Nothing was sent. Type the payload, or null if the event has none.")
         try:
-            payload = typed.payload(request.form.get("payload", "").strip() or "null")
+            payload = typed.payload(text)
         except ValueError as error:
             raise BadRequest(
                 f'The payload was not sent, as {error}. Write it like {{"order": 7}}.'
             ) from None
+        id_, key = execution_id(ref), request.args["key"]
         with self._writing() as conn:
-            actions.send_awaited(conn, execution_id(ref), request.args["key"], payload, seen_at())
-        return _see("execution", ref=ref)
+            if not actions.send_awaited(conn, id_, key, payload, seen_at()):
+                return _back_to(ref, "That event had been sent already, so nothing more was done.")
+        return _back_to(ref, "The event was sent, to this execution alone.")
 
     def dismiss(self, ref: str) -> Response:
         with self._writing() as conn:
             services.dismiss(conn, execution_id(ref))
-        return _see("execution", ref=ref)
+        return _back_to(ref, "It is dismissed, so its step counts as undone. Nothing was run.")
 
 
 def reason() -> str | None:
@@ -101,5 +123,5 @@ def seen_at() -> datetime | None:
         raise BadRequest(f"{error}.") from None
 
 
-def _see(page: str, **values: Any) -> Response:
-    return redirect(url_for(page, **values), 303)
+def _back_to(execution: UUID | str, notice: str) -> Response:
+    return see(url_for("execution", ref=execution), notice)

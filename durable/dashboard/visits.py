@@ -50,10 +50,10 @@ class Visits:
             yield conn
 
     def may_open(self, schema: str) -> bool:
-        """Whether the visitor, who is on the first page, could see that cell's overview."""
+        """Whether the visitor could see the present page in that cell."""
         if self._authorize is None:
             return True
-        root = request.environ.get("SCRIPT_NAME", "")
+        root = request.environ.get(ROOT, request.environ.get("SCRIPT_NAME", ""))
         there = {ROOT: root, SCHEMA: schema, "SCRIPT_NAME": f"{root.rstrip('/')}/cells/{schema}"}
         with current_app.request_context(request.environ | there):
             return self._authorize(request) is True

@@ -23,7 +23,7 @@ from werkzeug.exceptions import (
 
 from durable import errors
 from durable.app import Durable
-from durable.dashboard import choices, formatting, guards
+from durable.dashboard import choices, formatting, guards, logins, notices
 from durable.dashboard.bulk import Bulk
 from durable.dashboard.cells import Cells
 from durable.dashboard.guards import Authorize
@@ -32,7 +32,7 @@ from durable.dashboard.pages import Pages
 from durable.dashboard.steering import Steering
 from durable.dashboard.visits import Visits, cell_path
 from durable.db.schemas import GivenSchemas
-from durable.models.execution import was_dismissed
+from durable.models.execution import was_dismissed, was_replaced
 
 Guard = Callable[[], Response | None]
 
@@ -118,9 +118,11 @@ def _site(
     # Taken now: a FlaskDurable would look for its database on this Flask app, not on its own.
     schemas = app.schemas_or(given)
     visits = Visits(app.home, schemas.only, authorize)
-    site.jinja_env.tests["dismissed"] = was_dismissed
+    site.jinja_env.tests.update(dismissed=was_dismissed, replaced=was_replaced)
     site.jinja_env.globals.update(
         may=visits.may,
+        take_notice=notices.take_notice,
+        filters_as_typed=choices.as_typed,
         cell_path=cell_path,
         root_path=guards.root_path,
         has_cells=not schemas.only,
@@ -132,6 +134,7 @@ def _site(
         part.add_to(site)
     if not schemas.only:
         Cells(visits, schemas).add_to(site)
+    site.before_request(logins.back_to_the_question)
     return site
 
 

@@ -64,6 +64,7 @@ from durable.values.display import as_plain_json
 _e = executions.c
 
 TOO_LATE_TO_CANCEL = "it has already ended, or been told to stop"
+ALREADY_RETRIED = "it has been retried already"
 _CANCELS_A_COMMIT = 200
 _STATES: tuple[Literal["paused", "backing_off"], ...] = ("paused", "backing_off")
 
@@ -245,7 +246,8 @@ def retry_each(
         why = None
         try:
             with begin() as conn:
-                retry_once(conn, each, from_step, seen_at, force)
+                if not retry_once(conn, each, from_step, seen_at, force):
+                    why = ALREADY_RETRIED
         except (NotRetryable, ExecutionBusy, ExecutionNotFound) as error:
             why = str(error)
         yield each, why
@@ -294,25 +296,26 @@ def retry_once(
     from_step: str | None,
     seen_at: datetime | None,
     force: bool,
-) -> None:
-    """Unless it has run on since the operator saw it, as it has after the first of two clicks."""
+) -> bool:
+    """False if it has run on since the operator saw it, as it has after the first of two clicks."""
     if seen_at and (row := retry_while_busy(conn, lambda: lock_one(conn, execution_id))):
         has_run_on = row.ended_at > seen_at if row.ended_at else not RETRY.is_offered(row)
         if has_run_on:
-            return
+            return False
     retry(conn, execution_id, from_step=from_step, force=force)
+    return True
 
 
 def send_awaited(
     conn: sa.Connection, execution_id: UUID, key: str, payload: Any, seen_at: datetime | None
-) -> None:
-    """Send it the event that its subscription `key` awaits. A repeat does nothing."""
+) -> bool:
+    """Send it the event that its subscription `key` awaits. A repeat does nothing, and is False."""
     once = f"operator:{sha256(repr((key, payload, seen_at)).encode()).hexdigest()}"
+    sent = sa.exists().where(events.c.recipient_id == execution_id, events.c.dedupe_key == once)
+    if conn.scalar(sa.select(sent)):
+        return False
     awaited = next((it for it in awaited_events(conn, execution_id) if it.key == key), None)
     if awaited is None:
-        sent = sa.exists().where(events.c.recipient_id == execution_id, events.c.dedupe_key == once)
-        if conn.scalar(sa.select(sent)):
-            return
         raise NotAwaited("it is not waiting for that event now, so nothing was sent")
     event = new_event(awaited.event, payload, execution_id, once if seen_at else None, None)
     if not awaited.tags.items() <= event["tags"].items():
@@ -321,6 +324,7 @@ def send_awaited(
             f"{as_plain_json(awaited.match)}"
         )
     publish(conn, event)
+    return True
 
 
 def cancel_many(conn: sa.Connection, ids: Sequence[UUID], reason: str | None) -> list[Verdict]:

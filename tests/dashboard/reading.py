@@ -1,5 +1,6 @@
 """Reading a page as its visitor would: as text, rows and links."""
 
+import re
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
@@ -54,3 +55,7 @@ class Page:
         """Where the forms that have this button post to."""
         forms = self.root.iterfind(".//form[@method='post']")
         return [form.get("action") for form in forms if button in map(text_of, form.iter("button"))]
+
+
+def count_of(page):
+    return int(re.match(r"[\d,]+", [*page.texts("header/h2"), "0"][0])[0].replace(",", ""))

@@ -6,14 +6,16 @@ import shutil
 import threading
 from contextlib import contextmanager
 from datetime import timedelta
+from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from werkzeug import Response
 from werkzeug.serving import make_server
+from werkzeug.utils import redirect
 
 from durable import Worker
-from durable.dashboard import bulk, listen
+from durable.dashboard import bulk, create_dashboard, listen
 from durable.services import actions
 from tests.dashboard.scenes import LONG_QUEUE, add_worker, incident
 
@@ -211,7 +213,9 @@ def test_an_incident_is_handled_from_the_first_page_on(
         click("Pause", "button")
         says("paused")
         click("Resume", "button")
-        page.get_by_role("button", name="Run now").dblclick()
+        click("Run now…", "button")
+        look("run-now")
+        page.get_by_role("button", name="Run now", exact=True).dblclick()
         says("has been due to start")
         click("Schedules")
         click("History")
@@ -248,21 +252,20 @@ def test_an_incident_is_handled_from_the_first_page_on(
         click("Dismiss…", "button")
         click("Dismiss failure", "button")
         expect(page.get_by_role("button", name="Dismiss…")).to_have_count(0)
-        click("Retry…", "button")
-        page.get_by_role("button", name="Retry execution").dblclick()
-        says('"refund" has been due')
+        expect(page.get_by_role("button", name="Retry…")).to_have_count(0)
 
         show(scene.approval)
         says('for event "approved"')
         click("Send approved…", "button")
         look("send")
+        page.get_by_label("Payload").fill('{"order": 7}')
         click("Send event", "button")
         says("has been sent the event")
 
         show(scene.charges[0])
         page.locator(".timeline .name").first.click()
         click("Retry from here…")
-        says("forgets 2 steps")
+        says("2 steps will run again")
         look("redo")
         click("Retry from this step", "button")
         says("has been due")
@@ -296,8 +299,8 @@ def test_an_incident_is_handled_from_the_first_page_on(
 
 
 @contextmanager
-def another_site(html):
-    server = make_server("127.0.0.1", 0, Response(html, mimetype="text/html"), threaded=True)
+def serving(site):
+    server = make_server("127.0.0.1", 0, site, threaded=True)
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     try:
         yield f"http://127.0.0.1:{server.server_port}/"
@@ -310,9 +313,112 @@ def test_a_form_on_another_site_cannot_cancel(app, browser):
     with listen(app, port=0) as url:
         page.goto(url)  # it is signed in
         form = f'<form method="post" action="{page.url}executions/{handle.id}/cancel"><button>Go'
-        with another_site(form) as elsewhere:
+        with serving(Response(form, mimetype="text/html")) as elsewhere:
             page.goto(elsewhere)
             page.get_by_role("button").click()
             expect(page.get_by_role("alert")).to_contain_text("nothing was changed")
 
     assert app.get_execution(handle).status == "pending"
+
+
+def test_no_payload_is_guessed_and_what_is_refused_stays_in_its_form(app, drain, browser):
+    refund = app.task(lambda ctx, _: None, name="refund")
+
+    @app.task
+    def order(ctx):
+        ctx.step("charge", int, compensate=refund)
+        return ctx.wait_for_event("shipped", "shipped", match={"order": 7})["carrier"]
+
+    handle, screen = app.invoke(order), Screen(browser, 390)
+    page, mistyped = screen.page, '{\n  "order": "7",\n  "carrier": "</textarea>"\n}'
+    drain()
+    with listen(app, port=0) as url:
+        page.goto(url)
+        screen.click("Failures")
+        page.get_by_label("Error").fill("HTTP 503")
+        page.get_by_label("Task").select_option("order")
+        page.get_by_label("from").fill("teatime")
+        screen.click("Search", "button")
+        expect(page.get_by_role("alert")).to_contain_text("'teatime' is not a time")
+        expect(page.get_by_label("from")).to_have_value("teatime")
+        screen.look("refused-filter")
+        page.get_by_label("from").fill("yesterday")
+        screen.click("Search", "button")
+        screen.says("No failures")
+        expect(page).to_have_url(re.compile(r"error=HTTP\+503&task=order.*since=yesterday"))
+
+        page.goto(f"{url.partition('?')[0]}executions/{handle.id}")
+        screen.click("Send shipped…", "button")
+        expect(page.get_by_role("dialog")).to_contain_text("refund for step “charge”")
+        screen.click("Send event", "button")
+        expect(page.locator("textarea:invalid")).to_have_value("")
+        screen.look("send")
+        page.get_by_label("Payload").fill(mistyped)
+        screen.click("Send event", "button")
+        expect(page.get_by_role("alert")).to_contain_text("would not wake it")
+        expect(page.get_by_label("Payload")).to_have_value(mistyped)
+        screen.look("refused-send")
+        page.get_by_label("Payload").fill('{"order": 7, "carrier": "post"}')
+        screen.click("Send event", "button")
+        expect(page.locator("#notice")).to_contain_text("The event was sent")
+        screen.look("sent")
+
+    drain()
+    assert (app.get_execution(handle).result, app.list_executions(task=refund)) == ("post", [])
+
+
+def test_a_login_leads_back_to_the_question_and_a_second_answer_does_nothing(app, browser):
+    one, many, page = app.invoke("one"), app.invoke("many"), browser.new_page()
+    has_expired = threading.Event()
+
+    def authorize(request):
+        if request.path == "/login":
+            has_expired.clear()
+            return redirect(request.args["next"])
+        if has_expired.is_set() and request.method == "POST":
+            return redirect("/login?" + urlencode({"next": request.full_path}))
+        return True
+
+    def confirm_through_a_login(button, handle):
+        page.get_by_label("Reason").fill("The customer rang")
+        has_expired.set()
+        page.get_by_role("button", name=button).click()
+        expect(page.locator("#notice")).to_contain_text("was not carried out")
+        expect(page.get_by_label("Reason")).to_have_value("The customer rang")
+        assert app.get_execution(handle).status == "pending"
+        page.get_by_role("button", name=button).click()
+
+    with serving(create_dashboard(app, authorize)) as home:
+        page.goto(f"{home}executions/{one.id}")
+        page.get_by_text("Cancel…").click()
+        confirm_through_a_login("Cancel execution", one)
+        expect(page.locator("#notice")).to_contain_text("It was cancelled")
+        page.goto(f"{home}bulk/cancel?task=many")
+        confirm_through_a_login("Cancel 1 execution", many)
+        expect(page.locator("h1")).to_have_text("Cancelled 1 execution.")
+        page.reload()
+        expect(page.locator("h1")).to_have_text("Nothing was left to cancel.")
+
+    assert [app.get_execution(each).error for each in (one, many)] == ["The customer rang"] * 2
+
+
+def test_a_live_page_keeps_what_is_open_and_says_when_it_is_paused(app, engine, browser):
+    page = browser.new_page()
+    rows, paused = page.locator("tbody tr"), page.get_by_text("Refreshing is paused")
+    add_worker(engine, tasks=["fulfil"])
+    page.clock.install()
+    with listen(app, port=0) as url:
+        page.goto(url)
+        page.get_by_role("link", name="Workers").first.click()
+        page.locator("summary").click()
+        page.locator("td.name").select_text()
+        add_worker(engine)
+        page.clock.run_for(5000)
+        expect(paused).to_be_visible()
+        expect(rows).to_have_count(1)
+
+        page.locator("th").first.click()
+        page.clock.run_for(5000)
+        expect(rows).to_have_count(2)
+        expect(paused).to_be_hidden()
+        expect(page.get_by_role("link", name="fulfil")).to_be_visible()

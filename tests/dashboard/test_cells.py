@@ -49,6 +49,19 @@ def test_pages_and_buttons_keep_to_their_cell(app):
     assert operator.post(f"/executions/{handle.id}/retry").status == 404
 
 
+def test_a_search_in_vain_names_the_cells_that_have_a_match(app):
+    handle = app.using("south").invoke("ship", meta={"order": 1042})
+    operator, says = operator_of(app, ["east", *SCHEMAS]), "Cell south has a match"
+
+    for path in ("executions?q=order+1042", "failures?q=1042", f"executions/{handle.id}"):
+        page = operator.get(f"/cells/north/{path}")
+        assert [row["Task"] for row in operator.get(page.link(says)).rows] == ["ship"]
+        assert "1 other cell could not be searched" in page.text
+    assert operator.get("/cells/north/executions?q=1043").link(says) is None
+    kept_out = operator_of(app, authorize=lambda it: it.script_root != "/cells/south")
+    assert "south" not in kept_out.get("/cells/north/executions?q=1042").html
+
+
 def test_authorize_may_keep_a_visitor_to_some_cells(app):
     def authorize(request):
         schema = request.environ.get("durable.schema")

@@ -5,39 +5,16 @@ from contextlib import closing
 from datetime import timedelta
 from uuid import uuid4
 
-import pytest
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
 
 from durable import Durable, PermanentError, Retry, services
 from durable.dashboard import bulk, create_dashboard
 from durable.services.workers import rescue
-from durable.testing.factories import ExecutionFactory, saving_to
-from tests.dashboard.conftest import Operator
+from tests.dashboard.conftest import Operator, submit
+from tests.dashboard.reading import count_of
 from tests.dashboard.scenes import LONG_QUEUE, add_worker, incident
 
 TROUBLES = "section[@class='card troubles failed']//li"
-
-
-@pytest.fixture
-def make(engine):
-    def make(**fields):
-        with Session(engine, expire_on_commit=False) as session, saving_to(session):
-            made = ExecutionFactory(**fields)
-            session.commit()
-        return made
-
-    return make
-
-
-def count_of(page):
-    return int(re.match(r"[\d,]+", [*page.texts("header/h2"), "0"][0])[0].replace(",", ""))
-
-
-def submit(operator, page, button):
-    [action] = page.actions(button)
-    hidden = page.root.iterfind(".//input[@type='hidden']")
-    return operator.post(action, **{each.get("name"): each.get("value") for each in hidden})
 
 
 def test_each_figure_opens_what_it_counted_and_overdue_work_is_backlog(
@@ -129,7 +106,7 @@ def test_an_incident_is_read_and_handled(app, operator, drain):
     order = operator.open(scene.order)
     assert "ZeroDivisionError" in order.texts("div[@class='explanation waiting']/p")[1]
     assert "retrying" in order.texts("ul[@class='tree']//ul/li")[0]
-    assert "its compensations (refund)" in order.text
+    assert "refund for step “charge”" in order.text
     assert (
         "both wait_for_all 1 of 1 did not complete resell failed"
         in operator.open(scene.gather).text
@@ -143,7 +120,7 @@ def test_an_incident_is_read_and_handled(app, operator, drain):
     assert (refused.actions("Retry from this step"), "cannot be done" in refused.text) == ([], True)
     assert "step “charge” of its parent is not undone" in operator.open(scene.slow_refund).text
     assert (
-        "forgets 2 steps"
+        "2 steps will run again: quote pay"
         in operator.get(operator.open(scene.charges[0]).link("Retry from here…")).text
     )
     assert app.get_execution(scene.charges[0]).status == "failed"
@@ -161,9 +138,9 @@ def test_an_incident_is_read_and_handled(app, operator, drain):
     # The awaited event is sent once, and only if it fits.
     approval = operator.open(scene.approval)
     [send] = approval.actions("Send event")
-    assert approval.texts("textarea") == ['{"order": 7}']
+    assert approval.texts("textarea") == [""]
     assert 'for event "approved" matching {"order": 7}' in approval.texts("summary")[-1]
-    for wrong, says in (("{", "not JSON"), ('{"order": "7"}', "would not wake it"), ("", "wake")):
+    for wrong, says in (("{", "not JSON"), ('{"order": "7"}', "would not wake it"), ("", "Type")):
         assert says in operator.post(send, payload=wrong).text
     assert operator.post(send, payload='{"order": 7, "by": "me"}').status == 200
     drain(queues=["orders", "bank"])
@@ -210,10 +187,8 @@ def test_a_bulk_action_takes_what_it_counted_in_several_requests(app, operator, 
 
     halfway = submit(operator, question, "Cancel 203 executions")
     assert "Cancelled 200 executions so far." in halfway.text
-    for _ in "ab":
-        assert (
-            "Cancelled 203 executions." in submit(operator, halfway, "Go on with the other 3").text
-        )
+    for says in ("203 executions.", "200 executions. 3 executions had been cancelled already."):
+        assert f"Cancelled {says}" in submit(operator, halfway, "Go on with the other 3").text
 
     assert len(app.list_executions(status="cancelled", limit=999)) == len(counted)
     assert {each.id for each in app.list_executions(status="pending")} == {refund.id, late.id}

@@ -340,7 +340,7 @@ def test_a_wrong_address_gets_a_page_that_says_what_is_wrong(app, operator):
         ("/executions?q=%00%ff%22%5C=", 200, "Nothing matches"),
         (f"/executions/{handle.id}?before=99999999999", 400, "whole number"),
         (f"/executions/{handle.id}?before=0", 200, "queued"),
-        (f"/executions/{handle.id}/cancel", 405, "not allowed"),
+        ("/executions?error=%00%5C(", 200, "Nothing matches"),
         ("/executions?since=soon", 400, "write the year first"),
         ("/executions?since=2027-03-01&until=2027-03-01", 400, "end it on the next"),
         ("/executions?since=1h&time=x", 400, "ended or created"),

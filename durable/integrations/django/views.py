@@ -5,6 +5,7 @@ from wsgiref.types import WSGIApplication
 
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
 from django.utils.encoding import escape_uri_path
 from django.views.decorators.csrf import csrf_exempt
 
@@ -47,7 +48,12 @@ def dashboard(request: HttpRequest, path: str = "") -> HttpResponse:
         method=request.method or "GET",
         headers=[it for it in request.headers.items() if it[0].lower() != "host"],
         data=request.body,
-        environ_overrides={_MAY_ACT: may_act(request)},
+        environ_overrides={_MAY_ACT: may_act(request), "durable.admin": reverse("admin:index")},
     ).get_environ()
     body, status, headers = run_wsgi_app(site, environ, buffered=True)
-    return HttpResponse(b"".join(body), status=int(status[:3]), headers=dict(headers))
+    cookies = headers.getlist("Set-Cookie")
+    headers.remove("Set-Cookie")
+    response = HttpResponse(b"".join(body), status=int(status[:3]), headers=dict(headers))
+    for cookie in cookies:
+        response.cookies.load(cookie)
+    return response

@@ -7,18 +7,17 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import ExecutionBusy, NotRetryable
-from durable.models import NOTES, Status
+from durable.models import Status
 from durable.models.execution import is_owed
 from durable.services.executions import objections
 from durable.services.executions.retry import retry
 from durable.sql.contention import PATIENCE, Busy
 from durable.sql.expressions import Row, inline
-from durable.sql.tables import executions, steps, subscriptions
+from durable.sql.tables import executions, subscriptions
 
 _MOST_CHECKED = 10  # steps. Those before them are taken to be like the earliest that was checked
 _MOST_CHILDREN = 10  # with more, a rehearsal would take too long for a page
-_MOST_NAMED = 20
-_e, _s, _w = executions.c, steps.c, subscriptions.c
+_e, _w = executions.c, subscriptions.c
 
 
 class PossibleRetry(NamedTuple):
@@ -74,24 +73,6 @@ def _refusal(
         savepoint.rollback()
         conn.execution_options(**{PATIENCE: patience})
     return None
-
-
-def steps_from(conn: sa.Connection, execution_id: UUID, key: str) -> tuple[list[str], int]:
-    """The first few of the steps that a retry from this one forgets, and how many it forgets."""
-    its = _s.execution_id == execution_id
-    first = sa.select(_s.position).where(its, _s.key == key).correlate(None).scalar_subquery()
-    later = sa.select(_s.key, sa.func.count().over()).where(its, _s.position >= first)
-    later = later.where(_s.kind.not_in(NOTES)).order_by(_s.position).limit(_MOST_NAMED)
-    rows = conn.execute(later).all()
-    return [row.key for row in rows], rows[0][1] if rows else 0
-
-
-def compensations_due(conn: sa.Connection, execution_id: UUID) -> list[str]:
-    """The tasks that a cancel would start for its own steps."""
-    its = sa.select(_s.compensate).where(
-        _s.execution_id == execution_id, _s.compensate.is_not(None)
-    )
-    return list(conn.scalars(its.distinct().order_by(_s.compensate).limit(_MOST_NAMED)))
 
 
 def may_dismiss(conn: sa.Connection, execution_id: UUID) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import json
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from django.contrib.auth.models import Permission, User
@@ -56,6 +57,23 @@ def test_staff_look_or_act_as_their_permissions_say(durable_app, settings):
     listed, noted = io.StringIO(), io.StringIO()
     call_command("durable", "list", "-n", "1", stdout=listed, stderr=noted)
     assert (str(handle.id) in listed.getvalue(), "--after" in noted.getvalue()) == (True, True)
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_login_leads_back_to_the_question_and_a_link_back_to_the_admin(durable_app):
+    handle, actor = app.invoke("jot", "a"), signed_in("actor", "act_on_dashboard")
+    page = f"/admin/durable/executions/{handle.id}"
+    actor.logout()
+    login = actor.post(f"{page}/cancel", headers=OURS).url
+    actor.force_login(User.objects.get(username="actor"))
+
+    question = actor.get(parse_qs(urlsplit(login).query)["next"][0], follow=True)
+
+    assert question.redirect_chain == [(f"{page}#again", 303)]
+    assert "was not carried out" in question.text
+    assert "was not carried out" not in actor.get(page).text
+    assert '<a href="/admin/">Back to the admin</a>' in question.text
+    assert app.get_execution(handle).status == "pending"
 
 
 @pytest.mark.django_db
