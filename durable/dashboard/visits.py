@@ -53,7 +53,7 @@ class Visits:
         """Whether the visitor could see the present page in that cell."""
         if self._authorize is None:
             return True
-        root = request.environ.get(ROOT, request.environ.get("SCRIPT_NAME", ""))
+        root = str(request.environ.get(ROOT, request.environ.get("SCRIPT_NAME", "")))
         there = {ROOT: root, SCHEMA: schema, "SCRIPT_NAME": f"{root.rstrip('/')}/cells/{schema}"}
         with current_app.request_context(request.environ | there):
             return self._authorize(request) is True

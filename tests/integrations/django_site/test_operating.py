@@ -67,9 +67,10 @@ def test_a_login_leads_back_to_the_question_and_a_link_back_to_the_admin(durable
     login = actor.post(f"{page}/cancel", headers=OURS).url
     actor.force_login(User.objects.get(username="actor"))
 
-    question = actor.get(parse_qs(urlsplit(login).query)["next"][0], follow=True)
+    back = actor.get(parse_qs(urlsplit(login).query)["next"][0])
+    question = actor.get(page)
 
-    assert question.redirect_chain == [(f"{page}#again", 303)]
+    assert (back.status_code, back["Location"]) == (303, f"{page}#again")
     assert "was not carried out" in question.text
     assert "was not carried out" not in actor.get(page).text
     assert '<a href="/admin/">Back to the admin</a>' in question.text
