@@ -1,4 +1,4 @@
-"""Retrying or cancelling what a filter finds.
+"""Acting on all that a filter finds.
 
 The question's form holds the ids that it counted, so nothing else is touched. A request works for a
 few seconds, and answers with a form that holds the rest.
@@ -6,9 +6,12 @@ few seconds, and answers with a form that holds the rest.
 
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 from uuid import UUID
 
+import sqlalchemy as sa
 from flask import Flask, render_template, request
 from werkzeug.exceptions import BadRequest, Forbidden
 
@@ -16,13 +19,30 @@ from durable.dashboard.choices import as_typed, chosen
 from durable.dashboard.steering import reason, seen_at
 from durable.dashboard.visits import Visits
 from durable.services import actions
+from durable.services.queries import forecasts
 from durable.services.queries.executions import MOST_COUNTED
 from durable.services.queries.overview import executions_by_id
 
-_ACTIONS = {action.name: action for action in (actions.CANCEL, actions.RETRY)}
 _SECONDS_A_REQUEST = 3.0
-_AT_A_TIME = {actions.CANCEL: 200, actions.RETRY: 10}
 _MOST_SHOWN = 10
+_DAMAGED = "The form's list of executions is damaged. Ask again."
+
+
+class Verb(NamedTuple):
+    action: actions.Action
+    forecast: Callable[[sa.Connection, Sequence[UUID]], forecasts.Forecast]
+    wish: str  # around its object
+    done: str
+    at_a_time: int = 10
+
+
+VERBS = {
+    "retry": Verb(actions.RETRY, forecasts.of_retry, "retry {}", "retried"),
+    "try_now": Verb(actions.TRY_NOW, lambda *_: forecasts.of_try_now(), "try {} now", "hurried"),
+    "pause": Verb(actions.PAUSE, forecasts.of_pause, "pause {}", "paused"),
+    "resume": Verb(actions.RESUME, forecasts.of_resume, "resume {}", "resumed"),
+    "cancel": Verb(actions.CANCEL, forecasts.of_cancel, "cancel {}", "cancelled", 200),
+}
 
 
 class Bulk:
@@ -30,21 +50,27 @@ class Bulk:
         self._reading, self._writing, self._may = visits.reading, visits.writing, visits.may
 
     def add_to(self, site: Flask) -> None:
-        site.get("/bulk/<any(cancel, retry):verb>")(self.ask_in_bulk)
-        site.post("/bulk/<any(cancel, retry):verb>")(self.act_in_bulk)
+        path = f"/bulk/<any({', '.join(VERBS)}):verb>"
+        site.get(path)(self.ask_in_bulk)
+        site.post(path)(self.act_in_bulk)
 
     def ask_in_bulk(self, verb: str) -> str:
         with self._reading() as conn:
             asked, filters = chosen()
             if not asked:
-                raise BadRequest(f"Say what to {verb}: filter the list first.")
+                raise BadRequest(f"Say what to {verb.replace('_', ' ')}: filter the list first.")
             if not self._may("act_in_bulk", verb=verb):
                 raise Forbidden("You are not allowed to do this.")
-            ids, matches = actions.targets(conn, _ACTIONS[verb], [filters], MOST_COUNTED)
+            ids, matches = actions.targets(conn, VERBS[verb].action, [filters], MOST_COUNTED)
+            runs = actions.runs_of(conn, ids) if verb == "try_now" else []
+            forecast = VERBS[verb].forecast(conn, ids) if ids else None
             newest = executions_by_id(conn, ids[-_MOST_SHOWN:])
         return render_template(
             "bulk_question.html",
             verb=verb,
+            words=VERBS[verb],
+            forecast=forecast,
+            runs=runs,
             asked=asked,
             count=len(ids),
             left_out=matches - len(ids),
@@ -54,12 +80,14 @@ class Bulk:
         )
 
     def act_in_bulk(self, verb: str) -> str:
-        action, ids = _ACTIONS[verb], _unpacked(request.form["ids"])
+        ids, most = _unpacked(request.form["ids"]), VERBS[verb].at_a_time
+        runs = _runs(len(ids)) if verb == "try_now" else []
         tally = {name: request.form.get(name, 0, int) for name in ("done", "already", "skipped")}
         refusals, stop_at = request.form.getlist("refusal"), time.monotonic() + _SECONDS_A_REQUEST
         while ids:
-            some, ids = ids[: _AT_A_TIME[action]], ids[_AT_A_TIME[action] :]
-            refused, already = self._act(action, some)
+            some, ids = ids[:most], ids[most:]
+            refused, already = self._act(verb, some, runs[:most])
+            del runs[:most]
             tally["done"] += len(some) - len(refused) - already
             tally["already"] += already
             tally["skipped"] += len(refused)
@@ -68,7 +96,9 @@ class Bulk:
                 break
         return render_template(
             "bulk_outcome.html",
-            action=action,
+            verb=verb,
+            words=VERBS[verb],
+            runs=runs,
             asked=as_typed(),
             tally=tally,
             refusals=refusals[:_MOST_SHOWN],
@@ -76,17 +106,48 @@ class Bulk:
             ids=_packed(ids),
         )
 
-    def _act(self, action: actions.Action, ids: Sequence[UUID]) -> tuple[dict[UUID, str], int]:
+    def _act(
+        self, verb: str, ids: Sequence[UUID], runs: Sequence[int]
+    ) -> tuple[dict[UUID, str], int]:
         """Those that are not as the operator wished, with why, and how many were so already."""
-        if action is actions.RETRY:
-            outcomes = dict(actions.retry_each(self._writing, ids, seen_at=seen_at()))
-            already = {each for each, why in outcomes.items() if why == actions.ALREADY_RETRIED}
-        else:
-            outcomes = dict(actions.cancel_each(self._writing, ids, reason()))
-            with self._writing() as conn:
-                already = actions.cancelled_among(conn, filter(outcomes.get, outcomes))
+        outcomes = dict(self._outcomes(verb, ids, runs))
+        with self._writing() as conn:
+            already = _so_already(conn, verb, {each: why for each, why in outcomes.items() if why})
         refused = {each: why for each, why in outcomes.items() if why and each not in already}
         return refused, len(already)
+
+    def _outcomes(self, verb: str, ids: Sequence[UUID], runs: Sequence[int]) -> actions.Outcomes:
+        if verb == "retry":
+            yield from actions.retry_each(self._writing, ids, seen_at=seen_at())
+        elif verb == "try_now":
+            for each, seen in zip(ids, runs, strict=True):
+                yield from actions.try_now_each(self._writing, [each], seen)
+        elif verb == "pause":
+            yield from actions.pause_each(self._writing, ids)
+        elif verb == "resume":
+            yield from actions.resume_each(self._writing, ids)
+        else:
+            yield from actions.cancel_each(self._writing, ids, reason())
+
+
+def _so_already(conn: sa.Connection, verb: str, untouched: dict[UUID, str]) -> set[UUID]:
+    if verb == "retry":
+        return {each for each, why in untouched.items() if why == actions.ALREADY_RETRIED}
+    if verb == "pause":
+        return actions.paused_among(conn, untouched)
+    cancelled = actions.cancelled_among(conn, untouched)
+    if verb == "cancel":
+        return cancelled
+    has_gone_on = (actions.ALREADY_TRIED, actions.NOT_PAUSED)
+    return {each for each, why in untouched.items() if why in has_gone_on} - cancelled
+
+
+def _runs(count: int) -> list[int]:
+    """How often each had run when it was counted, so that a second answer spends no attempt."""
+    with suppress(ValueError):
+        if len(runs := [int(each) for each in request.form["runs"].split()]) == count:
+            return runs
+    raise BadRequest(_DAMAGED)
 
 
 def _packed(ids: Sequence[UUID]) -> str:
@@ -98,4 +159,4 @@ def _unpacked(text: str) -> list[UUID]:
         data = urlsafe_b64decode(text)
         return [UUID(bytes=data[start : start + 16]) for start in range(0, len(data), 16)]
     except ValueError:
-        raise BadRequest("The form's list of executions is damaged. Ask again.") from None
+        raise BadRequest(_DAMAGED) from None

@@ -21,6 +21,8 @@ LINKED = {
     "entity_id": "Entity id",
 }
 FLAGS = ("unrouted", "owed")
+# Chosen like a status, with the filter of each.
+STATES = {"blocked": "blocked", "paused": "paused", "backing off": "backing_off"}
 TIMES = {"ended": "ended_", "created": ""}  # and the prefix of their filters
 
 
@@ -43,8 +45,8 @@ def chosen() -> Choice:
     filters: dict[str, Any] = {name: name in FLAGS or text for name, text in asked.items()}
     if "q" in asked:
         filters["search"] = filters.pop("q")
-    if asked.get("status", "").lower() == "blocked":
-        asked["status"], filters["blocked"] = filters.pop("status").lower(), True
+    if state := STATES.get(asked.get("status", "").lower()):
+        asked["status"], filters[state] = filters.pop("status").lower(), True
     elif "status" in asked:
         asked["status"] = filters["status"] = parse_status(asked["status"]).value
     if times := {name: _moment(filters.pop(name)) for name in ("since", "until") if name in asked}:

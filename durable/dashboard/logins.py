@@ -34,9 +34,8 @@ def back_to_the_question() -> Response | None:
 
 
 def _question(action: str, values: dict[str, Any]) -> str:
-    page = (
-        "ask_to_redo" if action == "retry" and "from_step" in request.args else _PAGES.get(action)
-    )
+    is_redo = action in ("retry", "fork") and "from_step" in request.args
+    page = "ask_to_redo" if is_redo else _PAGES.get(action)
     if page is None:
         return url_for("execution", ref=values["ref"])
     if page in ("overview", "schedules"):

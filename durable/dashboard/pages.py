@@ -8,13 +8,16 @@ from werkzeug.exceptions import BadRequest
 
 from durable import services
 from durable.dashboard import charts
-from durable.dashboard.choices import chosen
+from durable.dashboard.bulk import VERBS
+from durable.dashboard.choices import STATES, chosen
 from durable.dashboard.timeline import laid_out
 from durable.dashboard.visits import Visits, execution_id
 from durable.models import Status
+from durable.models.execution import was_paused
 from durable.services import actions
 from durable.services.entities import lines
-from durable.services.queries import consequences, excerpts, remedies
+from durable.services.executions.fork import forks_of
+from durable.services.queries import excerpts, forecasts, remedies
 from durable.services.queries.charts import throughput
 from durable.services.queries.entities import entity_info
 from durable.services.queries.failures import MOST_READ, failure_groups
@@ -22,6 +25,8 @@ from durable.services.queries.overview import counted_page, lease_time
 from durable.services.queries.schedules import standings
 from durable.services.queries.timeline import timeline
 from durable.services.queries.troubles import troubles
+from durable.services.queries.unread import unread_events
+from durable.sql.expressions import Row
 from durable.values import names
 
 PAGE_SIZE = 50
@@ -62,7 +67,7 @@ class Pages:
     def executions(self) -> str:
         after = request.args.get("after") or None
         with self._reading() as conn:
-            _offer_filters(conn, status=[*Status, "blocked"])
+            _offer_filters(conn, status=[*Status, *STATES])
             asked, filters = chosen()
             found, census = counted_page(conn, filters, PAGE_SIZE + 1, after)
         return render_template(
@@ -71,26 +76,27 @@ class Pages:
             has_more=len(found) > PAGE_SIZE,
             census=census,
             asked=asked,
-            offered=[
-                action.name
-                for action in (actions.RETRY, actions.CANCEL)
-                if asked and any(action.finds(filters, each) for each in found)
-            ],
+            offered={
+                name: verb
+                for name, verb in VERBS.items()
+                if asked and any(verb.action.finds(filters, each) for each in found)
+            },
         )
 
     def execution(self, ref: str) -> str:
         with self._reading() as conn:
             execution = excerpts.execution_excerpt(conn, id_ := execution_id(ref))
             steps = timeline(conn, execution, request.args.get("before", type=int))
-            can_cancel = actions.CANCEL.is_offered(execution) and self._may("cancel", ref=id_)
+            work = [entry.step for entry in steps.entries if entry.step and entry.is_work]
             can_retry = actions.RETRY.is_offered(execution) and self._may("retry", ref=id_)
             retry = remedies.PossibleRetry(None, set())
             rerun = None
             if can_retry and execution.ended_at:
-                keys = [entry.label for entry in steps.entries if entry.is_work]
-                retry = remedies.possible_retry(conn, execution, keys)
+                retry = remedies.possible_retry(conn, execution, [step.key for step in work])
                 if retry.can_force or not retry.refusal:
-                    rerun = consequences.of_retry(conn, execution)
+                    rerun = forecasts.of_retry(conn, [id_], force=retry.can_force)
+            events = remedies.awaited_events(conn, id_)
+            fork_steps = remedies.possible_forks(execution, work)
             return render_template(
                 "execution.html",
                 execution=execution,
@@ -99,14 +105,27 @@ class Pages:
                 timeline=laid_out(steps.entries),
                 items=excerpts.last_items(conn, id_),
                 tree=services.execution_tree(conn, id_, _TREE_SIZE, brief=True),
-                can_cancel=can_cancel,
-                compensations=None if execution.ended_at else consequences.of_ending(conn, id_),
-                can_retry=can_retry and not retry.refusal,
+                offered=self._offered(conn, execution),
+                can_retry=can_retry and not retry.refusal and not was_paused(execution),
                 retry=retry,
                 rerun=rerun,
-                events=remedies.awaited_events(conn, id_),
+                fork_steps=fork_steps if fork_steps and self._may("fork", ref=id_) else (),
+                forks=forks_of(conn, id_),
+                events=events,
+                if_it_fails=forecasts.of_cancel(conn, [id_]) if events else None,
+                unread=unread_events(conn, id_),
                 can_dismiss=remedies.may_dismiss(conn, id_),
             )
+
+    def _offered(self, conn: sa.Connection, execution: Row) -> dict[str, forecasts.Forecast]:
+        """What can be done to one that is open, by endpoint."""
+        return {
+            endpoint: verb.forecast(conn, [execution.id])
+            for endpoint, verb in VERBS.items()
+            if verb.action is not actions.RETRY
+            and verb.action.is_offered(execution)
+            and self._may(endpoint, ref=execution.id)
+        }
 
     def failures(self) -> str:
         with self._reading() as conn:

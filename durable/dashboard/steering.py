@@ -14,10 +14,10 @@ from werkzeug.exceptions import BadRequest, Conflict
 from durable import services
 from durable.dashboard.notices import see
 from durable.dashboard.visits import Visits, execution_id
+from durable.models import Status
 from durable.services import actions
-from durable.services.queries import consequences, excerpts, remedies
+from durable.services.queries import excerpts, forecasts, remedies
 from durable.values import names, typed
-from durable.values.display import counted
 
 _QUEUE_IS = {
     "pause": "is paused. What is running goes on, and nothing more starts.",
@@ -38,6 +38,10 @@ class Steering:
         site.post("/schedules/<any(pause, resume, run):verb>")(self.steer_schedule)
         site.post("/executions/<ref>/cancel")(self.cancel)
         site.post("/executions/<ref>/retry")(self.retry)
+        site.post("/executions/<ref>/try_now")(self.try_now)
+        site.post("/executions/<ref>/pause")(self.pause)
+        site.post("/executions/<ref>/resume")(self.resume)
+        site.post("/executions/<ref>/fork")(self.fork)
         site.get("/executions/<ref>/redo")(self.ask_to_redo)
         site.post("/executions/<ref>/send")(self.send)
         site.post("/executions/<ref>/dismiss")(self.dismiss)
@@ -63,32 +67,75 @@ class Steering:
     def cancel(self, ref: str) -> Response:
         id_ = execution_id(ref)
         with self._writing() as conn:
+            forecast = forecasts.of_cancel(conn, [id_])
             if not services.cancel(conn, id_, reason=reason()):
                 if actions.cancelled_among(conn, [id_]):
                     return _back_to(ref, "It had been cancelled already, so nothing more was done.")
                 raise Conflict(f"It was not cancelled, as {actions.TOO_LATE_TO_CANCEL}.")
-            undone = consequences.of_ending(conn, id_).total
-        undoing = f" Its compensations are to undo {counted(undone, 'step')}." if undone else ""
-        return _back_to(ref, f"It was cancelled, with any linked children.{undoing}")
+        return _back_to(ref, f"It was cancelled. {forecast.did}")
 
     def retry(self, ref: str) -> Response:
-        from_step, force = request.args.get("from_step"), request.args.get("force") == "1"
+        id_, force = execution_id(ref), request.args.get("force") == "1"
+        from_step = names.optional_name(request.args.get("from_step"), "from_step")
         with self._writing() as conn:
-            if not actions.retry_once(conn, execution_id(ref), from_step, seen_at(), force):
+            forecast = forecasts.of_retry(conn, [id_], from_step, force)
+            if not actions.retry_once(conn, id_, from_step, seen_at(), force):
                 return _back_to(ref, "It had been retried already, so nothing more was done.")
         how = f" from step “{from_step}”" if from_step else ", and keeps its finished steps"
-        return _back_to(ref, f"It was retried{how}.")
+        return _back_to(ref, f"It was retried{how}. {forecast.did}")
+
+    def try_now(self, ref: str) -> Response:
+        if (runs := request.args.get("runs", type=int)) is None:
+            raise BadRequest("The form is damaged. Ask again.")
+        [(_, why)] = actions.try_now_each(self._writing, [execution_id(ref)], runs)
+        if why == actions.ALREADY_TRIED:
+            return _back_to(ref, "That backoff was over already, so nothing more was done.")
+        if why:
+            raise Conflict(f"It was not tried, as {why}.")
+        return _back_to(ref, "Its backoff was cut short, and its next try is due now.")
+
+    def pause(self, ref: str) -> Response:
+        id_ = execution_id(ref)
+        with self._writing() as conn:
+            forecast = forecasts.of_pause(conn, [id_])
+            if not services.pause(conn, id_):
+                if actions.paused_among(conn, [id_]):
+                    return _back_to(ref, "It had been paused already, so nothing more was done.")
+                raise Conflict(f"It was not paused, as {actions.TOO_LATE_TO_CANCEL}.")
+        return _back_to(ref, f"It was paused. {forecast.did}")
+
+    def resume(self, ref: str) -> Response:
+        id_ = execution_id(ref)
+        with self._writing() as conn:
+            forecast = forecasts.of_resume(conn, [id_])
+            if not services.resume(conn, id_):
+                return _back_to(ref, "It was no longer paused, so nothing more was done.")
+        return _back_to(ref, f"It was resumed. {forecast.did}")
+
+    def fork(self, ref: str) -> Response:
+        step = names.name(request.args["from_step"], "from_step")
+        with self._writing() as conn:
+            fork, is_new = actions.fork_once(conn, execution_id(ref), step, seen_at())
+        if not is_new:
+            return _back_to(fork, "This fork had been made already, so nothing more was done.")
+        return _back_to(fork, f"This is the new fork. It runs again from step “{step}”.")
 
     def ask_to_redo(self, ref: str) -> str:
+        """One that has completed is forked, and any other is retried."""
         step = names.name(request.args["from_step"], "from_step")
         with self._reading() as conn:
-            execution = excerpts.execution_excerpt(conn, execution_id(ref))
-            refusal: str | None = "you are not allowed to"
-            if self._may("retry", ref=execution.id):
-                refusal = remedies.why_not_retryable(conn, execution, step)
-            rerun = None if refusal else consequences.of_retry(conn, execution, step)
+            execution = excerpts.execution_excerpt(conn, id_ := execution_id(ref))
+            verb = "fork" if execution.status == Status.COMPLETED else "retry"
+            if not self._may(verb, ref=id_):
+                forecast = forecasts.Forecast("you are not allowed to", is_refused=True)
+            elif verb == "fork":
+                forecast = forecasts.of_fork(conn, id_, step)
+            elif refusal := remedies.why_not_retryable(conn, execution, step):
+                forecast = forecasts.Forecast(refusal, is_refused=True)
+            else:
+                forecast = forecasts.of_retry(conn, [id_], step)
         return render_template(
-            "redo.html", execution=execution, step=step, rerun=rerun, refusal=refusal
+            "redo.html", execution=execution, step=step, verb=verb, forecast=forecast
         )
 
     def send(self, ref: str) -> Response:
@@ -124,4 +171,4 @@ def seen_at() -> datetime | None:
 
 
 def _back_to(execution: UUID | str, notice: str) -> Response:
-    return see(url_for("execution", ref=execution), notice)
+    return see(url_for("execution", ref=execution), notice.strip())

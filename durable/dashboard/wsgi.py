@@ -32,7 +32,7 @@ from durable.dashboard.pages import Pages
 from durable.dashboard.steering import Steering
 from durable.dashboard.visits import Visits, cell_path
 from durable.db.schemas import GivenSchemas
-from durable.models.execution import was_dismissed, was_replaced
+from durable.models.execution import was_dismissed, was_paused, was_replaced
 
 Guard = Callable[[], Response | None]
 
@@ -118,7 +118,7 @@ def _site(
     # Taken now: a FlaskDurable would look for its database on this Flask app, not on its own.
     schemas = app.schemas_or(given)
     visits = Visits(app.home, schemas.only, authorize)
-    site.jinja_env.tests.update(dismissed=was_dismissed, replaced=was_replaced)
+    site.jinja_env.tests.update(dismissed=was_dismissed, paused=was_paused, replaced=was_replaced)
     site.jinja_env.globals.update(
         may=visits.may,
         take_notice=notices.take_notice,

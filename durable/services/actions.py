@@ -23,11 +23,12 @@ from durable.errors import (
     QueueNotFound,
 )
 from durable.models import OPEN, Execution, Role, Status
-from durable.models.execution import is_owed, was_backing_off, was_paused
+from durable.models.execution import is_owed, is_paused, was_backing_off, was_paused
 from durable.services.events.emit import new_event, publish
 from durable.services.executions.cancel import cancel, cancellation
 from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import POLL, end
+from durable.services.executions.fork import fork
 from durable.services.executions.lock import exists, lock_one
 from durable.services.executions.pause import pause, resume
 from durable.services.executions.remove import remove_if_due
@@ -65,6 +66,8 @@ _e = executions.c
 
 TOO_LATE_TO_CANCEL = "it has already ended, or been told to stop"
 ALREADY_RETRIED = "it has been retried already"
+ALREADY_TRIED = "it has been tried since"
+NOT_PAUSED = "it is not paused"
 _CANCELS_A_COMMIT = 200
 _STATES: tuple[Literal["paused", "backing_off"], ...] = ("paused", "backing_off")
 
@@ -234,6 +237,17 @@ def cancelled_among(conn: sa.Connection, ids: Iterable[UUID]) -> set[UUID]:
     return set(conn.scalars(theirs, packed_ids(ids)))
 
 
+def paused_among(conn: sa.Connection, ids: Iterable[UUID]) -> set[UUID]:
+    return set(conn.scalars(sa.select(_e.id).where(among(_e.id), is_paused(_e)), packed_ids(ids)))
+
+
+def runs_of(conn: sa.Connection, ids: Sequence[UUID]) -> list[int]:
+    """In the order of `ids`, for `try_now_each`."""
+    rows = conn.execute(sa.select(_e.id, _e.runs).where(among(_e.id)), packed_ids(ids))
+    runs = {row.id: row.runs for row in rows}
+    return [runs.get(each, 0) for each in ids]
+
+
 def retry_each(
     begin: Begin,
     ids: Iterable[UUID],
@@ -266,7 +280,7 @@ def try_now_each(begin: Begin, ids: Iterable[UUID], runs: int | None = None) -> 
         retry(conn, execution_id)
         return True
 
-    return _each(begin, ids, try_now, "it has been tried since")
+    return _each(begin, ids, try_now, ALREADY_TRIED)
 
 
 def pause_each(begin: Begin, ids: Iterable[UUID]) -> Outcomes:
@@ -274,7 +288,7 @@ def pause_each(begin: Begin, ids: Iterable[UUID]) -> Outcomes:
 
 
 def resume_each(begin: Begin, ids: Iterable[UUID]) -> Outcomes:
-    return _each(begin, ids, resume, "it is not paused")
+    return _each(begin, ids, resume, NOT_PAUSED)
 
 
 def _each(
@@ -304,6 +318,17 @@ def retry_once(
             return False
     retry(conn, execution_id, from_step=from_step, force=force)
     return True
+
+
+def fork_once(
+    conn: sa.Connection, execution_id: UUID, from_step: str, seen_at: datetime | None
+) -> tuple[UUID, bool]:
+    """The fork, and whether it is new. One made since the operator looked is not made again."""
+    if seen_at and retry_while_busy(conn, lambda: lock_one(conn, execution_id)):
+        since = sa.select(_e.id).where(_e.forked_from == execution_id, _e.created_at > seen_at)
+        if made := conn.scalar(since.order_by(_e.id).limit(1)):
+            return made, False
+    return fork(conn, execution_id, from_step), True
 
 
 def send_awaited(

@@ -74,10 +74,12 @@ def test_cancel_and_retry_say_what_is_undone_and_what_runs_again(app, drain, cli
     handle = app.invoke(order)
     drain()
     said = cli("cancel", handle.id).stderr
-    assert '1 step will be undone, by "refund". 1 linked child will be cancelled too.' in said
+    assert '1 step will be undone, by "refund" for "charge".' in said
+    assert "1 linked child will be cancelled too." in said
 
     said = cli("retry", handle.id, "--dry-run").stderr
-    assert "1 linked child will be retried too. 1 compensation will be called off." in said
+    assert "1 linked child will be retried too." in said
+    assert '1 compensation will be called off: "refund" for "charge".' in said
     assert app.get_execution(handle).status == "cancelled"
     said = cli("retry", handle.id, "--from-step", "charge", "--dry-run").stderr
     assert "cannot be retried" in said

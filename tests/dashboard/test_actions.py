@@ -51,7 +51,7 @@ def test_a_second_answer_says_that_nothing_was_left(operator, make, verb, done):
 @pytest.mark.parametrize(
     ("step", "says", "calls"),
     [
-        ("all/results", "1 of its linked children did not complete", "abb"),
+        ("all/results", "1 linked child will be retried too", "abb"),
         ("all", "started anew, even those that completed", "aabb"),
     ],
 )
@@ -69,7 +69,7 @@ def test_a_retry_from_a_map_does_as_it_said(app, operator, drain, step, says, ca
     question = operator.get(f"/executions/{handle.id}/redo", from_step=step)
     assert says in question.text
     answer = operator.post(*question.actions("Retry from this step"))
-    assert answer.texts(NOTICE) == [f"It was retried from step “{step}”."]
+    assert answer.texts(NOTICE)[0].startswith(f"It was retried from step “{step}”.")
     drain()
 
     assert "".join(sorted(called)) == calls
@@ -91,11 +91,11 @@ def test_what_is_undone_or_called_off_is_named(app, operator, drain):
     handle = app.invoke(order)
     drain()
     page = operator.open(handle)
-    assert "cannot be retried: refund for step “charge”" in page.text
+    assert 'will be undone, by "refund" for "charge"' in page.text
     cancelled = operator.post(*page.actions("Cancel execution"))
-    assert "are to undo 1 step." in cancelled.texts(NOTICE)[0]
-    assert "1 step will run again: paid" in cancelled.text
-    assert "are called off: refund for step “charge”" in cancelled.text
+    assert "1 step will now be undone." in cancelled.texts(NOTICE)[0]
+    assert 'Step "paid" will run again' in cancelled.text
+    assert 'will be called off: "refund" for "charge"' in cancelled.text
 
 
 def test_a_refused_reason_stays_in_its_form(app, operator, monkeypatch):

@@ -14,7 +14,7 @@ from werkzeug import Response
 from werkzeug.serving import make_server
 from werkzeug.utils import redirect
 
-from durable import Worker
+from durable import Retry, Worker
 from durable.dashboard import bulk, create_dashboard, listen
 from durable.services import actions
 from tests.dashboard.scenes import LONG_QUEUE, add_worker, incident
@@ -265,7 +265,7 @@ def test_an_incident_is_handled_from_the_first_page_on(
         show(scene.charges[0])
         page.locator(".timeline .name").first.click()
         click("Retry from here…")
-        says("2 steps will run again")
+        says('Steps "quote", "pay" will run again')
         look("redo")
         click("Retry from this step", "button")
         says("has been due")
@@ -349,7 +349,7 @@ def test_no_payload_is_guessed_and_what_is_refused_stays_in_its_form(app, drain,
 
         page.goto(f"{url.partition('?')[0]}executions/{handle.id}")
         screen.click("Send shipped…", "button")
-        expect(page.get_by_role("dialog")).to_contain_text("refund for step “charge”")
+        expect(page.get_by_role("dialog")).to_contain_text('"refund" for "charge"')
         screen.click("Send event", "button")
         expect(page.locator("textarea:invalid")).to_have_value("")
         screen.look("send")
@@ -400,6 +400,65 @@ def test_a_login_leads_back_to_the_question_and_a_second_answer_does_nothing(app
         expect(page.locator("h1")).to_have_text("Nothing was left to cancel.")
 
     assert [app.get_execution(each).error for each in (one, many)] == ["The customer rang"] * 2
+
+
+def test_an_order_is_held_hurried_and_forked(app, drain, browser):
+    screen, mails = Screen(browser, 390), []
+    page, click, says, look = screen.page, screen.click, screen.says, screen.look
+    notice, question = page.locator("#notice"), page.get_by_role("dialog")
+
+    def send():
+        mails.append("mail")
+        if len(mails) == 1:
+            raise ConnectionError
+
+    @app.task(retry=Retry(delay="1h", max_delay="1h"))
+    def confirm(ctx):
+        ctx.step("render", int)
+        ctx.step("send", send)
+
+    handle = app.invoke(confirm)
+    app.emit("adress.changed", {"city": "Oslo"}, to=handle)
+    drain()
+
+    with listen(app, port=0) as url:
+        page.goto(url)
+        click("Executions")
+        click("confirm")
+        says("Unread events")
+        click("Pause…", "button")
+        expect(question).to_contain_text("Nothing is undone")
+        click("Pause execution", "button")
+        expect(page.locator(".heading .badge")).to_have_text("paused")
+        look("paused")
+
+        click("Executions")
+        page.get_by_label("Status").select_option("paused")
+        click("Search", "button")
+        click("Resume these…")
+        click("Resume 1 execution", "button")
+        says("Resumed 1 execution.")
+
+        click("Executions")
+        click("confirm")
+        click("Try now…", "button")
+        look("try-now")
+        click("Try execution now", "button")
+        expect(notice).to_contain_text("cut short")
+        drain()
+
+        page.reload()
+        page.locator(".timeline summary", has_text="send").click()
+        click("Fork from here…")
+        says('Step "send" will run again')
+        look("fork")
+        page.get_by_role("button", name="Fork from this step").dblclick()
+        says("Forked from")
+        drain()
+        page.locator("dd").get_by_title(str(handle.id)).click()
+        says("Forked as")
+
+    assert (len(mails), len(app.list_executions())) == (3, 2)
 
 
 def test_a_live_page_keeps_what_is_open_and_says_when_it_is_paused(app, engine, browser):

@@ -106,7 +106,7 @@ def test_an_incident_is_read_and_handled(app, operator, drain):
     order = operator.open(scene.order)
     assert "ZeroDivisionError" in order.texts("div[@class='explanation waiting']/p")[1]
     assert "retrying" in order.texts("ul[@class='tree']//ul/li")[0]
-    assert "refund for step “charge”" in order.text
+    assert '"refund" for "charge"' in order.text
     assert (
         "both wait_for_all 1 of 1 did not complete resell failed"
         in operator.open(scene.gather).text
@@ -120,7 +120,7 @@ def test_an_incident_is_read_and_handled(app, operator, drain):
     assert (refused.actions("Retry from this step"), "cannot be done" in refused.text) == ([], True)
     assert "step “charge” of its parent is not undone" in operator.open(scene.slow_refund).text
     assert (
-        "2 steps will run again: quote pay"
+        'Steps "quote", "pay" will run again'
         in operator.get(operator.open(scene.charges[0]).link("Retry from here…")).text
     )
     assert app.get_execution(scene.charges[0]).status == "failed"

@@ -7,25 +7,32 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
-from durable.models import NOTES, Role, StepStatus
+from durable.models import NOTES, STARTS_CHILDREN, UNSUCCESSFUL, Role, StepKind, StepStatus
 from durable.models.execution import is_backing_off, is_paused
 from durable.services.executions.fork import steps_to_redo
 from durable.services.executions.lock import lock_one
 from durable.services.executions.pause import held_together
 from durable.services.executions.retry import try_retry
-from durable.services.queries.executions import IS_BLOCKED
+from durable.services.executions.rewind import steps_to_forget
+from durable.services.queries.executions import IS_BLOCKED, IS_REPLACED
 from durable.services.queries.explain.wording import quoted
 from durable.sql.contention import INDEX_PLANS, Busy, table_settings
-from durable.sql.expressions import Row, among, inline, lateral, packed_ids, unindexed
+from durable.sql.expressions import Column, Row, among, inline, lateral, packed_ids, unindexed
 from durable.sql.tables import executions, steps
 from durable.values.display import counted
 
 _MOST_NAMED = 10
 _MOST_CHILDREN = 10  # with more, a rehearsal would take too long for a page
 _UNBLOCKED = (
-    "A blocked execution is tried now. If it has diverged, its new steps run, and a field that may "
-    "have been renamed takes its default."
+    "A blocked execution is tried now. If it has diverged, its new steps run, even where it had "
+    "already passed. That may repeat an effect. A field that may have been renamed takes its "
+    "default."
 )
+_STARTED_ANEW = (
+    "The children of those steps are started anew, even those that completed, unless a dedupe key "
+    "finds them again."
+)
+_STARTERS = (*STARTS_CHILDREN, StepKind.INVOKE_AND_WAIT)
 _e, _s = executions.c, steps.c
 
 
@@ -44,17 +51,38 @@ def _open_trees() -> sa.CTE:
     return tree.union(sa.select(child).join_from(tree, child, sa.true()))
 
 
+def _named(key: Column) -> tuple[Column, ...]:
+    """For the steps that one task compensates, as `_undoers` reads them."""
+    return (
+        sa.func.count().label("steps"),
+        sa.func.array_agg(key.distinct())[1:_MOST_NAMED].label("some_keys"),
+        sa.func.count(key.distinct()).label("all_keys"),
+    )
+
+
 _tree = _open_trees()
 _effects = lateral(
-    sa.select(_s.compensate, _s.status).where(
+    sa.select(_s.compensate, _s.status, _s.key).where(
         _s.execution_id == _tree.c.id, _s.compensate.is_not(None)
     )
 )
 _TREES = sa.select(_tree)
 _EFFECTS = (
-    sa.select(_effects, sa.func.count().label("steps"))
+    sa.select(_effects.c.compensate, _effects.c.status, *_named(_effects.c.key))
     .join_from(_tree, _effects, sa.true())
-    .group_by(*_effects.c)
+    .group_by(_effects.c.compensate, _effects.c.status)
+)
+_UNSTARTED = (
+    sa.select(_e.task.label("compensate"), *_named(_e.origin["compensates"].astext))
+    .where(among(_e.parent_id), _e.role == inline(Role.COMPENSATION))
+    .where(unindexed((_e.runs == 0) & _e.ended_at.is_(None)))
+    .group_by(_e.task)
+)
+_UNSUCCESSFUL_CHILDREN = sa.select(sa.func.count()).where(
+    among(_e.parent_id), _e.role == inline(Role.LINKED), _e.status.in_(UNSUCCESSFUL), ~IS_REPLACED
+)
+_RETRYABLE = sa.select(_e.id, _e.status, _e.step_key).where(
+    among(_e.id), _e.status.in_(UNSUCCESSFUL)
 )
 _STANDINGS = sa.select(
     *map(sa.func.bool_or, (_e.ended_at.is_not(None), IS_BLOCKED, is_backing_off(_e)))
@@ -72,13 +100,17 @@ def of_cancel(conn: sa.Connection, ids: Sequence[UUID]) -> Forecast:
     done = [row for row in effects if row.status == StepStatus.COMPLETED]
     will, did = ["No step that has finished so far has a compensation, so none is undone."], []
     if done:
-        count, tasks = sum(row.steps for row in done), sorted(row.compensate for row in done)
-        will = [f"{counted(count, 'step')} will be undone, by {_listed(tasks)}."]
+        count = sum(row.steps for row in done)
+        will = [
+            f"{counted(count, 'step')} will be undone, by {_undoers(done)}.",
+            "Once a compensation has started, its execution cannot be retried.",
+        ]
         did = [f"{counted(count, 'step')} will now be undone."]
-    if doubts := sum(row.steps for row in effects if row.status != StepStatus.COMPLETED):
+    if doubts := [row for row in effects if row.status != StepStatus.COMPLETED]:
         will.append(
-            f"{counted(doubts, 'step')} may have taken effect, and will be undone after a last "
-            "try, or else left as a failed compensation to check by hand."
+            f"{counted(sum(row.steps for row in doubts), 'step')} may have taken effect, and will "
+            f"be undone after a last try, by {_undoers(doubts)}, or else left as a failed "
+            "compensation to check by hand."
         )
     if children:
         will.append(f"{_children(children)} will be cancelled too.")
@@ -121,17 +153,22 @@ def of_retry(
     *,
     may_write: bool = True,
 ) -> Forecast:
-    """If the connection `may_write`, it rehearses the retry of one, and so can name the steps."""
+    """If the connection `may_write`, it rehearses the retry of one, to count its children."""
     many = sa.select(_e.id).where(among(_e.parent_id)).offset(_MOST_CHILDREN).limit(1)
     is_quick = may_write and len(ids) == 1 and not _read(conn, many, ids)
     if is_quick and (told := _rehearsed(conn, lambda: _retry(conn, ids[0], from_step, force))):
+        return told
+    if len(ids) == 1 and (told := _unrehearsed(conn, ids[0], from_step)):
         return told
     again = "The step that failed runs again, and finished steps are kept"
     if from_step:
         again = f"Step {quoted(from_step)} and all later ones run again, with new idempotency keys"
     [(has_ended, is_blocked, backs_off)] = _read(conn, _STANDINGS, ids)
     will = (
-        has_ended and f"{again}. Compensations that have yet to start are called off.",
+        has_ended
+        and f"{again}. Linked children that did not complete run again if they are needed, "
+        "whatever their error. Compensations that have yet to start are called off. A retry that "
+        "would repeat or lose an effect is refused.",
         is_blocked and _UNBLOCKED,
         backs_off and of_try_now().will,
     )
@@ -145,21 +182,56 @@ def of_try_now() -> Forecast:
     )
 
 
+def _what_runs_again(conn: sa.Connection, id_: UUID, from_step: str | None) -> list[str]:
+    """Empty unless it has failed or been cancelled. Raises NotRetryable."""
+    if not (rows := _read(conn, _RETRYABLE, [id_])):
+        return []
+    again = [it for it in steps_to_forget(conn, rows[0], from_step) if it[0].kind not in NOTES]
+    if not again:
+        return ["It goes on from where it stopped, and no finished step runs again."]
+    keys = ", with new idempotency keys" if from_step else ""
+    will = [f"{_steps([step.key for step, _ in again])} will run again{keys}."]
+    starts_children = any(is_asked and step.kind in _STARTERS for step, is_asked in again)
+    return will + [_STARTED_ANEW] * starts_children
+
+
+def _called_off(count: int, its_own: Sequence[Row]) -> str:
+    is_all = count == sum(row.steps for row in its_own)
+    named = f"{':' if is_all else ', among them'} {_undoers(its_own)}" if its_own else ""
+    return f"{counted(count, 'compensation')} will be called off{named}."
+
+
+def _unrehearsed(conn: sa.Connection, id_: UUID, from_step: str | None) -> Forecast | None:
+    """What can be read of one that has ended, without following its children."""
+    try:
+        will = _what_runs_again(conn, id_, from_step)
+    except NotRetryable as refusal:
+        return Forecast(str(refusal), is_refused=True)
+    if not will:
+        return None
+    [(children,)] = _read(conn, _UNSUCCESSFUL_CHILDREN, [id_])
+    if children and _STARTED_ANEW not in will:
+        will.append(
+            f"{_children(children)} did not complete. Those that it needs run again, whatever "
+            "their error."
+        )
+    if unstarted := _read(conn, _UNSTARTED, [id_]):
+        will.append(_called_off(sum(row.steps for row in unstarted), unstarted))
+    return Forecast(" ".join([*will, "Nothing is undone."]))
+
+
 def _retry(conn: sa.Connection, id_: UUID, from_step: str | None, force: bool) -> Forecast:
+    will, unstarted = _what_runs_again(conn, id_, from_step), _read(conn, _UNSTARTED, [id_])
     retried = try_retry(conn, id_, from_step, force)
     if retried.was == "backing off":
         return of_try_now()._replace(did="Its backoff was cut short.")
     if retried.was == "blocked":
         return Forecast(f"{_UNBLOCKED} Nothing is undone.")
-    again = "It goes on from where it stopped, and no finished step runs again."
-    if retried.steps:
-        keys = ", with new idempotency keys" if from_step else ""
-        again = f"{_steps(retried.steps)} will run again{keys}."
-    will, did = [again], _included(retried.children)
+    did = _included(retried.children)
     if retried.children:
         will.append(f"{_children(retried.children)} will be retried too.")
     if retried.called_off:
-        will.append(f"{counted(retried.called_off, 'compensation')} will be called off.")
+        will.append(_called_off(retried.called_off, unstarted))
         did.append(f"That called off {counted(retried.called_off, 'compensation')}.")
     if retried.is_paused:
         did.append("Its parent is paused, so it waits until that is resumed.")
@@ -201,9 +273,14 @@ def _rehearsed(conn: sa.Connection, action: Callable[[], Forecast]) -> Forecast 
         savepoint.rollback()
 
 
-def _listed(names: Sequence[str]) -> str:
-    rest = len(names) - _MOST_NAMED
+def _listed(names: Sequence[str], total: int | None = None) -> str:
+    rest = (total or len(names)) - _MOST_NAMED
     return ", ".join(map(quoted, names[:_MOST_NAMED])) + f" and {rest:,} more" * (rest > 0)
+
+
+def _undoers(rows: Sequence[Row]) -> str:
+    named = (f"{quoted(it.compensate)} for {_listed(it.some_keys, it.all_keys)}" for it in rows)
+    return " and ".join(sorted(named))
 
 
 def _steps(keys: Sequence[str]) -> str:

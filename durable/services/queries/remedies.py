@@ -7,10 +7,12 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.errors import ExecutionBusy, NotRetryable
-from durable.models import Status
+from durable.models import Role, Status, StepKind
 from durable.models.execution import is_owed
 from durable.services.executions import objections
+from durable.services.executions.maps import MAP_WAIT
 from durable.services.executions.retry import retry
+from durable.services.executions.rewind import COPIED
 from durable.sql.contention import PATIENCE, Busy
 from durable.sql.expressions import Row, inline
 from durable.sql.tables import executions, subscriptions
@@ -73,6 +75,20 @@ def _refusal(
         savepoint.rollback()
         conn.execution_options(**{PATIENCE: patience})
     return None
+
+
+def possible_forks(execution: Row, steps: Sequence[Row]) -> set[str]:
+    """Among some of its steps in order. What its children or forks object to is not looked up."""
+    keys: set[str] = set()
+    is_apart = execution.entity or execution.role == Role.COMPENSATION
+    if execution.status != Status.COMPLETED or is_apart:
+        return keys
+    for step in reversed(steps):
+        if step.compensate or COPIED in (step.detail or ()):
+            break
+        if not (step.kind == StepKind.WAIT_FOR_ALL and step.key.endswith(MAP_WAIT)):
+            keys.add(step.key)
+    return keys
 
 
 def may_dismiss(conn: sa.Connection, execution_id: UUID) -> bool:
