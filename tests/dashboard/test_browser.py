@@ -16,8 +16,7 @@ from werkzeug.utils import redirect
 
 from durable import Retry, Worker
 from durable.dashboard import bulk, create_dashboard, listen
-from durable.services import actions
-from tests.dashboard.scenes import LONG_QUEUE, add_worker, incident
+from tests.dashboard.scenes import LONG_QUEUE, add_worker, busy_hour, incident, order_on_its_way
 
 QUIET = [
     "--disable-background-networking",
@@ -281,7 +280,7 @@ def test_an_incident_is_handled_from_the_first_page_on(
         says("Retried 2 executions.")
 
         monkeypatch.setattr(bulk, "_SECONDS_A_REQUEST", 0)
-        monkeypatch.setitem(bulk._AT_A_TIME, actions.CANCEL, 30)
+        monkeypatch.setitem(bulk.VERBS, "cancel", bulk.VERBS["cancel"]._replace(at_a_time=30))
         page.goto(f"{home}executions?task=pack")
         click("Cancel these…")
         page.get_by_label("Reason").fill("The warehouse flooded")
@@ -400,6 +399,22 @@ def test_a_login_leads_back_to_the_question_and_a_second_answer_does_nothing(app
         expect(page.locator("h1")).to_have_text("Nothing was left to cancel.")
 
     assert [app.get_execution(each).error for each in (one, many)] == ["The customer rang"] * 2
+
+
+@pytest.mark.slow
+def test_the_manuals_pictures(app, engine, clock, browser):
+    """With SCREENSHOTS, it saves what become docs/dashboard.png and docs/overview.png."""
+    order, screen = order_on_its_way(app, clock), Screen(browser, 1280)
+    with listen(app, port=0) as link:
+        screen.page.goto(link)
+        screen.page.goto(f"{screen.page.url}executions/{order.id}")
+        screen.says('for event "courier.booked"')
+        screen.look("manual-dashboard")
+
+        busy_hour(engine, clock.now())
+        screen.click("Overview")
+        screen.says('No live worker serves queue "warehouse"')
+        screen.look("manual-overview")
 
 
 def test_an_order_is_held_hurried_and_forked(app, drain, browser):
