@@ -32,7 +32,7 @@ from durable.dashboard.pages import Pages
 from durable.dashboard.steering import Steering
 from durable.dashboard.visits import Visits, cell_path
 from durable.db.schemas import GivenSchemas
-from durable.models.execution import was_dismissed, was_paused, was_replaced
+from durable.models.execution import step_of, was_dismissed, was_paused, was_replaced
 
 Guard = Callable[[], Response | None]
 
@@ -121,6 +121,7 @@ def _site(
     site.jinja_env.tests.update(dismissed=was_dismissed, paused=was_paused, replaced=was_replaced)
     site.jinja_env.globals.update(
         may=visits.may,
+        step_of=step_of,
         take_notice=notices.take_notice,
         filters_as_typed=choices.as_typed,
         cell_path=cell_path,
