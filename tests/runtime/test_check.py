@@ -13,7 +13,7 @@ from durable.runtime import dry_run
 from durable.runtime.check import Check
 from durable.testing import drain, replay_history, save_history
 
-pytestmark = pytest.mark.both_drivers
+pytestmark = pytest.mark.both_drivers(slow=True)
 
 
 @dataclass

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from typing_extensions import TypedDict
 
 from durable import Durable, SchemaError, Worker, WorkerFailed
-from durable.db import migrations
+from durable.db import indexes, migrations
 from durable.services.workers.rescue import dead_workers
 from tests.support.barriers import PATIENCE, backend_pid, blocked_by, eventually
 from tests.support.workers import in_its_cell
@@ -65,7 +65,7 @@ def test_the_workers_of_0007_lose_their_leases_and_its_callers_nothing(app, engi
     assert run(engine, "SELECT oldest_supported FROM durable.settings") == "0007"
 
 
-def test_no_table_that_grows_with_the_work_is_rewritten_or_scanned(engine):
+def test_no_table_that_grows_with_the_work_is_rewritten_or_scanned(engine, monkeypatch):
     usage = sa.text("""
         SELECT relname, pg_relation_filenode(relid), seq_scan + coalesce(idx_scan, 0)
         FROM pg_stat_xact_user_tables
@@ -73,6 +73,8 @@ def test_no_table_that_grows_with_the_work_is_rewritten_or_scanned(engine):
             'durable_version', 'leases', 'schedules', 'workers', 'worker_retentions',
             'tasks', 'limits', 'starts', 'limit_starts', 'shared_limits', 'limit_settings')
     """)
+    # In a large table these are built concurrently, after the migration's transaction.
+    monkeypatch.setattr(indexes, "build", lambda conn, index: None)
     with engine.begin() as conn:
         before = set(conn.execute(usage))
         migrations.upgrade(conn)

@@ -1,8 +1,8 @@
 """What a keyed call of an async handler returns: a coroutine that knows if it is not awaited."""
 
 import asyncio
+import inspect
 import logging
-import sys
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn
 
@@ -97,7 +97,8 @@ class KeyedCall(Coroutine[Any, Any, Any]):
         return getattr(self._coroutine or _Unstarted, name)
 
     def __bool__(self) -> bool:
-        if sys._getframe(1).f_globals.get("__package__") == "asyncio":  # describing its task
+        here: Any = inspect.currentframe()
+        if here.f_back.f_globals.get("__package__") == "asyncio":  # describing its task
             return True
         self._refuse("was tested for truth, and is not yet a result: write await before it")
 

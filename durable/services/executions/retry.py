@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, NoReturn
 from uuid import UUID
@@ -12,7 +12,6 @@ import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
 from durable.models import (
-    NOTES,
     UNSUCCESSFUL,
     BlockedBy,
     Cause,
@@ -83,7 +82,6 @@ class Retried:
     """What a retry has done."""
 
     was: Literal["ended", "blocked", "backing off"] = "ended"
-    steps: list[str] = field(default_factory=list)  # of its own, that are to run again
     children: int = 0
     called_off: int = 0  # compensations
     is_paused: bool = False
@@ -157,8 +155,6 @@ class _Retry:
         awaited_at: dict[UUID, str] = {}
         if to_forget := rewind.steps_to_forget(conn, row, from_step):
             rewind.go_back_to(conn, row.id, to_forget[0][0].position)
-        if row.id == self._root_id:
-            self.done.steps = [step.key for step, _ in to_forget if step.kind not in NOTES]
         redos = row.redos + (from_step is not None)
         for step, is_asked in to_forget:
             # Only its row remembers the idempotency key that a step had before a `from_step`.

@@ -4,7 +4,7 @@ import pytest
 
 from durable import PermanentError, Worker
 
-pytestmark = pytest.mark.both_drivers
+pytestmark = pytest.mark.both_drivers(slow=True)
 
 
 def test_a_batch_starts_when_it_is_full_or_has_waited(app, start_worker, clock, threads):

@@ -11,7 +11,7 @@ from durable.testing import drain as skip
 from tests.support.barriers import PATIENCE
 from tests.support.invariants import broken_invariants
 
-pytestmark = pytest.mark.both_drivers
+pytestmark = pytest.mark.both_drivers(slow=True)
 
 OPEN = ["pending", "running", "waiting"]
 

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from durable import PermanentError, Retry
 
-pytestmark = pytest.mark.both_drivers
+pytestmark = pytest.mark.both_drivers(slow=True)
 
 
 @pytest.mark.parametrize("notifies", [False, True])

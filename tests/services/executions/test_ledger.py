@@ -353,7 +353,8 @@ def moves(rng):
     return [first, *(any_move() for _ in range(rng.randint(1, 13))), ("finish",)]
 
 
-@pytest.mark.parametrize("half", [0, 1])  # so that a long run can use two processes
+# In halves, so that a long run can use two processes.
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_no_sequence_of_operations_loses_or_repeats_an_effect(app, drain, caplog, half):
     caplog.set_level(logging.CRITICAL, "durable")
     shop = Shop(app)

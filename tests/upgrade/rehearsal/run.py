@@ -207,7 +207,7 @@ STEPS = {
     "Replace the old workers with new ones, which take over their work.": (
         Rehearsal.replace_the_workers
     ),
-    "Deploy the dashboard and whatever else retries executions next, as 0.2.0 retries what has "
-    "been dismissed.": Rehearsal.deploy_what_retries,
+    "Deploy the dashboard and whatever else retries executions next, and fork nothing until "
+    "you have.": Rehearsal.deploy_what_retries,
     "Deploy the other callers when it suits you.": Rehearsal.deploy_the_callers,
 }
