@@ -10,13 +10,25 @@ from typing import Any
 
 from benchmarks.support.database import Connection, connect, fresh_database, scalar
 from benchmarks.support.workers import RunFailed, wait_until, worker_process
-from durable import Context, Durable, EntityContext, Invocation, Worker
+from durable import (
+    AsyncContext,
+    AsyncEntityContext,
+    Context,
+    Durable,
+    EntityContext,
+    Invocation,
+    Worker,
+)
 from durable.local import LocalPostgres
 
 
 @dataclass
 class Counter:
     count: int = 0
+
+
+async def identity(number: int) -> int:
+    return number
 
 
 def build_app(url: str) -> Durable:
@@ -29,6 +41,10 @@ def build_app(url: str) -> Durable:
     @app.task
     def steps(ctx: Context) -> int:
         return sum(ctx.step(f"step-{index}", abs, index) for index in range(5))
+
+    @app.task
+    async def steps_async(ctx: AsyncContext) -> int:
+        return sum([await ctx.step(f"step-{index}", identity, index) for index in range(5)])
 
     @app.task(remove_on_complete="1m")
     def fleeting(ctx: Context) -> int:
@@ -58,6 +74,11 @@ def build_app(url: str) -> Durable:
 
     @counters.task
     def add(ctx: EntityContext[Counter]) -> int:
+        ctx.state.count += 1
+        return ctx.state.count
+
+    @counters.task
+    async def add_async(ctx: AsyncEntityContext[Counter]) -> int:
         ctx.state.count += 1
         return ctx.state.count
 

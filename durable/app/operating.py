@@ -14,7 +14,7 @@ from durable.runtime.entities import EntityType
 from durable.runtime.erasure import Erased, Erasure, subject_of
 from durable.runtime.replay.handle import Handle, id_in
 from durable.services.limit_settings import LimitRef, find_limit, names_of
-from durable.services.queries.executions import Filters, read_outcome
+from durable.services.queries.executions import Filters, read_task
 from durable.services.queries.stats import QueueStats
 from durable.services.queues import drop_in_batches
 from durable.sql.transaction import SessionLike
@@ -115,7 +115,7 @@ class Operating(Caller):
 
         def fork(conn: sa.Connection) -> tuple[str, str]:
             id_ = services.fork(conn, original, from_step)
-            return str(id_), read_outcome(conn, id_).task
+            return str(id_), read_task(conn, id_)
 
         id_, task = self._write("app.fork", (original, from_step), session, fork)
         return Handle(UUID(id_), True, self, task)

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from durable import services
 from durable.runtime.caller import Caller
 from durable.runtime.replay.handle import Handle
-from durable.services.queries.executions import read_outcome
+from durable.services.queries.executions import read_task
 from durable.services.schedules.steering import ScheduleOptions
 from durable.sql.transaction import SessionLike
 from durable.tasks import OMITTED, BoundTask, TaskRef, task_name, unbound
@@ -69,7 +69,7 @@ class Scheduling(Caller):
 
         def run(conn: sa.Connection) -> tuple[str, bool, str]:
             invoked = services.run_schedule(conn, name)
-            return str(invoked.id), invoked.created, read_outcome(conn, invoked.id).task
+            return str(invoked.id), invoked.created, read_task(conn, invoked.id)
 
         id_, created, task = self._write("app.run_schedule", task_name(name), session, run)
         return Handle(UUID(id_), created, self, task)

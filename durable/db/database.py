@@ -16,6 +16,7 @@ from durable.db.liveness import Raw, network_timeouts
 from durable.db.notifier import Notifier
 from durable.db.pool import Pool, Timeouts, look_after
 from durable.db.schemas import Schemas
+from durable.db.sharing import SharedCommits
 from durable.db.watcher import Watcher
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA
@@ -102,6 +103,7 @@ class Database:
         """With none of the threads that it had, which a fork leaves behind."""
         self.notifier = self._server.notifier.using(self.schema)
         self.watcher = Watcher(self.checked_pool)
+        self._commits = SharedCommits(self._pool)
 
     @property
     def engine(self) -> sa.Engine:
@@ -112,6 +114,12 @@ class Database:
     def pool(self) -> Pool:
         """For the application's own calls. The first use checks the schema."""
         return self.checked_pool(None)
+
+    @property
+    def commits(self) -> SharedCommits:
+        """The same, for inserts that need no transaction."""
+        self.checked_pool(None)
+        return self._commits
 
     def checked_pool(self, timeouts: Timeouts | None) -> Pool:
         if not self._schema_is_checked:

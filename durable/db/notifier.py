@@ -75,6 +75,11 @@ class Notifier:
         if not self._sender.topics.get(self._channel, _NONE).issuperset(topics):
             self._sender.add(self._channel, topics)
 
+    def hurry(self) -> None:
+        """Someone waits for the work, so what has gathered is sent without the usual pause."""
+        if self._sender.topics:
+            self._sender.is_urgent.set()
+
     def notify_after(self, session: SessionLike, topics: Collection[str] = (ANYTHING,)) -> None:
         """Notify when the caller's transaction ends."""
         target = session() if isinstance(session, scoped_session) else owner_of(session)
@@ -95,7 +100,7 @@ class _Sender:
         self.topics: dict[str, set[str]] = {}  # by channel
         self._pool = pool
         self._changed = threading.Condition()
-        self._closing = threading.Event()
+        self._closing, self.is_urgent = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
 
     def add(self, channel: str, topics: Collection[str]) -> None:
@@ -112,6 +117,7 @@ class _Sender:
         with self._changed:
             thread = self._thread
             self._closing.set()
+            self.is_urgent.set()
             self._changed.notify()
         if thread:
             thread.join(_LAST_NOTIFY)
@@ -123,7 +129,7 @@ class _Sender:
                 self._pool.execute(_NOTIFY, _packed(hints))
             if self._pool.is_citus:
                 self._send_to_cells(hints)
-            self._closing.wait(_PAUSE)
+            self.is_urgent.wait(_PAUSE)
 
     def _send_to_cells(self, hints: list[tuple[str, str]]) -> None:
         """A notification stays on its node, and a cell's workers may be connected to its own."""
@@ -135,6 +141,8 @@ class _Sender:
     def _next_hints(self) -> list[tuple[str, str]]:
         with self._changed:
             self._changed.wait_for(lambda: self.topics or self._closing.is_set(), _IDLE_EXIT)
+            if not self._closing.is_set():
+                self.is_urgent.clear()
             taken, self.topics = self.topics, {}
             if not taken:
                 self._thread = None

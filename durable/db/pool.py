@@ -139,6 +139,7 @@ class Pool:
         hot: bool = False,
     ) -> None:
         self._schema, self._timeouts, self._hot = schema, timeouts, hot
+        self._silence = timeouts.statement
         self.is_citus = False  # known once it has been used
         self._admitted: Callable[[], AbstractContextManager[None]] = (
             Gate(size).passing if overflow is None else nullcontext
@@ -169,11 +170,11 @@ class Pool:
         other.engine = self.engine.execution_options(schema_translate_map={SCHEMA: schema})
         return other
 
-    @property
-    def is_quiet(self) -> bool:
-        """So few of its connections are in use that holding one keeps nobody waiting."""
-        pool = cast(sa.QueuePool, self.engine.pool)
-        return pool.checkedout() <= pool.size() // 2
+    def within(self, seconds: float) -> "Pool":
+        """The same connections, for reads: `execute` hangs up after a silence this long."""
+        other = copy(self)
+        other._silence = seconds
+        return other
 
     def statement(self) -> AbstractContextManager[sa.Connection]:
         """For statements that each stand alone. It spares the round trips of BEGIN and COMMIT."""
@@ -189,7 +190,7 @@ class Pool:
         raw: Any = lent.dbapi_connection
         try:
             if lent.info.get("ready_until", 0) > time.monotonic() and not any(lent.info["server"]):
-                ReplyTimeout.set(raw, self._timeouts.statement + _GRACE)
+                ReplyTimeout.set(raw, self._silence + _GRACE)
                 if not raw.autocommit:
                     raw.autocommit = True
                 rows = compiled(statement, self._schema).run(raw, parameters)
@@ -207,6 +208,7 @@ class Pool:
         finally:
             lent.close()
         with self.statement() as conn:  # the connection, or each transaction, needs setting up
+            ReplyTimeout.set(conn.connection.dbapi_connection, self._silence + _GRACE)  # type: ignore[arg-type]
             result = conn.execute(statement, parameters)
             return Rows(result if result.returns_rows else ())
 

@@ -1,71 +1,96 @@
-"""One thread that polls for all the readers of streams in a process, on one connection."""
+"""One thread that polls, in one statement, for all in a process who await a result or a stream.
+
+It does not listen instead, since PostgreSQL wakes every listener for every notification.
+"""
 
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from weakref import WeakSet
 
 from durable.db.pool import Pool, Timeouts, is_transient
 from durable.services.queries.streams import Page, Place, read_news
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.015, 0.1
+# Seconds between two looks for one reader: a share of how long it has waited, within these bounds.
+_SHARE, _FOR_A_RESULT, _FOR_A_STREAM, _LONGEST_PAUSE = 0.1, 0.0003, 0.015, 0.1
+_REST_FOR_EACH = 0.00003  # seconds between rounds, so that a crowd's newcomers share theirs
 _LONGEST_REST = 1.0  # a round that took longer was waiting for the server
+_IDLE_EXIT = 0.2
 _AT_ONCE = 250  # readers in one statement, which bounds its reply
 _TIMEOUTS = Timeouts(statement=10, connect=10)
-_NO_NEWS = Page([], exists=True, has_ended=False)
+_NO_NEWS = Page([], exists=True)
+
+
+class _Reader:
+    __slots__ = ("due_at", "future", "is_impatient", "may_join_at", "place", "since")
+
+    def __init__(self, place: Place, is_impatient: bool) -> None:
+        self.place, self.is_impatient, self.future = place, is_impatient, Future[Page]()
+        self.since = self.due_at = self.may_join_at = time.monotonic()
+
+    def postpone(self, now: float) -> None:
+        shortest = _FOR_A_RESULT if self.place.after is None else _FOR_A_STREAM
+        pause = min(max(_SHARE * (now - self.since), shortest), _LONGEST_PAUSE)
+        self.may_join_at, self.due_at = now + pause / 2, now + pause
 
 
 class Watcher:
     def __init__(self, pool: Callable[[Timeouts], Pool]) -> None:
         self._pool = pool
-        self._waiting: dict[Future[Page], Place] = {}
-        self._impatient: WeakSet[Future[Page]] = WeakSet()
-        self._changed = threading.Condition()
-        self._is_polling = self._has_newcomers = False
+        self._waiting: list[_Reader] = []
+        self._changed = threading.Condition(threading.Lock())
+        self._is_polling = False
 
     def next_page(self, place: Place, *, at_once: bool = False) -> Future[Page]:
         """Resolved once there is news, or `at_once`. A reader that gives up must cancel it."""
-        future: Future[Page] = Future()
+        reader = _Reader(place, at_once)
         with self._changed:
-            if at_once:
-                self._impatient.add(future)
-            self._waiting[future], self._has_newcomers = place, True
+            self._waiting.append(reader)
             if not self._is_polling:
-                self._is_polling = True
                 threading.Thread(target=self._poll, name="durable-watcher", daemon=True).start()
+                self._is_polling = True
             self._changed.notify()
-        return future
+        return reader.future
 
     def _poll(self) -> None:
-        pause = 0.0
-        while waiting := self._still_waiting(pause):
-            began, had_news = time.monotonic(), False
-            for start in range(0, len(waiting), _AT_ONCE):
-                had_news |= self._ask(waiting[start : start + _AT_ONCE])
+        while due := self._next_round():
+            began = time.monotonic()
+            for start in range(0, len(due), _AT_ONCE):
+                self._ask(due[start : start + _AT_ONCE])
+            now = time.monotonic()
+            for reader in due:
+                reader.postpone(now)
             # Or busy readers would keep a core to themselves.
-            time.sleep(min(time.monotonic() - began, _LONGEST_REST))
-            pause = _SHORTEST_PAUSE if had_news else min(pause * 1.2 + 0.002, _LONGEST_PAUSE)
+            shared = min(_REST_FOR_EACH * len(self._waiting), _FOR_A_STREAM)
+            del due, reader  # which hold their pages
+            time.sleep(min(max(now - began, shared), _LONGEST_REST))
 
-    def _still_waiting(self, pause: float) -> list[tuple[Future[Page], Place]]:
+    def _next_round(self) -> list[_Reader]:
+        """Those that are due, and those that nearly are. With none, the thread must end."""
         with self._changed:
-            self._changed.wait_for(lambda: self._has_newcomers, pause)
-            self._waiting = {it: place for it, place in self._waiting.items() if not it.done()}
-            self._has_newcomers, self._is_polling = False, bool(self._waiting)
-            return list(self._waiting.items())
+            while True:
+                self._waiting = waiting = [it for it in self._waiting if not it.future.done()]
+                now = time.monotonic()
+                if not waiting:
+                    if not self._changed.wait_for(lambda: self._waiting, _IDLE_EXIT):
+                        self._is_polling = False
+                        return []
+                elif (left := min(it.due_at for it in waiting) - now) > 0:
+                    self._changed.wait(left)
+                else:
+                    return [it for it in waiting if it.may_join_at <= now]
 
-    def _ask(self, waiting: list[tuple[Future[Page], Place]]) -> bool:
+    def _ask(self, readers: list[_Reader]) -> None:
         try:
-            with self._pool(_TIMEOUTS).transaction(_TIMEOUTS) as conn:
-                pages = read_news(conn, [place for _, place in waiting])
+            pool = self._pool(_TIMEOUTS).within(_TIMEOUTS.statement)
+            pages = read_news(pool, [each.place for each in readers])
         except Exception as error:
-            for future, _ in () if is_transient(error) else waiting:
+            for reader in () if is_transient(error) else readers:
                 with suppress(InvalidStateError):
-                    future.set_exception(error)
-            return False
-        for n, (future, _) in enumerate(waiting):
-            if n in pages or future in self._impatient:
+                    reader.future.set_exception(error)
+            return
+        for n, reader in enumerate(readers):
+            if n in pages or reader.is_impatient:
                 with suppress(InvalidStateError):  # it was cancelled meanwhile
-                    future.set_result(pages.get(n, _NO_NEWS))
-        return bool(pages)
+                    reader.future.set_result(pages.get(n, _NO_NEWS))

@@ -22,7 +22,7 @@ from durable.runtime.replay.writes import catch_up
 from durable.services.events.emit import publish, publish_at_once
 from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
-from durable.sql.expressions import Executor
+from durable.sql.expressions import Sharing
 from durable.sql.fitness import explaining_refusals
 from durable.sql.transaction import SessionLike, connection_of, joined, owner_of
 from durable.tasks import TaskRef
@@ -133,7 +133,7 @@ class Caller(Application):
         self,
         rows: R,
         session: SessionLike | None,
-        at_once: Callable[[Executor, R], T | None],
+        at_once: Callable[[Sharing, R], T | None],
         in_a_transaction: Callable[[sa.Connection, R], T],
         topics: Collection[str] = (ANYTHING,),
     ) -> T:
@@ -142,7 +142,7 @@ class Caller(Application):
         database, is_joined = self.database, session is not None or OPEN_TRANSACTION.get()
         if not (is_joined or (self.ambient and self.ambient.join())):
             with explaining_refusals(database.schema):
-                if stored := at_once(database.pool, rows):
+                if stored := at_once(database.commits, rows):
                     database.notifier.notify(topics)
                     return stored
         with self._writing(session, topics) as conn:

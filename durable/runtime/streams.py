@@ -1,4 +1,4 @@
-"""Following an execution's stream, from a thread or from an event loop."""
+"""Following an execution's stream or awaiting its end, from a thread or from an event loop."""
 
 import asyncio
 import time
@@ -51,6 +51,7 @@ class Reader:
         self, database: Database, execution: ExecutionRef, timeout: Duration | None
     ) -> None:
         self._watcher, self._id = database.watcher, names.execution_id(execution)
+        database.notifier.hurry()
         self._limit = optional_duration(timeout, "timeout")
         self._began = time.monotonic()
         self._is_overdue = False  # it was still open after the timeout
@@ -65,7 +66,7 @@ class Reader:
         return self
 
     def items(self) -> Iterator[StreamItem]:
-        while (page := self._await_page()).entries:
+        while (page := self.await_page(self._read)).entries:
             yield from self._items_of(page)
 
     async def aitems(self) -> AsyncIterator[StreamItem]:
@@ -85,9 +86,12 @@ class Reader:
             return self._checked(page)
         raise self._timed_out()
 
-    def _await_page(self) -> Page:
-        refuse_to_block_a_loop("app.stream()", "async for item in app.astream()")
-        for future, seconds in self._requests(self._read):
+    def await_page(self, after: int | None) -> Page:
+        if after is None:
+            refuse_to_block_a_loop("waiting for a result", "await handle.aresult()")
+        else:
+            refuse_to_block_a_loop("app.stream()", "async for item in app.astream()")
+        for future, seconds in self._requests(after):
             try:
                 page = future.result(seconds)
             except TimeoutError:
@@ -119,7 +123,7 @@ class Reader:
     def _checked(self, page: Page) -> Page:
         if not page.exists:
             raise ExecutionNotFound(self._id)
-        if page.has_ended:
+        if page.status:
             self._is_overdue = False
         elif not page.entries:
             raise self._timed_out()

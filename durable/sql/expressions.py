@@ -1,8 +1,8 @@
 """The pieces that every statement is built from: the clock, batches, lookups and row locks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -32,6 +32,17 @@ class Executor(Protocol):
     """A Connection, or a pool that commits each statement by itself and gives plain tuples."""
 
     def execute(self, statement: Any, parameters: Mapping[str, Any], /) -> Result: ...
+
+
+T = TypeVar("T")
+Members = Sequence[Mapping[str, Any]]
+Write = Callable[[Executor, Members], T]
+
+
+class Sharing(Executor, Protocol):
+    """It commits each statement by itself, and may add other callers' members to a batch."""
+
+    def together(self, write: Write[T], members: Members) -> T: ...
 
 
 def inline(constant: str | int) -> Column:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
@@ -14,25 +13,20 @@ from durable.errors import (
     UsageError,
     WaitTimeout,
 )
-from durable.models import OPEN, Status
+from durable.models import Status
 from durable.runtime.application import Application
 from durable.runtime.replay.origins import refuse_own_line
 from durable.runtime.replay.run import CURRENT_RUN
-from durable.runtime.streams import Reader, refuse_to_block_a_loop
-from durable.services.queries.executions import read_outcome
+from durable.runtime.streams import Reader
 from durable.services.queries.explain import why_blocked
-from durable.sql.expressions import Row
+from durable.services.queries.streams import Page
 from durable.tasks import TaskRef
 from durable.values import names
-from durable.values.durations import Duration, optional_duration, spell
+from durable.values.durations import Duration
 from durable.values.failures import load_cause
 from durable.values.names import ExecutionRef
 
 R = TypeVar("R", covariant=True)
-
-_SHORTEST_LOOK = 0.1  # even with no time left, a finished execution gives its result
-_LONGEST_LOOK = 10.0
-_EAGER = 0.025  # seconds for which it may keep its connection, so that a look is one round trip
 
 
 class Handle(Generic[R]):
@@ -123,59 +117,34 @@ def _require_a_step(execution_id: UUID) -> None:
 
 
 def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
-    execution_id = id_in(app, execution)
-    limit = optional_duration(timeout, "timeout")
+    reader = Reader(app.database, execution_id := id_in(app, execution), timeout)
     _require_a_step(execution_id)
-    refuse_to_block_a_loop("waiting for a result", "await handle.aresult()")
-    row = _await_end(app, execution_id, float("inf") if limit is None else limit.total_seconds())
-    if row is None or row.status in OPEN:
-        assert limit is not None
-        why = _why_blocked(app, execution_id) if row else ""
-        raise WaitTimeout(f"execution {execution_id} did not end within {spell(limit)}{why}")
-    if row.status != Status.COMPLETED:
-        raise unsuccessful(app, execution_id, row.status, json.loads(row.value or '""'))
     try:
-        codec = app.result_codec(task_of(execution, row.task))
-        return codec.load(row.value or "null", classes=True).value
-    except InvalidValue as error:
-        raise InvalidValue(f"the result of execution {execution_id} {error}") from None
+        return _result(app, execution, reader.await_page(None))
+    except WaitTimeout as error:
+        raise WaitTimeout(f"{error}{_why_blocked(app, execution_id)}") from None
 
 
 async def await_result(app: Application, execution: ExecutionRef, timeout: Duration | None) -> Any:
-    limit = optional_duration(timeout, "timeout")
+    reader = Reader(app.database, execution_id := id_in(app, execution), timeout)
     if CURRENT_RUN.get(None):
-        await asyncio.to_thread(_require_a_step, id_in(app, execution))
+        await asyncio.to_thread(_require_a_step, execution_id)
     try:
-        await Reader(app.database, id_in(app, execution), limit).next_page(None)
+        return _result(app, execution, await reader.next_page(None))
     except WaitTimeout as error:
-        why = await asyncio.to_thread(_why_blocked, app, names.execution_id(execution))
+        why = await asyncio.to_thread(_why_blocked, app, execution_id)
         raise WaitTimeout(f"{error}{why}") from None
-    return await asyncio.to_thread(wait_for_result, app, execution, limit)
 
 
-def _await_end(app: Application, execution_id: UUID, seconds: float) -> Row | None:
-    """The last look at it, or None if that got no answer."""
-    began = time.monotonic()
-    pool = app.database.checked_pool(Timeouts(_LONGEST_LOOK))
-    eager_until = began + min(_EAGER, seconds)
-    while True:
-        row, left = None, seconds - (time.monotonic() - began)
-        look = min(max(left, _SHORTEST_LOOK), _LONGEST_LOOK)
-        try:
-            with pool.transaction(Timeouts(look, connect=max(look, 1))) as conn:
-                row = read_outcome(conn, execution_id)
-                while row.status in OPEN and pool.is_quiet and time.monotonic() < eager_until:
-                    time.sleep(0.001)
-                    row = read_outcome(conn, execution_id)
-            if row.status not in OPEN:
-                return row
-        except Exception as error:
-            if not is_transient(error):
-                raise
-        waited = time.monotonic() - began
-        if waited >= seconds:
-            return row
-        time.sleep(min(max(waited / 10, 0.003), 0.1, seconds - waited))
+def _result(app: Application, execution: ExecutionRef, end: Page) -> Any:
+    execution_id = names.execution_id(execution)
+    if end.status != Status.COMPLETED:
+        raise unsuccessful(app, execution_id, str(end.status), json.loads(end.outcome or '""'))
+    try:
+        codec = app.result_codec(task_of(execution, end.task))
+        return codec.load(end.outcome or "null", classes=True).value
+    except InvalidValue as error:
+        raise InvalidValue(f"the result of execution {execution_id} {error}") from None
 
 
 def _why_blocked(app: Application, execution_id: UUID) -> str:

@@ -18,6 +18,7 @@ from durable.sql.expressions import (
     NOW,
     Executor,
     Query,
+    Sharing,
     as_json,
     batch,
     insert_from,
@@ -113,13 +114,13 @@ def publish(conn: sa.Connection, event: dict[str, Any]) -> UUID:
     return _holder(conn, event) or retry_while_busy(conn, lambda: try_publish(conn, event))
 
 
-def publish_at_once(pool: Executor, event: dict[str, Any]) -> UUID | None:
+def publish_at_once(pool: Sharing, event: dict[str, Any]) -> UUID | None:
     """The usual cases, which need no transaction. None means that nothing has been done."""
     own_id: UUID = event["id"]
     if event["recipient_id"] and _refusal(pool, event["recipient_id"]):
         return None
     if event["dedupe_key"] is None:
-        insert_events(pool, [event])
+        pool.together(insert_events, [event])
         return own_id
     with suppress(Busy):
         if _INSERT_IF_KEY_IS_FREE.run(pool, packed([event])):

@@ -33,6 +33,7 @@ from durable.sql.expressions import (
     NOW,
     Executor,
     Query,
+    Sharing,
     Timestamp,
     batch,
     inline,
@@ -89,15 +90,18 @@ def submit(conn: sa.Connection, wanted: Sequence[Request]) -> list[Invoked]:
     return retry_while_busy(conn, lambda: try_submit(conn, wanted))
 
 
-def submit_at_once(pool: Executor, wanted: Sequence[Request]) -> list[Invoked] | None:
+def submit_at_once(pool: Sharing, wanted: Sequence[Request]) -> list[Invoked] | None:
     """The usual cases, which need no transaction. None means that nothing has been done."""
     rows = [request.row for request in wanted]
     if all(request.is_plain for request in wanted):
-        return create(pool, wanted) if len(chunks(rows)) <= 1 else None
+        if len(chunks(rows)) > 1:
+            return None
+        pool.together(insert_executions, rows)
+        return [Invoked(row["id"], True) for row in rows]
     if not _has_one_key(wanted):
         return None
     with suppress(Busy):
-        if insert_if_key_is_free(pool, rows):
+        if rows[0]["id"] in pool.together(insert_if_key_is_free, rows):
             return [Invoked(rows[0]["id"], True)]
     return _held(pool, wanted[0]) or None
 

@@ -24,12 +24,9 @@ from durable.sql.expressions import (
     ONE,
     Column,
     Query,
-    Row,
-    as_text,
     found,
     inline,
     materialized,
-    outcome_of,
     parameter,
 )
 from durable.sql.tables import executions, leases
@@ -76,9 +73,7 @@ _COUNTED_AS = {
     "running": _is_claimed & HAS_LIVE_WORKER,
     "waiting": _is_early & (_e.status == inline(Status.WAITING)),
 }
-_OUTCOME = sa.select(_e.task, _e.status, as_text(outcome_of(executions)).label("value")).where(
-    _e.id == parameter("id", sa.Uuid)
-)
+_TASK = sa.select(_e.task).where(_e.id == parameter("id", sa.Uuid))
 _ANY_IS_BLOCKED = sa.select(
     found(sa.select(ONE).where(IS_BLOCKED)) | found(sa.select(ONE).where(is_paused(_e)))
 )
@@ -298,11 +293,10 @@ def parse_status(text: str) -> Status:
         raise InvalidValue(f"{text!r} is not a status: use {', '.join(Status)}") from None
 
 
-def read_outcome(conn: sa.Connection, execution_id: UUID) -> Row:
-    """Its `task`, `status` and, once it has ended, its result or error as the JSON `value`."""
-    if (row := conn.execute(_OUTCOME, {"p_id": execution_id}).first()) is None:
+def read_task(conn: sa.Connection, execution_id: UUID) -> str:
+    if (task := conn.scalar(_TASK, {"p_id": execution_id})) is None:
         raise ExecutionNotFound(execution_id)
-    return row
+    return str(task)
 
 
 def any_is_blocked(conn: sa.Connection) -> bool:

@@ -1,4 +1,4 @@
-"""Reading the streams of many executions in one statement."""
+"""Reading the streams and outcomes of many executions in one statement."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,17 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.sql.expressions import Query, as_text, batch, inline, lateral, packed, size_before
+from durable.sql.expressions import (
+    Executor,
+    Query,
+    as_text,
+    batch,
+    inline,
+    lateral,
+    outcome_of,
+    packed,
+    size_before,
+)
 from durable.sql.tables import executions, stream_items
 
 _MOST_ENTRIES, _MOST_BYTES = 200, 128 * 1024  # for one reader at a time
@@ -15,7 +25,7 @@ _e, _i = executions.c, stream_items.c
 
 class Place(NamedTuple):
     execution_id: UUID
-    after: int | None  # an entry's number, or None to ask only whether it has ended
+    after: int | None  # an entry's number, or None to ask only how it has ended
 
 
 class StoredEntry(NamedTuple):
@@ -28,12 +38,18 @@ class StoredEntry(NamedTuple):
 class Page(NamedTuple):
     entries: list[StoredEntry]
     exists: bool
-    has_ended: bool  # with no entries, there will be no more
+    status: str | None = None  # once it has ended. With no entries, there will then be no more
+    task: str = ""
+    outcome: str | None = None  # its result or error as JSON, if that was asked for
 
 
 def _news() -> Query:
     asked = batch(n=sa.Integer, id=sa.Uuid, after=sa.BigInteger)
-    row = lateral(sa.select(_e.id, _e.ended_at, _e.stream_length).where(_e.id == asked.c.id))
+    has_ended = _e.ended_at.is_not(None)
+    status = sa.case((has_ended, as_text(_e.status))).label("status")
+    outcome = sa.case((has_ended & asked.c.after.is_(None), as_text(outcome_of(executions))))
+    its = sa.select(_e.id, _e.stream_length, _e.task, status, outcome.label("outcome"))
+    row = lateral(its.where(_e.id == asked.c.id))
     size = sa.func.coalesce(sa.func.octet_length(as_text(_i.value)), inline(0))
     entry = (
         sa.select(_i.number, _i.step_key, as_text(_i.value).label("value"), _i.replaces)
@@ -45,12 +61,11 @@ def _news() -> Query:
         .lateral()
     )
     return (
-        sa.select(
-            asked.c.n, row.c.id.is_not(None), row.c.ended_at.is_not(None), *list(entry.c)[:-1]
-        )
+        sa.select(asked.c.n, row.c.id.is_not(None), row.c.status, row.c.task, row.c.outcome)
+        .add_columns(*list(entry.c)[:-1])
         .outerjoin_from(asked, row, sa.true())
         .outerjoin(entry, entry.c.before < inline(_MOST_BYTES))
-        .where(row.c.id.is_(None) | row.c.ended_at.is_not(None) | entry.c.number.is_not(None))
+        .where(row.c.id.is_(None) | row.c.status.is_not(None) | entry.c.number.is_not(None))
         .order_by(asked.c.n, entry.c.number)
     )
 
@@ -58,12 +73,12 @@ def _news() -> Query:
 _NEWS = _news()
 
 
-def read_news(conn: sa.Connection, places: Sequence[Place]) -> dict[int, Page]:
+def read_news(conn: Executor, places: Sequence[Place]) -> dict[int, Page]:
     """By index, for those that have more entries, have ended, or are not there."""
     asked = [{"n": n, "id": id_, "after": after} for n, (id_, after) in enumerate(places)]
     pages: dict[int, Page] = {}
-    for n, exists, has_ended, *entry in conn.execute(_NEWS, packed(asked)):
-        page = pages.setdefault(n, Page([], exists, has_ended))
+    for n, exists, status, task, outcome, *entry in conn.execute(_NEWS, packed(asked)).all():
+        page = pages.setdefault(n, Page([], exists, status, task, outcome))
         if entry[0] is not None:
             page.entries.append(StoredEntry(*entry))
     return pages
