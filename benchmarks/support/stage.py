@@ -70,6 +70,33 @@ def build_app(url: str) -> Durable:
         children = ctx.invoke_many("start", noop, [None] * count)
         return sum(1 for _ in ctx.as_completed("each", children))
 
+    @app.task
+    def child(ctx: Context) -> None:
+        ctx.invoke_and_wait("child", noop)
+
+    @app.task
+    def answer(ctx: Context, number: int) -> None:
+        ctx.emit("answer", "answered", {"number": number})
+
+    @app.task
+    def request(ctx: Context, number: int) -> None:
+        ctx.invoke("ask", answer, number)
+        ctx.wait_for_event("answer", "answered", match={"number": number}, timeout="1h")
+
+    @app.task
+    def nap(ctx: Context) -> None:
+        ctx.sleep("nap", "10ms")
+
+    @app.task(concurrency=50)
+    def limited(ctx: Context) -> None:
+        pass
+
+    shared = app.limit("shared", concurrency=50)
+
+    @app.task
+    def limited_step(ctx: Context) -> int:
+        return ctx.step("step", abs, 1, limit=shared)
+
     counters = app.entity("counter", Counter)
 
     @counters.task

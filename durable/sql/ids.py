@@ -4,6 +4,9 @@ No sequence gives them. Logical replication copies rows and not a sequence's pos
 a move it would hand out ids that are taken, and put newcomers ahead of all who were waiting.
 """
 
+from datetime import datetime
+from uuid import UUID
+
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import Insert
 
@@ -13,6 +16,14 @@ from durable.sql.tables import open_turns
 LAST_ID = 2**63 - 1
 GROUP_SPAN = 2**42  # tickets whose ids are this close, as they are for 50 days, are of one group
 _MICROSECONDS = sa.cast(sa.extract("epoch", LEASE_NOW) * inline(1_000_000), sa.BigInteger)
+
+_SECOND = _MICROSECONDS.op("/")(inline(1_000_000)).bitwise_and(inline(2**20 - 1))
+FIRST_TURN_ID_NOW = _SECOND.bitwise_lshift(inline(43))
+
+
+def first_id_at(moment: datetime) -> UUID:
+    """Ids of executions and events begin with the millisecond in which they were made."""
+    return UUID(int=int(moment.timestamp() * 1000) << 80)
 
 
 def _hash(text: Column, bits: int) -> Column:
@@ -30,9 +41,8 @@ def ticket_id(limit_id: Column, group_key: Column, place: Column) -> Column:
 
 def insert_open_turns(lines: Query) -> Insert:
     """For each `entity` and `entity_id`. Any number of statements may do this at once, so only the
-    leading bits of an id keep order, by the minute. They wrap round every 45 days."""
+    leading bits of an id keep order, by the second. They wrap round every 12 days."""
     entity, entity_id = lines.selected_columns
-    minute = _MICROSECONDS.op("/")(inline(60_000_000)).bitwise_and(inline(2**16 - 1))
-    rest = _hash(entity + inline(".") + entity_id + as_text(_MICROSECONDS), 47)
-    with_ids = lines.add_columns(minute.bitwise_lshift(inline(47)) + rest)
+    rest = _hash(entity + inline(".") + entity_id + as_text(_MICROSECONDS), 43)
+    with_ids = lines.add_columns(FIRST_TURN_ID_NOW + rest)
     return insert_from(open_turns, ["entity", "entity_id", "id"], with_ids)

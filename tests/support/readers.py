@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from durable.models import Execution, StepKind
 from durable.runtime.worker.connections import worker_pool
 from durable.services.events.consume import Interest
-from durable.services.events.deliver import UNDELIVERED, deliver_events
+from durable.services.events.deliver import HAS_UNDELIVERED, deliver_events
 from durable.services.events.emit import insert_events, new_event
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.runs.claim import claim
@@ -88,7 +88,7 @@ class Scene:
 
     def is_delivered(self):
         with self.pool.statement() as conn:
-            return conn.scalar(UNDELIVERED) is None
+            return not conn.scalar(sa.select(HAS_UNDELIVERED))
 
     def woken(self, readers):
         ids = [reader.id for reader in readers]

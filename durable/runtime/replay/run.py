@@ -277,6 +277,7 @@ class Run:
             state=state,
             timers=self.timers,
             has_doubts=bool(journal.steps) and journal.has_doubts,
+            has_a_turn=claim.turn is not None,
         )
 
     def failure(self, failure: Failure, attempts: int, step_key: str | None) -> Ending:

@@ -19,6 +19,7 @@ from durable.runtime.worker.connections import CellPools
 from durable.runtime.worker.containment import is_outage, probe
 from durable.runtime.worker.dispatcher import Dispatcher
 from durable.runtime.worker.drain import Drain
+from durable.runtime.worker.floors import FloorKeeper
 from durable.runtime.worker.heartbeat import Heartbeat
 from durable.runtime.worker.job_pool import JobPool
 from durable.runtime.worker.maintenance import pruner
@@ -89,15 +90,16 @@ class CellWorker:
         self._writer = writer = Writer(app, pool, heartbeat.lease, self._background, loop)
         self._stalls = StallWatch(pool, heartbeat, job_pools, self.id)
         poll = options.poll_interval.total_seconds()
+        self._keeper = keeper = FloorKeeper(pool, queues, tasks)
         self._dispatchers = [
-            Dispatcher(pool, writer, job_pool, claimant, its, poll)
+            Dispatcher(pool, writer, job_pool, claimant, its, poll, keeper)
             for job_pool, its in by_pool.items()
             if its
         ]
         self._maintenance = Maintenance(
-            pool, writer, heartbeat, self._dispatchers, claimant, tasks, poll
+            pool, writer, heartbeat, self._dispatchers, claimant, tasks, poll, keeper
         )
-        writer.on_progress = self._spread
+        writer.on_progress, keeper.on_lowered = self._spread, lambda: self._hear(ANYTHING)
 
     @property
     def is_stuck(self) -> bool:
@@ -132,6 +134,7 @@ class CellWorker:
         background, stopping = self._background, self._writer.stopping
         background.start("heartbeat", self._heartbeat.run)
         background.start("maintenance", self._maintenance.run)
+        background.start("keeping floors", lambda: self._keeper.run(stopping))
         background.start("watching for stalls", self._stalls.run)
         background.start(
             "pruning", lambda: pruner.keep_pruning(self._pool, self._app.event_retention, stopping)
@@ -193,10 +196,12 @@ class CellWorker:
             each.job_pool.leave(each.workload)
 
     def _spread(self, may_have_made_work: bool) -> None:
-        self._hint()
         if may_have_made_work:
-            self._maintenance.hint()
+            self._hear(ANYTHING)
             self._app.database.notifier.notify()
+        else:
+            for each in self._dispatchers:
+                each.note_settled()
 
     def _stop_as_outdated(self, error: SchemaError) -> None:
         if self.failure is None:

@@ -4,6 +4,7 @@ import logging
 import random
 import threading
 import time
+from collections.abc import Sequence
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -17,6 +18,7 @@ from durable.runtime.worker.containment import (
     release_claims,
     sift_through,
 )
+from durable.runtime.worker.floors import FloorKeeper
 from durable.runtime.worker.intake import Group, Intake
 from durable.runtime.worker.job import Job
 from durable.runtime.worker.job_pool import RESERVED_FOR, JobPool
@@ -30,11 +32,13 @@ from durable.services.runs.claim import Claimant, claim, claimable, held_by
 from durable.services.runs.fairness import Cursors
 from durable.services.runs.load import load_claims
 from durable.services.runs.outcomes import HandBack, Release
+from durable.sql.floors import NO_FLOORS
 from durable.tasks import Declared
 
 log = logging.getLogger("durable")
 
 _FIRST_REPOLL = 0.01
+_AFTER_SETTLING = 0.003  # seconds. A caller who was waiting will have called again by then
 _HELD_REPOLL = 0.05
 _STALE = 2 * QUICK  # claimed work that waits this long for a place is handed back
 _FURTHEST = 4 * QUICK  # seconds that we claim ahead, when claims are slow
@@ -53,13 +57,14 @@ class Dispatcher:
         claimant: Claimant,
         tasks: Declared,
         poll_interval: float,
+        keeper: FloorKeeper,
     ) -> None:
         self.workload = workload = Workload(writer)
         self.asked_at = 0.0  # when the last claim that was answered began
         self.empty_at = 0.0  # the same, of one that found nothing, and no limit about to lift
         self.unanswered: set[int] = set()  # tokens of claims that may have committed unseen
         self.under_way: int | None = None  # the token of a claim that is not yet accounted for
-        self.turns = Turns(pool)
+        self.turns, self._keeper = Turns(pool, keeper), keeper
         self._serves_entities = any(task.entity for task in tasks.values())
         self._pool, self._writer, self.job_pool = pool, writer, job_pool
         self._claimant, self._tasks = claimant, tasks
@@ -68,6 +73,8 @@ class Dispatcher:
         self._tokens = random.Random()  # of our own, as a handler may seed the shared one
         self._wake = threading.Event()
         self._hinted = self._may_have_more = True
+        self._has_settled = False
+        self._is_thorough = False  # it is being drained, so no floor may hide anything
         self._poll_at = self._limiter_at = 0.0
         self._repoll = _FIRST_REPOLL
         self._cursors = Cursors()
@@ -86,9 +93,16 @@ class Dispatcher:
     def hint(self, *, thorough: bool = False) -> None:
         """There may be new work."""
         if thorough:
-            self._limiter_at = 0
+            self._limiter_at, self._is_thorough = 0, True
             self._limiter.doubt_settings()
         self._hinted = True
+        self.wake()
+
+    def note_settled(self) -> None:
+        """Runs have ended, and have woken nobody. That may make room, or leave a turn open."""
+        if self._limiter.limited:
+            self._hinted = True
+        self._has_settled = True
         self.wake()
 
     def run(self) -> None:
@@ -116,6 +130,9 @@ class Dispatcher:
         if self._quarantine.keeps_worker_clear(self._writer.owed):
             return QUICK
         self._intake.forget_started()
+        if self._has_settled:
+            self._has_settled, self._repoll = False, _FIRST_REPOLL / 2
+            self._poll_at = min(self._poll_at, now + _AFTER_SETTLING)
         due_in, is_held_up = 0 if self._hinted else self._poll_at - now, self._is_held_up()
         ahead = min(workload.starts_soon(), self._intake.most_ahead)
         wants = due_in <= 0 and not is_held_up
@@ -135,9 +152,11 @@ class Dispatcher:
 
         was_hinted, self._hinted = self._hinted, False
         room = min(self._places + ahead - len(workload.jobs), self._places + _LARGEST_CLAIM)
-        if self._serves_entities:
-            was_hinted |= self._give_turns()
-        found = self._claim(room, now)
+        # Here as well as in a chore, so that a call starts at once.
+        turns = self.turns.give() if self._serves_entities else lines.Advance()
+        was_hinted |= turns.is_contended
+        self._hinted |= turns.progress >= lines.BATCH
+        found = self._claim(room, now, turns.given)
         # The next claim begins when half of this one is used, so claims take a tenth of the time.
         took = time.monotonic() - now
         horizon = min(20 * took, _FURTHEST) if found >= room else 0
@@ -159,20 +178,12 @@ class Dispatcher:
         busy = sum(each.filled_at > lately for each in self.job_pool.workloads)
         return min(QUICK * max(busy, 1), _FURTHEST_AMONG_CELLS)
 
-    def _give_turns(self) -> bool:
-        """Here as well as in a chore, so that a call starts at once. True if more may follow."""
-        advance = self.turns.give()
-        if advance.turns_given:
-            self._writer.app.database.notifier.notify()
-        self._hinted |= advance.progress >= lines.BATCH
-        return advance.is_contended
-
     def _is_held_up(self) -> bool:
         places = sum(pool.concurrency for pool in self.job_pool.pools)
         is_behind = self._writer.owed > _MAX_UNSETTLED + places
         return is_behind or self._writer.is_congested or not self._writer.lease.is_proved
 
-    def _claim(self, room: int, now: float) -> int:
+    def _claim(self, room: int, now: float, given_turns: Sequence[UUID]) -> int:
         token, lease_token = self._tokens.getrandbits(63), self._writer.lease.token
         self.under_way = token
         try:
@@ -190,6 +201,8 @@ class Dispatcher:
         self._writer.count_claims(sum(map(len, groups)))
         self._writer.unsettled.update([(each.id, token) for group in groups for each in group])
         self.under_way = None
+        if given_turns and not {group[0].id for group in groups}.issuperset(given_turns):
+            self._writer.on_progress(True)  # they may be for others
         for run in surplus:
             self._writer.settle(run.released(HandBack()))
         if self._intake.has_loaded:  # as it has for any that ran before
@@ -205,16 +218,19 @@ class Dispatcher:
     def _claim_groups(self, token: int, room: int, now: float) -> list[Group]:
         claimant, limiter, skipped = self._claimant, self._limiter, list(self._culprits)
         limiter.look_for_settings(self._pool)
-        unlimited = limiter.unlimited
+        unlimited, cursors = limiter.unlimited, self._cursors
+        floors = NO_FLOORS if self._is_thorough else self._keeper.floors
         if not (limiter.limited and (places := self._places_for_limited(now, room))):
             self._may_have_more = bool(limiter.limited)
-            claims = claim(self._pool, claimant, token, unlimited, room, (), skipped, self._cursors)
+            claims = claim(
+                self._pool, claimant, token, unlimited, room, (), skipped, cursors, floors
+            )
             return [[each] for each in claims]
         with self._pool.transaction() as conn:
-            admission = limiter.admit(conn, places, skipped)
+            admission = limiter.admit(conn, places, skipped, floors)
             self._admitted = list(admission.singles)
             claims = claim(
-                conn, claimant, token, unlimited, room, self._admitted, skipped, self._cursors
+                conn, claimant, token, unlimited, room, self._admitted, skipped, cursors, floors
             )
             groups = [[each] for each in claims]
             for group in groups:

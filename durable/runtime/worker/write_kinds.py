@@ -168,11 +168,12 @@ class Outcomes(WriteKind[Outcome, Verdict]):
         verdicts, may_have_made_work = [Verdict.OK] * len(writes), False
         left: Sequence[int] = range(len(writes))
         if self._last_stood_alone and not timeouts:  # so these may well need no transaction either
-            left = settle_standalone(self._pool, writes)
+            left, may_have_made_work = settle_standalone(self._pool, writes)
         if left or not writes:  # an empty batch is a probe
             with self._pool.transaction(timeouts) as conn:
                 rest = settle(conn, [writes[n] for n in left], poll)
-            may_have_made_work, self._last_stood_alone = rest.may_have_made_work, rest.stood_alone
+            may_have_made_work |= rest.may_have_made_work
+            self._last_stood_alone = rest.stood_alone
             for n, verdict in zip(left, rest.verdicts, strict=True):
                 verdicts[n] = verdict
         done = [each for each, it in zip(writes, verdicts, strict=True) if it is not Verdict.BUSY]

@@ -39,6 +39,7 @@ from durable.sql.expressions import (
     skip_locked,
     unindexed,
 )
+from durable.sql.floors import NO_FLOORS, Floors, from_floor, packed_floors
 from durable.sql.tables import bookmarks, events, executions, subscriptions
 from durable.values.matching import fingerprint
 
@@ -47,18 +48,28 @@ WAKES = 1000  # waiters, shared among the batch's groups
 _NAMES, _OF_EACH_NAME = 50, 10  # what a full batch takes besides, from behind a backlog
 _v, _s, _b = events.c, subscriptions.c, bookmarks.c
 
-# New events come first, and those that were held up take turns.
-UNDELIVERED = sa.select(_v.id).where(~_v.delivered).order_by(_v.tried_at.nulls_first(), _v.id)
+_undelivered = sa.select(_v.id).where(~_v.delivered).order_by(_v.tried_at.nulls_first(), _v.id)
+NEW_EVENTS = _undelivered.where(_v.tried_at.is_(None), from_floor("events", _v.id, sa.Uuid))
+_HELD_UP = _undelivered.where(_v.tried_at.is_not(None))
+HAS_UNDELIVERED = found(NEW_EVENTS) | found(_HELD_UP)
 _HEAD = (_v.name, _v.tags, _v.recipient_id, _v.emitted_at, _v.offered_at)
 
 
 def _distinct(values: Query, name: str) -> sa.CTE:
-    """Hops through an index from each value of one column to the next, and ends with a NULL."""
+    """Hops through an index from each value of one column to the next, and ends with a NULL.
+
+    It goes backwards, as of the entries with one value, the last are the least likely to be dead.
+    """
     [column] = values.selected_columns
-    values = values.order_by(column).limit(ONE).correlate_except(column.table)
+    values = (
+        values.where(column.is_not(None))
+        .order_by(column.desc())
+        .limit(ONE)
+        .correlate_except(column.table)
+    )
     first = sa.select(values.scalar_subquery().label("value"))
     walk = first.cte(name, recursive=True, nesting=True)
-    later = values.where(column > walk.c.value).scalar_subquery()
+    later = values.where(column < walk.c.value).scalar_subquery()
     return walk.union_all(sa.select(later).where(walk.c.value.is_not(None)))
 
 
@@ -95,7 +106,13 @@ def _oldest_of_each_name() -> Query:
     return sa.select(oldest).join_from(names, oldest, sa.true())
 
 
-_LOCK_OLDEST = _with_shapes(skip_locked(UNDELIVERED.add_columns(*_HEAD)).limit(inline(BATCH)))
+def _oldest() -> Query:
+    """New events come first, and those that were held up take turns."""
+    kinds = (skip_locked(it.add_columns(*_HEAD)).subquery() for it in (NEW_EVENTS, _HELD_UP))
+    return sa.select(sa.union_all(*map(sa.select, kinds)).subquery()).limit(inline(BATCH))
+
+
+_LOCK_OLDEST = _with_shapes(_oldest())
 _LOCK_OLDEST_OF_EACH_NAME = _with_shapes(_oldest_of_each_name())
 
 
@@ -197,9 +214,9 @@ def _finish() -> sa.Update:
 _REACH, _FINISH = _reach(), _finish()
 
 
-def deliver_events(conn: sa.Connection) -> int:
+def deliver_events(conn: sa.Connection, floors: Floors = NO_FLOORS) -> int:
     """Deliver a batch of events, and return how many got further."""
-    heads = list(conn.execute(_LOCK_OLDEST).all())
+    heads = list(conn.execute(_LOCK_OLDEST, packed_floors(floors)).all())
     if not heads:
         return 0
     if len(oldest := {head.id for head in heads}) == BATCH:

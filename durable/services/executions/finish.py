@@ -15,7 +15,7 @@ from durable.services.executions.fence import Verdict, claims, fenced, may_go_on
 from durable.services.executions.lock import SUCCESSOR, WAITER, Affected, lock_affected
 from durable.services.executions.remove import remove_if_due
 from durable.services.executions.timers import TimerChanges, TimerPlan, change_timers, plan_timers
-from durable.services.executions.turns import NewState, give_up_turns
+from durable.services.executions.turns import NewState, give_up_turns, passing_turns
 from durable.services.executions.wake import came_in_time, count_down
 from durable.sql.contention import Busy
 from durable.sql.expressions import (
@@ -68,6 +68,7 @@ class Ending(NamedTuple):
     streamed: int | None = None  # as in a `Fence`
     has_doubts: bool = False  # it completes, though a step is in doubt
     permanent_error: str | None = None  # as its waiters will rebuild it
+    has_a_turn: bool = False
 
 
 class Stopped(NamedTuple):
@@ -310,35 +311,54 @@ def _has_nobody_to_tell(members: sa.FromClause) -> Column:
     return ~some(awaits) & ~some(s.execution_id == m.id) & ~some(follows) & some(is_unchanged)
 
 
-def _complete_standalone_statement() -> Query:
-    columns = ("has_dependents", "remove_at", "last_try", "entity", ADDRESS)
-    members = fenced(claims(result=sa.Text, keep=sa.Double), *columns)
-    m = members.c
+def _complete_standalone_statement(*, of_calls: bool) -> Query:
+    """A row for each member that it leaves, and an empty one if it has passed a turn on."""
+    columns = ("has_dependents", "remove_at", "last_try", "entity")
+    asked = claims(result=sa.Text, keep=sa.Double, **{"state": sa.Text} if of_calls else {})
+    m = (members := fenced(asked, *columns, "entity_id" if of_calls else ADDRESS)).c
     is_plain = may_go_on(members) & ~m.row_last_try & m.row_remove_at.is_(None)
     is_standalone = sa.case(
-        (~is_plain | m.row_entity.is_not(None), sa.false()),
-        (m.row_has_dependents, _has_nobody_to_tell(members)),
+        (
+            ~is_plain | (m.row_entity.is_(None) if of_calls else m.row_entity.is_not(None)),
+            sa.false(),
+        ),
+        # Citus takes no `ctid` in a statement that inserts.
+        (m.row_has_dependents, sa.false() if of_calls else _has_nobody_to_tell(members)),
         else_=sa.true(),
     )
-    kept = (m.n, m.id, m.result, m.keep, m.now, is_standalone.label("is_standalone"))
-    judged = materialized(sa.select(*kept), "judged")
-    j = judged.c
+    kept = [m.n, m.id, m.result, m.keep, m.now, is_standalone.label("is_standalone")]
+    if of_calls:
+        kept += m.state, m.row_entity.label("entity"), m.row_entity_id.label("entity_id")
+    j = (judged := materialized(sa.select(*kept), "judged")).c
     completed = _stamp(judged, inline(Status.COMPLETED), j.now).where(j.is_standalone)
-    return sa.select(j.n).where(~j.is_standalone).add_cte(completed.cte("completed"))
+    left = sa.select(j.n).where(~j.is_standalone)
+    if not of_calls:
+        return left.add_cte(completed.cte("completed"))
+    has_passed, writes = passing_turns(
+        materialized(sa.select(judged).where(j.is_standalone), "calls")
+    )
+    both = sa.union_all(left, sa.select(sa.null()).where(has_passed))
+    return sa.select(both.subquery()).add_cte(completed.cte("completed"), *writes)
 
 
-_COMPLETE_STANDALONE = _complete_standalone_statement()
+_COMPLETE_STANDALONE = [_complete_standalone_statement(of_calls=it) for it in (False, True)]
 
 
-def complete_standalone(conn: Executor, endings: Mapping[int, Ending]) -> list[int]:
-    """A short cut for completions that concern no other row. Returns the keys of the rest."""
-    rest, members = [], []
+class Standalone(NamedTuple):
+    left: list[int]
+    has_passed_a_turn: bool
+
+
+def complete_standalone(conn: Executor, endings: Mapping[int, Ending]) -> Standalone:
+    """A short cut for completions that nobody awaits or follows. It leaves the keys of the rest."""
+    rest: list[int | None] = []
+    members: tuple[list[dict[str, Any]], ...] = [], []  # without a turn, and with one
     for n, ending in endings.items():
-        policy = ending.end_policy
+        policy, state = ending.end_policy, ending.state
         if (
             ending.status is not Status.COMPLETED
             or policy is None
-            or ending.state is not None
+            or (state is not None and not (state.text and ending.has_a_turn))
             or ending.timers is not None
             or ending.has_doubts
             or (keep := seconds(policy.remove_on_complete)) == 0
@@ -348,10 +368,13 @@ def complete_standalone(conn: Executor, endings: Mapping[int, Ending]) -> list[i
             member = {"n": n, "id": ending.id, "token": ending.token, "result": ending.result}
             if ending.after or ending.streamed or keep:  # even a null takes the server time to read
                 member.update(after=ending.after, streamed=ending.streamed, keep=keep)
-            members.append(member)
-    if members:
-        rest += [n for (n,) in conn.execute(_COMPLETE_STANDALONE, packed(members)).all()]
-    return rest
+            if state:
+                member["state"] = state.text
+            members[ending.has_a_turn].append(member)
+    for statement, its in zip(_COMPLETE_STANDALONE, members, strict=True):
+        if its:
+            rest += [n for (n,) in conn.execute(statement, packed(its)).all()]
+    return Standalone([n for n in rest if n is not None], None in rest)
 
 
 _fates = batch(

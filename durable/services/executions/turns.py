@@ -1,7 +1,7 @@
 """What the end of a call does to its entity. Only the call that has the turn writes the state."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -9,7 +9,9 @@ import sqlalchemy as sa
 from durable.sql.expressions import (
     BEFORE_ANY_ID,
     NOW,
+    ONE,
     Column,
+    Query,
     as_json,
     batch,
     inline,
@@ -18,11 +20,14 @@ from durable.sql.expressions import (
     looked_up,
     materialized,
     packed,
+    skip_locked,
+    unindexed,
 )
 from durable.sql.ids import insert_open_turns
+from durable.sql.routing import ITS_QUEUE
 from durable.sql.tables import entities, executions
 
-_e, _n = executions.c, entities.c
+_e, _n, _first = executions.c, entities.c, executions.alias("first")
 
 
 class NewState(NamedTuple):
@@ -46,16 +51,61 @@ def is_stale(call: sa.FromClause) -> sa.ColumnElement[bool]:
     )
 
 
-def _give_up_turns() -> sa.Insert:
-    ended = batch(id=sa.Uuid, has_failed=sa.Boolean, changes=sa.Boolean, state=sa.Text)
-    call = lateral(sa.select(_e.entity, _e.entity_id).where(_e.id == ended.c.id))
-    c = materialized(sa.select(ended, call).join_from(ended, call, sa.true()), "calls").c
+def first_in_line(call: sa.FromClause) -> Query:
+    """The execution that has the turn at this row's entity, or else the call that is next."""
+    first = _first.c
+    return (
+        sa.select(first.id, first.line_at)
+        .where(first.entity == call.c.entity, first.entity_id == call.c.entity_id)
+        .where(first.ended_at.is_(None), unindexed(first.after_id.is_(None)))
+        .order_by(first.line_at.nulls_first(), first.id)
+        .limit(ONE)
+    )
+
+
+def next_in_line(call: sa.FromClause, *but: Column) -> tuple[sa.FromClause, sa.FromClause]:
+    """Two lateral lookups: the first in line, and its row again, locked, if that is free."""
+    first = lateral(first_in_line(call).where(*(_first.c.id != each for each in but)))
+    is_still = (_e.line_at == first.c.line_at) & (_e.line_at <= NOW) & _e.ended_at.is_(None)
+    its_row = sa.select(_e.id).where(_e.id == first.c.id, unindexed(is_still))
+    return first, lateral(skip_locked(its_row))
+
+
+# It keeps its place in the queue, or each turn would wait for the whole backlog again.
+GIVEN_THE_TURN = sa.update(executions).values(
+    ready=sa.true(), run_at=_e.line_at, line_at=sa.null(), queue=ITS_QUEUE
+)
+
+
+def saved_states(c: Any) -> sa.CTE:
+    """For the columns `id`, `entity`, `entity_id` and `state` of calls that complete."""
     new = insert_from(
         entities,
         ["name", "id", "state", "version", "updated_at"],
         sa.select(c.entity, c.entity_id, as_json(c.state), c.id, NOW).where(c.state.is_not(None)),
     )
     changed = {name: new.excluded[name] for name in ("state", "version", "updated_at")}
+    return new.on_conflict_do_update(entities.primary_key, set_=changed).cte("saved")
+
+
+def passing_turns(calls: sa.CTE) -> tuple[Column, list[sa.CTE]]:
+    """For calls that complete in this statement, and start nothing: whether any has passed its
+    turn on, and the writes. Those that find nobody to take it leave it open."""
+    c, (first, locked) = calls.c, next_in_line(calls, calls.c.id)
+    heirs = sa.select(c.entity, c.entity_id, locked).outerjoin_from(calls, first, sa.true())
+    h = materialized(heirs.outerjoin(locked, sa.true()), "heirs").c
+    left_open = sa.select(h.entity, h.entity_id).where(h.id.is_(None)).distinct()
+    return sa.select(h.id).where(h.id.is_not(None)).exists(), [
+        saved_states(c),
+        GIVEN_THE_TURN.where(looked_up(_e.id, h.id)).cte("given"),
+        insert_open_turns(left_open).cte("left_open"),
+    ]
+
+
+def _give_up_turns() -> sa.Insert:
+    ended = batch(id=sa.Uuid, has_failed=sa.Boolean, changes=sa.Boolean, state=sa.Text)
+    call = lateral(sa.select(_e.entity, _e.entity_id).where(_e.id == ended.c.id))
+    c = materialized(sa.select(ended, call).join_from(ended, call, sa.true()), "calls").c
     deleted = sa.delete(entities).where(
         looked_up(_n.name, c.entity), looked_up(_n.id, c.entity_id), c.changes, c.state.is_(None)
     )
@@ -68,7 +118,7 @@ def _give_up_turns() -> sa.Insert:
     )
     return (
         insert_open_turns(sa.select(c.entity, c.entity_id).distinct())
-        .add_cte(new.on_conflict_do_update(entities.primary_key, set_=changed).cte("saved"))
+        .add_cte(saved_states(c))
         .add_cte(deleted.cte("deleted"), noted.cte("noted"))
     )
 

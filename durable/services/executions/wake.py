@@ -26,6 +26,7 @@ from durable.sql.expressions import (
     subselect,
     unindexed,
 )
+from durable.sql.floors import NO_FLOORS, Floors, from_floor, packed_floors
 from durable.sql.routing import IS_STRAY, ITS_QUEUE, MOVES, ready_in
 from durable.sql.tables import executions, tasks
 
@@ -86,8 +87,10 @@ class Change(NamedTuple):
     next_batch: Query
     update: sa.Update
 
-    def find(self, conn: sa.Connection, skipped: Iterable[UUID] = ()) -> list[UUID]:
-        return list(conn.scalars(self.next_batch, skipping(skipped)))
+    def find(
+        self, conn: sa.Connection, skipped: Iterable[UUID] = (), floors: Floors = NO_FLOORS
+    ) -> list[UUID]:
+        return list(conn.scalars(self.next_batch, skipping(skipped) | packed_floors(floors)))
 
     def apply(self, conn: sa.Connection, ids: Collection[UUID]) -> int:
         return conn.execute(self.update, packed_ids(ids)).rowcount
@@ -100,11 +103,15 @@ def _update(condition: Column, **values: Column) -> sa.Update:
     return sa.update(executions).where(looked_up(_e.id, held.c.id)).values(**values)
 
 
+_TIMERS = sa.select(_e.run_at).where(HAS_TIMER, from_floor("timers", _e.run_at)).order_by(_e.run_at)
+DUE_TIMERS = _TIMERS.where(_e.run_at <= NOW)
+
+
 def _timers() -> Change:
     is_due = HAS_TIMER & (_e.run_at <= NOW) & _e.line_at.is_(None)
-    due = sa.select(_e.id).where(is_due, NOT_SKIPPED).order_by(_e.run_at).limit(inline(BATCH))
+    due = DUE_TIMERS.with_only_columns(_e.id).where(_e.line_at.is_(None), NOT_SKIPPED)
     readied = _update(is_due, status=inline(Status.PENDING), ready=sa.true(), queue=ITS_QUEUE)
-    return Change(skip_locked(due), readied)
+    return Change(skip_locked(due.limit(inline(BATCH))), readied)
 
 
 def _routing() -> Change:
@@ -125,10 +132,11 @@ TIMERS = _timers()
 ROUTING = _routing()
 """Puts ready ones in their task's queue, from no queue or from one that the task has left."""
 
+SOON = NOW + interval(inline(2))
+"""A poll looks no further, since waits that ended early leave dead entries ahead of the clock."""
 # Clamped, since Python cannot read every time that the column can hold.
-_soon = sa.func.least(sa.func.greatest(_e.run_at, NOW), NOW + interval(inline(3600)))
 NEXT_TIMER = (
-    sa.select(_soon).where(HAS_TIMER, _e.run_at.is_not(None)).order_by(_e.run_at).limit(ONE)
+    _TIMERS.with_only_columns(sa.func.greatest(_e.run_at, NOW)).where(_e.run_at <= SOON).limit(ONE)
 )
 
 _BLOCKED = sa.select(_e.id).where(

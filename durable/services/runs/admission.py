@@ -22,7 +22,7 @@ from durable.services.limits.allowance import recording_starts
 from durable.services.limits.figures import as_member, settings_of_task
 from durable.services.runs.claim import Claim
 from durable.services.runs.fairness import Cursors, in_rotation
-from durable.services.runs.lanes import PLACE, PLACE_COLUMNS, front_of, open_lanes
+from durable.services.runs.lanes import PLACE, PLACE_COLUMNS, front_of, lanes_of, open_lanes
 from durable.services.runs.room import TaskRoom, gathers_until, read_task_rooms
 from durable.sql.expressions import (
     NOW,
@@ -39,6 +39,7 @@ from durable.sql.expressions import (
     parameter,
     skip_locked,
 )
+from durable.sql.floors import NO_FLOORS, Floors
 from durable.sql.tables import executions, tasks
 from durable.tasks import NO_LIMITS, Limits
 
@@ -121,19 +122,19 @@ class _Line:
     """
 
     def __init__(self, queues: list[str], names: list[str]) -> None:
-        self._asked = {"p_queues": queues, "p_tasks": names}
+        self._queues, self._names = queues, names
         self._heap: list[tuple[Place, str]] = []
         self._good_until = 0.0
 
-    def refresh(self, conn: sa.Connection) -> bool:
+    def refresh(self, conn: sa.Connection, floors: Floors) -> bool:
         """Returns whether every task that has a backlog is now in line."""
-        names, began = self._asked["p_tasks"], time.monotonic()
+        names, began = self._names, time.monotonic()
         if len(names) <= _FEW:
             self._heap = [((), name) for name in sorted(names)]
         elif self._heap and began < self._good_until:
             return False
         else:
-            heads = reversed(_in_order(conn.execute(_HEADS, self._asked)))
+            heads = reversed(_in_order(conn.execute(_HEADS, lanes_of(self._queues, names, floors))))
             self._heap = sorted({row.task: (_place(row), row.task) for row in heads}.values())
             self._good_until = began + 10 * (time.monotonic() - began)
         return True
@@ -158,7 +159,7 @@ class Limiter:
         self._in_code = {name for name, its in limits.items() if its != NO_LIMITS}
         self._divide(self._in_code)
         self._settings_good_until = 0.0
-        self._skipping = skipping(())
+        self._skipping, self._floors = skipping(()), NO_FLOORS
         self._cursors = Cursors()
         self._last_group: dict[tuple[str, str], str] = {}
         self._next_full_scan: dict[tuple[str, str], float] = {}
@@ -182,10 +183,16 @@ class Limiter:
         if (limited := self._in_code | {name for (name,) in rows}) != self.limited:
             self._divide(limited)
 
-    def admit(self, conn: sa.Connection, threads: int, skipped: Collection[UUID] = ()) -> Admission:
+    def admit(
+        self,
+        conn: sa.Connection,
+        threads: int,
+        skipped: Collection[UUID] = (),
+        floors: Floors = NO_FLOORS,
+    ) -> Admission:
         """Claim what this returns in the same transaction, then call `record_starts`."""
-        self._skipping = skipping(skipped)
-        is_complete = self._line.refresh(conn)
+        self._skipping, self._floors = skipping(skipped), floors
+        is_complete = self._line.refresh(conn, floors)
         admitted: list[Row] = []
         batches: dict[UUID, list[UUID]] = {}
         rates: dict[UUID, list[Limit]] = {}
@@ -206,10 +213,11 @@ class Limiter:
         contended |= not is_complete and len(singles) < threads
         return Admission(singles, batches, rates, contended, has_backlog, awaits_a_run)
 
+    def _lanes_of(self, names: list[str]) -> dict[str, Any]:
+        return lanes_of(self._queues, names, self._floors)
+
     def _admit_from(self, conn: sa.Connection, names: list[str], threads: int) -> Admission:
-        backlogs = conn.execute(
-            _LOCK_BACKLOGGED, {"p_queues": self._queues, "p_tasks": names}
-        ).all()
+        backlogs = conn.execute(_LOCK_BACKLOGGED, self._lanes_of(names)).all()
         lanes = _by_task(
             row
             for row in backlogs
@@ -278,7 +286,7 @@ class Limiter:
             by_depth[batching.size if batching else most].append(name)
         rows: list[Row] = []
         for depth, names in by_depth.items():
-            asked = {"p_queues": self._queues, "p_tasks": names, "p_limit": depth}
+            asked = self._lanes_of(names) | {"p_limit": depth}
             rows += conn.execute(_FRONTS, asked | self._skipping)
         return _by_task(_in_order(rows))
 
@@ -286,7 +294,7 @@ class Limiter:
         self, conn: sa.Connection, name: str, oldest: list[Row], threads: int
     ) -> list[Row]:
         """In the order that a claim gives the executions of a task with no limit."""
-        asked = {"p_queues": self._queues, "p_tasks": [name], "p_limit": threads}
+        asked = self._lanes_of([name]) | {"p_limit": threads}
         walked = conn.execute(_FRONTS_IN_ROTATION, asked | self._skipping | self._cursors.packed())
         served: Counter[tuple[int, int | None]] = Counter()
         lots: dict[str | None, float] = defaultdict(random.random)
@@ -342,7 +350,7 @@ class Limiter:
         """
         if (began := time.monotonic()) < self._next_full_scan.get((lane.task, lane.queue), 0):
             return []
-        asked = {"p_tasks": [lane.task], "p_queues": [lane.queue], "p_limit": threads}
+        asked = lanes_of([lane.queue], [lane.task], self._floors) | {"p_limit": threads}
         rows = list(conn.execute(_UNINDEXED_FRONTS, asked | {"p_groups": groups} | self._skipping))
         self._next_full_scan[lane.task, lane.queue] = began + 20 * (time.monotonic() - began)
         return rows

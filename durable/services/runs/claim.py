@@ -16,7 +16,7 @@ from durable.services.executions.senders import Sender
 from durable.services.executions.wake import skipping
 from durable.services.leases import is_live
 from durable.services.runs.fairness import Cursors, in_rotation
-from durable.services.runs.lanes import PLACE_COLUMNS, front_of, open_lanes
+from durable.services.runs.lanes import PLACE_COLUMNS, front_of, lanes_of, open_lanes
 from durable.sql.expressions import (
     NOW,
     ONE,
@@ -37,6 +37,7 @@ from durable.sql.expressions import (
     unindexed,
 )
 from durable.sql.fitness import SUITS_WORKERS
+from durable.sql.floors import NO_FLOORS, Floors
 from durable.sql.tables import executions
 
 
@@ -256,16 +257,16 @@ def claim(
     admitted: Collection[UUID] = (),
     skipped: Collection[UUID] = (),
     cursors: Cursors | None = None,
+    floors: Floors = NO_FLOORS,
 ) -> list[Claim]:
     """Claim up to `limit` executions, from these tasks or from the `admitted` ids."""
     given = {
         "p_worker": claimant.worker_id,
         "p_lease": claimant.lease_name,
-        "p_queues": claimant.queues,
-        "p_tasks": task_names,
         "p_token": token,
         "p_limit": limit,
     }
+    given |= lanes_of(claimant.queues, task_names, floors)
     given |= packed_ids(admitted, "admitted") | skipping(skipped)
     # A rotation costs more to work out, so it is used only while some lane has groups.
     if cursors is None or not cursors.has_groups:
@@ -297,7 +298,7 @@ def claimable(
     skipped: Collection[UUID],
 ) -> list[UUID]:
     """Every execution that a claim of `limit` might take from these tasks."""
-    asked = {"p_queues": claimant.queues, "p_tasks": task_names, "p_limit": limit}
+    asked = lanes_of(claimant.queues, task_names) | {"p_limit": limit}
     return list(conn.scalars(_CLAIMABLE, asked | skipping(skipped)))
 
 

@@ -56,6 +56,7 @@ def in_rotation(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
     in_lane: Any = sa.and_(
         *(_e.ready, _e.turn_key.is_not(None), _e.task == head.task, _e.queue == head.queue),
         *(_e.resuming == head.resuming, head.rank == RANK),
+        _e.run_at >= head.run_at,  # which passes over dead entries without looking them up
     )
     name = sa.func.md5(sa.func.concat_ws(inline(" "), head.queue, head.task, head.kind, head.rank))
     cursor = sa.cast(sa.cast(parameter("cursors"), JSONB).op("->>")(name), sa.BigInteger)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from durable.services.executions.fence import Verdict, claims, has_its_steps
-from durable.services.executions.finish import Ending, Stopped, complete_standalone, end
+from durable.services.executions.finish import Ending, Standalone, Stopped, complete_standalone, end
 from durable.services.runs.generations import start_over
 from durable.services.runs.outcomes import (
     Backoff,
@@ -31,15 +31,17 @@ class Settled(NamedTuple):
     stood_alone: bool  # `settle_standalone` would have left none
 
 
-def settle_standalone(conn: Executor, outcomes: Sequence[Outcome]) -> list[int]:
-    """One statement, so it needs no transaction. Returns the places of those that it has left."""
+def settle_standalone(conn: Executor, outcomes: Sequence[Outcome]) -> Standalone:
+    """It needs no transaction. Those that it has left are given by their places."""
     own = {n: each for n, each in enumerate(outcomes) if isinstance(each, Ending)}
-    return [n for n in range(len(outcomes)) if n not in own] + complete_standalone(conn, own)
+    left, has_passed = complete_standalone(conn, own)
+    return Standalone([n for n in range(len(outcomes)) if n not in own] + left, has_passed)
 
 
 def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) -> Settled:
     verdicts = [Verdict.OK] * len(outcomes)
-    left = {n: outcomes[n] for n in settle_standalone(conn, outcomes)}
+    places, has_passed_a_turn = settle_standalone(conn, outcomes)
+    left = {n: outcomes[n] for n in places}
     own = {n: each for n, each in left.items() if isinstance(each, Ending)}
     releases = {n: each for n, each in left.items() if isinstance(each, Release)}
 
@@ -88,7 +90,8 @@ def settle(conn: sa.Connection, outcomes: Sequence[Outcome], poll: float = 0) ->
     endings = own | stopped
     for n, verdict in zip(endings, end(conn, list(endings.values()), poll), strict=True):
         verdicts[n] = verdict
-    return Settled(verdicts, any(verdicts[n] == Verdict.OK for n in left), not left)
+    may_have_made_work = has_passed_a_turn or any(verdicts[n] == Verdict.OK for n in left)
+    return Settled(verdicts, may_have_made_work, not left)
 
 
 _asked = claims()

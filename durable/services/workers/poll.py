@@ -6,18 +6,19 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from durable.services.entities import lines
-from durable.services.events.deliver import UNDELIVERED
+from durable.services.events.deliver import HAS_UNDELIVERED
 from durable.services.events.index import UNINDEXED
 from durable.services.events.triggers import FIRINGS_FOR_TASKS
 from durable.services.executions.deadlines import NEXT_DEADLINE
-from durable.services.executions.wake import NEXT_TIMER
+from durable.services.executions.wake import NEXT_TIMER, SOON
 from durable.services.permits.changes import CHANGED
 from durable.services.permits.grant import NEXT_CHECK
-from durable.services.runs.lanes import open_lanes
+from durable.services.runs.lanes import lanes_of, open_lanes
 from durable.services.schedules.firing import BLOCKED_SCHEDULES, NEXT_TICK
 from durable.services.workers.rescue import DEAD_WORKERS
 from durable.services.workers.routing import HAS_STRAYS
 from durable.sql.expressions import NOW, ONE, among_names, found
+from durable.sql.floors import NO_FLOORS, Floors, packed_floors
 from durable.sql.tables import executions, firings
 from durable.tasks import NO_LIMITS, Declared
 
@@ -42,7 +43,7 @@ class PendingWork(NamedTuple):
 _PENDING_WORK = sa.select(
     NOW,
     NEXT_TIMER.scalar_subquery(),
-    found(UNDELIVERED),
+    HAS_UNDELIVERED,
     found(FIRINGS_FOR_TASKS),
     HAS_STRAYS,
     NEXT_TICK.scalar_subquery(),
@@ -50,7 +51,7 @@ _PENDING_WORK = sa.select(
     found(DEAD_WORKERS),
     lines.HAS_WORK,
     found(UNINDEXED),
-    NEXT_DEADLINE.scalar_subquery(),
+    NEXT_DEADLINE.where(_e.deadline <= SOON).scalar_subquery(),
     NEXT_CHECK.scalar_subquery(),
 )
 _is_served = among_names(_e.task, "served") & among_names(_e.queue, "queues")
@@ -58,7 +59,7 @@ _ACTIVITY = sa.select(
     found(sa.select(ONE).where(_e.worker_id.is_not(None), _is_served)),
     sa.or_(
         found(sa.select(ONE).select_from(open_lanes(unless_set=True))),
-        found(UNDELIVERED),
+        HAS_UNDELIVERED,
         found(sa.select(ONE).where(among_names(firings.c.task, "triggered"))),
         lines.HAS_WORK,
         found(UNINDEXED),
@@ -69,9 +70,12 @@ _ACTIVITY = sa.select(
 
 
 def poll_work(
-    conn: sa.Connection, triggered_tasks: list[str], connected_for: float | None
+    conn: sa.Connection,
+    triggered_tasks: list[str],
+    connected_for: float | None,
+    floors: Floors = NO_FLOORS,
 ) -> PendingWork:
-    asked = {"p_tasks": triggered_tasks, "p_connected": connected_for}
+    asked = {"p_tasks": triggered_tasks, "p_connected": connected_for} | packed_floors(floors)
     return PendingWork._make(conn.execute(_PENDING_WORK, asked).one())
 
 
@@ -80,7 +84,7 @@ def activity(conn: sa.Connection, queues: list[str], served: Declared) -> tuple[
     asked = {
         "p_queues": queues,
         "p_served": list(served),
-        "p_tasks": [name for name, task in served.items() if task.limits == NO_LIMITS],
+        **lanes_of(queues, [name for name, task in served.items() if task.limits == NO_LIMITS]),
         "p_triggered": [name for name, task in served.items() if task.trigger],
     }
     is_running, is_due = conn.execute(_ACTIVITY, asked).one()

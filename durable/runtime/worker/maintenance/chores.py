@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from durable.db.pool import Pool
 from durable.runtime.worker.containment import Culprits
+from durable.runtime.worker.floors import FloorKeeper
 from durable.runtime.worker.maintenance.chore import Chore, Due, Period, Sweep
 from durable.runtime.worker.turns import Turns
 from durable.services.entities.undeclared import fail_calls, overdue_calls
@@ -23,22 +24,24 @@ from durable.sql.expressions import now
 from durable.tasks import Declared
 
 
-def waking(pool: Pool, turns: Turns) -> list[Chore]:
+def waking(pool: Pool, turns: Turns, keeper: FloorKeeper) -> list[Chore]:
     """Those that make an execution claimable, or end it. A deadline goes before a timer."""
     late = Culprits(pool, "failing it at its deadline")
 
     def changing(doing: str, to_one: str, due: Due, change: Change) -> Chore:
         culprits = Culprits(pool, to_one)
-        find = partial(change.find, skipped=culprits)
+
+        def find(conn: sa.Connection) -> list[UUID]:
+            return change.find(conn, culprits, keeper.floors)
+
         return Sweep(pool, doing, due, find, change.apply, culprits.set_aside)
 
-    find_late = partial(overdue, skipped=late)
     return [
         Sweep(
             pool,
             "enforcing deadlines",
             lambda s: s.next_deadline,
-            find_late,
+            lambda conn: overdue(conn, late, keeper.floors),
             fail_overdue,
             late.skip,
         ),
@@ -64,7 +67,7 @@ def of_entities(pool: Pool, tasks: Declared) -> list[Chore]:
     return [Sweep(pool, doing, period.is_over, find, fail_calls, culprits.skip)]
 
 
-def of_events(pool: Pool, tasks: Declared) -> list[Chore]:
+def of_events(pool: Pool, tasks: Declared, keeper: FloorKeeper) -> list[Chore]:
     triggered = [name for name, task in tasks.items() if task.trigger]
 
     def start(conn: sa.Connection, names: Sequence[str]) -> int:
@@ -74,9 +77,12 @@ def of_events(pool: Pool, tasks: Declared) -> list[Chore]:
         error.add_note(f"while starting task {name!r}")
         raise error  # so that the chore rests, and then goes task by task again
 
+    def deliver() -> int:
+        return pool.run(lambda conn: deliver_events(conn, keeper.floors))
+
     starting = "starting on_event= tasks"
     return [
         Chore("indexing events", lambda s: s.has_unindexed_events, partial(pool.run, index_events)),
-        Chore("delivering events", lambda s: s.has_events, partial(pool.run, deliver_events)),
+        Chore("delivering events", lambda s: s.has_events, deliver),
         Sweep(pool, starting, lambda s: s.has_firings, lambda _: triggered, start, keep_its_events),
     ]

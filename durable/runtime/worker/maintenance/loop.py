@@ -9,6 +9,7 @@ from durable.db.pool import Pool
 from durable.runtime.worker.background import Outage
 from durable.runtime.worker.containment import release_claims
 from durable.runtime.worker.dispatcher import Dispatcher
+from durable.runtime.worker.floors import FloorKeeper
 from durable.runtime.worker.heartbeat import Heartbeat
 from durable.runtime.worker.maintenance import chores
 from durable.runtime.worker.maintenance.figures import Figures
@@ -36,9 +37,10 @@ class Maintenance:
         claimant: Claimant,
         tasks: Declared,
         poll_interval: float,
+        keeper: FloorKeeper,
     ) -> None:
         self._pool, self._writer, self._heartbeat = pool, writer, heartbeat
-        self._dispatchers = dispatchers
+        self._dispatchers, self._keeper = dispatchers, keeper
         self._claimant, self._tasks = claimant, tasks
         self._tick = min(poll_interval, TICK)
         self._triggered = [name for name, task in tasks.items() if task.trigger]
@@ -47,11 +49,11 @@ class Maintenance:
         self._chores = (
             self.registration,
             Figures(pool, writer.app, claimant.lease_name),
-            *chores.waking(pool, dispatchers[0].turns),
+            *chores.waking(pool, dispatchers[0].turns, keeper),
             *chores.of_entities(pool, tasks),
             *scheduler.chores(),
             Rescuer(pool, heartbeat, claimant),
-            *chores.of_events(pool, tasks),
+            *chores.of_events(pool, tasks, keeper),
         )
         self._wake, self._closed = threading.Event(), threading.Event()
         self._one_round = threading.Lock()
@@ -86,7 +88,9 @@ class Maintenance:
             if self._writer.stopping.is_set():
                 return False
             with self._pool.statement() as conn:
-                state = poll_work(conn, self._triggered, self._heartbeat.connected_for)
+                state = poll_work(
+                    conn, self._triggered, self._heartbeat.connected_for, self._keeper.floors
+                )
             done = self._run_each(state)
             coming = (chore.due(state) for chore in self._chores)
             waits = [(at - state.now).total_seconds() for at in coming if isinstance(at, datetime)]

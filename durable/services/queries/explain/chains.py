@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from durable.models import Status, StepKind
 from durable.models.execution import is_owed
-from durable.services.entities.lines import first_in_line
+from durable.services.executions.turns import first_in_line
 from durable.services.queries.executions import IS_FAILING
 from durable.sql.expressions import (
     NOW,

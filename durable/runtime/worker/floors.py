@@ -1,0 +1,80 @@
+"""Keeping floors under a worker's scans while the fronts of its queues are full of dead entries.
+
+An entry can still appear below a floor, as when a caller commits late. So the keeper looks from
+several depths, each for a bounded share of its time, and lowers a floor to whatever it finds.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+from durable.db.pool import Pool
+from durable.runtime.worker.containment import is_outage, is_refusal
+from durable.services.workers.fronts import find_fronts
+from durable.sql.floors import NO_FLOORS, Floors, Segment
+
+_DEPTHS = (math.inf, 10.0, 0.2)  # seconds. A look starts where the fronts were that long ago
+_SHARE = 0.03  # of the time, for each depth
+_WORTH = 0.003  # seconds that floors must save a scan
+_TICK, _IDLE_TICK = 0.1, 1.0
+
+
+class FloorKeeper:
+    """Any thread may read `floors`."""
+
+    def __init__(self, pool: Pool, queues: list[str], tasks: Collection[str]) -> None:
+        self.floors: Floors = NO_FLOORS
+        self.on_lowered: Callable[[], object] = lambda: None
+        self._pool, self._queues, self._tasks = pool, queues, tasks
+        self._fronts: deque[tuple[float, Floors]] = deque()  # with when they were found
+        self._due_at = dict.fromkeys(_DEPTHS, 0.0)
+        self._from_the_front = deque([0.0], maxlen=2)  # seconds. One slow look may be chance
+
+    def run(self, stopping: threading.Event) -> None:
+        while not stopping.wait(
+            _TICK if any(t > _WORTH for t in self._from_the_front) else _IDLE_TICK
+        ):
+            try:
+                self.look(time.monotonic())
+            except Exception as error:
+                if not (is_outage(error) or is_refusal(error)):
+                    raise
+                self.floors = NO_FLOORS  # which is slow at worst
+                self._fronts.clear()
+
+    def look(self, now: float) -> None:
+        """From the greatest depth that is due."""
+        is_slow = min(self._from_the_front) > _WORTH
+        due = (it for it in _DEPTHS if self._due_at[it] <= now)
+        if (depth := next(due, None) if is_slow and self._fronts else math.inf) is None:
+            return
+        start = NO_FLOORS if depth == math.inf else self._lowest_since(now - depth)
+        known = self._fronts[-1][1] if self._fronts and is_slow else NO_FLOORS
+        fronts = find_fronts(self._pool, self._queues, self._tasks, start, known)
+        self._due_at[depth] = now + max(fronts.took / _SHARE, min(depth, 20) / 20)
+        if depth == math.inf:
+            self._from_the_front.append(fronts.took)
+        self._fronts.append((now, fronts.places))
+        while len(self._fronts) > 1 and self._fronts[1][0] < now - _DEPTHS[1]:
+            self._fronts.popleft()
+        saved = min(self._from_the_front) - (fronts.took if start else 0)
+        if saved > _WORTH and (self.floors or start):
+            self._publish(self._lowest_since(now - _DEPTHS[-1]))
+        elif depth != _DEPTHS[1]:
+            self._publish(NO_FLOORS)
+
+    def _lowest_since(self, when: float) -> Floors:
+        lowest: dict[Segment | str, Any] = dict(self._fronts[-1][1])
+        for found_at, places in reversed(self._fronts):
+            lowest |= {it: min(at, places.get(it, at)) for it, at in lowest.items()}
+            if found_at <= when:
+                break
+        return lowest
+
+    def _publish(self, floors: Floors) -> None:
+        before, self.floors = self.floors, floors
+        if any(it not in floors or floors[it] < floor for it, floor in before.items()):
+            self.on_lowered()
