@@ -160,8 +160,25 @@ def count_of(query: Query, most: int | None = None) -> Query:
 
 
 def size_before(size: Column, *order: Column) -> Column:
-    """The sum of `size` over the earlier rows, for cutting a batch off at a number of bytes."""
+    """The sum of `size` over the earlier rows, for cutting a batch off at a number of bytes.
+    Every row is measured, so if that unpacks a value, use `first_that_fit`."""
     return (sa.func.sum(size).over(order_by=order or None, rows=(None, 0)) - size).label("before")
+
+
+def first_that_fit(query: Query, value: str, most_bytes: int) -> sa.Subquery:
+    """An ordered and limited query's rows, up to the one whose `value` reaches `most_bytes`.
+
+    Measuring JSON unpacks it, and a filter on a running sum would go on to measure every row.
+    A LIMIT stops at the first that is over. Select `value` as it is stored, and cast it outside.
+    """
+    measured = query.subquery()
+    size = sa.func.octet_length(as_text(measured.c[value]))
+    so_far = sa.select(
+        sa.func.count().over(rows=(None, 0)).label("n"),
+        sa.func.sum(size).over(rows=(None, 0)).label("size"),
+    ).subquery()
+    full = sa.select(so_far.c.n).where(so_far.c.size >= inline(most_bytes)).limit(ONE)
+    return sa.select(query.subquery()).limit(full.scalar_subquery()).subquery()  # NULL is no limit
 
 
 def materialized(query: Query, name: str) -> sa.CTE:

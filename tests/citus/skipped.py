@@ -7,6 +7,7 @@ _SOCKET = "it puts a proxy in front of the private server's unix socket"
 
 SKIPPED = {
     "test_plans.py": _PLANS,
+    "_unpacks_no_more_": _PLANS,
     "test_claim.py::test_a_claim_takes_its_limit_when_rows_gain": _CASTS,
     "test_a_resume_is_not_lost_while_a_lost_workers_claim": _CASTS,
     "test_a_cron_whose_tick_is_refused": "it names the error's class, which Citus loses in a COPY",

@@ -6,7 +6,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.sql.expressions import Query, as_text, batch, inline, lateral, packed, size_before
+from durable.sql.expressions import Query, as_text, batch, first_that_fit, inline, lateral, packed
 from durable.sql.tables import executions, stream_items
 
 _MOST_ENTRIES, _MOST_BYTES = 200, 128 * 1024  # for one reader at a time
@@ -34,16 +34,17 @@ class Page(NamedTuple):
 def _news() -> Query:
     asked = batch(n=sa.Integer, id=sa.Uuid, after=sa.BigInteger)
     row = lateral(sa.select(_e.id, _e.ended_at, _e.stream_length).where(_e.id == asked.c.id))
-    size = sa.func.coalesce(sa.func.octet_length(as_text(_i.value)), inline(0))
-    entry = (
-        sa.select(_i.number, _i.step_key, as_text(_i.value).label("value"), _i.replaces)
-        .add_columns(size_before(size, _i.number))
+    unread = (
+        sa.select(_i.number, _i.step_key, _i.value, _i.replaces)
         .where(row.c.stream_length > asked.c.after)
         .where(_i.execution_id == asked.c.id, _i.number > asked.c.after)
         .order_by(_i.number)
         .limit(inline(_MOST_ENTRIES))
-        .lateral()
+        .correlate(asked, row)
     )
+    f = first_that_fit(unread, "value", _MOST_BYTES).c
+    columns = f.number, f.step_key, as_text(f.value).label("value"), f.replaces
+    entry = sa.select(*columns, inline(0).label("before")).lateral()  # all of these fit
     return (
         sa.select(
             asked.c.n, row.c.id.is_not(None), row.c.ended_at.is_not(None), *list(entry.c)[:-1]

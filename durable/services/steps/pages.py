@@ -20,14 +20,14 @@ from durable.sql.expressions import (
     Row,
     among,
     as_text,
+    first_that_fit,
     inline,
     packed_ids,
     parameter,
-    size_before,
 )
 from durable.sql.tables import executions, steps, subscriptions
 
-_MOST_OUTCOMES, _MOST_CHARACTERS = 1000, 4 * 1024 * 1024
+_MOST_OUTCOMES, _MOST_BYTES = 1000, 4 * 1024 * 1024
 _s = subscriptions.c
 _id, _key = parameter("id", sa.Uuid), parameter("key")
 _ours = (_s.execution_id == _id) & (_s.key == _key)
@@ -49,19 +49,14 @@ def _arrived() -> Query:
     order = (_s.ended_at, _s.source_id)
     first = sa.select(_s.source_id, _s.task, _s.status, _s.outcome, _s.ended_at)
     first = first.where(_ours, _s.status.is_not(None), came_in_time(_s.ended_at, _deadline))
-    f = first.order_by(*order).limit(inline(_MOST_OUTCOMES)).subquery().c
-    size = sa.func.length(as_text(f.outcome))
-    s = sa.select(*f, size_before(size, f.ended_at, f.source_id)).subquery().c
-    return (
-        sa.select(
-            s.source_id,
-            s.task,
-            as_text(s.status).label("status"),
-            as_text(s.outcome).label("outcome"),
-        )
-        .where(s.before < inline(_MOST_CHARACTERS))
-        .order_by(s.ended_at, s.source_id)
-    )
+    first = first.order_by(*order).limit(inline(_MOST_OUTCOMES))
+    s = first_that_fit(first, "outcome", _MOST_BYTES).c
+    return sa.select(
+        s.source_id,
+        s.task,
+        as_text(s.status).label("status"),
+        as_text(s.outcome).label("outcome"),
+    ).order_by(s.ended_at, s.source_id)
 
 
 _ARRIVED = _arrived()
