@@ -17,6 +17,7 @@ SKIPPED = {
     "test_behind_a_pooler_too": _SOCKET,
     "test_pgbouncer.py": _SOCKET,
     "test_every_bind_is_undone": "it compares transaction ids, and each node has its own",
+    "test_a_bulk_of_keys_takes_one": "it counts transaction ids, and each node has its own",
 }
 
 

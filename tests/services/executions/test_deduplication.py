@@ -1,8 +1,9 @@
 """Dedupe keys and supersede."""
 
 import pytest
+import sqlalchemy as sa
 
-from durable import ExecutionBusy, PermanentError
+from durable import ExecutionBusy, Invocation, PermanentError
 from durable.sql.contention import PATIENCE
 from tests.support.barriers import eventually
 
@@ -152,3 +153,36 @@ def test_rival_supersedes_never_run_two_holders_at_once(app, start_worker, threa
 
     assert set(overlaps) == {False}
     assert [e.status for e in app.list_executions() if e.holds_key] == ["completed"]
+
+
+def test_a_bulk_of_keys_takes_one_subtransaction_and_a_held_key_takes_none(app, engine):
+    """PostgreSQL caches 64 for each transaction, and other sessions slow down past that."""
+
+    def next_transaction_id():
+        with engine.begin() as other:
+            return other.scalar(sa.text("SELECT pg_current_xact_id()::text::bigint"))
+
+    items = [Invocation(n, dedupe_key=f"k{n}") for n in range(100)]
+    with engine.begin() as conn:
+        conn.execute(sa.text("SELECT pg_current_xact_id()"))
+        before = next_transaction_id()
+        assert all(each.created for each in app.invoke_many("anything", items, session=conn))
+        for n in range(100):
+            assert not app.invoke("anything", n, dedupe_key=f"k{n}", session=conn).created
+        # The ids are the server's, so autovacuum may take a few too.
+        assert next_transaction_id() - before < 10
+
+
+def test_a_rival_from_sql_neither_hangs_nor_aborts_a_callers_transaction(app, engine):
+    """It takes no lock that would show it beforehand, which is why a new key needs a savepoint."""
+    with engine.connect() as rival, engine.connect() as conn:
+        rival.execute(sa.text("SELECT durable.invoke('anything', '1', dedupe_key => 'k')"))
+        rival.execute(sa.text("SELECT durable.emit('paid', '1', dedupe_key => 'k')"))
+        conn.execution_options(**{PATIENCE: 0.05})
+        earlier = app.invoke("anything", dedupe_key="other", session=conn)
+        for call, name in ((app.invoke, "anything"), (app.emit, "paid")):
+            with pytest.raises(ExecutionBusy):
+                call(name, dedupe_key="k", session=conn)
+        conn.commit()
+
+    assert [each.id for each in app.list_executions()] == [earlier.id]
