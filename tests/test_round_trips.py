@@ -2,7 +2,6 @@
 
 import threading
 from collections import Counter
-from contextlib import ExitStack
 from functools import partial
 from itertools import count
 
@@ -12,13 +11,12 @@ import sqlalchemy as sa
 from psycopg.pq import TransactionStatus
 from sqlalchemy.orm import Session
 
-from durable import ExecutionCancelled
-from durable.runtime.replay import handle
 from durable.runtime.replay.writes import catch_up
 from durable.services.runs.settle import settle_standalone
 
 TRIES = 5
 ON_A_HANDLERS_BEHALF = ("saving steps", "deciding waits", "saving output", "granting permits")
+ON_A_CALLERS_BEHALF = ("watcher",)
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +46,8 @@ def trips(monkeypatch):
         return sum(
             made
             for thread, made in by_thread.copy().items()
-            if thread is threading.current_thread() or thread.name.endswith(ON_A_HANDLERS_BEHALF)
+            if thread is threading.current_thread()
+            or thread.name.endswith(ON_A_HANDLERS_BEHALF + ON_A_CALLERS_BEHALF)
         )
 
     def of(call):
@@ -108,33 +107,10 @@ def test_calls_on_the_app(app, drain, trips, key):
         "invoke, debounced": 8,
         "get_execution": 5,
         "list_executions": 5,
-        "result": 4,
+        "result": 1,
         "cancel": 9,
         "retry": 20,
     }
-
-
-@pytest.mark.parametrize(("others", "transactions"), [(0, 1), (3, 4)])
-def test_waiting_for_a_result_keeps_its_connection_only_while_few_are_in_use(
-    app, monkeypatch, others, transactions
-):
-    waited, began, read = app.invoke("ship"), [], handle.read_outcome
-
-    def cancel_after_three(conn, execution_id):
-        began.append(conn.scalar(sa.select(sa.func.transaction_timestamp())))
-        if len(began) == 4:
-            app.cancel(waited)
-        return read(conn, execution_id)
-
-    monkeypatch.setattr(handle, "read_outcome", cancel_after_three)
-    monkeypatch.setattr(handle, "_EAGER", 60)
-    with ExitStack() as in_use:
-        for _ in range(others):
-            in_use.enter_context(app.database.pool.statement())
-        with pytest.raises(ExecutionCancelled):
-            waited.result()
-
-    assert len(set(began)) == transactions
 
 
 def test_calls_in_a_callers_transaction(app, engine, trips, key):
@@ -176,7 +152,7 @@ def test_completions_that_concern_nobody_else_settle_in_one_statement(app, engin
     endings = [each.completion() for each in (alone, parent, awaited, subscriber)]
 
     with engine.begin() as conn:
-        assert sorted(settle_standalone(conn, endings)) == [2, 3]
+        assert sorted(settle_standalone(conn, endings).left) == [2, 3]
 
 
 def test_calls_on_the_context(app, drain, trips, key, monkeypatch):

@@ -7,6 +7,7 @@ _SOCKET = "it puts a proxy in front of the private server's unix socket"
 
 SKIPPED = {
     "test_plans.py": _PLANS,
+    "_unpacks_no_more_": _PLANS,
     "test_claim.py::test_a_claim_takes_its_limit_when_rows_gain": _CASTS,
     "test_a_resume_is_not_lost_while_a_lost_workers_claim": _CASTS,
     "test_a_cron_whose_tick_is_refused": "it names the error's class, which Citus loses in a COPY",
@@ -16,6 +17,7 @@ SKIPPED = {
     "test_behind_a_pooler_too": _SOCKET,
     "test_pgbouncer.py": _SOCKET,
     "test_every_bind_is_undone": "it compares transaction ids, and each node has its own",
+    "test_a_bulk_of_keys_takes_one": "it counts transaction ids, and each node has its own",
 }
 
 

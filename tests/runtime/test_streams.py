@@ -268,7 +268,7 @@ def test_a_timeout_is_for_the_execution_and_not_for_a_slow_reader(
 
 def test_an_execution_that_has_ended_is_read_even_if_the_server_is_slow(app, drain, monkeypatch):
     def slowly(conn, places):
-        conn.exec_driver_sql("SELECT pg_sleep(0.3)")
+        conn.execute(sa.select(sa.func.pg_sleep(0.3)), {})
         return read_news(conn, places)
 
     handle = app.invoke(app.task(lambda ctx: ctx.publish("all"), name="say"))

@@ -11,11 +11,11 @@ from durable.sql.expressions import (
     Query,
     as_text,
     batch,
+    first_that_fit,
     inline,
     lateral,
     outcome_of,
     packed,
-    size_before,
 )
 from durable.sql.tables import executions, stream_items
 
@@ -50,21 +50,22 @@ def _news() -> Query:
     outcome = sa.case((has_ended & asked.c.after.is_(None), as_text(outcome_of(executions))))
     its = sa.select(_e.id, _e.stream_length, _e.task, status, outcome.label("outcome"))
     row = lateral(its.where(_e.id == asked.c.id))
-    size = sa.func.coalesce(sa.func.octet_length(as_text(_i.value)), inline(0))
-    entry = (
-        sa.select(_i.number, _i.step_key, as_text(_i.value).label("value"), _i.replaces)
-        .add_columns(size_before(size, _i.number))
+    unread = (
+        sa.select(_i.number, _i.step_key, _i.value, _i.replaces)
         .where(row.c.stream_length > asked.c.after)
         .where(_i.execution_id == asked.c.id, _i.number > asked.c.after)
         .order_by(_i.number)
         .limit(inline(_MOST_ENTRIES))
-        .lateral()
+        .correlate(asked, row)
     )
+    f = first_that_fit(unread, "value", _MOST_BYTES).c
+    columns = f.number, f.step_key, as_text(f.value).label("value"), f.replaces
+    entry = sa.select(*columns).lateral()
     return (
         sa.select(asked.c.n, row.c.id.is_not(None), row.c.status, row.c.task, row.c.outcome)
-        .add_columns(*list(entry.c)[:-1])
+        .add_columns(*entry.c)
         .outerjoin_from(asked, row, sa.true())
-        .outerjoin(entry, entry.c.before < inline(_MOST_BYTES))
+        .outerjoin(entry, sa.true())
         .where(row.c.id.is_(None) | row.c.status.is_not(None) | entry.c.number.is_not(None))
         .order_by(asked.c.n, entry.c.number)
     )
