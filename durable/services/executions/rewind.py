@@ -12,19 +12,28 @@ from durable.models import (
     STARTS_CHILDREN,
     UNSUCCESSFUL,
     Cause,
+    Role,
     Status,
     StepKind,
     StepStatus,
 )
 from durable.services.executions.followups import UNSTORABLE
+from durable.services.executions.lock import lock_ids
 from durable.services.executions.maps import MAP_WAIT
 from durable.services.executions.turns import is_stale
+from durable.sql.contention import Busy
 from durable.sql.expressions import (
     NOW,
+    Query,
     Row,
+    among,
     as_text,
     from_now,
+    inline,
+    lateral,
+    packed_ids,
     subselect,
+    unindexed,
 )
 from durable.sql.tables import (
     bookmarks,
@@ -107,11 +116,35 @@ def started_by(step: Row) -> list[UUID]:
     return []
 
 
+def _unfinished_descendants() -> Query:
+    """But for those under a completed one that holds a key, as that is found again."""
+    is_part = _e.role.in_([inline(Role.CHILD), inline(Role.LINKED)])
+    is_started_anew = _e.holds_key.is_not(True) | (_e.status != inline(Status.COMPLETED))
+    children = sa.select(_e.id, _e.status).where(is_part, is_started_anew)
+    tree = children.where(among(_e.parent_id)).cte("tree", recursive=True)
+    child = lateral(children.where(_e.parent_id == tree.c.id))
+    tree = tree.union_all(sa.select(child).join_from(tree, child, sa.true()))
+    return sa.select(tree.c.id).where(tree.c.status != inline(Status.COMPLETED))
+
+
+_UNFINISHED_DESCENDANTS = _unfinished_descendants()
+_RETIRE = (
+    sa.update(executions)
+    .where(among(_e.id), unindexed(_e.status.in_(UNSUCCESSFUL)))
+    .values(holds_key=None, stop_cause=Cause.REPLACED)
+    .returning(_e.id)
+)
+
+
 def retire(conn: sa.Connection, ids: Collection[UUID]) -> None:
-    """Others take over the work and the keys of these locked ones, so none may be retried."""
-    if ids:
-        spent = sa.update(executions).where(_e.id.in_(ids), _e.status.in_(UNSUCCESSFUL))
-        conn.execute(spent.values(holds_key=None, stop_cause=Cause.REPLACED))
+    """Others take over the work and the keys of these locked ones, and of all that they started,
+    so none may be retried. Raises Busy."""
+    if not ids:
+        return
+    below = set(conn.scalars(_UNFINISHED_DESCENDANTS, packed_ids(ids)))
+    retired = conn.scalars(_RETIRE, packed_ids({*ids, *lock_ids(conn, below)}))
+    if missed := below.difference(retired):  # it is being retried, or has just been
+        raise Busy(f"execution {min(missed)}")
 
 
 def unbind(conn: sa.Connection, execution_id: UUID, *which: sa.ColumnElement[bool]) -> None:

@@ -3,9 +3,11 @@
 import pytest
 import sqlalchemy as sa
 
-from durable import NotRetryable, PermanentError, Retry, StepFailed, testing
+from durable import ExecutionBusy, NotRetryable, PermanentError, Retry, StepFailed, testing
 from durable.models import Execution
 from durable.runtime.worker.maintenance import pruner
+from durable.services.queries.failures import failure_groups
+from durable.sql.contention import PATIENCE
 
 pytestmark = pytest.mark.both_drivers(slow=True)
 
@@ -215,6 +217,43 @@ def test_a_child_that_was_replaced_gives_up_its_key_and_stays_ended(app, drain, 
     drain()
 
     assert (handle.result(0), supplier.calls.count("refund")) == ("flaky", 1)
+
+
+@pytest.mark.parametrize("verb", ["retry", "fork"])
+def test_what_a_replaced_child_started_is_replaced_with_it(app, engine, drain, supplier, verb):
+    leaf = app.task(lambda ctx: ctx.step("buy", supplier.call, "flaky"), name="leaf")
+    keyed = app.task(lambda ctx: ctx.invoke("leaf", leaf).id, name="keyed")
+
+    @app.task
+    def child(ctx):
+        ctx.invoke("keyed", keyed, dedupe_key="once")  # found again, so its leaf is not replaced
+        ctx.invoke_and_wait("leaf", leaf)
+
+    @app.task
+    def parent(ctx):
+        children = ctx.invoke_many("child", child, [None])
+        ctx.wait_for_all("all", children, return_exceptions=verb == "fork")
+
+    handle = app.invoke(parent)
+    drain()
+    [old], [kept] = (
+        app.list_executions(task=leaf, parent=app.list_executions(task=each)[0])
+        for each in (child, keyed)
+    )
+    supplier.is_up = True
+    with engine.connect() as rival:
+        app.retry(old, session=rival)  # and rolled back
+        with engine.connect() as conn, pytest.raises(ExecutionBusy):
+            impatient = conn.execution_options(**{PATIENCE: 0})
+            getattr(app, verb)(handle, from_step="child", session=impatient)
+    getattr(app, verb)(handle, from_step="child")
+    drain()
+
+    with pytest.raises(NotRetryable, match="taken over its work"):
+        app.retry(old)
+    with engine.connect() as conn:
+        assert [(it.task, it.count) for it in failure_groups(conn, {}).groups] == [("leaf", 1)]
+    app.retry(kept)
 
 
 def gathering(app, shop, naps, wait=lambda ctx, children: ctx.wait_for_all("all", children)):
