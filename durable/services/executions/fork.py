@@ -85,6 +85,7 @@ _gathers = _s.kind.in_([StepKind.WAIT_FOR_ALL, StepKind.AS_COMPLETED])
 _AWAITED = sa.select(
     _s.key,
     _s.detail["execution"].astext,
+    _s.detail["unmet"],
     sa.case((_gathers & (_s.status == StepStatus.COMPLETED), as_text(_s.result))),
 ).where(_s.execution_id == _original, _is_redone, _s.kind != StepKind.INVOKE_AND_WAIT)
 
@@ -178,8 +179,9 @@ def _plan(conn: sa.Connection, original: Row, from_step: str) -> _Plan:
     stored = conn.scalars(sa.select(_e.id).where(among(_e.id)), packed_ids(map(UUID, started_at)))
     inherited = list(stored)
     removed = started_at.keys() - map(str, inherited)
-    for key, one, many in conn.execute(_AWAITED, given).all() if removed else ():
-        if gone := min(removed & {one, *(json.loads(many or "null") or ())}, default=None):
+    for key, one, unmet, many in conn.execute(_AWAITED, given).all() if removed else ():
+        awaited = {one, *(unmet or ()), *(json.loads(many or "null") or ())}
+        if gone := min(removed & awaited, default=None):
             refuse(
                 f"step {key!r} would wait again for execution {gone}, which has been removed. "
                 f"Fork from {started_at[gone]!r}, which starts another"

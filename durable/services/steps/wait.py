@@ -50,6 +50,8 @@ from durable.sql.expressions import (
 from durable.sql.tables import executions, steps, subscriptions
 from durable.values.codec import MAX_BYTES
 
+_MOST_UNMET = 100  # since every replay loads them
+
 
 class Wait(NamedTuple):
     fence: Fence
@@ -164,11 +166,20 @@ class _Evaluation:
         elif in_time:
             name = min(in_time, key=lambda name: in_time[name].at)
             _, status, value, about = in_time[name]
-            detail = detail | about | {"branch": name}
+            detail = detail | about | {"branch": name} | self._unmet(name)
             return self.step._replace(status=StepStatus(status), result=value, detail=detail)
         if self.has_expired:
-            return self.step._replace(status=StepStatus.TIMED_OUT)
+            detail = detail | self._unmet()
+            return self.step._replace(status=StepStatus.TIMED_OUT, detail=detail or None)
         return needed
+
+    def _unmet(self, winner: str | None = None) -> dict[str, list[str]]:
+        """The other executions that it awaited, which a fork would await again."""
+        if self.wait.linked_child or self.wait.mapped:
+            return {}  # a fork starts those anew
+        others = (on for name, on in self.wait.branches.items() if name != winner)
+        ids = [str(on) for on in others if isinstance(on, UUID)]
+        return {"unmet": ids[:_MOST_UNMET]} if ids else {}
 
 
 def gathered_member(name: str, status: str, value: str, task: str) -> str:

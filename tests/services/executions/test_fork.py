@@ -16,6 +16,7 @@ from durable import (
     PermanentError,
     Retry,
     StepFailed,
+    WaitTimeout,
     Worker,
 )
 from durable.runtime.worker.maintenance import pruner
@@ -363,3 +364,36 @@ def test_a_child_is_not_replaced_once_its_fork_has_charged(app, drain, checkout,
     drain()
     with pytest.raises(NotRetryable, match="its effects would be repeated"):
         getattr(app, verb)(parent, from_step="pay")
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda ctx, slow: ctx.wait_for_any("wait", {"a": slow, "b": ctx.invoke("b", "quick")}),
+        lambda ctx, slow: ctx.wait_for_result("wait", slow, timeout="1m"),
+        lambda ctx, slow: ctx.wait_for_all("wait", [slow], timeout="1m"),
+    ],
+)
+def test_a_removed_child_that_came_too_late_is_missed_too(app, drain, clock, wait):
+    app.task(lambda: None, name="quick")
+    slow = app.task(lambda ctx: ctx.sleep("nap", "1h"), name="slow", remove_on_complete=0)
+
+    @app.task
+    def parent(ctx):
+        child = ctx.invoke("start", slow)
+        with suppress(WaitTimeout):
+            wait(ctx, child)
+        ctx.wait_for_any("other", {"it": ctx.invoke("another", "quick")})
+
+    handle = app.invoke(parent)
+    for _ in range(3):
+        drain()
+        clock.advance("1h")
+    pruner.prune(app.database.pool, None)
+    assert app.list_executions(task=slow) == []
+
+    with pytest.raises(NotRetryable, match=r"has been removed. Fork from 'start'"):
+        app.fork(handle, "wait")
+    fork = app.fork(handle, "other")
+    drain()
+    assert app.get_execution(fork).status == "completed"
