@@ -63,8 +63,8 @@ def retry_while_busy(conn: sa.Connection, attempt: Callable[[], T]) -> T:
         except Busy as busy:
             if time.monotonic() >= give_up:
                 raise ExecutionBusy(
-                    f"{busy} is held by another open transaction. Nothing was changed: "
-                    "end this transaction, then try again"
+                    f"{busy} is held by another open transaction. Nothing was changed, so try "
+                    "again. If you have a transaction open, end it first"
                 ) from None
         time.sleep(next(pause))
 

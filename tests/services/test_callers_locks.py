@@ -125,6 +125,7 @@ def test_two_requests_that_cancel_in_opposite_orders_do_not_deadlock(app, engine
     impatient, patient = threads.submit(request, a, b, 0.1), threads.submit(request, b, a, 30)
 
     assert isinstance(impatient.exception(30), ExecutionBusy)
+    assert "If you have a transaction open" in str(impatient.exception())
     assert patient.exception(30) is None
     assert [app.get_execution(each).status for each in (a, b)] == ["cancelled"] * 2
 
