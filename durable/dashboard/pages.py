@@ -24,7 +24,7 @@ from durable.services.queries.failures import MOST_READ, failure_groups
 from durable.services.queries.overview import counted_page, lease_time
 from durable.services.queries.schedules import standings
 from durable.services.queries.timeline import timeline
-from durable.services.queries.troubles import troubles
+from durable.services.queries.troubles import pauses, troubles
 from durable.services.queries.unread import unread_events
 from durable.sql.expressions import Row
 from durable.values import names
@@ -53,9 +53,11 @@ class Pages:
         with self._reading() as conn:
             queues = list(services.queue_stats(conn).values())
             wrong, endings = troubles(conn, queues), throughput(conn, _PERIODS[period])
+            paused = pauses(conn)
         return render_template(
             "overview.html",
             troubles=wrong,
+            paused=paused,
             queues=queues,
             periods=_PERIODS,
             period=period,

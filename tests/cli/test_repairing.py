@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from durable import PermanentError, Retry
 from durable.sql.tables import permits
+from tests.support.barriers import eventually
 
 
 @pytest.fixture
@@ -160,3 +161,12 @@ def test_overlapping_steps_that_wait_and_back_off_are_both_shown(app, drain, clo
     with app.database.pool.transaction() as conn:  # as an offer does, before it wakes
         conn.execute(sa.update(permits).values(offered_at=sa.func.now()))
     assert "overlapping" not in cli("show", handle.id).stdout
+
+
+def test_status_tells_of_a_pause_and_does_not_fail_for_it(app, cli, order, start_worker):
+    app.pause(handle := app.invoke(order))
+    start_worker()
+    eventually(lambda: app.queue_stats()["default"].workers)
+    assert cli("status").stderr == "1 execution is paused. See `durable list --paused`.\n"
+    app.cancel(handle)
+    assert cli("status").stderr == ""

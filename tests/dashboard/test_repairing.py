@@ -57,6 +57,7 @@ def test_a_tree_is_paused_found_and_resumed(app, operator, drain, flaky, calls, 
     clock.advance("2h")
     drain()
     [child] = app.list_executions(parent=handle)
+    assert count_of(operator.get(operator.get("/").link("2 executions are paused."))) == 2
     listed, held = operator.get("/executions", status="Paused"), operator.open(child)
     assert [row["Status"].split()[0] for row in listed.rows] == ["paused"] * 2
     assert listed.texts("header//a[@class='button']") == ["Resume these…", "Cancel these…"]

@@ -19,13 +19,15 @@ def status(as_json: bool) -> None:
     """Say what is wrong now. It exits with 1 if anything is."""
     from durable.cli import terminal
     from durable.services import queue_stats
-    from durable.services.queries.troubles import troubles
+    from durable.services.queries.troubles import pauses, troubles
 
     with apps.connection() as conn:
-        found = troubles(conn, queue_stats(conn).values())
+        found, paused = troubles(conn, queue_stats(conn).values()), pauses(conn)
     if as_json:
         terminal.print_json([asdict(each) for each in found])
     else:
         click.echo("\n".join(inert(each.text) for each in found) or "Nothing needs attention.")
+    if paused:
+        terminal.note(f"{paused} See `durable list --paused`.")
     if found:
         click.get_current_context().exit(Exit.REFUSED)

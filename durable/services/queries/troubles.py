@@ -7,17 +7,19 @@ from typing import Literal
 
 import sqlalchemy as sa
 
+from durable.models.execution import is_paused
 from durable.services.queries.executions import IS_OWED, Filters
 from durable.services.queries.explain.wording import quoted, worker_name
 from durable.services.queries.overview import list_workers
 from durable.services.queries.schedules import TROUBLES, standings
 from durable.services.queries.stats import QueueStats
 from durable.sql import expressions
-from durable.sql.expressions import unindexed
-from durable.sql.tables import schedules
+from durable.sql.expressions import ONE, count_of, unindexed
+from durable.sql.tables import executions, schedules
 from durable.values.display import counted, relative
 
 _MOST_NAMED = 5  # of each kind
+_MOST_PAUSES = 5_000  # that are counted
 _LOSS_MATTERS_FOR = timedelta(hours=1)
 
 
@@ -40,6 +42,15 @@ def troubles(conn: sa.Connection, queues: Iterable[QueueStats]) -> list[Trouble]
         if rest := first[_MOST_NAMED:]:
             found.append(Trouble(rest[0].about, f"And {len(rest):,} more {about}."))
     return [*found, *_schedules(conn), *_timers(conn)]
+
+
+def pauses(conn: sa.Connection) -> str | None:
+    """No trouble, since someone meant it. But nothing ends a pause, and no count shows one."""
+    count = conn.scalar(count_of(sa.select(ONE).where(is_paused(executions.c)), _MOST_PAUSES))
+    if not count:
+        return None
+    some = "At least " * (count == _MOST_PAUSES) + counted(count, "execution")
+    return f"{some} {'is' if count == 1 else 'are'} paused."
 
 
 def unserved(queues: Iterable[QueueStats]) -> Iterator[Trouble]:
