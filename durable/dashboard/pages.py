@@ -17,6 +17,7 @@ from durable.models.execution import was_paused
 from durable.services import actions
 from durable.services.entities import lines
 from durable.services.executions.fork import forks_of
+from durable.services.executions.retry import backing_off_among
 from durable.services.queries import excerpts, forecasts, remedies
 from durable.services.queries.charts import throughput
 from durable.services.queries.entities import entity_info
@@ -72,6 +73,7 @@ class Pages:
             _offer_filters(conn, status=[*Status, *STATES])
             asked, filters = chosen()
             found, census = counted_page(conn, filters, PAGE_SIZE + 1, after)
+            backing_off = backing_off_among(conn, (each.id for each in found))
         return render_template(
             "executions.html",
             executions=found[:PAGE_SIZE],
@@ -81,7 +83,7 @@ class Pages:
             offered={
                 name: verb
                 for name, verb in VERBS.items()
-                if asked and any(verb.action.finds(filters, each) for each in found)
+                if asked and any(verb.action.finds(filters, each, backing_off) for each in found)
             },
         )
 
@@ -121,11 +123,12 @@ class Pages:
 
     def _offered(self, conn: sa.Connection, execution: Row) -> dict[str, forecasts.Forecast]:
         """What can be done to one that is open, by endpoint."""
+        backing_off = backing_off_among(conn, [execution.id])
         return {
             endpoint: verb.forecast(conn, [execution.id])
             for endpoint, verb in VERBS.items()
             if verb.action is not actions.RETRY
-            and verb.action.is_offered(execution)
+            and verb.action.is_offered(execution, backing_off)
             and self._may(endpoint, ref=execution.id)
         }
 

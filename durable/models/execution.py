@@ -117,12 +117,6 @@ def is_backing_off(execution: Any) -> sa.ColumnElement[bool]:
     return sa.and_(is_pending, execution.error.is_not(None), is_unhindered)
 
 
-def was_backing_off(row: Any) -> bool:
-    """`is_backing_off`, for a row that has been read."""
-    is_unhindered = not row.blocked_reason and not row.stop_status
-    return bool(row.status == Status.PENDING and row.error is not None and is_unhindered)
-
-
 _TAKEN_OVER = (Cause.SUPERSEDE, Cause.REPLACED)
 
 

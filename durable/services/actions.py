@@ -3,7 +3,7 @@
 Children inherit `meta`, so an order number matches a whole tree where its root is meant.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -23,7 +23,7 @@ from durable.errors import (
     QueueNotFound,
 )
 from durable.models import OPEN, Execution, Role, Status
-from durable.models.execution import is_owed, is_paused, was_backing_off, was_paused
+from durable.models.execution import is_owed, is_paused, was_paused
 from durable.services.events.emit import new_event, publish
 from durable.services.executions.cancel import cancel, cancellation
 from durable.services.executions.fence import Verdict
@@ -32,7 +32,7 @@ from durable.services.executions.fork import fork
 from durable.services.executions.lock import exists, lock_one
 from durable.services.executions.pause import pause, resume
 from durable.services.executions.remove import remove_if_due
-from durable.services.executions.retry import retry
+from durable.services.executions.retry import backing_off_among, retry
 from durable.services.queries.executions import (
     IS_BLOCKED,
     Filters,
@@ -94,8 +94,8 @@ class Action(NamedTuple):
             narrow["status"] = []  # the search rules out what the action needs
         return filters | narrow
 
-    def _has_what_it_needs(self, execution: Execution | Row) -> bool:
-        if self.needs == "backing off" and not was_backing_off(execution):
+    def _has_what_it_needs(self, execution: Execution | Row, backing_off: Container[UUID]) -> bool:
+        if self.needs == "backing off" and execution.id not in backing_off:
             return False
         return self.needs is None or was_paused(execution) == (self.needs == "paused")
 
@@ -113,19 +113,19 @@ class Action(NamedTuple):
             )
         return statuses
 
-    def finds(self, filters: Filters, execution: Execution) -> bool:
-        """Whether it would take this one of a search's matches."""
+    def finds(self, filters: Filters, execution: Execution, backing_off: Container[UUID]) -> bool:
+        """Whether it would take this one of a search's matches, given `backing_off_among` them."""
         try:
             is_found = execution.status in self.statuses_for(filters) and not execution.is_dismissed
         except InvalidValue:
             return False
-        is_found = is_found and self._has_what_it_needs(execution)
+        is_found = is_found and self._has_what_it_needs(execution, backing_off)
         return is_found and (self.finds_compensations or execution.role != Role.COMPENSATION)
 
-    def is_offered(self, execution: Execution | Row) -> bool:
+    def is_offered(self, execution: Execution | Row, backing_off: Container[UUID] = ()) -> bool:
         is_blocked = execution.status == Status.PENDING and execution.blocked_reason
         suits = bool(is_blocked or execution.status in self.suits) and not execution.stop_status
-        return suits and self._has_what_it_needs(execution)
+        return suits and self._has_what_it_needs(execution, backing_off)
 
 
 CANCEL = Action("cancel", "cancelled", OPEN, OPEN, finds_compensations=False)
@@ -136,7 +136,8 @@ RETRY = Action(
     (Status.FAILED,),
     finds_compensations=True,
 )
-TRY_NOW = RETRY._replace(suits=(Status.PENDING,), by_default=(Status.PENDING,), needs="backing off")
+_IDLE = (Status.PENDING, Status.WAITING)
+TRY_NOW = RETRY._replace(suits=_IDLE, by_default=_IDLE, needs="backing off")
 PAUSE = Action("pause", "paused", OPEN, OPEN, finds_compensations=False, needs="unpaused")
 RESUME = Action("resume", "resumed", OPEN, OPEN, finds_compensations=True, needs="paused")
 
@@ -275,7 +276,7 @@ def try_now_each(begin: Begin, ids: Iterable[UUID], runs: int | None = None) -> 
 
     def try_now(conn: sa.Connection, execution_id: UUID) -> bool:
         row = retry_while_busy(conn, lambda: lock_one(conn, execution_id))
-        if row and not (was_backing_off(row) and runs in (None, row.runs)):
+        if row and not (backing_off_among(conn, [row.id]) and runs in (None, row.runs)):
             return False
         retry(conn, execution_id)
         return True

@@ -2,7 +2,7 @@
 
 import pytest
 
-from durable import PermanentError, Retry
+from durable import Call, PermanentError, Retry
 from durable.dashboard import bulk, create_dashboard
 from durable.services.queries import forecasts
 from tests.dashboard.conftest import Operator, submit
@@ -108,6 +108,33 @@ def test_backoffs_are_cut_short_in_bulk_once(app, operator, drain, flaky, calls,
         assert len(calls) == 12
     for runs in ("", "x", "1 1"):
         assert operator.post("/bulk/try_now", ids=bulk._packed([last.id]), runs=runs).status == 400
+
+
+def test_a_backoff_beside_a_wait_for_a_limit_is_found_and_hurried(app, operator, drain, calls):
+    bank = app.limit("bank", rate=(1, "1d"))
+
+    @app.task(retry=Retry(attempts=5, delay="1h", max_delay="1h"))
+    def order(ctx, divisor):
+        ctx.step("first", str, limit=bank.per(str(divisor)))
+        limited = Call(str, limit=bank.per(str(divisor)))
+        ctx.parallel("both", [limited, Call(lambda: calls.append(divisor) or 1 / divisor)])
+
+    handle, sound = app.invoke_many(order, [0, 1])
+    drain()
+    assert [each.status for each in app.list_executions()] == ["waiting"] * 2
+    for is_so, found in ((True, handle), (False, sound)):
+        assert [each.id for each in app.list_executions(backing_off=is_so)] == [found.id]
+    assert operator.open(sound).actions("Try execution now") == []
+
+    [action] = operator.open(handle).actions("Try execution now")
+    for _ in range(2):
+        operator.post(action)
+        drain()
+        assert calls.count(0) == 2
+    question = operator.get(operator.get("/executions", task="order").link("Try these now…"))
+    submit(operator, question, "Try 1 execution now")
+    drain()
+    assert calls.count(0) == 3
 
 
 def test_pausing_and_resuming_in_bulk(app, operator):

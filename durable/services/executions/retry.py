@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, NoReturn
@@ -20,7 +20,7 @@ from durable.models import (
     StepKind,
     StepStatus,
 )
-from durable.models.execution import was_backing_off, was_paused
+from durable.models.execution import is_backing_off, was_paused
 from durable.services.executions import followups, maps, objections, rewind
 from durable.services.executions.cancel import PARENT_TIMED_OUT, cancellation
 from durable.services.executions.finish import end_or_raise
@@ -30,8 +30,11 @@ from durable.services.executions.maps import MAP_WAIT
 from durable.sql.contention import Busy, retry_while_busy
 from durable.sql.expressions import (
     NOW,
+    ONE,
     Row,
     among,
+    found,
+    inline,
     packed_ids,
     subselect,
 )
@@ -56,6 +59,16 @@ _CLEARED = (
     *("ended_at", "remove_at", "stop_cause", "step_key", "after_id", "cancelled_children"),
     *("last_error", "permanent_error", "backoff_key", "deadline", *Failure._fields),
 )
+_p = permits.c
+_in_line = sa.select(ONE).where(_p.execution_id == _e.id, _p.wait_key == _e.step_key)
+_its_backoff = sa.select(ONE).where(_s.execution_id == _e.id, rewind.IS_BACKING_OFF)
+# Its row tells only of the step that waits for a permit.
+BACKS_OFF_BESIDE_A_LIMIT = sa.and_(
+    _e.status == inline(Status.WAITING),
+    found(_in_line.correlate(executions)),
+    found(_its_backoff.correlate(executions)),
+)
+_BACKING_OFF = sa.select(_e.id).where(among(_e.id), is_backing_off(_e) | BACKS_OFF_BESIDE_A_LIMIT)
 
 
 def retry(
@@ -104,7 +117,7 @@ class _Retry:
         if (root := lock_one(conn, self._root_id)) is None:
             raise ExecutionNotFound(self._root_id)
         is_blocked = root.blocked_reason and root.status == Status.PENDING
-        if is_blocked or was_backing_off(root) or _backs_off_beside_a_limit(conn, root):
+        if is_blocked or backing_off_among(conn, [root.id]):
             return self._try_now(root, from_step)
         if objection := objections.to_reopening(conn, root, from_step, self._force):
             self._refuse(objection.advising())
@@ -261,14 +274,8 @@ class _Retry:
         return child
 
 
-def _backs_off_beside_a_limit(conn: sa.Connection, row: Row) -> bool:
-    """Its row tells only of the step that waits for a permit."""
-    if row.status != Status.WAITING:
-        return False
-    p = permits.c
-    in_line = sa.exists().where(p.execution_id == row.id, p.wait_key == row.step_key)
-    backs_off = sa.exists().where(_s.execution_id == row.id, rewind.IS_BACKING_OFF)
-    return bool(conn.scalar(sa.select(in_line & backs_off)))
+def backing_off_among(conn: sa.Connection, ids: Iterable[UUID]) -> set[UUID]:
+    return set(conn.scalars(_BACKING_OFF, packed_ids(ids)))
 
 
 def _keep_to_their_maps(conn: sa.Connection, reopened: list[Row]) -> None:

@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session, selectinload
 from durable.errors import ConfigurationError, ExecutionNotFound, InvalidValue
 from durable.models import Execution, Status
 from durable.models.execution import is_backing_off, is_dismissed, is_owed, is_paused, is_replaced
+from durable.services.executions.retry import BACKS_OFF_BESIDE_A_LIMIT
 from durable.services.executions.wake import HAS_TIMER
 from durable.services.queries.causes import error_excerpt, error_group
 from durable.services.queries.search import error_holds, has_field, is_found_by, spelled_out
@@ -28,11 +29,12 @@ from durable.sql.expressions import (
     as_text,
     found,
     inline,
+    lateral,
     materialized,
     outcome_of,
     parameter,
 )
-from durable.sql.tables import executions, leases
+from durable.sql.tables import executions, leases, permits
 from durable.sql.transaction import SessionLike, joined
 from durable.tasks import TaskRef, task_name
 from durable.values import names
@@ -64,6 +66,13 @@ IS_FAILING = sa.or_(
     _e.ended_at.is_(None) & ((_e.attempts > inline(0)) | IS_BLOCKED),
 )
 IS_OWED = is_owed(_e) & (_e.status == inline(Status.FAILED))
+# Found from the lines of the limits, so that no other waiting execution is read.
+_its = sa.select(_e.id).where(_e.id == permits.c.execution_id, BACKS_OFF_BESIDE_A_LIMIT)
+_line = lateral(_its.correlate(permits))
+_beside_a_limit = sa.select(_line).join_from(permits, _line, sa.true()).correlate(None)
+IS_BACKING_OFF = (_INDEXED_STATUSES[Status.PENDING] & is_backing_off(_e)) | (
+    _e.id == sa.any_(sa.func.array(_beside_a_limit.scalar_subquery()))
+)
 _its_lease = (leases.c.name == lease_of(_e.worker_id)) & (leases.c.expires_at > LEASE_NOW)
 HAS_LIVE_WORKER = found(sa.select(ONE).where(_its_lease).correlate(executions))
 IS_DUE = _e.run_at <= NOW
@@ -254,8 +263,7 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
     if (paused := filters.get("paused")) is not None:
         where.append(is_paused(_e) if paused else ~is_paused(_e))
     if (backing_off := filters.get("backing_off")) is not None:
-        is_so = _has_status(Status.PENDING) & is_backing_off(_e)
-        where.append(is_so if backing_off else ~is_so)
+        where.append(IS_BACKING_OFF if backing_off else ~IS_BACKING_OFF)
     if (count := filters.get("counted_as")) is not None:
         if (is_counted := _COUNTED_AS.get(str(count).strip().lower())) is None:
             raise InvalidValue(

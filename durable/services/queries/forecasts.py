@@ -12,7 +12,7 @@ from durable.models.execution import is_backing_off, is_paused
 from durable.services.executions.fork import steps_to_redo
 from durable.services.executions.lock import lock_one
 from durable.services.executions.pause import held_together
-from durable.services.executions.retry import try_retry
+from durable.services.executions.retry import BACKS_OFF_BESIDE_A_LIMIT, try_retry
 from durable.services.executions.rewind import steps_to_forget
 from durable.services.queries.executions import IS_BLOCKED, IS_REPLACED
 from durable.services.queries.explain.wording import quoted
@@ -84,8 +84,9 @@ _UNSUCCESSFUL_CHILDREN = sa.select(sa.func.count()).where(
 _RETRYABLE = sa.select(_e.id, _e.status, _e.step_key).where(
     among(_e.id), _e.status.in_(UNSUCCESSFUL)
 )
+_backs_off = is_backing_off(_e) | BACKS_OFF_BESIDE_A_LIMIT
 _STANDINGS = sa.select(
-    *map(sa.func.bool_or, (_e.ended_at.is_not(None), IS_BLOCKED, is_backing_off(_e)))
+    *map(sa.func.bool_or, (_e.ended_at.is_not(None), IS_BLOCKED, _backs_off))
 ).where(among(_e.id))
 
 
