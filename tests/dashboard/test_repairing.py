@@ -227,3 +227,32 @@ def test_a_retry_that_is_too_large_to_rehearse_names_its_steps(app, operator, dr
     question = operator.get(f"/executions/{handle.id}/redo", from_step="all")
     assert 'Steps "all", "all/results" will run again' in question.text
     assert "started anew, even those that completed" in question.text
+
+
+@pytest.mark.parametrize(
+    ("most", "deadlines"), [(2, "2 executions will still fail"), (1, "Any that has a deadline")]
+)
+def test_a_large_question_counts_children_and_steps_too(
+    app, operator, drain, monkeypatch, most, deadlines
+):
+    monkeypatch.setattr(forecasts, "_MOST_REREAD", most)
+    refund = app.task(lambda charge: None, name="refund")
+
+    @app.task
+    def child(ctx):
+        ctx.step("reserve", int, compensate=refund)
+        ctx.sleep("nap", "1h")
+
+    @app.task
+    def parent(ctx):
+        ctx.step("charge", int, compensate=refund)
+        ctx.invoke_and_wait("it", child)
+
+    for _ in range(2):
+        app.invoke(parent, deadline="1d")
+    drain()
+
+    cancel, pause = (operator.get(f"/bulk/{it}", task="parent").text for it in ("cancel", "pause"))
+    assert '4 steps will be undone, by "refund" for "charge", "reserve".' in cancel
+    assert "2 linked children will be cancelled too." in cancel
+    assert f"2 linked children will be paused too. {deadlines}" in pause

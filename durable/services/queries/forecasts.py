@@ -17,12 +17,22 @@ from durable.services.executions.rewind import steps_to_forget
 from durable.services.queries.executions import IS_BLOCKED, IS_REPLACED
 from durable.services.queries.explain.wording import quoted
 from durable.sql.contention import INDEX_PLANS, Busy, table_settings
-from durable.sql.expressions import Column, Row, among, inline, lateral, packed_ids, unindexed
+from durable.sql.expressions import (
+    Column,
+    Query,
+    Row,
+    among,
+    inline,
+    lateral,
+    packed_ids,
+    unindexed,
+)
 from durable.sql.tables import executions, steps
 from durable.values.display import counted
 
 _MOST_NAMED = 10
 _MOST_CHILDREN = 10  # with more, a rehearsal would take too long for a page
+_MOST_REREAD = 2_000  # more come from a search, and to read them again would take as long as it did
 _UNBLOCKED = (
     "A blocked execution is tried now. If it has diverged, its new steps run, even where it had "
     "already passed. That may repeat an effect. A field that may have been renamed takes its "
@@ -42,13 +52,15 @@ class Forecast(NamedTuple):
     is_refused: bool = False
 
 
-def _open_trees() -> sa.CTE:
-    columns = (_e.id, _e.entity, _e.deadline, is_paused(_e).label("is_paused"))
-    goes_on = unindexed(_e.ended_at.is_(None) & _e.stop_status.is_(None))
-    tree = sa.select(*columns).where(among(_e.id), goes_on).cte("tree", recursive=True)
-    is_linked = (_e.parent_id == tree.c.id) & (_e.role == inline(Role.LINKED))
-    child = lateral(sa.select(*columns).where(is_linked, goes_on))
-    return tree.union(sa.select(child).join_from(tree, child, sa.true()))
+_goes_on = unindexed(_e.ended_at.is_(None) & _e.stop_status.is_(None))
+_open = sa.select(_e.id, _e.entity, _e.deadline, is_paused(_e).label("is_paused")).where(_goes_on)
+
+
+def _open_descendants() -> Query:
+    linked = _open.where(_e.role == inline(Role.LINKED))
+    tree = linked.where(among(_e.parent_id)).cte("tree", recursive=True)
+    child = lateral(linked.where(_e.parent_id == tree.c.id))
+    return sa.select(tree.union(sa.select(child).join_from(tree, child, sa.true())))
 
 
 def _named(key: Column) -> tuple[Column, ...]:
@@ -60,17 +72,11 @@ def _named(key: Column) -> tuple[Column, ...]:
     )
 
 
-_tree = _open_trees()
-_effects = lateral(
-    sa.select(_s.compensate, _s.status, _s.key).where(
-        _s.execution_id == _tree.c.id, _s.compensate.is_not(None)
-    )
-)
-_TREES = sa.select(_tree)
+_OPEN, _OPEN_DESCENDANTS = _open.where(among(_e.id)), _open_descendants()
 _EFFECTS = (
-    sa.select(_effects.c.compensate, _effects.c.status, *_named(_effects.c.key))
-    .join_from(_tree, _effects, sa.true())
-    .group_by(_effects.c.compensate, _effects.c.status)
+    sa.select(_s.compensate, _s.status, *_named(_s.key))
+    .where(among(_s.execution_id), _s.compensate.is_not(None))
+    .group_by(_s.compensate, _s.status)
 )
 _UNSTARTED = (
     sa.select(_e.task.label("compensate"), *_named(_e.origin["compensates"].astext))
@@ -95,9 +101,18 @@ def _read(conn: sa.Connection, query: sa.Executable, ids: Sequence[UUID]) -> Seq
         return conn.execute(query, packed_ids(ids)).all()
 
 
+def _followers(conn: sa.Connection, ids: Sequence[UUID]) -> list[Row]:
+    """Their open linked descendants, but for those that are among them."""
+    rows = _read(conn, _OPEN_DESCENDANTS, ids)
+    given = set(ids if rows else ())
+    return [row for row in rows if row.id not in given]
+
+
 def of_cancel(conn: sa.Connection, ids: Sequence[UUID]) -> Forecast:
-    children = len({row.id for row in _read(conn, _TREES, ids)} - set(ids))
-    effects = _read(conn, _EFFECTS, ids)
+    if len(ids) <= _MOST_REREAD:
+        ids = [row.id for row in _read(conn, _OPEN, ids)]
+    children = len(followers := _followers(conn, ids))
+    effects = _read(conn, _EFFECTS, [*ids, *(row.id for row in followers)])
     done = [row for row in effects if row.status == StepStatus.COMPLETED]
     will, did = ["No step that has finished so far has a compensation, so none is undone."], []
     if done:
@@ -119,10 +134,17 @@ def of_cancel(conn: sa.Connection, ids: Sequence[UUID]) -> Forecast:
 
 
 def of_pause(conn: sa.Connection, ids: Sequence[UUID]) -> Forecast:
-    rows = [row for row in _read(conn, _TREES, ids) if not row.is_paused]
+    rows = [row for row in _followers(conn, ids) if not row.is_paused]
     will = ["A step that is running will finish, and no other will start. Nothing is undone."]
-    if children := len({row.id for row in rows} - set(ids)):
+    if children := len(rows):
         will.append(f"{_children(children)} will be paused too.")
+    if len(ids) > _MOST_REREAD:
+        will.append(
+            "Any that has a deadline will still fail, and be undone, at it. "
+            "Any call to an entity holds up the calls behind it."
+        )
+        return Forecast(" ".join(will), " ".join(_included(children)))
+    rows += [row for row in _read(conn, _OPEN, ids) if not row.is_paused]
     if deadlines := sum(bool(row.deadline) for row in rows):
         will.append(
             f"{counted(deadlines, 'execution')} will still fail, and be undone, at a deadline."
@@ -140,7 +162,7 @@ def of_resume(conn: sa.Connection, ids: Sequence[UUID]) -> Forecast:
     if children := len(held - set(ids)):
         will.append(f"{_children(children)} will go on too.")
     did = _included(children)
-    if left := len({row.id for row in _read(conn, _TREES, ids) if row.is_paused} - held):
+    if left := len({row.id for row in _followers(conn, ids) if row.is_paused} - held):
         did.append(f"{_children(left)} had been paused apart, and will stay so.")
         will.append(did[-1])
     return Forecast(" ".join(will), " ".join(did))
