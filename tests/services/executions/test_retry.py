@@ -241,10 +241,10 @@ def test_what_a_replaced_child_started_is_replaced_with_it(app, engine, drain, s
         for each in (child, keyed)
     )
     supplier.is_up = True
-    with engine.connect() as rival:
+    with engine.connect() as rival, engine.connect() as conn:
         app.retry(old, session=rival)  # and rolled back
-        with engine.connect() as conn, pytest.raises(ExecutionBusy):
-            impatient = conn.execution_options(**{PATIENCE: 0})
+        impatient = conn.execution_options(**{PATIENCE: 0})
+        with pytest.raises(ExecutionBusy):
             getattr(app, verb)(handle, from_step="child", session=impatient)
     getattr(app, verb)(handle, from_step="child")
     drain()
