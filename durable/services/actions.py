@@ -23,7 +23,7 @@ from durable.errors import (
     QueueNotFound,
 )
 from durable.models import OPEN, Execution, Role, Status
-from durable.models.execution import is_owed, is_paused, was_paused
+from durable.models.execution import is_owed, is_paused, was_paused, was_replaced
 from durable.services.events.emit import new_event, publish
 from durable.services.executions.cancel import cancel, cancellation
 from durable.services.executions.fence import Verdict
@@ -35,6 +35,7 @@ from durable.services.executions.remove import remove_if_due
 from durable.services.executions.retry import backing_off_among, retry
 from durable.services.queries.executions import (
     IS_BLOCKED,
+    IS_REPLACED,
     Filters,
     conditions,
     parse_status,
@@ -119,6 +120,7 @@ class Action(NamedTuple):
             is_found = execution.status in self.statuses_for(filters) and not execution.is_dismissed
         except InvalidValue:
             return False
+        is_found = is_found and not was_replaced(execution)
         is_found = is_found and self._has_what_it_needs(execution, backing_off)
         return is_found and (self.finds_compensations or execution.role != Role.COMPENSATION)
 
@@ -188,11 +190,13 @@ def targets(
     """What any of the searches finds, and how many matches it has read, up to `limit` for each.
 
     They come oldest first, which puts a parent before its children. It leaves out the linked
-    children that follow their parent, and for a cancel or a pause, compensations.
+    children that follow their parent, and for a cancel or a pause, compensations. What has been
+    replaced is no match.
     """
     if not searches:
         return [], 0
-    parts = [_matching(conn, action.narrowed(it)) for it in searches]
+    is_spent = IS_REPLACED & _e.ended_at.is_not(None)
+    parts = [_matching(conn, action.narrowed(it)).where(~is_spent) for it in searches]
     parts = [part.order_by(_e.id).limit(limit) if limit else part for part in parts]
     found = materialized(sa.select(sa.union(*parts).subquery()), "found")
     f, parent = found.c, found.alias("parent")

@@ -256,3 +256,27 @@ def test_a_large_question_counts_children_and_steps_too(
     assert '4 steps will be undone, by "refund" for "charge", "reserve".' in cancel
     assert "2 linked children will be cancelled too." in cancel
     assert f"2 linked children will be paused too. {deadlines}" in pause
+
+
+@pytest.fixture
+def failed_tree(app, drain, calls):
+    """Its child fails only the first time."""
+
+    @app.task
+    def child(ctx):
+        calls.append("child")
+        if len(calls) == 1:
+            raise PermanentError("no")
+
+    handle = app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("it", child), name="parent"))
+    drain()
+    return handle
+
+
+def test_what_was_replaced_is_not_counted_for_a_retry(app, operator, drain, failed_tree):
+    app.retry(failed_tree, from_step="it")
+    drain()
+
+    listed = operator.get("/executions", status="failed")
+    assert (count_of(listed), "Retry these" in listed.text) == (1, False)
+    assert "Nothing to retry" in operator.get("/bulk/retry", status="failed").text
