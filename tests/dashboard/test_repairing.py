@@ -280,3 +280,12 @@ def test_what_was_replaced_is_not_counted_for_a_retry(app, operator, drain, fail
     listed = operator.get("/executions", status="failed")
     assert (count_of(listed), "Retry these" in listed.text) == (1, False)
     assert "Nothing to retry" in operator.get("/bulk/retry", status="failed").text
+
+
+def test_a_retry_of_a_child_says_that_its_parent_stays_failed(app, operator, failed_tree):
+    [child], warning = app.list_executions(task="child"), "will run for a parent that has ended"
+
+    assert warning in operator.open(child).text
+    assert warning in operator.get("/bulk/retry", task="child").text
+    assert warning not in operator.open(failed_tree).text
+    assert warning not in operator.get("/bulk/retry", status="failed").text

@@ -18,10 +18,12 @@ from durable.services.queries.executions import IS_BLOCKED, IS_REPLACED
 from durable.services.queries.explain.wording import quoted
 from durable.sql.contention import INDEX_PLANS, Busy, table_settings
 from durable.sql.expressions import (
+    ONE,
     Column,
     Query,
     Row,
     among,
+    found,
     inline,
     lateral,
     packed_ids,
@@ -91,8 +93,15 @@ _RETRYABLE = sa.select(_e.id, _e.status, _e.step_key).where(
     among(_e.id), _e.status.in_(UNSUCCESSFUL)
 )
 _backs_off = is_backing_off(_e) | BACKS_OFF_BESIDE_A_LIMIT
+_parent = executions.alias("parent").c
+_is_orphan = (_e.role == inline(Role.LINKED)) & found(
+    sa.select(ONE).where(_parent.id == _e.parent_id, unindexed(_parent.ended_at.is_not(None)))
+)
 _STANDINGS = sa.select(
-    *map(sa.func.bool_or, (_e.ended_at.is_not(None), IS_BLOCKED, _backs_off))
+    sa.func.bool_or(_e.ended_at.is_not(None)).label("has_ended"),
+    sa.func.bool_or(IS_BLOCKED).label("is_blocked"),
+    sa.func.bool_or(_backs_off).label("backs_off"),
+    sa.func.count().filter(_is_orphan).label("orphans"),
 ).where(among(_e.id))
 
 
@@ -178,24 +187,34 @@ def of_retry(
 ) -> Forecast:
     """If the connection `may_write`, it rehearses the retry of one, to count its children."""
     many = sa.select(_e.id).where(among(_e.parent_id)).offset(_MOST_CHILDREN).limit(1)
-    is_quick = may_write and len(ids) == 1 and not _read(conn, many, ids)
-    if is_quick and (told := _rehearsed(conn, lambda: _retry(conn, ids[0], from_step, force))):
+    [standings], told = _read(conn, _STANDINGS, ids), None
+    if len(ids) == 1:
+        if may_write and not _read(conn, many, ids):
+            told = _rehearsed(conn, lambda: _retry(conn, ids[0], from_step, force))
+        told = told or _unrehearsed(conn, ids[0], from_step)
+    told = told or _in_general(standings, from_step)
+    if told.is_refused or not standings.orphans:
         return told
-    if len(ids) == 1 and (told := _unrehearsed(conn, ids[0], from_step)):
-        return told
+    alone = (
+        f"{_children(standings.orphans)} will run for a parent that has ended. The parent is "
+        "not retried, and its steps may have been undone."
+    )
+    return told._replace(will=f"{told.will} {alone}")
+
+
+def _in_general(standings: Row, from_step: str | None) -> Forecast:
     again = "The step that failed runs again, and finished steps are kept"
     if from_step:
         again = f"Step {quoted(from_step)} and all later ones run again, with new idempotency keys"
-    [(has_ended, is_blocked, backs_off)] = _read(conn, _STANDINGS, ids)
     will = (
-        has_ended
+        standings.has_ended
         and f"{again}. Linked children that did not complete run again if they are needed, "
         "whatever their error. Compensations that have yet to start are called off. A retry that "
         "would repeat or lose an effect is refused.",
-        is_blocked and _UNBLOCKED,
-        backs_off and of_try_now().will,
+        standings.is_blocked and _UNBLOCKED,
+        of_try_now().will if standings.backs_off else "Nothing is undone.",
     )
-    return Forecast(" ".join([*filter(None, will), *["Nothing is undone."] * (not backs_off)]))
+    return Forecast(" ".join(filter(None, will)))
 
 
 def of_try_now() -> Forecast:
