@@ -27,6 +27,10 @@ _SCHEDULE_IS = {
     "pause": "is paused. A run that it has started goes on.",
     "resume": "is resumed, and goes on from its next tick.",
 }
+_FORKED_ALREADY = (
+    "This fork had been made since you were asked, perhaps from another step, so nothing more was "
+    "done. To make another, ask again on the original's page."
+)
 
 
 class Steering:
@@ -117,7 +121,7 @@ class Steering:
         with self._writing() as conn:
             fork, is_new = actions.fork_once(conn, execution_id(ref), step, seen_at())
         if not is_new:
-            return _back_to(fork, "This fork had been made already, so nothing more was done.")
+            return _back_to(fork, _FORKED_ALREADY)
         return _back_to(fork, f"This is the new fork. It runs again from step “{step}”.")
 
     def ask_to_redo(self, ref: str) -> str:

@@ -164,7 +164,7 @@ def test_a_fork_is_made_once_and_each_names_the_other(app, operator, drain, orde
     late = operator.post(action)
     drain()
 
-    assert notice(late) == "This fork had been made already, so nothing more was done."
+    assert "perhaps from another step, so nothing more was done." in notice(late)
     assert calls == ["charge", "pdf", "mail", "pdf", "mail"]
     fork, _ = app.list_executions()
     assert f"Forked from …{str(handle.id)[-8:]}" in late.text
