@@ -15,9 +15,9 @@ from durable.values import display
 from durable.values.durations import spell
 from durable.values.encoding import tagged
 
-# After a task's name or the word "execution": any other id may be one of the user's own.
+# After a task's name or one of these words: any other id may be one of the user's own.
 _NAMED_EXECUTION = re.compile(
-    r'(?:(?<=" )|(?<=execution ))([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})'
+    r'(?:(?<=" )|(?<=execution )|(?<=its parent ))([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})'
 )
 _TIME = Markup('<time datetime="{}" title="{}">{}</time>')
 

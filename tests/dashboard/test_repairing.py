@@ -61,6 +61,7 @@ def test_a_tree_is_paused_found_and_resumed(app, operator, drain, flaky, calls, 
     listed, held = operator.get("/executions", status="Paused"), operator.open(child)
     assert [row["Status"].split()[0] for row in listed.rows] == ["paused"] * 2
     assert listed.texts("header//a[@class='button']") == ["Resume these…", "Cancel these…"]
+    assert f"with its parent …{str(handle.id)[-8:]}" in held.text
     assert held.actions("Try execution now") == held.actions("Pause execution") == []
     for shown in (listed, held, operator.open(handle), operator.get("/")):
         assert "9999-01-01" not in shown.html
