@@ -164,6 +164,7 @@ def test_each_unclear_row_is_named_and_the_rest_are_kept():
         "j,Pot,5": 'sku "j" is in row 14 too',
         'k,"Pot,4\nl,Cup",5': "the name must be one line",
         "5.01235E+12,Pot,4": "a spreadsheet has rounded the sku",
+        "z,Jug,0.00": 'the price "0.00" must be more than zero',
     }
     good, problems = read_listings((CLEAN + "\n".join(messages)).encode())
 

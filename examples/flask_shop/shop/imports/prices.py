@@ -18,6 +18,8 @@ def cents(price: str) -> int:
     amount = round(dollars(price) * 100, 6)  # a formula may leave 4.4999999999999991
     if amount % 1:
         raise ValueError(f'the price "{price}" has a fraction of a cent. Give two decimals')
+    if not amount:  # as a formula gives for a blank cell
+        raise ValueError(f'the price "{price}" must be more than zero')
     return int(amount)
 
 
