@@ -20,10 +20,10 @@ from durable.dashboard.steering import reason, seen_at
 from durable.dashboard.visits import Visits
 from durable.services import actions
 from durable.services.queries import forecasts
-from durable.services.queries.executions import MOST_COUNTED
 from durable.services.queries.overview import executions_by_id
 
 _SECONDS_A_REQUEST = 3.0
+_MOST_ASKED = 10_000  # the form holds their ids, and the forecast looks each up
 _MOST_SHOWN = 10
 _DAMAGED = "The form's list of executions is damaged. Ask again."
 
@@ -61,7 +61,7 @@ class Bulk:
                 raise BadRequest(f"Say what to {verb.replace('_', ' ')}: filter the list first.")
             if not self._may("act_in_bulk", verb=verb):
                 raise Forbidden("You are not allowed to do this.")
-            ids, matches = actions.targets(conn, VERBS[verb].action, [filters], MOST_COUNTED)
+            ids, matches = actions.targets(conn, VERBS[verb].action, [filters], _MOST_ASKED)
             runs = actions.runs_of(conn, ids) if verb == "try_now" else []
             forecast = VERBS[verb].forecast(conn, ids) if ids else None
             newest = executions_by_id(conn, ids[-_MOST_SHOWN:])
@@ -74,7 +74,7 @@ class Bulk:
             asked=asked,
             count=len(ids),
             left_out=matches - len(ids),
-            is_cut_short=matches == MOST_COUNTED,
+            is_cut_short=matches == _MOST_ASKED,
             ids=_packed(ids),
             newest=newest,
         )

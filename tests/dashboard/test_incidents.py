@@ -193,7 +193,7 @@ def test_a_bulk_action_takes_what_it_counted_in_several_requests(app, operator, 
     assert len(app.list_executions(status="cancelled", limit=999)) == len(counted)
     assert {each.id for each in app.list_executions(status="pending")} == {refund.id, late.id}
     assert operator.post("/bulk/cancel", ids="abcd").status == 400
-    most = bulk._packed([uuid4() for _ in range(bulk.MOST_COUNTED)])
+    most = bulk._packed([uuid4() for _ in range(bulk._MOST_ASKED)])
     assert "and skipped 10 so far" in operator.post("/bulk/retry", ids=most).text
 
 
