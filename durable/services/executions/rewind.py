@@ -130,7 +130,7 @@ def _unfinished_descendants() -> Query:
 _UNFINISHED_DESCENDANTS = _unfinished_descendants()
 _RETIRE = (
     sa.update(executions)
-    .where(among(_e.id), unindexed(_e.status.in_(UNSUCCESSFUL)))
+    .where(among(_e.id), unindexed(_e.status.in_(map(inline, UNSUCCESSFUL))))
     .values(holds_key=None, stop_cause=Cause.REPLACED)
     .returning(_e.id)
 )
