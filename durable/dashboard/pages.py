@@ -17,6 +17,7 @@ from durable.models.execution import was_paused
 from durable.services import actions
 from durable.services.entities import lines
 from durable.services.executions.fork import forks_of
+from durable.services.executions.retry import backing_off_among
 from durable.services.queries import excerpts, forecasts, remedies
 from durable.services.queries.charts import throughput
 from durable.services.queries.entities import entity_info
@@ -24,7 +25,7 @@ from durable.services.queries.failures import MOST_READ, failure_groups
 from durable.services.queries.overview import counted_page, lease_time
 from durable.services.queries.schedules import standings
 from durable.services.queries.timeline import timeline
-from durable.services.queries.troubles import troubles
+from durable.services.queries.troubles import pauses, troubles
 from durable.services.queries.unread import unread_events
 from durable.sql.expressions import Row
 from durable.values import names
@@ -53,9 +54,11 @@ class Pages:
         with self._reading() as conn:
             queues = list(services.queue_stats(conn).values())
             wrong, endings = troubles(conn, queues), throughput(conn, _PERIODS[period])
+            paused = pauses(conn)
         return render_template(
             "overview.html",
             troubles=wrong,
+            paused=paused,
             queues=queues,
             periods=_PERIODS,
             period=period,
@@ -70,6 +73,7 @@ class Pages:
             _offer_filters(conn, status=[*Status, *STATES])
             asked, filters = chosen()
             found, census = counted_page(conn, filters, PAGE_SIZE + 1, after)
+            backing_off = backing_off_among(conn, (each.id for each in found))
         return render_template(
             "executions.html",
             executions=found[:PAGE_SIZE],
@@ -79,7 +83,7 @@ class Pages:
             offered={
                 name: verb
                 for name, verb in VERBS.items()
-                if asked and any(verb.action.finds(filters, each) for each in found)
+                if asked and any(verb.action.finds(filters, each, backing_off) for each in found)
             },
         )
 
@@ -119,11 +123,12 @@ class Pages:
 
     def _offered(self, conn: sa.Connection, execution: Row) -> dict[str, forecasts.Forecast]:
         """What can be done to one that is open, by endpoint."""
+        backing_off = backing_off_among(conn, [execution.id])
         return {
             endpoint: verb.forecast(conn, [execution.id])
             for endpoint, verb in VERBS.items()
             if verb.action is not actions.RETRY
-            and verb.action.is_offered(execution)
+            and verb.action.is_offered(execution, backing_off)
             and self._may(endpoint, ref=execution.id)
         }
 

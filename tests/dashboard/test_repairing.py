@@ -2,7 +2,7 @@
 
 import pytest
 
-from durable import PermanentError, Retry
+from durable import Call, PermanentError, Retry
 from durable.dashboard import bulk, create_dashboard
 from durable.services.queries import forecasts
 from tests.dashboard.conftest import Operator, submit
@@ -57,9 +57,11 @@ def test_a_tree_is_paused_found_and_resumed(app, operator, drain, flaky, calls, 
     clock.advance("2h")
     drain()
     [child] = app.list_executions(parent=handle)
+    assert count_of(operator.get(operator.get("/").link("2 executions are paused."))) == 2
     listed, held = operator.get("/executions", status="Paused"), operator.open(child)
     assert [row["Status"].split()[0] for row in listed.rows] == ["paused"] * 2
     assert listed.texts("header//a[@class='button']") == ["Resume these…", "Cancel these…"]
+    assert f"with its parent …{str(handle.id)[-8:]}" in held.text
     assert held.actions("Try execution now") == held.actions("Pause execution") == []
     for shown in (listed, held, operator.open(handle), operator.get("/")):
         assert "9999-01-01" not in shown.html
@@ -109,6 +111,33 @@ def test_backoffs_are_cut_short_in_bulk_once(app, operator, drain, flaky, calls,
         assert operator.post("/bulk/try_now", ids=bulk._packed([last.id]), runs=runs).status == 400
 
 
+def test_a_backoff_beside_a_wait_for_a_limit_is_found_and_hurried(app, operator, drain, calls):
+    bank = app.limit("bank", rate=(1, "1d"))
+
+    @app.task(retry=Retry(attempts=5, delay="1h", max_delay="1h"))
+    def order(ctx, divisor):
+        ctx.step("first", str, limit=bank.per(str(divisor)))
+        limited = Call(str, limit=bank.per(str(divisor)))
+        ctx.parallel("both", [limited, Call(lambda: calls.append(divisor) or 1 / divisor)])
+
+    handle, sound = app.invoke_many(order, [0, 1])
+    drain()
+    assert [each.status for each in app.list_executions()] == ["waiting"] * 2
+    for is_so, found in ((True, handle), (False, sound)):
+        assert [each.id for each in app.list_executions(backing_off=is_so)] == [found.id]
+    assert operator.open(sound).actions("Try execution now") == []
+
+    [action] = operator.open(handle).actions("Try execution now")
+    for _ in range(2):
+        operator.post(action)
+        drain()
+        assert calls.count(0) == 2
+    question = operator.get(operator.get("/executions", task="order").link("Try these now…"))
+    submit(operator, question, "Try 1 execution now")
+    drain()
+    assert calls.count(0) == 3
+
+
 def test_pausing_and_resuming_in_bulk(app, operator):
     *_, ended = app.invoke_many("mail", range(3))
     for verb, done, count in (("Pause", "Paused", 3), ("Resume", "Resumed", 2)):
@@ -136,7 +165,7 @@ def test_a_fork_is_made_once_and_each_names_the_other(app, operator, drain, orde
     late = operator.post(action)
     drain()
 
-    assert notice(late) == "This fork had been made already, so nothing more was done."
+    assert "perhaps from another step, so nothing more was done." in notice(late)
     assert calls == ["charge", "pdf", "mail", "pdf", "mail"]
     fork, _ = app.list_executions()
     assert f"Forked from …{str(handle.id)[-8:]}" in late.text
@@ -199,3 +228,65 @@ def test_a_retry_that_is_too_large_to_rehearse_names_its_steps(app, operator, dr
     question = operator.get(f"/executions/{handle.id}/redo", from_step="all")
     assert 'Steps "all", "all/results" will run again' in question.text
     assert "started anew, even those that completed" in question.text
+
+
+@pytest.mark.parametrize(
+    ("most", "deadlines"), [(2, "2 executions will still fail"), (1, "Any that has a deadline")]
+)
+def test_a_large_question_counts_children_and_steps_too(
+    app, operator, drain, monkeypatch, most, deadlines
+):
+    monkeypatch.setattr(forecasts, "_MOST_REREAD", most)
+    refund = app.task(lambda charge: None, name="refund")
+
+    @app.task
+    def child(ctx):
+        ctx.step("reserve", int, compensate=refund)
+        ctx.sleep("nap", "1h")
+
+    @app.task
+    def parent(ctx):
+        ctx.step("charge", int, compensate=refund)
+        ctx.invoke_and_wait("it", child)
+
+    for _ in range(2):
+        app.invoke(parent, deadline="1d")
+    drain()
+
+    cancel, pause = (operator.get(f"/bulk/{it}", task="parent").text for it in ("cancel", "pause"))
+    assert '4 steps will be undone, by "refund" for "charge", "reserve".' in cancel
+    assert "2 linked children will be cancelled too." in cancel
+    assert f"2 linked children will be paused too. {deadlines}" in pause
+
+
+@pytest.fixture
+def failed_tree(app, drain, calls):
+    """Its child fails only the first time."""
+
+    @app.task
+    def child(ctx):
+        calls.append("child")
+        if len(calls) == 1:
+            raise PermanentError("no")
+
+    handle = app.invoke(app.task(lambda ctx: ctx.invoke_and_wait("it", child), name="parent"))
+    drain()
+    return handle
+
+
+def test_what_was_replaced_is_not_counted_for_a_retry(app, operator, drain, failed_tree):
+    app.retry(failed_tree, from_step="it")
+    drain()
+
+    listed = operator.get("/executions", status="failed")
+    assert (count_of(listed), "Retry these" in listed.text) == (1, False)
+    assert "Nothing to retry" in operator.get("/bulk/retry", status="failed").text
+
+
+def test_a_retry_of_a_child_says_that_its_parent_stays_failed(app, operator, failed_tree):
+    [child], warning = app.list_executions(task="child"), "will run for a parent that has ended"
+
+    assert warning in operator.open(child).text
+    assert warning in operator.get("/bulk/retry", task="child").text
+    assert warning not in operator.open(failed_tree).text
+    assert warning not in operator.get("/bulk/retry", status="failed").text
