@@ -5,7 +5,7 @@ index, and a scan has to look up each of them. With no floors, every scan starts
 """
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -28,13 +28,14 @@ Place = tuple[datetime, UUID]
 Floors = Mapping[Segment | str, Any]
 """A `Place` for each segment, and a value of its first column for each scan that has a name."""
 
+LOWEST: Place = (datetime(1, 1, 2, tzinfo=UTC), FIRST_ID)  # it stands for all earlier times too
 NO_FLOORS: Floors = MappingProxyType({})
-_LOWEST = {Timestamp: "-infinity", sa.Uuid: str(FIRST_ID), sa.BigInteger: str(-(2**63))}
+_NONE = {Timestamp: "-infinity", sa.Uuid: str(FIRST_ID), sa.BigInteger: str(-(2**63))}
 
 
 def from_floor(scan: str, column: Column, kind: Any = Timestamp) -> sa.ColumnElement[bool]:
     given = sa.bindparam(f"p_from_{scan}", None, type_=kind, required=False)
-    return column >= sa.func.coalesce(given, sa.cast(inline(_LOWEST[kind]), kind))
+    return column >= sa.func.coalesce(given, sa.cast(inline(_NONE[kind]), kind))
 
 
 def packed_floors(floors: Floors) -> dict[str, Any]:

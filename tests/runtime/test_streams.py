@@ -6,6 +6,7 @@ from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
 
 from durable import ExecutionNotFound, InvalidValue, PermanentError, Retry, UsageError, WaitTimeout
 from durable.db import watcher

@@ -12,9 +12,11 @@ from sqlalchemy.dialects.postgresql import psycopg
 from durable import services
 from durable.models import StepKind
 from durable.runtime.worker.connections import worker_pool
+from durable.services.entities.lines import advance, lines_to_advance
 from durable.services.executions.fence import Verdict
 from durable.services.runs.claim import claim
 from durable.services.steps.wait import Undecided, evaluate_waits
+from durable.tasks import EndPolicy
 from tests.support.claims import Puppet, Puppeteer
 
 LARGE_TABLES = {"executions", "steps", "subscriptions", "receipts", "events"}
@@ -123,3 +125,34 @@ def test_an_ending_reads_only_the_subscriptions_that_await_it(app, engine, pool,
 
     assert set(verdicts) == {Verdict.OK}
     assert waiters * targets <= read <= 10 * waiters * targets
+
+
+@pytest.mark.parametrize("passes_it_on", [True, False])
+def test_a_turn_reads_little_of_a_long_line_that_was_never_analysed(
+    app, engine, pool, passes_it_on
+):
+    def give_turns(conn):
+        return advance(conn, lines_to_advance(conn))
+
+    puppeteer = Puppeteer(engine)
+    rows_read = sa.text(
+        "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables "
+        "WHERE relname = 'executions'"
+    )
+    pool.run(
+        lambda c: c.exec_driver_sql("ALTER TABLE durable.executions SET (autovacuum_enabled = off)")
+    )
+    first, second, *_ = app.invoke_many("till.ring", [None] * 12_000, entity_id=1, queue="stage")
+    while pool.run(give_turns).progress:
+        pass
+    holder = pool.run(lambda conn: puppeteer.claim(conn, first.id))
+    ending = holder.completion()._replace(has_a_turn=passes_it_on, end_policy=EndPolicy())
+    with pool.transaction() as conn:
+        before = conn.scalar(rows_read)
+        puppeteer.settle(ending, conn=conn)
+        given = give_turns(conn).given
+        read = conn.scalar(rows_read) - before
+
+    assert app.get_execution(second).ready
+    assert list(given) == ([] if passes_it_on else [second.id])
+    assert read < 50

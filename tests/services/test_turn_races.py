@@ -19,6 +19,7 @@ from durable.services.executions.invoke import invoke
 from durable.services.executions.options import requests
 from durable.services.permits.grant import Ask, Decision, GiveBack, check_due, decide
 from durable.services.steps.wait import Wait, evaluate_waits
+from durable.tasks import EndPolicy
 from tests.support.interleaving import every_interleaving
 from tests.support.invariants import broken_invariants
 
@@ -76,6 +77,47 @@ def test_one_call_gets_the_turn_whatever_ends_while_turns_are_given(
             assert ready(Execution.entity_id == entity_id) == due
 
         return [give_turns], [ends, give_turns], check
+
+    race(set_up)
+
+
+@pytest.mark.parametrize("rival", ["nobody", "a call", "an earlier call", "a cancel"])
+def test_a_call_that_passes_its_turn_on_leaves_it_with_one_call(
+    race, engine, puppeteer, commits, ready, rival
+):
+    @commits
+    def give_turns(conn):
+        return Verdict.BUSY if advance(conn, lines_to_advance(conn)).is_contended else None
+
+    def set_up():
+        entity_id, calls = str(next(_numbers)), []
+
+        def call(conn):
+            calls.append(invoke(conn, "till.ring", queue="stage", entity_id=entity_id).id)
+
+        commits(call)()
+        give_turns()
+        holder = puppeteer.do(None, lambda conn: puppeteer.claim(conn, calls.pop()))
+        ending = holder.completion()._replace(has_a_turn=True, end_policy=EndPolicy())
+        if rival == "an earlier call":
+            call(slow := engine.connect())
+        if rival != "a call":
+            commits(call)()
+            commits(call)()
+        first = {
+            "nobody": lambda: None,
+            "a call": commits(call),
+            "an earlier call": lambda: (slow.commit(), slow.close()),
+            "a cancel": commits(lambda conn: end(conn, [cancellation(calls[0], None)])),
+        }[rival]
+
+        def check():
+            give_turns()
+            due = {"an earlier call": calls[:2], "a cancel": calls[1:]}.get(rival, calls[:1])
+            [has_it] = ready(Execution.entity_id == entity_id)
+            assert has_it in due
+
+        return [lambda: puppeteer.settle(ending)], [first, give_turns], check
 
     race(set_up)
 

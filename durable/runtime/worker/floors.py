@@ -34,9 +34,7 @@ class FloorKeeper:
         self._from_the_front = deque([0.0], maxlen=2)  # seconds. One slow look may be chance
 
     def run(self, stopping: threading.Event) -> None:
-        while not stopping.wait(
-            _TICK if any(t > _WORTH for t in self._from_the_front) else _IDLE_TICK
-        ):
+        while not stopping.wait(_TICK if max(self._from_the_front) > _WORTH else _IDLE_TICK):
             try:
                 self.look(time.monotonic())
             except Exception as error:

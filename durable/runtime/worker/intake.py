@@ -1,6 +1,7 @@
 """Turning claims into jobs, while what waits for a place stays within a budget of bytes."""
 
 import sys
+import time
 from collections import defaultdict
 from typing import Any
 from uuid import UUID
@@ -32,7 +33,7 @@ class Intake:
         self, groups: list[Group], free_places: int, lease_token: int
     ) -> tuple[list[Job], list[Run]]:
         """The jobs to run, in order, and the runs that did not fit and must be handed back."""
-        loaded = self._load(groups, free_places)
+        claimed_at, loaded = time.monotonic(), self._load(groups, free_places)
         events = self._first_events(loaded)
         self.has_loaded = bool(loaded)
         jobs: list[Job] = []
@@ -52,6 +53,9 @@ class Intake:
                 else:
                     surplus.append(Run(writer, tasks[claim.task], claim, {}))
             jobs += [Job((runs[0],), lease_token)] if len(runs) == 1 else _alike(runs, lease_token)
+        for job in jobs[:free_places]:  # to a step that starts at once, the claim is its check
+            guard = job.runs[0].guard
+            guard.verified_at, guard.verified_under = claimed_at, lease_token
         if loaded:
             for job in jobs:
                 self._sizes[job] = sum(it.size for r in job.runs if (it := loaded.get(r.claim.id)))

@@ -14,7 +14,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
-from durable.services.executions.turns import GIVEN_THE_TURN, next_in_line
+from durable.services.executions.turns import given_the_turn, next_in_line
 from durable.services.leases import RESERVED_PREFIX, lock_key
 from durable.sql.expressions import (
     NOW,
@@ -94,7 +94,6 @@ def _give_turns() -> Query:
     first, locked = next_in_line(lines)
     due = sa.select(lines, locked).join_from(lines, first, first.c.line_at <= NOW)
     heads = materialized(due.outerjoin(locked, sa.true()), "heads")
-    given = GIVEN_THE_TURN.where(looked_up(_e.id, heads.c.id))
     promoted = sa.select(heads.c.id).where(heads.c.id.is_not(None))
     others = sa.select(_e.id).where(among(_e.id), unindexed(_has_arrived), _e.id.not_in(promoted))
     behind = materialized(skip_locked(others), "behind")
@@ -107,7 +106,10 @@ def _give_turns() -> Query:
     counts = ids, sa.select(sa.func.count(behind.c.id)).scalar_subquery()
     busy = sa.select(sa.func.count()).where(heads.c.id.is_(None)).scalar_subquery()
     return sa.select(*counts, busy).add_cte(
-        given.cte("given"), lined_up.cte("lined_up"), seen.cte("seen"), still_open.cte("still_open")
+        given_the_turn(heads.c.id),
+        lined_up.cte("lined_up"),
+        seen.cte("seen"),
+        still_open.cte("still_open"),
     )
 
 

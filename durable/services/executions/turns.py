@@ -10,6 +10,7 @@ from durable.sql.expressions import (
     BEFORE_ANY_ID,
     NOW,
     ONE,
+    ZERO,
     Column,
     Query,
     as_json,
@@ -54,11 +55,14 @@ def is_stale(call: sa.FromClause) -> sa.ColumnElement[bool]:
 def first_in_line(call: sa.FromClause) -> Query:
     """The execution that has the turn at this row's entity, or else the call that is next."""
     first = _first.c
+    # Said so that only the index of lines can serve. Without statistics the planner may pick that
+    # of an entity's whole history, and sort it.
+    its, wanted = (sa.tuple_(each.entity_id, ZERO) for each in (first, call.c))
     return (
         sa.select(first.id, first.line_at)
-        .where(first.entity == call.c.entity, first.entity_id == call.c.entity_id)
+        .where(first.entity == call.c.entity, its >= wanted, its <= wanted)
         .where(first.ended_at.is_(None), unindexed(first.after_id.is_(None)))
-        .order_by(first.line_at.nulls_first(), first.id)
+        .order_by(first.entity_id, first.line_at.nulls_first(), first.id)
         .limit(ONE)
     )
 
@@ -71,10 +75,10 @@ def next_in_line(call: sa.FromClause, *but: Column) -> tuple[sa.FromClause, sa.F
     return first, lateral(skip_locked(its_row))
 
 
-# It keeps its place in the queue, or each turn would wait for the whole backlog again.
-GIVEN_THE_TURN = sa.update(executions).values(
-    ready=sa.true(), run_at=_e.line_at, line_at=sa.null(), queue=ITS_QUEUE
-)
+def given_the_turn(ids: Column) -> sa.CTE:
+    # It keeps its place in the queue, or each turn would wait for the whole backlog again.
+    ready = {"ready": sa.true(), "run_at": _e.line_at, "line_at": sa.null(), "queue": ITS_QUEUE}
+    return sa.update(executions).where(looked_up(_e.id, ids)).values(ready).cte("given")
 
 
 def saved_states(c: Any) -> sa.CTE:
@@ -97,7 +101,7 @@ def passing_turns(calls: sa.CTE) -> tuple[Column, list[sa.CTE]]:
     left_open = sa.select(h.entity, h.entity_id).where(h.id.is_(None)).distinct()
     return sa.select(h.id).where(h.id.is_not(None)).exists(), [
         saved_states(c),
-        GIVEN_THE_TURN.where(looked_up(_e.id, h.id)).cte("given"),
+        given_the_turn(h.id),
         insert_open_turns(left_open).cte("left_open"),
     ]
 

@@ -13,7 +13,6 @@ from durable.models.execution import GROUPED, lane_kind
 from durable.services.executions.wake import NOT_SKIPPED
 from durable.services.limits.figures import settings_of_task
 from durable.sql.expressions import (
-    FIRST_ID,
     ONE,
     ZERO,
     Column,
@@ -27,7 +26,7 @@ from durable.sql.expressions import (
     packed,
     parameter,
 )
-from durable.sql.floors import NO_FLOORS, Floors, Place, Segment
+from durable.sql.floors import LOWEST, NO_FLOORS, Floors, Place, Segment
 from durable.sql.tables import executions, queues
 
 _e = executions.c
@@ -36,7 +35,7 @@ RANK = -_e.priority
 PLACE = (RANK, _e.run_at, _e.id)
 PLACE_COLUMNS = (RANK.label("rank"), _e.run_at, _e.id)
 _LAST_RANK = 2**31 - 1
-_FRONT = (-_LAST_RANK, "-infinity", FIRST_ID)
+_FRONT = (-_LAST_RANK, *LOWEST)
 
 
 def element(array: Column, index: Column) -> Column:
@@ -76,7 +75,11 @@ def _stretches(floors: dict[Segment, Place]) -> Iterator[dict[str, Any]]:
         starts = sorted((it.rank, *place) for it, place in floors.items() if it.kind == kind)
         last_ranks = [rank - 1 for rank, *_ in starts] + [_LAST_RANK]
         for (rank, run_at, id_), last_rank in zip([_FRONT, *starts], last_ranks, strict=True):
-            start = {"rank": rank, "run_at": run_at, "id": id_}
+            start = {
+                "rank": rank,
+                "run_at": run_at if run_at > LOWEST[0] else "-infinity",
+                "id": id_,
+            }
             yield {"queue": queue, "task": task, "kind": kind, "last_rank": last_rank, **start}
 
 

@@ -1,9 +1,8 @@
 """Finding where the live entries of each of a worker's queues begin."""
 
 from collections.abc import Collection
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any, NamedTuple
-from uuid import UUID
 
 import sqlalchemy as sa
 
@@ -27,7 +26,7 @@ from durable.sql.expressions import (
     materialized,
     parameter,
 )
-from durable.sql.floors import Floors, Segment, packed_floors
+from durable.sql.floors import LOWEST, Floors, Segment, packed_floors
 from durable.sql.ids import FIRST_TURN_ID_NOW, first_id_at
 from durable.sql.tables import executions
 
@@ -43,7 +42,7 @@ class Fronts(NamedTuple):
 
 def _readable(at: Column) -> Column:
     """Python cannot read every time that a column can hold."""
-    return sa.func.greatest(at, sa.cast(inline("0001-01-02 00:00+00"), at.type))
+    return sa.func.greatest(at, sa.cast(inline(LOWEST[0].isoformat()), at.type))
 
 
 def _segments() -> Query:
@@ -64,14 +63,19 @@ def _segments() -> Query:
     ).c
     run_at = sa.case((ended.leads, ended.run_at))
     s = sa.union_all(
-        sa.select(h.queue, h.task, h.kind, h.rank, h.run_at, h.id),
-        sa.select(ended.queue, ended.task, ended.kind, ended.rank, run_at, ended.id).where(
-            among_names(ended.queue, "queues")
-        ),
+        sa.select(h.queue, h.task, h.kind, h.rank, h.run_at, h.id, sa.true().label("is_head")),
+        sa.select(
+            ended.queue, ended.task, ended.kind, ended.rank, run_at, ended.id, sa.false()
+        ).where(among_names(ended.queue, "queues")),
     ).subquery("sightings")
     segment = list(s.c)[:4]
+    order = sa.func.row_number().over(partition_by=segment, order_by=(s.c.run_at, s.c.id))
+    has_head = sa.func.bool_or(s.c.is_head).over(partition_by=segment).label("has_head")
     at = sa.case((s.c.run_at.is_not(None), _readable(s.c.run_at))).label("run_at")
-    return sa.select(*segment, at, s.c.id).distinct(*segment).order_by(*segment, s.c.run_at, s.c.id)
+    *columns, nth = (
+        sa.select(*segment, at, s.c.id, has_head, order.label("nth")).subquery("numbered").c
+    )
+    return sa.select(*columns).where(nth == ONE)
 
 
 def _fronts() -> Query:
@@ -103,18 +107,16 @@ def find_fronts(
 ) -> Fronts:
     """It scans from `start`. The segments of `known` get a front even if they are empty."""
     lately = timedelta(seconds=1) if start else timedelta(days=1)
-    asked = {"p_queues": queues, "p_lately": lately.total_seconds()}
-    rows = conn.execute(
-        _FRONTS, asked | lanes_of(queues, tasks, start) | packed_floors(start)
-    ).all()
+    probed: dict[Segment | str, Any] = {it: LOWEST for it in known if isinstance(it, Segment)}
+    asked = {"p_queues": queues, "p_lately": lately.total_seconds()} | packed_floors(start)
+    rows = conn.execute(_FRONTS, asked | lanes_of(queues, tasks, probed | dict(start))).all()
     *named, event, now, real_now, took = rows[-1][:8]
-    empty: tuple[datetime, UUID] = now, FIRST_ID
-    segments = {
-        Segment(*segment): min((run_at, id_), empty) if run_at else empty
-        for *segment, run_at, id_ in (row[8:] for row in rows)
-        if id_
-    }
-    segments |= {it: empty for it in known if isinstance(it, Segment) and it not in segments}
+    empty, segments = (now, FIRST_ID), {}
+    for *key, run_at, id_, has_head in (row[8:] for row in rows if row[8]):
+        # One that had no stretch of its own may have rows behind those of a higher priority.
+        is_sure = has_head or Segment(*key) in probed
+        segments[Segment(*key)] = min((run_at or now, id_), empty) if is_sure else LOWEST
+    segments |= {it: empty for it in probed if isinstance(it, Segment) and it not in segments}
     places: dict[Segment | str, Any] = dict(zip(_NAMED, named, strict=True))
     places["events"] = min(event or first_id_at(real_now), first_id_at(real_now))
     places.update(list(segments.items())[:_MOST_SEGMENTS])
