@@ -142,7 +142,7 @@ def test_a_turn_reads_little_of_a_long_line_that_was_never_analysed(
     pool.run(
         lambda c: c.exec_driver_sql("ALTER TABLE durable.executions SET (autovacuum_enabled = off)")
     )
-    first, second, *_ = app.invoke_many("till.ring", [None] * 12_000, entity_id=1, queue="stage")
+    first, second, *_ = app.invoke_many("till.ring", [None] * 20_000, entity_id=1, queue="stage")
     while pool.run(give_turns).progress:
         pass
     holder = pool.run(lambda conn: puppeteer.claim(conn, first.id))
