@@ -158,6 +158,8 @@ def build_app(url: str) -> Durable:
 def serve(url: str, tasks: Sequence[str], options: dict[str, Any]) -> None:
     app = build_app(url)
     app.tasks = {name: app.tasks[name] for name in tasks}
+    if "limited_step" not in tasks:
+        app.limits.clear()  # or it would have a chore that the other tasks do not need
     Worker(app, **options).run()
 
 

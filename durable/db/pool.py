@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 _GRACE = 2.0  # seconds for the server's own timeout to reach us
 _REPLAN_EVERY = 3.0
+_MOST_CROWDED = 20  # times as long, by when autovacuum has analysed a table that has grown
 _TRUSTED_FOR = 0.02  # seconds after a reply in which a connection is taken to be open
 _SERVER_FACTS = str(SERVER_FACTS).encode()
 _ONE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
@@ -140,6 +141,7 @@ class Pool:
     ) -> None:
         self._schema, self._timeouts, self._hot = schema, timeouts, hot
         self._silence = timeouts.statement
+        self._schemas: set[str] = set()  # that `using` has named
         self.is_citus = False  # known once it has been used
         self._admitted: Callable[[], AbstractContextManager[None]] = (
             Gate(size).passing if overflow is None else nullcontext
@@ -163,6 +165,7 @@ class Pool:
 
     def using(self, schema: str) -> "Pool":
         """The same connections, for another schema."""
+        self._schemas.add(schema)
         if schema == self._schema:
             return self
         other = copy(self)
@@ -322,5 +325,7 @@ class Pool:
             if is_direct:
                 isolation = {"default_transaction_isolation": "read committed"}
                 apply_settings(conn, self._settings(server) | isolation, local=False)
-        lasts = _REPLAN_EVERY if self._hot and is_direct else float("inf")
+        # More schemas also use more connections, and each connection has plans for each schema.
+        crowd = min(max(len(self._schemas), 1) ** 2, _MOST_CROWDED)
+        lasts = _REPLAN_EVERY * crowd if self._hot and is_direct else float("inf")
         conn.info["ready_until"] = time.monotonic() + lasts

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _LARGEST = 64 * 1024  # characters of a payload. A larger one would hold the others up
 _MOST = 200  # calls in a statement
-_PATIENCE = 0.1  # seconds for a commit that is ahead, which may hang
+_PATIENCE = 1.0  # seconds for a commit that is ahead, which may hang
 _IDLE_EXIT = 0.2
 _ALONE: Any = object()
 

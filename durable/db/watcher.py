@@ -11,9 +11,11 @@ from contextlib import suppress
 
 from durable.db.pool import Pool, Timeouts, is_transient
 from durable.services.queries.streams import Page, Place, read_news
+from durable.sql.ids import made_at
 
 # Seconds between two looks for one reader: a share of how long it has waited, within these bounds.
 _SHARE, _FOR_A_RESULT, _FOR_A_STREAM, _LONGEST_PAUSE = 0.1, 0.0003, 0.015, 0.1
+_EARLY = 0.8  # of the time that results have lately taken, before which there is no first look
 _REST_FOR_EACH = 0.00003  # seconds between rounds, so that a crowd's newcomers share theirs
 _LONGEST_REST = 1.0  # a round that took longer was waiting for the server
 _IDLE_EXIT = 0.2
@@ -41,10 +43,14 @@ class Watcher:
         self._waiting: list[_Reader] = []
         self._changed = threading.Condition(threading.Lock())
         self._is_polling = False
+        self._quickest = 0.0  # seconds from an invoke to its result, lately
 
     def next_page(self, place: Place, *, at_once: bool = False) -> Future[Page]:
         """Resolved once there is news, or `at_once`. A reader that gives up must cancel it."""
         reader = _Reader(place, at_once)
+        if not at_once and 0 <= (age := time.time() - made_at(place.execution_id)) < self._quickest:
+            # A look this early would only take time from the work.
+            reader.due_at = reader.may_join_at = reader.since + _EARLY * self._quickest - age
         with self._changed:
             self._waiting.append(reader)
             if not self._is_polling:
@@ -91,6 +97,8 @@ class Watcher:
                     reader.future.set_exception(error)
             return
         for n, reader in enumerate(readers):
+            if n in pages and (age := time.time() - made_at(reader.place.execution_id)) > 0:
+                self._quickest = min(age, self._quickest / _EARLY + _FOR_A_RESULT, _FOR_A_STREAM)
             if n in pages or reader.is_impatient:
                 with suppress(InvalidStateError):  # it was cancelled meanwhile
                     reader.future.set_result(pages.get(n, _NO_NEWS))

@@ -26,6 +26,11 @@ def first_id_at(moment: datetime) -> UUID:
     return UUID(int=int(moment.timestamp() * 1000) << 80)
 
 
+def made_at(id_: UUID) -> float:
+    """As `time.time()` gave it where the id was made."""
+    return (id_.int >> 80) / 1000
+
+
 def _hash(text: Column, bits: int) -> Column:
     whole = sa.func.hashtextextended(text, ZERO, type_=sa.BigInteger)
     return whole.bitwise_and(inline(2**bits - 1))

@@ -19,7 +19,7 @@ from durable.sql.floors import NO_FLOORS, Floors, Segment
 _DEPTHS = (math.inf, 10.0, 0.2)  # seconds. A look starts where the fronts were that long ago
 _SHARE = 0.03  # of the time, for each depth
 _WORTH = 0.003  # seconds that floors must save a scan
-_TICK, _IDLE_TICK = 0.1, 1.0
+_TICK, _IDLE_TICK = 0.1, 3.0
 
 
 class FloorKeeper:

@@ -84,6 +84,7 @@ def _fronts() -> Query:
 
     times = {"timers": DUE_TIMERS, "deadlines": PASSED_DEADLINES, "arrivals": ARRIVALS}
     scans = sa.select(
+        sa.func.clock_timestamp().label("began"),  # first, and after the planning
         *(
             _readable(sa.func.least(first(it), NOW, type_=NOW.type)).label(name)
             for name, it in times.items()
@@ -92,10 +93,10 @@ def _fronts() -> Query:
         first(NEW_EVENTS).label("events"),
     )
     named, segments = materialized(scans, "named"), materialized(_segments(), "segments")
-    took = (sa.func.clock_timestamp() - LEASE_NOW).label("took")
-    return sa.select(named, NOW, at_the_cell(LEASE_NOW), took, segments).outerjoin_from(
-        named, segments, sa.true()
-    )
+    took = (sa.func.clock_timestamp() - named.c.began).label("took")
+    return sa.select(
+        *list(named.c)[1:], NOW, at_the_cell(LEASE_NOW), took, segments
+    ).outerjoin_from(named, segments, sa.true())
 
 
 _FRONTS = _fronts()
