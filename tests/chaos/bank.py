@@ -9,6 +9,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -169,6 +170,9 @@ def _hold_the_interpreter():
 
 
 def build(url, journal, release=NEW):
+    # As under an old snapshot. The rehearsal runs this on a durable that has no such module.
+    if release == OLD and (floors := sys.modules.get("durable.runtime.worker.floors")):
+        floors._WORTH = -1
     app = Durable(url)
     soon = Retry(attempts=100, delay="20ms", factor=1)
 
