@@ -15,10 +15,13 @@ from durable.services.executions import maps
 from durable.services.executions.cancel import cancellation
 from durable.services.executions.fence import Fence, Verdict
 from durable.services.executions.finish import end
-from durable.services.executions.invoke import invoke
+from durable.services.executions.invoke import invoke, try_submit
 from durable.services.executions.options import requests
+from durable.services.executions.turns import NewState
 from durable.services.permits.grant import Ask, Decision, GiveBack, check_due, decide
 from durable.services.steps.wait import Wait, evaluate_waits
+from durable.sql.contention import Busy
+from durable.sql.tables import entities
 from durable.tasks import EndPolicy
 from tests.support.interleaving import every_interleaving
 from tests.support.invariants import broken_invariants
@@ -118,6 +121,51 @@ def test_a_call_that_passes_its_turn_on_leaves_it_with_one_call(
             assert has_it in due
 
         return [lambda: puppeteer.settle(ending)], [first, give_turns], check
+
+    race(set_up)
+
+
+@pytest.mark.parametrize("rival", ["debounce", "supersede", "the same again"])
+def test_a_turn_and_its_state_are_passed_on_once(race, puppeteer, commits, ready, rival):
+    @commits
+    def give_turns(conn):
+        return Verdict.BUSY if advance(conn, lines_to_advance(conn)).is_contended else None
+
+    def set_up():
+        entity_id = str(next(_numbers))
+
+        def call(**options):
+            its = {"queue": "stage", "entity_id": entity_id} | options
+            return puppeteer.do(None, lambda conn: invoke(conn, "till.ring", **its).id)
+
+        def replace(conn):
+            how = {"debounce": "1h"} if rival == "debounce" else {"supersede": True}
+            [request] = requests("till.ring", [None], {"entity_id": entity_id, **keyed, **how})
+            try:
+                with conn.begin_nested():
+                    try_submit(conn, [request])
+            except Busy:
+                return Verdict.BUSY
+
+        keyed, first = {"queue": "stage", "dedupe_key": "k"}, call()
+        give_turns()
+        holder = puppeteer.do(None, lambda conn: puppeteer.claim(conn, first))
+        ending = holder.completion()._replace(
+            has_a_turn=True, end_policy=EndPolicy(), state=NewState("7")
+        )
+        call(**keyed), call()
+
+        def settle():
+            return puppeteer.settle(ending)
+
+        def check():
+            give_turns()
+            assert len(ready(Execution.entity_id == entity_id)) == 1
+            its = sa.select(entities.c.version).where(entities.c.id == entity_id)
+            assert puppeteer.do(None, lambda conn: conn.scalar(its)) == first
+
+        other = settle if rival == "the same again" else commits(replace)
+        return [settle], [other, give_turns], check
 
     race(set_up)
 

@@ -118,9 +118,16 @@ _LOCK = sa.select(
     sa.func.pg_try_advisory_xact_lock(cell_key(inline(lock_key(f"{RESERVED_PREFIX}lines")))),
     # Every entity waits for this lock, so a worker that freezes must lose it soon.
     sa.func.set_config(inline("idle_in_transaction_session_timeout"), inline("2s"), sa.true()),
-    # A turn has no effect until it is claimed, and the claim's commit makes this one durable too.
-    sa.func.set_config(inline("synchronous_commit"), inline("off"), sa.true()),
 )
+# A turn has no effect until it is claimed, and the claim's commit makes this one durable too.
+_LOCK_AND_SKIP_THE_FLUSH = _LOCK.add_columns(
+    sa.func.set_config(inline("synchronous_commit"), inline("off"), sa.true())
+)
+
+
+def hold_lines(conn: sa.Connection) -> bool:
+    """Let no free entity be taken until this transaction ends. False if another has the lock."""
+    return bool(conn.scalar(_LOCK))
 
 
 def lines_to_advance(
@@ -144,7 +151,8 @@ class Advance(NamedTuple):
 
 
 def advance(conn: sa.Connection, lines: Sequence[Line]) -> Advance:
-    if not conn.scalar(_LOCK):
+    """A crash may undo its commit, so the transaction must write nothing else."""
+    if not conn.scalar(_LOCK_AND_SKIP_THE_FLUSH):
         return Advance(is_contended=True)
     turns = [turn for line in lines for turn in line.open_turns]
     asked = packed([{"entity": line.entity, "entity_id": line.entity_id} for line in lines])

@@ -12,7 +12,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from durable.models import UNSUCCESSFUL, Cause
-from durable.services.entities.lines import advance
+from durable.services.entities.lines import hold_lines
 from durable.services.erasure.survey import Member, Survey, one_of
 from durable.services.events import terms
 from durable.services.locks import lock_all, remove_unlocked
@@ -171,7 +171,7 @@ def _remove_timers(conn: sa.Connection, entity: str, entity_id: str) -> None:
 
 def _remove_state(conn: sa.Connection, entity: str, entity_id: str) -> None:
     # Under the lock that gives turns, so that no call can start from the state and write it back.
-    if advance(conn, []).is_contended:
+    if not hold_lines(conn):
         raise Busy("the entity's line")
     _remove_timers(conn, entity, entity_id)  # before we look, as one may be firing
     if conn.scalar(sa.select(_open_calls(entity, entity_id))):

@@ -584,3 +584,24 @@ def test_the_states_that_erased_calls_wrote_are_named(app, drain, carts):
 
     assert states == [("cart", "own"), ("cart", "pruned"), ("cart", "shared")]
     assert app.erase(*states[0]) == Erased(entities=1)
+
+
+def test_the_removal_of_a_state_is_on_disk_before_erase_returns(app, engine, drain, carts):
+    @carts.task
+    def claim(ctx):
+        ctx.state.owner = "ada"
+
+    app.invoke(claim, entity_id="ada")
+    drain()
+    with engine.begin() as conn:
+        conn.exec_driver_sql("""
+            CREATE FUNCTION durable.insist() RETURNS trigger LANGUAGE plpgsql AS $$
+            BEGIN
+                ASSERT current_setting('synchronous_commit') = 'on', 'a crash could undo this';
+                RETURN OLD;
+            END $$;
+            CREATE TRIGGER insist BEFORE DELETE ON durable.entities
+            FOR EACH ROW EXECUTE FUNCTION durable.insist()
+        """)
+
+    assert app.erase(carts, "ada").entities == 1
