@@ -4,6 +4,7 @@ An entry can still appear below a floor, as when a caller commits late. So the k
 several depths, each for a bounded share of its time, and lowers a floor to whatever it finds.
 """
 
+import logging
 import math
 import threading
 import time
@@ -11,10 +12,12 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
-from durable.db.pool import Pool
-from durable.runtime.worker.containment import is_outage, is_refusal
+from durable.db.pool import Pool, is_transient
+from durable.runtime.worker.containment import reason
 from durable.services.workers.fronts import find_fronts
 from durable.sql.floors import NO_FLOORS, Floors, Segment
+
+log = logging.getLogger("durable")
 
 _DEPTHS = (math.inf, 10.0, 0.2)  # seconds. A look starts where the fronts were that long ago
 _SHARE = 0.03  # of the time, for each depth
@@ -34,14 +37,16 @@ class FloorKeeper:
         self._from_the_front = deque([0.0], maxlen=2)  # seconds. One slow look may be chance
 
     def run(self, stopping: threading.Event) -> None:
+        has_warned = False
         while not stopping.wait(_TICK if max(self._from_the_front) > _WORTH else _IDLE_TICK):
             try:
                 self.look(time.monotonic())
-            except Exception as error:
-                if not (is_outage(error) or is_refusal(error)):
-                    raise
-                self.floors = NO_FLOORS  # which is slow at worst
+            except Exception as error:  # without floors a worker is slow at worst, so it goes on
+                self._publish(NO_FLOORS)
                 self._fronts.clear()
+                if not (has_warned or is_transient(error)):
+                    has_warned = True
+                    log.warning("%r", reason("finding the fronts of the queues", error))
 
     def look(self, now: float) -> None:
         """From the greatest depth that is due."""
@@ -52,9 +57,10 @@ class FloorKeeper:
         start = NO_FLOORS if depth == math.inf else self._lowest_since(now - depth)
         known = self._fronts[-1][1] if self._fronts and is_slow else NO_FLOORS
         fronts = find_fronts(self._pool, self._queues, self._tasks, start, known)
-        self._due_at[depth] = now + max(fronts.took / _SHARE, min(depth, 20) / 20)
         if depth == math.inf:
             self._from_the_front.append(fronts.took)
+        cost = min(fronts.took, *self._from_the_front)  # or one stall would hide work for minutes
+        self._due_at[depth] = now + max(cost / _SHARE, min(depth, 20) / 20)
         self._fronts.append((now, fronts.places))
         while len(self._fronts) > 1 and self._fronts[1][0] < now - _DEPTHS[1]:
             self._fronts.popleft()

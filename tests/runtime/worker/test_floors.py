@@ -1,6 +1,7 @@
 """While a session holds an old snapshot, a worker starts its scans past the dead entries."""
 
 import random
+import threading
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -203,3 +204,34 @@ def test_every_kind_of_work_goes_on_above_floors_and_below(
     handles.append(app.invoke(ring, entity_id=1, run_at=LONG_AGO))
 
     assert sorted(it.result(f"{PATIENCE}s") for it in handles) == [2, 3, 4, 5]
+
+
+def test_a_look_that_stalls_by_chance_does_not_put_the_next_one_off(
+    app, pool, would_claim, front_costs
+):
+    keeper = FloorKeeper(pool, ["q"], ["job"])
+    app.cancel(app.invoke("job", queue="q"))
+    keeper.look(0), keeper.look(1), keeper.look(2), keeper.look(2.1)
+    front_costs[0] = 20
+    keeper.look(3)
+    front_costs[0] = 0.004
+    ancient = app.invoke("job", queue="q", run_at=LONG_AGO)
+    assert would_claim(keeper.floors) == []
+
+    keeper.look(24)
+    assert would_claim(keeper.floors) == [ancient.id]
+
+
+def test_a_look_that_fails_is_reported_and_takes_the_floors_away(pool, monkeypatch, caplog):
+    def fail(*_):
+        stopping.set()
+        raise ValueError("year 20000 is out of range")
+
+    keeper, stopping = FloorKeeper(pool, ["q"], ["job"]), threading.Event()
+    keeper._publish({"timers": LONG_AGO})
+    monkeypatch.setattr(keeping, "find_fronts", fail)
+    monkeypatch.setattr(keeping, "_IDLE_TICK", 0)
+    keeper.run(stopping)
+
+    assert not keeper.floors
+    assert "year 20000" in caplog.text
