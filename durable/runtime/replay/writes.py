@@ -102,6 +102,7 @@ async def alone(run: Run, action: Callable[[sa.Connection], T], *, insists: bool
     await catch_up(run)  # first, or the run would hold a connection while it waits
     write = Alone(action, lambda: not (run.guard.gone if insists else run.is_over))
     reply = await reply_to(write)
+    run.guard.verified_at = 0.0  # the action may have cancelled this very execution
     if isinstance(reply, Block):
         run.release(reply)  # the claim is kept until then, so that running branches are stored
     if reply is None:

@@ -23,7 +23,7 @@ def always_fresh(monkeypatch):
     monkeypatch.setattr(clearance, "_FRESH", 60)
 
 
-def test_only_the_first_of_a_backlog_needs_a_trip_to_check_its_claim(
+def test_no_run_of_a_backlog_needs_a_trip_to_check_its_claim(
     app, start_worker, always_fresh, monkeypatch
 ):
     asked, commit = [], Writer.commit
@@ -34,7 +34,7 @@ def test_only_the_first_of_a_backlog_needs_a_trip_to_check_its_claim(
     start_worker(concurrency=1)
 
     assert [each.result("30s") for each in handles] == list(range(0, 40, 2))
-    assert asked.count(VerifyClaim) == 1
+    assert set(asked) == {StepWrite}
 
 
 def held_in_a_step(ctx, gate):

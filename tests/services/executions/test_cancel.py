@@ -6,6 +6,7 @@ from uuid import UUID, uuid4
 import pytest
 
 from durable import ExecutionCancelled, ExecutionNotFound, PermanentError, WaitTimeout
+from durable.runtime.replay import clearance
 from durable.services.executions.fence import Verdict
 from tests.support.barriers import PATIENCE, eventually
 
@@ -154,7 +155,8 @@ def test_a_checkpoint_stops_a_long_step(app, start_worker, gate):
     assert (execution.status, execution.steps) == ("cancelled", [])
 
 
-def test_a_handler_cancels_once_and_may_cancel_itself(app, drain, clock, sleeper):
+def test_a_handler_cancels_once_and_may_cancel_itself(app, drain, clock, sleeper, monkeypatch):
+    monkeypatch.setattr(clearance, "_FRESH", 60)  # however quickly the next step follows
     victim, answers = app.invoke(sleeper), []
 
     @app.task
