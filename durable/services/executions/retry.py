@@ -117,7 +117,7 @@ class _Retry:
         if (root := lock_one(conn, self._root_id)) is None:
             raise ExecutionNotFound(self._root_id)
         is_blocked = root.blocked_reason and root.status == Status.PENDING
-        if is_blocked or backing_off_among(conn, [root.id]):
+        if is_blocked or (not root.ended_at and backing_off_among(conn, [root.id])):
             return self._try_now(root, from_step)
         if objection := objections.to_reopening(conn, root, from_step, self._force):
             self._refuse(objection.advising())
