@@ -17,7 +17,7 @@ from durable.db.notifier import Notifier
 from durable.db.pool import Pool, Timeouts, look_after
 from durable.db.schemas import Schemas
 from durable.db.sharing import SharedCommits
-from durable.db.watcher import Watcher
+from durable.db.watcher import WATCHING, Watcher
 from durable.errors import ConfigurationError
 from durable.models import SCHEMA
 from durable.sql.fitness import check_schema
@@ -42,6 +42,8 @@ class _Server:
         self._owns_engine = False
         self.cells: dict[str, Database] = {}
         self.pool = Pool(self.connect, schema, size=5, overflow=15)
+        # Apart, since a look is one statement, and so only its session can give it timeouts.
+        self.watchers_pool = Pool(self.connect, schema, size=5, overflow=15, timeouts=WATCHING)
         self.notifier = Notifier(self.pool, SCHEMA)
         _servers.add(self)
 
@@ -65,6 +67,7 @@ class _Server:
     def close(self) -> None:
         self.notifier.close()
         self.pool.close()
+        self.watchers_pool.close()
         if self._engine and self._owns_engine:
             self._engine.dispose()
 
@@ -102,7 +105,7 @@ class Database:
     def start_afresh(self) -> None:
         """With none of the threads that it had, which a fork leaves behind."""
         self.notifier = self._server.notifier.using(self.schema)
-        self.watcher = Watcher(self.checked_pool)
+        self.watcher = Watcher(self._server.watchers_pool.using(self.schema), self.checked_pool)
         self._commits = SharedCommits(self._pool)
 
     @property

@@ -50,6 +50,7 @@ class Timeouts(NamedTuple):
     statement: float = 60
     idle: float = 30  # between two statements of a transaction
     connect: float | None = None  # to get a connection, and again for its first reply
+    lock: float | None = None  # to wait for a lock, if less than for the statement
 
     @classmethod
     def for_migrations(cls) -> "Timeouts":
@@ -59,6 +60,7 @@ class Timeouts(NamedTuple):
         return {
             "statement_timeout": timeout_setting(self.statement),
             "idle_in_transaction_session_timeout": timeout_setting(self.idle),
+            **({"lock_timeout": timeout_setting(self.lock)} if self.lock else {}),
         }
 
 
@@ -140,7 +142,6 @@ class Pool:
         hot: bool = False,
     ) -> None:
         self._schema, self._timeouts, self._hot = schema, timeouts, hot
-        self._silence = timeouts.statement
         self._schemas: set[str] = set()  # that `using` has named
         self.is_citus = False  # known once it has been used
         self._admitted: Callable[[], AbstractContextManager[None]] = (
@@ -173,12 +174,6 @@ class Pool:
         other.engine = self.engine.execution_options(schema_translate_map={SCHEMA: schema})
         return other
 
-    def within(self, seconds: float) -> "Pool":
-        """The same connections, for reads: `execute` hangs up after a silence this long."""
-        other = copy(self)
-        other._silence = seconds
-        return other
-
     def statement(self) -> AbstractContextManager[sa.Connection]:
         """For statements that each stand alone. It spares the round trips of BEGIN and COMMIT."""
         return self._use(None, atomic=False)
@@ -193,7 +188,7 @@ class Pool:
         raw: Any = lent.dbapi_connection
         try:
             if lent.info.get("ready_until", 0) > time.monotonic() and not any(lent.info["server"]):
-                ReplyTimeout.set(raw, self._silence + _GRACE)
+                ReplyTimeout.set(raw, self._timeouts.statement + _GRACE)
                 if not raw.autocommit:
                     raw.autocommit = True
                 rows = compiled(statement, self._schema).run(raw, parameters)
@@ -211,7 +206,6 @@ class Pool:
         finally:
             lent.close()
         with self.statement() as conn:  # the connection, or each transaction, needs setting up
-            ReplyTimeout.set(conn.connection.dbapi_connection, self._silence + _GRACE)  # type: ignore[arg-type]
             result = conn.execute(statement, parameters)
             return Rows(result if result.returns_rows else ())
 

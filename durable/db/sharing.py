@@ -3,8 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, TypeVar
 
 from durable.db.compiled import Rows
@@ -17,7 +16,7 @@ _LARGEST = 64 * 1024  # characters of a payload. A larger one would hold the oth
 _MOST = 200  # calls in a statement
 _PATIENCE = 1.0  # seconds for a commit that is ahead, which may hang
 _IDLE_EXIT = 0.2
-_ALONE: Any = object()
+_ALONE: Any = object()  # in place of a result: nothing is stored, and the caller must write it
 
 
 class _Call(NamedTuple):
@@ -70,8 +69,7 @@ class SharedCommits:
 
     def _result_of(self, call: _Call) -> Any:
         try:
-            with suppress(TimeoutError):
-                call.future.exception(_PATIENCE)
+            wait([call.future], _PATIENCE)
         finally:
             is_withdrawn = call.future.cancel()
         return _ALONE if is_withdrawn else call.future.result()
@@ -97,8 +95,9 @@ class SharedCommits:
     def _commit(self, write: Write[Any], calls: list[_Call]) -> None:
         try:
             result = write(self._pool, [call.member for call in calls]) if calls else None
-        except Exception as error:
-            if is_transient(error):  # it may have committed, so none may try again
+        except BaseException as error:  # even a connect hook's exit, or they would wait for ever
+            may_have_committed = is_transient(error) or not isinstance(error, Exception)
+            if may_have_committed:
                 for call in calls:
                     call.future.set_exception(error)
                 return

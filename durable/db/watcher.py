@@ -9,18 +9,23 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
+from psycopg.errors import QueryCanceled
+
 from durable.db.pool import Pool, Timeouts, is_transient
 from durable.services.queries.streams import Page, Place, read_news
 from durable.sql.ids import made_at
 
-# Seconds between two looks for one reader: a share of how long it has waited, within these bounds.
-_SHARE, _FOR_A_RESULT, _FOR_A_STREAM, _LONGEST_PAUSE = 0.1, 0.0003, 0.015, 0.1
-_EARLY = 0.8  # of the time that results have lately taken, before which there is no first look
-_REST_FOR_EACH = 0.00003  # seconds between rounds, so that a crowd's newcomers share theirs
+WATCHING = Timeouts(statement=10, lock=0.25)
+_CHECKING = Timeouts(statement=10, connect=10)
+
+# Between two looks for one reader, it pauses for this share of the time that the reader has waited.
+_SHARE = 0.1
+_FOR_A_RESULT, _FOR_A_STREAM, _LONGEST_PAUSE = 0.0003, 0.015, 0.1  # seconds, which bound that pause
+_EARLY = 0.8  # the first look waits for this share of the time that results have lately taken
+_REST_FOR_EACH = 0.00003  # seconds after a round for each reader, so that many share the next
 _LONGEST_REST = 1.0  # a round that took longer was waiting for the server
 _IDLE_EXIT = 0.2
-_AT_ONCE = 250  # readers in one statement, which bounds its reply
-_TIMEOUTS = Timeouts(statement=10, connect=10)
+_AT_ONCE = 250  # readers in one statement
 _NO_NEWS = Page([], exists=True)
 
 
@@ -38,8 +43,8 @@ class _Reader:
 
 
 class Watcher:
-    def __init__(self, pool: Callable[[Timeouts], Pool]) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, check_schema: Callable[[Timeouts], object]) -> None:
+        self._pool, self._check_schema = pool, check_schema
         self._waiting: list[_Reader] = []
         self._changed = threading.Condition(threading.Lock())
         self._is_polling = False
@@ -52,10 +57,10 @@ class Watcher:
             # A look this early would only take time from the work.
             reader.due_at = reader.may_join_at = reader.since + _EARLY * self._quickest - age
         with self._changed:
-            self._waiting.append(reader)
             if not self._is_polling:
                 threading.Thread(target=self._poll, name="durable-watcher", daemon=True).start()
                 self._is_polling = True
+            self._waiting.append(reader)
             self._changed.notify()
         return reader.future
 
@@ -89,10 +94,16 @@ class Watcher:
 
     def _ask(self, readers: list[_Reader]) -> None:
         try:
-            pool = self._pool(_TIMEOUTS).within(_TIMEOUTS.statement)
-            pages = read_news(pool, [each.place for each in readers])
-        except Exception as error:
-            for reader in () if is_transient(error) else readers:
+            self._check_schema(_CHECKING)
+            pages = read_news(self._pool, [each.place for each in readers])
+        except BaseException as error:  # even a connect hook's exit, or they would wait for ever
+            is_too_slow = isinstance(getattr(error, "orig", None), QueryCanceled)
+            if is_too_slow and (half := len(readers) // 2):  # their results may be large
+                self._ask(readers[:half])
+                return self._ask(readers[half:])
+            if is_transient(error):  # ask again, unless the time to wait for a result is up
+                readers = [it for it in readers if it.is_impatient and it.place.after is None]
+            for reader in readers:
                 with suppress(InvalidStateError):
                     reader.future.set_exception(error)
             return

@@ -1,13 +1,15 @@
 """Following an execution's stream or awaiting its end, from a thread or from an event loop."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
 from durable.db.database import Database
+from durable.db.pool import is_transient
 from durable.errors import ExecutionNotFound, InvalidValue, UsageError, WaitTimeout
 from durable.services.queries.streams import Page, Place
 from durable.values import names
@@ -15,7 +17,7 @@ from durable.values.codec import PLAIN
 from durable.values.durations import Duration, optional_duration, spell
 from durable.values.names import ExecutionRef
 
-_LAST_LOOK = 5.0  # seconds for the server to say whether it has ended, once the time is up
+_LAST_LOOK = 3.0  # seconds for the server to say whether it has ended, once the time is up
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,8 @@ class Reader:
     def __init__(
         self, database: Database, execution: ExecutionRef, timeout: Duration | None
     ) -> None:
-        self._watcher, self._id = database.watcher, names.execution_id(execution)
+        self.has_timed_out_unanswered = False
+        self._database, self._id = database, names.execution_id(execution)
         database.notifier.hurry()
         self._limit = optional_duration(timeout, "timeout")
         self._began = time.monotonic()
@@ -77,38 +80,39 @@ class Reader:
     async def next_page(self, after: int | None) -> Page:
         """With None, it returns when the execution has ended."""
         for future, seconds in self._requests(after):
+            answer = asyncio.wrap_future(future)
             try:
-                page = await asyncio.wait_for(asyncio.wrap_future(future), seconds)
-            except TimeoutError:
-                continue
+                await asyncio.wait([answer], timeout=seconds)
+                if answer.done():
+                    return self._checked(answer)
             finally:
+                answer.cancel()
                 future.cancel()
-            return self._checked(page)
-        raise self._timed_out()
+        raise self._unanswered()
 
     def await_page(self, after: int | None) -> Page:
         if after is None:
             refuse_to_block_a_loop("waiting for a result", "await handle.aresult()")
         else:
             refuse_to_block_a_loop("app.stream()", "async for item in app.astream()")
+        _ = self._database.engine  # a function that gives it may need this thread's context
         for future, seconds in self._requests(after):
             try:
-                page = future.result(seconds)
-            except TimeoutError:
-                continue
+                # Not `result(seconds)`, whose TimeoutError might be from the caller's own alarm.
+                if wait([future], seconds).done:
+                    return self._checked(future)
             finally:
                 future.cancel()
-            return self._checked(page)
-        raise self._timed_out()
+        raise self._unanswered()
 
     def _requests(self, after: int | None) -> Iterator[tuple[Future[Page], float | None]]:
         """The ways to get the next page, in the order of trying, and how long to wait for each."""
-        place = Place(self._id, after)
+        watcher, place = self._database.watcher, Place(self._id, after)
         if (left := self._time_left()) is None or left > 0:
-            yield self._watcher.next_page(place), left
+            yield watcher.next_page(place), left
         if not self._is_overdue:  # the reader may have been busy while it ended
             self._is_overdue = True
-            yield self._watcher.next_page(place, at_once=True), _LAST_LOOK
+            yield watcher.next_page(place, at_once=True), _LAST_LOOK
 
     def _items_of(self, page: Page) -> Iterator[StreamItem]:
         for number, step, text, replaces in page.entries:
@@ -120,8 +124,10 @@ class Reader:
             restarted, self._restarted, self._given = tuple(self._restarted), {}, number
             yield StreamItem(PLAIN.load(text, classes=True).value, str(number), step, restarted)
 
-    def _checked(self, page: Page) -> Page:
-        if not page.exists:
+    def _checked(self, answer: Future[Page] | asyncio.Future[Page]) -> Page:
+        if (error := answer.exception()) and is_transient(error):
+            raise self._unanswered() from error
+        if not (page := answer.result()).exists:
             raise ExecutionNotFound(self._id)
         if page.status:
             self._is_overdue = False
@@ -130,9 +136,13 @@ class Reader:
         return page
 
     def _time_left(self) -> float | None:
-        if self._limit is None:
+        if self._limit is None or self._limit.total_seconds() > threading.TIMEOUT_MAX:
             return None
         return self._limit.total_seconds() - (time.monotonic() - self._began)
+
+    def _unanswered(self) -> WaitTimeout:
+        self.has_timed_out_unanswered = True
+        return self._timed_out()
 
     def _timed_out(self) -> WaitTimeout:
         assert self._limit is not None

@@ -239,4 +239,4 @@ def test_waiting_for_a_result_starts_no_thread_for_each_look(app, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", lambda it: (started.append(it), start(it)))
     with pytest.raises(WaitTimeout):
         handle.result("200ms")
-    assert len(started) == 1
+    assert [it.name for it in started] == ["durable-watcher", "durable-connect"]

@@ -94,6 +94,17 @@ def test_none_is_sent_again_after_a_lost_connection(app, engine, threads, behind
     assert app.invoke("ship").created
 
 
+def test_an_exit_on_the_sharing_thread_reaches_its_callers(app, threads, behind_a_commit):
+    def leave(conn, members):
+        raise SystemExit("no token")
+
+    with behind_a_commit(1):
+        call = threads.submit(app.database.commits.together, leave, [{"payload": None}])
+
+    assert isinstance(call.exception(PATIENCE), SystemExit)
+    assert app.invoke("ship").created
+
+
 def test_a_commit_that_hangs_holds_others_up_only_briefly(
     app, engine, behind_a_commit, monkeypatch
 ):

@@ -122,6 +122,8 @@ def wait_for_result(app: Application, execution: ExecutionRef, timeout: Duration
     try:
         return _result(app, execution, reader.await_page(None))
     except WaitTimeout as error:
+        if reader.has_timed_out_unanswered:
+            raise
         raise WaitTimeout(f"{error}{_why_blocked(app, execution_id)}") from None
 
 
@@ -132,6 +134,8 @@ async def await_result(app: Application, execution: ExecutionRef, timeout: Durat
     try:
         return _result(app, execution, await reader.next_page(None))
     except WaitTimeout as error:
+        if reader.has_timed_out_unanswered:
+            raise
         why = await asyncio.to_thread(_why_blocked, app, execution_id)
         raise WaitTimeout(f"{error}{why}") from None
 
