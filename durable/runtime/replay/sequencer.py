@@ -176,7 +176,8 @@ class Sequencer:
             raise
         if call.error is not None:
             raise call.error
-        if not (self._pending or call.is_in_a_task) and call.key == self._run.journal.last_stored:
+        was_just_stored = call.key is not None and call.key == self._run.journal.last_stored
+        if was_just_stored and not (self._pending or call.is_in_a_task):
             self._run.guard.note_resumed()
         return call.result
 

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from durable import ExecutionCancelled
 from durable.models import StepKind
-from durable.runtime.replay import clearance
+from durable.runtime.replay import clearance, guard
 from durable.runtime.worker.workload import Workload
 from durable.runtime.worker.writer import Writer
 from durable.services.steps.save import StepWrite, VerifyClaim
@@ -101,3 +101,31 @@ def test_work_that_is_handed_back_is_forgotten(app, start_worker, gate, monkeypa
 
     eventually(lambda: not waiting)
     gate.open()
+
+
+@pytest.mark.parametrize("stop", ["cancel", "pause"])
+def test_a_replayed_sleep_does_not_make_an_old_check_fresh(
+    app, drain, clock, start_worker, gate, always_fresh, monkeypatch, stop
+):
+    monkeypatch.setattr(guard, "_MOST_QUEUED", 600)
+    charges, is_replay = [], False
+
+    @app.task
+    async def renew(ctx):
+        if is_replay:
+            gate.pass_through()
+            ctx._run.guard.verified_at -= 61  # as if the replay had taken that long
+        await ctx.sleep("a month", "30d")
+        await ctx.step("charge", charges.append, 1)
+
+    handle = app.invoke(renew)
+    drain(), clock.advance("31d")
+    is_replay = True
+    start_worker()
+    gate.await_arrival()
+
+    assert getattr(app, stop)(handle)
+    gate.open()
+
+    eventually(lambda: app.get_execution(handle).status != "running")
+    assert charges == []
