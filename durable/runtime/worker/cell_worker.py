@@ -154,7 +154,7 @@ class CellWorker:
 
     def drain(self) -> None:
         """Returns when nothing of ours is due, and no worker is running any of it."""
-        parts = self._pool, self._writer, self._dispatchers, self._maintenance
+        parts = self._pool, self._writer, self._dispatchers, self._maintenance, self._keeper
         if Drain(*parts, self._queues, self._tasks).wait():
             with suppress(LeaseError):
                 pruner.prune(self._pool, self._app.event_retention)

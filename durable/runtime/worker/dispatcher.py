@@ -32,7 +32,6 @@ from durable.services.runs.claim import Claimant, claim, claimable, held_by
 from durable.services.runs.fairness import Cursors
 from durable.services.runs.load import load_claims
 from durable.services.runs.outcomes import HandBack, Release
-from durable.sql.floors import NO_FLOORS
 from durable.tasks import Declared
 
 log = logging.getLogger("durable")
@@ -74,7 +73,6 @@ class Dispatcher:
         self._wake = threading.Event()
         self._hinted = self._may_have_more = True
         self._has_settled = False
-        self._is_thorough = False  # it is being drained, so no floor may hide anything
         self._poll_at = self._limiter_at = 0.0
         self._repoll = _FIRST_REPOLL
         self._cursors = Cursors()
@@ -93,7 +91,7 @@ class Dispatcher:
     def hint(self, *, thorough: bool = False) -> None:
         """There may be new work."""
         if thorough:
-            self._limiter_at, self._is_thorough = 0, True
+            self._limiter_at = 0
             self._limiter.doubt_settings()
         self._hinted = True
         self.wake()
@@ -218,8 +216,7 @@ class Dispatcher:
     def _claim_groups(self, token: int, room: int, now: float) -> list[Group]:
         claimant, limiter, skipped = self._claimant, self._limiter, list(self._culprits)
         limiter.look_for_settings(self._pool)
-        unlimited, cursors = limiter.unlimited, self._cursors
-        floors = NO_FLOORS if self._is_thorough else self._keeper.floors
+        unlimited, cursors, floors = limiter.unlimited, self._cursors, self._keeper.floors
         if not (limiter.limited and (places := self._places_for_limited(now, room))):
             self._may_have_more = bool(limiter.limited)
             claims = claim(

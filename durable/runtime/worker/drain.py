@@ -6,6 +6,7 @@ from collections.abc import Callable
 from durable.db.pool import Pool
 from durable.runtime.worker.background import Outage
 from durable.runtime.worker.dispatcher import Dispatcher
+from durable.runtime.worker.floors import FloorKeeper
 from durable.runtime.worker.maintenance.loop import Maintenance
 from durable.runtime.worker.writer import Writer
 from durable.services.workers.poll import activity
@@ -23,11 +24,12 @@ class Drain:
         writer: Writer,
         dispatchers: list[Dispatcher],
         maintenance: Maintenance,
+        keeper: FloorKeeper,
         queues: list[str],
         tasks: Declared,
     ) -> None:
         self._pool, self._dispatchers, self._maintenance = pool, dispatchers, maintenance
-        self._writer = writer
+        self._writer, self._keeper = writer, keeper
         self._queues, self._tasks, self._stopping = queues, tasks, writer.stopping
         self._moved_at = time.monotonic()
 
@@ -46,6 +48,8 @@ class Drain:
         # Other workers go on meanwhile, so look both before and after asking the limits.
         writer, dispatchers, claimed = self._writer, self._dispatchers, self._writer.claimed
         if not self._maintenance.do_round() and self._is_quiet():
+            if not self._keeper.is_lifted:  # what is still due may only lie below a floor
+                self._keeper.is_lifted, self._moved_at = True, time.monotonic()
             for each in dispatchers:
                 each.hint(thorough=True)
             asked_at = time.monotonic()

@@ -29,12 +29,17 @@ class FloorKeeper:
     """Any thread may read `floors`."""
 
     def __init__(self, pool: Pool, queues: list[str], tasks: Collection[str]) -> None:
-        self.floors: Floors = NO_FLOORS
+        self.is_lifted = False  # for good, by a drain that is about to end
+        self._floors: Floors = NO_FLOORS
         self.on_lowered: Callable[[], object] = lambda: None
         self._pool, self._queues, self._tasks = pool, queues, tasks
         self._fronts: deque[tuple[float, Floors]] = deque()  # with when they were found
         self._due_at = dict.fromkeys(_DEPTHS, 0.0)
         self._from_the_front = deque([0.0], maxlen=2)  # seconds. One slow look may be chance
+
+    @property
+    def floors(self) -> Floors:
+        return NO_FLOORS if self.is_lifted else self._floors
 
     def run(self, stopping: threading.Event) -> None:
         has_warned = False
@@ -79,6 +84,6 @@ class FloorKeeper:
         return lowest
 
     def _publish(self, floors: Floors) -> None:
-        before, self.floors = self.floors, floors
+        before, self._floors = self.floors, floors
         if any(it not in floors or floors[it] < floor for it, floor in before.items()):
             self.on_lowered()

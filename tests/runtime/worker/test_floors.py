@@ -10,6 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from durable import EntityContext, Invocation
+from durable.runtime.worker import drain as draining
 from durable.runtime.worker import floors as keeping
 from durable.runtime.worker.connections import worker_pool
 from durable.runtime.worker.floors import FloorKeeper
@@ -21,7 +22,8 @@ from durable.services.runs.claim import claim
 from durable.services.runs.fairness import Cursors
 from durable.services.workers.fronts import find_fronts
 from durable.services.workers.poll import poll_work
-from durable.sql.floors import NO_FLOORS
+from durable.sql.floors import NO_FLOORS, Segment
+from durable.sql.ids import first_id_at
 from tests.support.barriers import PATIENCE, eventually
 
 LONG_AGO = datetime(2001, 1, 1, tzinfo=UTC)
@@ -235,3 +237,44 @@ def test_a_look_that_fails_is_reported_and_takes_the_floors_away(pool, monkeypat
 
     assert not keeper.floors
     assert "year 20000" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["execution", "call", "timer", "deadline", "event"])
+def test_a_drain_leaves_nothing_below_a_floor(app, drain, clock, monkeypatch, kind):
+    @app.task(queue="q")
+    def job(ctx, waits=False):
+        if waits:
+            ctx.wait_for_event("paid", "paid")
+
+    @app.entity("till", Till).task(queue="q")
+    def ring(ctx: EntityContext[Till]):
+        ctx.state.rung += 1
+
+    def start_with_floors(keeper, *args):
+        real(keeper, *args)
+        keeper._publish(floors)
+
+    handle = {
+        "execution": lambda: app.invoke(job),
+        "call": lambda: app.invoke(ring, entity_id=1),
+        "timer": lambda: app.invoke(job, delay="1h"),
+        "deadline": lambda: app.invoke(job, True, deadline="1h"),
+        "event": lambda: app.invoke(job, True),
+    }[kind]()
+    if kind in ("deadline", "event"):
+        drain()
+    if kind == "event":
+        app.emit("paid")
+    clock.advance("2h")
+    far_off, real = datetime(3000, 1, 1, tzinfo=UTC), FloorKeeper.__init__
+    floors = dict.fromkeys(["timers", "deadlines", "arrivals"], far_off)
+    floors |= {"events": first_id_at(far_off), Segment("q", "job", 0, 0): (far_off, handle.id)}
+    monkeypatch.setattr(FloorKeeper, "__init__", start_with_floors)
+    monkeypatch.setattr(FloorKeeper, "look", lambda *_: None)  # the next is a long way off
+    monkeypatch.setattr(draining, "_PATIENCE", 0.5)
+    # As when the claim is answered before the drain's thread runs again.
+    monkeypatch.setattr(draining.Drain, "_wait_until", lambda _, holds: eventually(holds))
+
+    drain()
+
+    assert app.get_execution(handle).ended_at
