@@ -1,5 +1,6 @@
 """Finding the moment when nothing that a worker serves is due, and no worker is running it."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -31,7 +32,8 @@ class Drain:
         self._pool, self._dispatchers, self._maintenance = pool, dispatchers, maintenance
         self._writer, self._keeper = writer, keeper
         self._queues, self._tasks, self._stopping = queues, tasks, writer.stopping
-        self._moved_at = time.monotonic()
+        self._stuck_since = math.inf  # when we first saw work due, with nothing done since
+        self._claimed = 0  # as of our last look
 
     def wait(self) -> bool:
         """False if the worker was stopped first."""
@@ -47,9 +49,11 @@ class Drain:
     def _is_drained(self) -> bool:
         # Other workers go on meanwhile, so look both before and after asking the limits.
         writer, dispatchers, claimed = self._writer, self._dispatchers, self._writer.claimed
-        if not self._maintenance.do_round() and self._is_quiet():
+        if self._maintenance.do_round():
+            self._stuck_since = math.inf
+        elif self._is_quiet():
             if not self._keeper.is_lifted:  # what is still due may only lie below a floor
-                self._keeper.is_lifted, self._moved_at = True, time.monotonic()
+                self._keeper.is_lifted, self._stuck_since = True, math.inf
             for each in dispatchers:
                 each.hint(thorough=True)
             asked_at = time.monotonic()
@@ -66,12 +70,13 @@ class Drain:
     def _is_quiet(self) -> bool:
         with self._pool.statement() as conn:
             is_running, is_due = activity(conn, self._queues, self._tasks)
-        if is_running or not is_due or self._writer.owed:
-            self._moved_at = time.monotonic()
-        return not is_running and (not is_due or time.monotonic() > self._moved_at + _PATIENCE)
+        now, claimed, self._claimed = time.monotonic(), self._claimed, self._writer.claimed
+        is_stuck = is_due and not (is_running or self._writer.owed) and claimed == self._claimed
+        self._stuck_since = min(self._stuck_since, now) if is_stuck else math.inf
+        return not is_running and (not is_due or now > self._stuck_since + _PATIENCE)
 
     def _wait_until(self, holds: Callable[[], bool]) -> bool:
         pause = 0.001
         while not holds() and not self._stopping.wait(pause := min(pause * 1.2, _PAUSE)):
-            self._moved_at = time.monotonic()
+            pass
         return not self._stopping.is_set()
