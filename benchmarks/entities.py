@@ -129,7 +129,7 @@ def readers(postgres: LocalPostgres) -> Iterator[str]:
             ctx.step("speak", ctx.publish, "hello")
             ctx.sleep("nap", "1d")
 
-        handles = on.app.invoke_many(speak, [None] * 1000)
+        handles = on.app.invoke_many(speak.name, [None] * 1000)
         Worker(on.app).drain()
         on.app.close()
 

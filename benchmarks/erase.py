@@ -36,7 +36,7 @@ def growth(postgres: LocalPostgres) -> Iterator[str]:
 
         first, stored = on.app.invoke(order), 1
         for total in SIZES:
-            on.app.invoke_many(order, [None] * 100, meta={"user": "ada"})
+            on.app.invoke_many(order.name, [None] * 100, meta={"user": "ada"})
             Worker(on.app).drain()
             on.conn.execute(_COPY, {"id": first.id, "count": total - stored})
             on.conn.execute("ANALYZE")

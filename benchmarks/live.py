@@ -54,7 +54,7 @@ def main(only: Sequence[str], systems: Sequence[str], rounds: int, seconds: floa
         for name in only or WORKLOADS:
             (task, callers), others = WORKLOADS[name], OtherLoad()
             runs: dict[str, list[Served]] = defaultdict(list)
-            for system in (systems or SYSTEMS) * rounds:
+            for system in list(systems or SYSTEMS) * rounds:
                 runs[system].append(
                     restate.measure(task, callers, seconds)
                     if system == "restate"

@@ -37,7 +37,7 @@ async def steps(ctx: restate.Context) -> int:
 
 @counter.handler()
 async def add(ctx: restate.ObjectContext) -> int:
-    count: int = (await ctx.get("count") or 0) + 1
+    count: int = (await ctx.get("count", type_hint=int) or 0) + 1
     ctx.set("count", count)
     return count
 

@@ -59,15 +59,15 @@ def build_app(url: str) -> Durable:
 
     @app.task
     def gather(ctx: Context, count: int) -> None:
-        ctx.wait_for_all("all", ctx.invoke_many("start", noop, [None] * count))
+        ctx.wait_for_all("all", ctx.invoke_many("start", noop.name, [None] * count))
 
     @app.task
     def mapped(ctx: Context, count: int) -> None:
-        ctx.map("all", noop, [None] * count, concurrency=100)
+        ctx.map("all", noop.name, [None] * count, concurrency=100)
 
     @app.task
     def one_by_one(ctx: Context, count: int) -> int:
-        children = ctx.invoke_many("start", noop, [None] * count)
+        children = ctx.invoke_many("start", noop.name, [None] * count)
         return sum(1 for _ in ctx.as_completed("each", children))
 
     @app.task
