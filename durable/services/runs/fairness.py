@@ -50,7 +50,7 @@ def in_rotation(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
     """About `share` rows of a lane's highest priority, spread over its next groups.
 
     Each has its `lane`, and the `hop` at which its group was reached. It is empty for a lane that
-    has no groups. `columns` must include `run_at` and `id`.
+    has no groups.
     """
     head = lanes.c
     in_lane: Any = sa.and_(
@@ -60,10 +60,11 @@ def in_rotation(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
     )
     name = sa.func.md5(sa.func.concat_ws(inline(" "), head.queue, head.task, head.kind, head.rank))
     cursor = sa.cast(sa.cast(parameter("cursors"), JSONB).op("->>")(name), sa.BigInteger)
-    rows = sa.select(_e.turn_key, *columns).where(in_lane, NOT_SKIPPED).correlate_except(executions)
+    keys = sa.select(_e.turn_key).where(in_lane, NOT_SKIPPED).correlate_except(executions)
 
-    least = rows.order_by(_e.turn_key, _e.run_at, _e.id)
-    start = first_of(least.where(_e.turn_key > cursor), least)
+    # Backwards, since under an old snapshot a group's entries begin with all its dead ones.
+    last = keys.order_by(_e.turn_key.desc(), _e.run_at.desc(), _e.id.desc())
+    start = first_of(last.where(_e.turn_key < cursor), last)
     walk = (
         sa.select(start, ONE.label("hop"), start.c.turn_key.label("first"), name.label("lane"))
         .add_columns(_as_float(ZERO).label("gap"))
@@ -72,12 +73,13 @@ def in_rotation(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
         .cte("round", recursive=True, nesting=True)
     )
     w = walk.c
-    # A search with no upper bound compares the whole rest of its index page. Keys are hashes, so
+    # A search with no far bound compares the whole rest of its index page. Keys are hashes, so
     # the gaps between the last few say how far away the next is likely to be.
-    likely = sa.func.least(w.turn_key + inline(3) * w.gap, inline(_FURTHEST_KEY))
-    later = least.where(_e.turn_key > w.turn_key)
-    step = first_of(later.where(_e.turn_key <= sa.cast(likely, sa.BigInteger)), later, least)
-    gap = sa.func.greatest(_as_float(step.c.turn_key) - w.turn_key, ZERO)
+    likely = sa.func.greatest(w.turn_key - inline(3) * w.gap, inline(-_FURTHEST_KEY))
+    likely = sa.func.least(likely, inline(_FURTHEST_KEY))
+    onward = last.where(_e.turn_key < w.turn_key)
+    step = first_of(onward.where(_e.turn_key >= sa.cast(likely, sa.BigInteger)), onward, last)
+    gap = sa.func.greatest(_as_float(w.turn_key) - step.c.turn_key, ZERO)
     walk = walk.union_all(
         sa.select(
             step, w.hop + ONE, w.first, w.lane, (inline(3) * w.gap + gap) / _as_float(inline(4))
@@ -86,13 +88,9 @@ def in_rotation(lanes: sa.FromClause, share: Column, *columns: Column) -> Query:
         .where(w.hop < share, step.c.turn_key != w.first)
         .correlate(lanes)
     )
-    more = (share - ONE).self_group().op("/")(sa.func.count().over())
-    groups = sa.select(walk, more.label("more")).correlate(lanes).subquery("groups")
+    each = (share - ONE).self_group().op("/")(sa.func.count().over()).self_group() + ONE
+    groups = sa.select(walk, each.label("each")).correlate(lanes).subquery("groups")
     g = groups.c
-    is_later = sa.tuple_(_e.run_at, _e.id) > sa.tuple_(g.run_at, g.id)
-    rest = rows.where(g.more > ZERO, _e.turn_key == g.turn_key, is_later)
-    front = sa.union_all(
-        sa.select(*(g[column.name] for column in start.c)).correlate(groups),
-        rest.order_by(_e.run_at, _e.id).limit(g.more),
-    ).lateral()
+    of_group = keys.add_columns(*columns).where(_e.turn_key == g.turn_key)
+    front = of_group.order_by(_e.run_at, _e.id).limit(g.each).lateral()
     return sa.select(front, g.lane, g.hop).join_from(groups, front, sa.true()).correlate(lanes)

@@ -31,6 +31,9 @@ BLOCKS = sa.text("""
     SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class
     WHERE relnamespace = 'durable'::regnamespace
 """)
+TURNS_BLOCKS = sa.text(
+    "SELECT pg_stat_get_xact_blocks_fetched('durable.executions_turns'::regclass)"
+)
 
 
 @dataclass
@@ -146,6 +149,35 @@ def test_no_scan_reads_the_dead_entries_below_its_floor(
     saved = {name: blocks(it, NO_FLOORS) - blocks(it, floors) for name, it in scans.items()}
 
     assert {name for name, count in saved.items() if count < 10} == set()
+
+
+def test_a_rotation_does_not_read_through_each_groups_dead_entries(
+    app, engine, pool, puppeteer, old_snapshot
+):
+    def add(count):
+        jobs = [Invocation(None, group=str(number % 3)) for number in range(count)]
+        app.invoke_many("job", jobs, queue="q")
+
+    def blocks():
+        floors = find_fronts(pool, ["q"], ["job"], NO_FLOORS, NO_FLOORS).places
+        claimant = puppeteer.claimant._replace(queues=["q"])
+        for _ in range(3):  # the first are planned
+            with pool.transaction() as conn:
+                before = conn.scalar(TURNS_BLOCKS)
+                assert (
+                    len(claim(conn, claimant, 1, ["job"], 3, cursors=Cursors(), floors=floors)) == 3
+                )
+                read = conn.scalar(TURNS_BLOCKS) - before
+                conn.rollback()
+        return read
+
+    add(9000)
+    with_none_dead = blocks()
+    with engine.begin() as conn:
+        conn.exec_driver_sql("UPDATE durable.executions SET ready = false")
+    add(3)
+
+    assert blocks() < with_none_dead + 10
 
 
 def test_a_floor_is_lowered_to_what_appears_below_it(app, engine, pool, would_claim, front_costs):

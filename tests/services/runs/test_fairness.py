@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from durable import Invocation
 from durable.models import Execution
+from durable.runtime.worker.workload import Workload
 from durable.services.runs.claim import claim
 from durable.services.runs.fairness import Cursors
 
@@ -56,15 +57,17 @@ def test_every_group_is_reached_whatever_its_task_queue_or_neighbours(app, claim
 
 
 @pytest.mark.parametrize("limits", [{}, {"concurrency": 1}])
-def test_a_small_tenant_passes_the_children_of_a_big_one(app, drain, limits):
+@pytest.mark.parametrize("groups", ["ab", "ba"])  # either may be first in the rotation
+def test_a_small_tenant_passes_the_children_of_a_big_one(app, drain, monkeypatch, limits, groups):
+    monkeypatch.setattr(Workload, "starts_soon", lambda self: 0)  # so nothing is claimed ahead
     order = []
     work = app.task(lambda ctx, tenant: order.append(tenant), name="work", **limits)
     fan = app.task(
         lambda ctx: ctx.invoke_many("all", work, ["big"] * 200) and None, name="fan", queue="fan"
     )
-    app.invoke(fan, group="big")
+    app.invoke(fan, group=groups[0])
     drain(queues=["fan"])
-    app.invoke(work, "small", group="small")
+    app.invoke(work, "small", group=groups[1])
     drain(concurrency=1)
     assert (len(order), order.index("small") < 2) == (201, True)
     assert {
