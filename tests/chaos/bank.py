@@ -545,6 +545,6 @@ def build_unfenced(url, journal, release=NEW):
 
     fence.owns = lambda row, claim: row.c.id == claim.c.id
     fence.has_its_steps = lambda claim: sa.true()
-    rescue.end_transactions = lambda conn, claims: None
+    rescue.end_holders = lambda conn, locks: None
     save._SAVE = save._save()
     return build(url, journal, release)
