@@ -8,6 +8,9 @@ _SOCKET = "it puts a proxy in front of the private server's unix socket"
 SKIPPED = {
     "test_plans.py": _PLANS,
     "_unpacks_no_more_": _PLANS,
+    "_dead_entries": _PLANS,
+    "test_sharing.py": "it holds a commit in a trigger, which Citus refuses on a cell's table",
+    "test_the_removal_of_a_state_is_on_disk": "it checks a setting in a trigger",
     "test_claim.py::test_a_claim_takes_its_limit_when_rows_gain": _CASTS,
     "test_a_resume_is_not_lost_while_a_lost_workers_claim": _CASTS,
     "test_a_cron_whose_tick_is_refused": "it names the error's class, which Citus loses in a COPY",

@@ -43,7 +43,7 @@ def every_interleaving(engine, set_up, *, both_orders=True, may_wait=False):
             assert not first + second, "an actor stayed busy"
             check()
             if not intrusion.started:
-                assert point > 2
+                assert point > (1 if cluster.URL else 2)  # there, none is inside a statement
                 break
 
 
