@@ -599,7 +599,9 @@ def test_the_removal_of_a_state_is_on_disk_before_erase_returns(app, engine, dra
             BEGIN
                 ASSERT current_setting('synchronous_commit') = 'on', 'a crash could undo this';
                 RETURN OLD;
-            END $$;
+            END $$
+        """)
+        conn.exec_driver_sql("""
             CREATE TRIGGER insist BEFORE DELETE ON durable.entities
             FOR EACH ROW EXECUTE FUNCTION durable.insist()
         """)
