@@ -68,7 +68,8 @@ BACKS_OFF_BESIDE_A_LIMIT = sa.and_(
     found(_in_line.correlate(executions)),
     found(_its_backoff.correlate(executions)),
 )
-_BACKING_OFF = sa.select(_e.id).where(among(_e.id), is_backing_off(_e) | BACKS_OFF_BESIDE_A_LIMIT)
+BACKS_OFF = is_backing_off(_e) | BACKS_OFF_BESIDE_A_LIMIT
+_BACKING_OFF = sa.select(_e.id).where(among(_e.id), BACKS_OFF)
 
 
 def retry(

@@ -8,11 +8,11 @@ import sqlalchemy as sa
 
 from durable.errors import ExecutionNotFound, NotRetryable
 from durable.models import NOTES, STARTS_CHILDREN, UNSUCCESSFUL, Role, StepKind, StepStatus
-from durable.models.execution import is_backing_off, is_paused
+from durable.models.execution import is_paused
 from durable.services.executions.fork import steps_to_redo
 from durable.services.executions.lock import lock_one
 from durable.services.executions.pause import held_together
-from durable.services.executions.retry import BACKS_OFF_BESIDE_A_LIMIT, try_retry
+from durable.services.executions.retry import BACKS_OFF, try_retry
 from durable.services.executions.rewind import steps_to_forget
 from durable.services.queries.executions import IS_BLOCKED, IS_REPLACED
 from durable.services.queries.explain.wording import quoted
@@ -92,7 +92,6 @@ _UNSUCCESSFUL_CHILDREN = sa.select(sa.func.count()).where(
 _RETRYABLE = sa.select(_e.id, _e.status, _e.step_key).where(
     among(_e.id), _e.status.in_(UNSUCCESSFUL)
 )
-_backs_off = is_backing_off(_e) | BACKS_OFF_BESIDE_A_LIMIT
 _parent = executions.alias("parent").c
 _is_orphan = (_e.role == inline(Role.LINKED)) & found(
     sa.select(ONE).where(_parent.id == _e.parent_id, unindexed(_parent.ended_at.is_not(None)))
@@ -100,7 +99,7 @@ _is_orphan = (_e.role == inline(Role.LINKED)) & found(
 _STANDINGS = sa.select(
     sa.func.bool_or(_e.ended_at.is_not(None)).label("has_ended"),
     sa.func.bool_or(IS_BLOCKED).label("is_blocked"),
-    sa.func.bool_or(_backs_off).label("backs_off"),
+    sa.func.bool_or(BACKS_OFF).label("backs_off"),
     sa.func.count().filter(_is_orphan).label("orphans"),
 ).where(among(_e.id))
 
