@@ -49,6 +49,7 @@ class Drain:
     def _is_drained(self) -> bool:
         # Other workers go on meanwhile, so look both before and after asking the limits.
         writer, dispatchers, claimed = self._writer, self._dispatchers, self._writer.claimed
+        self._maintenance.figures.hasten()  # its next look may be later than our patience lasts
         if self._maintenance.do_round():
             self._stuck_since = math.inf
         elif self._is_quiet():

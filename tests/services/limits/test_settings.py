@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from durable import Durable, InvalidValue, Invocation, LimitNotFound, services
+from durable.runtime.worker.maintenance import figures
 from durable.testing import drain as skip
 from durable.testing import reset
 from tests.support.barriers import eventually
@@ -108,6 +109,20 @@ def test_a_key_follows_its_limit_unless_it_has_a_setting(app, start_worker):
     eventually(lambda: ran == {"a": 4, "b": 6})
     app.reset_limit(crm.per("a"))
     eventually(lambda: ran == {"a": 6, "b": 6})
+
+
+def test_a_drain_applies_a_change_however_long_until_the_workers_next_look(
+    app, start_worker, monkeypatch
+):
+    monkeypatch.setattr(figures, "_LEAST_PAUSE", 3600)
+    crm = app.limit("crm", rate=(1, "1h"))
+    app.invoke_many(app.task(lambda ctx: ctx.step("s", int, limit=crm), name="job"), [None] * 3)
+    worker = start_worker()
+    worker.drain()
+    app.set_limit(crm, rate=(3, "1h"))
+    worker.drain()
+
+    assert count(app, "completed") == 3
 
 
 def test_a_setting_belongs_to_its_transaction_and_holds_up_no_worker(app, engine):

@@ -21,6 +21,9 @@ class Figures(Chore):
         self._next_look = 0.0
         super().__init__("applying the figures of limits", self._is_due, self._look)
 
+    def hasten(self) -> None:
+        self._next_look = 0.0
+
     def _is_due(self, state: PendingWork) -> bool:
         has_limits = bool(self._app.limits) or state.next_limit_check is not None
         return self._started_at is None or (has_limits and time.monotonic() >= self._next_look)

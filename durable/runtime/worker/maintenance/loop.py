@@ -46,9 +46,10 @@ class Maintenance:
         self._triggered = [name for name, task in tasks.items() if task.trigger]
         scheduler = Scheduler(pool)
         self.registration = Registration(pool, claimant, tasks, scheduler)
+        self.figures = Figures(pool, writer.app, claimant.lease_name)
         self._chores = (
             self.registration,
-            Figures(pool, writer.app, claimant.lease_name),
+            self.figures,
             *chores.waking(pool, dispatchers[0].turns, keeper),
             *chores.of_entities(pool, tasks),
             *scheduler.chores(),
