@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ from durable.sql.contention import is_contended, pauses
 CONNECTIONS = 3  # one builds, one keeps other builders out, and one watches
 REPORT_EVERY = 2.0  # seconds
 
-_VALID = sa.text("""
-    SELECT relname FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid
-    WHERE indisvalid AND relnamespace = to_regnamespace(quote_ident(:schema))
+_PRESENT = sa.text("""
+    SELECT relname, indisvalid FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid
+    WHERE relnamespace = to_regnamespace(quote_ident(:schema))
 """)
 _UNDER_WAY = sa.text("""
     SELECT phase, current_locker_pid AS awaited,
@@ -31,22 +31,26 @@ class Index(NamedTuple):
     schema: str
     name: str
     definition: str  # what follows ON, without the schema
+    replaces: str | None = None  # the index that is dropped once this one is there
 
     @property
     def table(self) -> str:
         return self.definition.split()[0]
 
 
-def lacking(conn: sa.Connection, schema: str, definitions: Mapping[str, str]) -> list[Index]:
-    """Those that are missing, or that an interrupted build has left invalid."""
-    valid = set(conn.scalars(_VALID, {"schema": schema}))
-    return [Index(schema, name, it) for name, it in definitions.items() if name not in valid]
+def lacking(conn: sa.Connection, schema: str, wanted: Iterable[Index]) -> list[Index]:
+    """Those that are missing, or whose build has been interrupted."""
+    is_valid = {it.relname: it.indisvalid for it in conn.execute(_PRESENT, {"schema": schema})}
+    return [it for it in wanted if not is_valid.get(it.name) or it.replaces in is_valid]
 
 
 def build(conn: sa.Connection, index: Index, how: str = "") -> None:
-    schema, name, definition = index
-    conn.execute(sa.text(f'DROP INDEX {how} IF EXISTS "{schema}".{name}'))
-    conn.execute(sa.text(f'CREATE INDEX {how} {name} ON "{schema}".{definition}'))
+    schema, name, definition, replaces = index
+    if lacking(conn, schema, [index._replace(replaces=None)]):
+        conn.execute(sa.text(f'DROP INDEX {how} IF EXISTS "{schema}".{name}'))
+        conn.execute(sa.text(f'CREATE INDEX {how} {name} ON "{schema}".{definition}'))
+    if replaces:
+        conn.execute(sa.text(f'DROP INDEX {how} IF EXISTS "{schema}".{replaces}'))
 
 
 def build_concurrently(pool: Pool, index: Index, report: Callable[[str], object]) -> None:
@@ -67,7 +71,7 @@ def _try_to_build(pool: Pool, index: Index) -> bool:
             return False
         if _under_way(guard, index):  # the server goes on with a build whose client was killed
             return False
-        if not lacking(guard, index.schema, {index.name: index.definition}):
+        if not lacking(guard, index.schema, [index]):
             return True
         # This also ends the last query's snapshot, which the build would wait for.
         guard.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")

@@ -165,12 +165,18 @@ def _one_of(known: list[str], revision: str) -> str:
 
 
 def _declared(revision: str, what: str) -> Any:
-    """A revision's `locks`, `fills` or `indexes`."""
+    """A revision's `locks`, `fills`, `indexes` or `replaces`."""
     return getattr(scripts().get_revision(revision).module, what, {})
 
 
 def _locks_of(revisions: Iterable[str]) -> list[str]:
     return [table for each in revisions for table in _declared(each, "locks")]
+
+
+def _indexes_of(revisions: Iterable[str], schema: str) -> Iterator[indexes.Index]:
+    for each in revisions:
+        for name, definition in _declared(each, "indexes").items():
+            yield indexes.Index(schema, name, definition, _declared(each, "replaces").get(name))
 
 
 def _reached(conn: sa.Connection, schema: str) -> str:
@@ -195,8 +201,7 @@ def _advance(tries: Tries, *, target: str, is_alone: bool) -> _Stage:
 
     wanted = [each for each in _revisions() if each <= target]
     planned = [each for each in wanted if each > reached]
-    definitions = {name: it for each in wanted for name, it in _declared(each, "indexes").items()}
-    lacking = indexes.lacking(conn, schema, definitions)
+    lacking = indexes.lacking(conn, schema, _indexes_of(wanted, schema))
     unbuilt = [it for it in lacking if is_alone and fills.is_large(conn, schema, it.table)]
     built_here = [it for it in lacking if it not in unbuilt]
     run = _runner(tries, MigrationStep.upgrade_from_script)

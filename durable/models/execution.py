@@ -60,6 +60,13 @@ def lane_kind(
     return (as_number(resuming) + two * as_number(turn_key.is_not(None))).self_group()
 
 
+def claimed_since(
+    claimed_at: sa.ColumnElement[Any], created_at: sa.ColumnElement[Any]
+) -> sa.ColumnElement[Any]:
+    """The claims of release 0.2.0 have no time."""
+    return sa.func.coalesce(claimed_at, created_at)
+
+
 def key_scope(entity_id: sa.ColumnElement[Any]) -> sa.ColumnElement[str]:
     """A dedupe key is held for one task and one entity id."""
     return sa.func.coalesce(entity_id, sa.literal_column("''"))
@@ -177,6 +184,7 @@ class Execution(Base):
     events_since: Mapped[datetime]  # the start of the transaction that invoked it
     run_at: Mapped[datetime | None]  # when it became or becomes due
     started_at: Mapped[datetime | None]
+    claimed_at: Mapped[datetime | None]  # for its latest run
     ended_at: Mapped[datetime | None]
     deadline: Mapped[datetime | None]  # it fails if it has not ended by then
     remove_at: Mapped[datetime | None]
@@ -300,7 +308,12 @@ class Execution(Base):
                 ~_ready, _status.in_(["pending", "waiting"]), ~is_set("after_id")
             ),
         ),
-        Index("executions_running", "task", postgresql_where=is_set("worker_id")),
+        Index(
+            "executions_claimed",
+            "task",
+            claimed_since(column("claimed_at"), column("created_at")),
+            postgresql_where=is_set("worker_id"),
+        ),
         Index("executions_children", "parent_id", postgresql_where=is_set("parent_id")),
         Index("executions_successors", "after_id", postgresql_where=is_set("after_id")),
         Index("executions_blocked", "task", postgresql_where=is_set("blocked_reason")),

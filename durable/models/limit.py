@@ -68,7 +68,7 @@ class Permit(Base):
     step_key: Mapped[str] = mapped_column(Name)
     wait_key: Mapped[str] = mapped_column(Name)  # where its execution is suspended meanwhile
     due_at: Mapped[datetime | None]  # its execution's place in the queue, kept for when it is woken
-    offered_at: Mapped[datetime | None]
+    offered_at: Mapped[datetime | None]  # or granted, once it is held
     # It counts only while its execution has this claim, so a lost worker's permits come back.
     claim_token: Mapped[int | None] = mapped_column(sa.BigInteger)
     try_id: Mapped[UUID | None]
@@ -81,7 +81,7 @@ class Permit(Base):
             *("limit_id", "offered_at"),
             postgresql_where=is_set("offered_at") & ~is_set("claim_token"),
         ),
-        Index("permits_held", "limit_id", postgresql_where=is_set("claim_token")),
+        Index("permits_granted", "limit_id", "offered_at", postgresql_where=is_set("claim_token")),
     )
 
 

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from durable.models.base import Base
 
-REVISION = "0015"  # the schema that this release needs
+REVISION = "0016"  # the schema that this release needs
 VERSION_TABLE = "durable_version"
 
 

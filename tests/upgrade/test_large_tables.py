@@ -204,6 +204,28 @@ def test_an_invalid_index_that_was_left_behind_is_built_again(app, engine, threa
     assert_is_migrated(engine)
 
 
+@pytest.mark.parametrize("way", ["alone", "in a host's transaction"])
+def test_a_replaced_index_stays_until_the_new_one_is_valid_and_then_goes(app, engine, way):
+    def both():
+        with engine.begin() as conn:
+            names = "ARRAY['durable.executions_running', 'durable.executions_claimed']"
+            query = f"SELECT CAST(to_regclass(name) AS oid) FROM unnest({names}) name"
+            return conn.exec_driver_sql(query).scalars().all()
+
+    with engine.begin() as conn:
+        conn.exec_driver_sql("SELECT durable.invoke('order') FROM generate_series(1, 20)")
+    interrupt(app, "Building the index executions_claimed")
+    assert list(map(bool, both())) == [True, False]
+    with engine.begin() as conn:  # as if it had been interrupted just before the drop
+        definition = migrations._declared("0016", "indexes")["executions_claimed"]
+        conn.exec_driver_sql(f"CREATE INDEX executions_claimed ON durable.{definition}")
+    _, new = both()
+
+    with engine.begin() as conn:
+        app.migrate(session=None if way == "alone" else conn)
+    assert both() == [None, new]
+
+
 def test_a_build_is_tried_again_after_a_lock_timeout(url, app, engine, threads):
     without_an_index(app, engine)
     with closing(Durable(f"{url}&options=-c%20lock_timeout%3D200")) as impatient:

@@ -16,6 +16,7 @@ from durable.runtime.worker.containment import block_claim
 from durable.runtime.worker.lookahead import Lookahead
 from durable.services.executions.fence import Verdict
 from durable.services.executions.finish import Ending
+from durable.services.limits.floors import HolderFloors
 from durable.services.permits.grant import Ask, Decision, GiveBack, decide
 from durable.services.runs.outcomes import Continue, Outcome, Stop, Suspend, as_stop
 from durable.services.runs.settle import settle, settle_standalone
@@ -140,11 +141,15 @@ class Outputs(WriteKind[Outbox, Verdict]):
 
 
 class Permits(WriteKind[Ask | GiveBack, Decision | Verdict]):
+    def __init__(self, pool: Pool, made_work: Callable[[], object]) -> None:
+        super().__init__(pool, made_work)
+        self._floors = HolderFloors()
+
     def commit(
         self, writes: list[Ask | GiveBack], poll: float, timeouts: Timeouts | None
     ) -> list[Decision | Verdict]:
         with self._pool.transaction(timeouts) as conn:
-            answers, has_woken = decide(conn, writes)
+            answers, has_woken = decide(conn, writes, self._floors)
         if has_woken or Decision.WAIT in answers:  # a chore must learn when to look again
             self._made_work()
         return answers

@@ -1,6 +1,6 @@
 """Granting the permits of shared limits: to groups in rotation, and oldest first within a group.
 
-A step that finds no room keeps its ticket, and its execution is suspended. When there is room, the
+A step that finds no room gets a ticket, and its execution is suspended. When there is room, the
 next ticket is offered: its execution is woken, and the room is kept until it asks again. One
 transaction at a time decides for a limit, under an advisory lock that nobody waits for.
 """
@@ -22,6 +22,7 @@ from durable.services.executions.lock import lock_ids
 from durable.services.executions.wake import count_down
 from durable.services.limits.allowance import recording_starts
 from durable.services.limits.figures import FIGURES, as_limit, as_member, limit_batch
+from durable.services.limits.floors import HolderFloors
 from durable.services.locks import remove_unlocked
 from durable.services.permits.room import IS_LIVE, IS_OFFER, Room, read_rooms
 from durable.services.steps.save import LockClaim, save_steps
@@ -73,19 +74,14 @@ class Decision(Enum):
 
 
 def _tickets() -> Query:
-    """Each ask's ticket, which is new unless its step has been waiting."""
-    a = materialized(
-        sa.select(
-            batch(
-                n=sa.Integer,
-                limit_id=sa.Uuid,
-                id=sa.Uuid,
-                step_key=sa.Text,
-                wait_key=sa.Text,
-                try_id=sa.Uuid,
-            )
-        ),
-        "asks",
+    """Each ask's ticket. Unless its step has been waiting, that is only the id for a new one."""
+    a = batch(
+        n=sa.Integer,
+        limit_id=sa.Uuid,
+        id=sa.Uuid,
+        step_key=sa.Text,
+        wait_key=sa.Text,
+        try_id=sa.Uuid,
     )
     its = (
         (_p.execution_id == a.c.id)
@@ -97,32 +93,29 @@ def _tickets() -> Query:
         .where(its, _p.try_id.is_(None) | (_p.try_id == a.c.try_id))
         .limit(ONE)
     )
-    k = materialized(
-        sa.select(a, old.c.id.label("ticket"), old.c.offered_at, old.c.try_id.label("held_by"))
-        .add_columns((old.c.wait_key != a.c.wait_key).label("has_moved"))
-        .outerjoin_from(a, old, sa.true()),
-        "known",
-    )
-    asker = lateral(sa.select(_e.turn_key, _e.run_at).where(_e.id == k.c.id))
-    missing = (
-        sa.select(ticket_id(k.c.limit_id, asker.c.turn_key, k.c.n), k.c.limit_id, k.c.id)
-        .add_columns(k.c.step_key, k.c.wait_key, asker.c.run_at)
-        .join_from(k, asker, k.c.ticket.is_(None))
-    )
-    columns = ["id", "limit_id", "execution_id", "step_key", "wait_key", "due_at"]
-    new = (
-        insert_from(permits, columns, missing)
-        .returning(_p.id, _p.execution_id, _p.step_key)
-        .cte("new")
-    )
-    is_its = (new.c.execution_id == k.c.id) & (new.c.step_key == k.c.step_key)
+    group = sa.select(_e.turn_key).where(_e.id == a.c.id).scalar_subquery()
     return sa.select(
-        k.c.n,
-        sa.func.coalesce(k.c.ticket, new.c.id),
-        k.c.offered_at.is_not(None),
-        k.c.held_by.is_not(None),
-        k.c.has_moved,
-    ).outerjoin_from(k, new, is_its)
+        a.c.n,
+        sa.func.coalesce(old.c.id, ticket_id(a.c.limit_id, group, a.c.n)).label("id"),
+        old.c.id.is_(None).label("is_new"),
+        old.c.offered_at.is_not(None).label("was_offered"),
+        old.c.try_id.is_not(None).label("is_held"),
+        (old.c.wait_key != a.c.wait_key).label("has_moved"),
+    ).outerjoin_from(a, old, sa.true())
+
+
+def _issue() -> sa.Insert:
+    """New tickets. One that is granted at once leaves no dead entry in the index of the line."""
+    keys = {"id": sa.BigInteger, "limit_id": sa.Uuid, "execution_id": sa.Uuid}
+    keys |= {"step_key": sa.Text, "wait_key": sa.Text}
+    new = batch("new", **keys, token=sa.BigInteger, try_id=sa.Uuid).c
+    values = {name: new[name] for name in keys} | {
+        "due_at": sa.select(_e.run_at).where(_e.id == new.execution_id).scalar_subquery(),
+        "offered_at": sa.case((new.token.is_not(None), NOW)),
+        "claim_token": new.token,
+        "try_id": new.try_id,
+    }
+    return insert_from(permits, values, sa.select(*values.values()))
 
 
 def _record() -> sa.Update:
@@ -139,6 +132,7 @@ def _record() -> sa.Update:
     renewed = {name: checks.excluded[name] for name in judged}
     is_dead = _p.id == sa.any_(parameter("dead", ARRAY(sa.BigInteger)))
     return changed.add_cte(
+        _issue().cte("issued"),
         recording_starts().cte("started"),
         checks.on_conflict_do_update(limits.primary_key, set_=renewed).cte("checked"),
         sa.delete(limits).where(among(_l.id, "idle")).cte("idle"),
@@ -206,7 +200,7 @@ def _lock(conn: sa.Connection, wanted: Collection[Limit]) -> set[UUID]:
 
 
 def decide(
-    conn: sa.Connection, requests: Sequence[Ask | GiveBack]
+    conn: sa.Connection, requests: Sequence[Ask | GiveBack], floors: HolderFloors | None = None
 ) -> tuple[list[Decision | Verdict], bool]:
     """An answer for each, and whether any execution was woken. Only a GiveBack is ever OK."""
     wanted = [(each.ask if isinstance(each, GiveBack) else each).limit for each in requests]
@@ -225,7 +219,7 @@ def decide(
             verdict = Verdict.PAUSED if saved.is_paused else saved.verdict
             answers[n] = Decision.WAIT if verdict is Verdict.OK else verdict
     plan = _Plan(conn, {n: ask for n, ask in asks.items() if answers[n] is Decision.WAIT})
-    plan.carry_out([limit for limit in wanted if limit.id in locked])
+    plan.carry_out([limit for limit in wanted if limit.id in locked], floors=floors)
     for n in plan.granted:
         answers[n] = Decision.GRANTED
     return answers, bool(plan.offers)
@@ -266,14 +260,17 @@ class _Plan:
         self._conn, self._asks = conn, asks
         self._askers: dict[int, int] = {}  # by ticket
         self._returning: dict[UUID, list[int]] = defaultdict(list)  # tickets that had an offer
+        self._newcomers: dict[UUID, list[int]] = defaultdict(list)  # tickets not yet stored
         self._changes: dict[int, dict[str, Any]] = {}
         self._starts: Counter[UUID] = Counter()
 
-    def carry_out(self, wanted: Sequence[Limit], spare: int = 1) -> None:
+    def carry_out(
+        self, wanted: Sequence[Limit], spare: int = 1, floors: HolderFloors | None = None
+    ) -> None:
         if not wanted:
             return
-        self._take_tickets()
-        rooms = read_rooms(self._conn, wanted, spare)
+        self._find_tickets()
+        rooms = read_rooms(self._conn, wanted, spare, floors)
         for room in rooms.values():
             self._serve_returning(room)
         others = {
@@ -287,7 +284,7 @@ class _Plan:
         checks = {id_: self._serve_waiting(room, wakeable) for id_, room in rooms.items()}
         self._write(rooms, checks)
 
-    def _take_tickets(self) -> None:
+    def _find_tickets(self) -> None:
         members = [
             {"n": n, "limit_id": ask.limit.id, "id": ask.fence.id, "try_id": ask.try_id}
             | {"step_key": ask.step_key, "wait_key": ask.wait_key}
@@ -296,14 +293,17 @@ class _Plan:
         if not members:
             return
         tickets = self._conn.execute(_TICKETS, packed(members)).all()
-        if moved := [{"id": it[1], "key": self._asks[it[0]].wait_key} for it in tickets if it[-1]]:
+        moved = [{"id": it.id, "key": self._asks[it.n].wait_key} for it in tickets if it.has_moved]
+        if moved:
             self._conn.execute(_MOVE, packed(moved))
-        for n, ticket, was_offered, is_held, _ in tickets:
-            self._askers[ticket] = n
-            if is_held:  # it was granted before, and the reply was lost
-                self.granted.add(n)
-            elif was_offered:
-                self._returning[self._asks[n].limit.id].append(ticket)
+        for ticket in tickets:
+            self._askers[ticket.id], limit_id = ticket.n, self._asks[ticket.n].limit.id
+            if ticket.is_new:
+                self._newcomers[limit_id].append(ticket.id)
+            elif ticket.is_held:  # it was granted before, and the reply was lost
+                self.granted.add(ticket.n)
+            elif ticket.was_offered:
+                self._returning[limit_id].append(ticket.id)
 
     def _serve_returning(self, room: Room) -> None:
         for ticket in sorted(self._returning[room.limit.id]):
@@ -331,6 +331,10 @@ class _Plan:
                     room.last_served = ticket.id
                 self.offers.append(ticket.id)
                 self._changes[ticket.id] = {"id": ticket.id, "is_offered": True}
+        for new in self._newcomers[room.limit.id]:
+            if room.unpromised > 0 and not room.may_have_more:
+                self._grant(room, new)
+                room.last_served = new
         refused = (a for n, a in self._asks.items() if n not in self.granted)
         is_served = all(t.id in self._changes for t in room.waiting) and not room.may_have_more
         if is_served and not any(ask.limit.id == room.limit.id for ask in refused):
@@ -355,6 +359,12 @@ class _Plan:
         self._starts[room.limit.id] += 1
         room.allowance.take()
 
+    def _issued(self, ticket: int) -> dict[str, Any]:
+        ask = self._asks[self._askers[ticket]]
+        whose = {"id": ticket, "limit_id": ask.limit.id, "execution_id": ask.fence.id}
+        keys = {"step_key": ask.step_key, "wait_key": ask.wait_key}
+        return whose | keys | self._changes.pop(ticket, {})
+
     def _write(self, rooms: dict[UUID, Room], checks: dict[UUID, datetime | None]) -> None:
         starts = [
             as_member(rooms[id_].limit) | {"starts": count}
@@ -366,9 +376,9 @@ class _Plan:
             for id_, at in checks.items()
             if at
         ]
-        given = (
-            packed(list(self._changes.values())) | packed(starts, "starts") | packed(due, "checks")
-        )
+        new = [self._issued(ticket) for line in self._newcomers.values() for ticket in line]
+        given = packed(list(self._changes.values())) | packed(new, "new")
+        given |= packed(starts, "starts") | packed(due, "checks")
         given |= packed_ids((id_ for id_, at in checks.items() if not at), "idle")
         self._conn.execute(_RECORD, given | {"p_dead": self.dead})
         if waits := [

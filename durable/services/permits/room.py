@@ -1,5 +1,6 @@
 """How much room each shared limit has, and who is next in its line. Nothing here writes."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -12,12 +13,14 @@ from durable.limits import Limit
 from durable.models import execution
 from durable.services.limits.allowance import Allowance, allowances, as_allowance, asking
 from durable.services.limits.figures import is_paused
+from durable.services.limits.floors import HolderFloors, from_its_floor
 from durable.sql.expressions import (
     NOW,
     ONE,
     ZERO,
     Column,
     Query,
+    as_text,
     first_of,
     found,
     inline,
@@ -130,7 +133,9 @@ def _rooms() -> Query:
     each = allowances()
     a, ours = each.c, _p.limit_id == each.c.id
     held = lateral(
-        sa.select(sa.func.count().label("held")).where(ours, _p.claim_token.is_not(None), IS_LIVE)
+        sa.select(sa.func.count().label("held"), sa.func.min(_p.offered_at).label("oldest"))
+        .where(ours, _p.claim_token.is_not(None), IS_LIVE)
+        .where(from_its_floor(as_text(a.id), _p.offered_at))
     )
     offered = lateral(
         sa.select(sa.func.array_agg(_p.id).label("offered")).where(
@@ -170,11 +175,19 @@ def _ahead() -> Query:
 _ROOMS, _AHEAD = _rooms(), _ahead()
 
 
-def read_rooms(conn: sa.Connection, wanted: Collection[Limit], spare: int = 1) -> dict[UUID, Room]:
+def read_rooms(
+    conn: sa.Connection,
+    wanted: Collection[Limit],
+    spare: int = 1,
+    floors: HolderFloors | None = None,
+) -> dict[UUID, Room]:
     """Each lists `spare` more tickets than it has room for. To act, lock the limits first."""
     rooms: dict[UUID, Room] = {}
-    for row in conn.execute(_ROOMS, asking(wanted) | {"p_spare": spare}):
+    floors, began = floors or HolderFloors(), time.monotonic()
+    asked = asking(wanted) | floors.packed({str(it.id) for it in wanted}) | {"p_spare": spare}
+    for row in conn.execute(_ROOMS, asked):
         if (room := rooms.get(row.id)) is None:
+            floors.note(str(row.id), row.oldest, row.now, began)
             allowance, offered = as_allowance(row, row.held), set(row.offered or ())
             room = rooms[row.id] = Room(allowance, row.now, offered, row.last_served)
         if row.ticket is not None:

@@ -20,6 +20,7 @@ from durable.models.execution import has_indexed_group
 from durable.services.executions.wake import NOT_SKIPPED, skipping
 from durable.services.limits.allowance import recording_starts
 from durable.services.limits.figures import as_member, settings_of_task
+from durable.services.limits.floors import HolderFloors
 from durable.services.runs.claim import Claim
 from durable.services.runs.fairness import Cursors, in_rotation
 from durable.services.runs.lanes import PLACE, PLACE_COLUMNS, front_of, lanes_of, open_lanes
@@ -151,7 +152,7 @@ class _Line:
 
 
 class Limiter:
-    """One worker's admissions. It remembers only how far it is through the tasks and groups."""
+    """One worker's admissions. It remembers only where its scans and counts are to start."""
 
     def __init__(self, queues: list[str], limits: Mapping[str, Limits]) -> None:
         """`limits` are what the code says of each of the worker's tasks."""
@@ -160,7 +161,7 @@ class Limiter:
         self._divide(self._in_code)
         self._settings_good_until = 0.0
         self._skipping, self._floors = skipping(()), NO_FLOORS
-        self._cursors = Cursors()
+        self._cursors, self._holder_floors = Cursors(), HolderFloors()
         self._last_group: dict[tuple[str, str], str] = {}
         self._next_full_scan: dict[tuple[str, str], float] = {}
 
@@ -224,7 +225,8 @@ class Limiter:
             if row.locked
             and (not (window := self._limits[row.task].window) or window.is_open(row.now))
         )
-        rooms = read_task_rooms(conn, {name: self._limits[name] for name in lanes})
+        limits = {name: self._limits[name] for name in lanes}
+        rooms = read_task_rooms(conn, limits, self._holder_floors)
         admission = Admission(
             singles={},
             batches={},

@@ -217,6 +217,7 @@ def _claim(*, rotates: bool) -> Query:
             claim_token=_TOKEN,
             runs=_e.runs + ONE,
             started_at=subselect(sa.func.coalesce(_e.started_at, NOW)),
+            claimed_at=NOW,
             awaiting=sa.null(),
         )
         .returning(*PLACE_COLUMNS, _e.task, _e.payload, _e.payload_checked, _e.meta)

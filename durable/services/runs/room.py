@@ -1,15 +1,19 @@
 """How much room a task and its groups have. Admission acts on it, and `explain` reports it."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.limits import Limit
+from durable.models.execution import claimed_since
 from durable.services.limits.allowance import Allowance, allowances, as_allowance, asking
 from durable.services.limits.figures import WHOLE, settings_of_task
-from durable.sql.expressions import Query, Row, among_names, count_of, inline
+from durable.services.limits.floors import HolderFloors, from_its_floor
+from durable.sql.expressions import NOW, Query, Row, count_of, inline, lateral, parameter
 from durable.sql.tables import executions, limit_settings
 from durable.tasks import Batching, Limits
 from durable.values.calendar import Window
@@ -22,15 +26,22 @@ def _of_tasks() -> Query:
     each = allowances()
     of_groups = settings_of_task(each.c.name).where(limit_settings.c.key > inline(WHOLE))
     count = count_of(of_groups, _MOST_COUNTED).scalar_subquery()
-    return sa.select(each, count.label("group_settings"))
+    return sa.select(each, count.label("group_settings"), NOW.label("now"))
 
 
-_OF_TASKS, _OF_GROUPS = _of_tasks(), sa.select(allowances())
-_RUNNING = (
-    sa.select(_e.task, _e.group, sa.func.count())
-    .where(_e.worker_id.is_not(None), among_names(_e.task, "tasks"))
-    .group_by(_e.task, _e.group)
-)
+def _running() -> Query:
+    names = sa.func.unnest(parameter("tasks", ARRAY(sa.Text))).table_valued("name").render_derived()
+    since = claimed_since(_e.claimed_at, _e.created_at)
+    groups = lateral(
+        sa.select(_e.group, sa.func.count(), sa.func.min(since))
+        .where(_e.worker_id.is_not(None), _e.task == names.c.name)
+        .where(from_its_floor(names.c.name, since))
+        .group_by(_e.group)
+    )
+    return sa.select(names, groups).join_from(names, groups, sa.true())
+
+
+_OF_TASKS, _OF_GROUPS, _RUNNING = _of_tasks(), sa.select(allowances()), _running()
 
 
 class TaskRoom:
@@ -131,18 +142,23 @@ def registered_limits(task: Row) -> Limits:
     )
 
 
-def read_task_rooms(conn: sa.Connection, limits: Mapping[str, Limits]) -> dict[str, TaskRoom]:
+def read_task_rooms(
+    conn: sa.Connection, limits: Mapping[str, Limits], floors: HolderFloors | None = None
+) -> dict[str, TaskRoom]:
     """`limits` are what the code says. To act on the answer, lock the tasks' rows first."""
     if not limits:
         return {}
-    running: dict[str, Counter[str | None]] = defaultdict(Counter)
-    for name, group, count in conn.execute(_RUNNING, {"p_tasks": list(limits)}):
-        running[name][group] = count
+    floors, began = floors or HolderFloors(), time.monotonic()
     wholes = (Limit(name, its.rate, its.concurrency, of_task=True) for name, its in limits.items())
-    return {
-        row.name: TaskRoom(conn, row, limits[row.name], running[row.name])
-        for row in conn.execute(_OF_TASKS, asking(wholes)).all()
-    }
+    rows = conn.execute(_OF_TASKS, asking(wholes)).all()
+    running: dict[str, Counter[str | None]] = defaultdict(Counter)
+    oldest: dict[str, datetime] = {}
+    asked = {"p_tasks": list(limits)} | floors.packed(limits)
+    for name, group, count, since in conn.execute(_RUNNING, asked):
+        running[name][group], oldest[name] = count, min(since, oldest.get(name, since))
+    for row in rows:
+        floors.note(row.name, oldest.get(row.name), row.now, began)
+    return {row.name: TaskRoom(conn, row, limits[row.name], running[row.name]) for row in rows}
 
 
 def gathers_until(batching: Batching, members: Sequence[Row], now: datetime) -> datetime | None:
