@@ -30,6 +30,7 @@ PATHS = {
     "busy-entities": (["counter.add"], 10_000),
     "limited-tasks": (["limited"], 4000),
     "limited-steps": (["limited_step"], 3000),
+    "waiting-steps": (["waiting_step"], 1500),
     "live": (["steps"], 5000),
 }
 _ENDED_LAST = "SELECT max(ended_at) FROM durable.executions"

@@ -97,6 +97,12 @@ def build_app(url: str) -> Durable:
     def limited_step(ctx: Context) -> int:
         return ctx.step("step", abs, 1, limit=shared)
 
+    scarce = app.limit("scarce", concurrency=8)  # fewer than a worker has threads
+
+    @app.task
+    def waiting_step(ctx: Context) -> int:
+        return ctx.step("step", abs, 1, limit=scarce)
+
     counters = app.entity("counter", Counter)
 
     @counters.task
@@ -158,7 +164,7 @@ def build_app(url: str) -> Durable:
 def serve(url: str, tasks: Sequence[str], options: dict[str, Any]) -> None:
     app = build_app(url)
     app.tasks = {name: app.tasks[name] for name in tasks}
-    if "limited_step" not in tasks:
+    if not {"limited_step", "waiting_step"}.intersection(tasks):
         app.limits.clear()  # or it would have a chore that the other tasks do not need
     Worker(app, **options).run()
 
