@@ -37,7 +37,7 @@ _length_option = partial(click.option, type=length, metavar="DURATION")
 @click.option(
     "--entity-id", type=str.strip, metavar="ID", help="The entity that this is a call to."
 )
-@_length_option("--deadline", help="Fail it if it has not ended this long from now.")
+@_length_option("--deadline", help="After this long, fail it rather than start more work.")
 @meta_option(help="To find it by later. Repeat it for several.")
 @click.option("-w", "--wait", is_flag=True, help="Show its progress, then print its result.")
 @_length_option("--timeout", help="Wait, but only this long.")
