@@ -226,6 +226,8 @@ class Dispatcher:
         with self._pool.transaction() as conn:
             admission = limiter.admit(conn, places, skipped, floors)
             self._admitted = list(admission.singles)
+            # A claim sees only the groups of tasks that have no limit.
+            cursors.has_groups |= any(it.turn_key is not None for it in admission.singles.values())
             claims = claim(
                 conn, claimant, token, unlimited, room, self._admitted, skipped, cursors, floors
             )

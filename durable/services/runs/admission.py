@@ -98,7 +98,7 @@ def _group_fronts() -> Query:
     walk = walk.union_all(sa.select(following).join_from(walk, following, sa.true()))
     groups = sa.select(walk).limit(parameter("groups", sa.Integer)).subquery()
     front = (
-        sa.select(_e.task, _e.group, _e.resuming, *PLACE_COLUMNS)
+        sa.select(_e.task, _e.group, _e.resuming, _e.turn_key, *PLACE_COLUMNS)
         .where(in_lane, _e.group == groups.c.group, NOT_SKIPPED)
         .order_by(*PLACE)
         .limit(parameter("limit", sa.Integer))
@@ -162,6 +162,7 @@ class Limiter:
         self._settings_good_until = 0.0
         self._skipping, self._floors = skipping(()), NO_FLOORS
         self._cursors, self._holder_floors = Cursors(), HolderFloors()
+        self._next_up: list[Row] = []  # of the latest admission: each lane's next group, if it fits
         self._last_group: dict[tuple[str, str], str] = {}
         self._next_full_scan: dict[tuple[str, str], float] = {}
 
@@ -192,7 +193,7 @@ class Limiter:
         floors: Floors = NO_FLOORS,
     ) -> Admission:
         """Claim what this returns in the same transaction, then call `record_starts`."""
-        self._skipping, self._floors = skipping(skipped), floors
+        self._skipping, self._floors, self._next_up = skipping(skipped), floors, []
         is_complete = self._line.refresh(conn, floors)
         admitted: list[Row] = []
         batches: dict[UUID, list[UUID]] = {}
@@ -210,7 +211,7 @@ class Limiter:
             count *= 2
             last = _place(admitted[threads - 1]) if len(admitted) >= threads else None
         self._line.put_back(admitted)
-        singles = {row.id: row for row in admitted[:threads]}
+        singles = {row.id: row for row in _by_turns(admitted, unwalked_hop=1)[:threads]}
         contended |= not is_complete and len(singles) < threads
         return Admission(singles, batches, rates, contended, has_backlog, awaits_a_run)
 
@@ -243,7 +244,7 @@ class Limiter:
                 if gathers_until(batching, front, backlogs[0].now):
                     continue
             elif any(row.turn_key is not None for row in front):
-                front = self._in_rotation(conn, name, front, threads)
+                front = self._in_rotation(conn, room, name, front, threads)
             taken = self._take(
                 conn, room, front, lanes[name], batching.size if batching else threads
             )
@@ -293,26 +294,30 @@ class Limiter:
         return _by_task(_in_order(rows))
 
     def _in_rotation(
-        self, conn: sa.Connection, name: str, oldest: list[Row], threads: int
+        self, conn: sa.Connection, room: TaskRoom, name: str, oldest: list[Row], threads: int
     ) -> list[Row]:
         """In the order that a claim gives the executions of a task with no limit."""
         asked = self._lanes_of([name]) | {"p_limit": threads}
-        walked = conn.execute(_FRONTS_IN_ROTATION, asked | self._skipping | self._cursors.packed())
-        served: Counter[tuple[int, int | None]] = Counter()
-        lots: dict[str | None, float] = defaultdict(random.random)
+        asked |= self._skipping | self._cursors.packed()
+        walked = conn.execute(_FRONTS_IN_ROTATION, asked).all()
+        fitting = sorted(room.in_groups_with_room(walked), key=lambda row: row.hop)
+        first = {row.lane: row.hop for row in reversed(fitting)}
+        # A group that has no room gives up its turn, or the rotation would stop in front of it.
+        self._move_past(row for row in walked if row.hop < first.get(row.lane, threads + 1))
+        self._next_up += [row for row in fitting if row.hop == first[row.lane]]
+        rows = {row.id: row for row in (*oldest, *walked)}
+        return _by_turns(rows.values(), unwalked_hop=threads + 1)
 
-        def order(row: Row) -> Place:
-            served[row.rank, row.turn_key] += 1
-            hop = 1 if row.turn_key is None else getattr(row, "hop", threads + 1)
-            return row.rank, served[row.rank, row.turn_key], hop, lots[getattr(row, "lane", None)]
-
-        return sorted(_in_order({row.id: row for row in (*oldest, *walked)}.values()), key=order)
+    def _move_past(self, rows: Iterable[Row]) -> None:
+        self._cursors.advance((r.lane, r.hop, r.turn_key) for r in rows if hasattr(r, "hop"))
 
     def record_starts(
         self, conn: sa.Connection, admission: Admission, claims: Sequence[Claim]
     ) -> None:
         rows = [row for claim in claims if (row := admission.singles.get(claim.id))]
-        self._cursors.advance((r.lane, r.hop, r.turn_key) for r in rows if hasattr(r, "hop"))
+        # A group has had its turn in any lane, even if the claim preferred its older work.
+        put_up = {(row.rank, row.turn_key) for row in admission.singles.values()}
+        self._move_past([*rows, *(r for r in self._next_up if (r.rank, r.turn_key) in put_up)])
         spenders: dict[Limit, list[UUID]] = defaultdict(list)
         for claim in claims:
             for limit in admission.rates.get(claim.id, ()):
@@ -364,6 +369,19 @@ def _place(row: Row) -> Place:
 
 def _in_order(rows: Iterable[Row]) -> list[Row]:
     return sorted(rows, key=_place)
+
+
+def _by_turns(rows: Iterable[Row], unwalked_hop: int) -> list[Row]:
+    """Every group's first comes before any group's second. With no groups, that is oldest first."""
+    served: Counter[tuple[int, int | None]] = Counter()
+    lots: dict[str | None, float] = defaultdict(random.random)
+
+    def order(row: Row) -> Place:
+        served[row.rank, row.turn_key] += 1
+        hop = 1 if row.turn_key is None else getattr(row, "hop", unwalked_hop)
+        return row.rank, served[row.rank, row.turn_key], hop, lots[getattr(row, "lane", None)]
+
+    return sorted(_in_order(rows), key=order)
 
 
 def _by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:

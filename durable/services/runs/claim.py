@@ -138,8 +138,11 @@ def _next_in_line(lanes: sa.CTE) -> sa.CTE:
     return _by_queue_in_rotation(c, (c.run_at, c.id))
 
 
-def _next_in_rotation(lanes: sa.CTE) -> sa.CTE:
-    """Within a queue, every group's first comes before any group's second. No group is one too."""
+def _next_in_rotation(lanes: sa.CTE) -> tuple[sa.CTE, Query]:
+    """Within a queue, every group's first comes before any group's second. No group is one too.
+
+    The second query gives each `lane` whose rotation moves on, with the `key` that it has reached.
+    """
     columns = (_e.queue, *PLACE_COLUMNS)
     unwalked = (
         _e.turn_key,
@@ -162,16 +165,34 @@ def _next_in_rotation(lanes: sa.CTE) -> sa.CTE:
     in_front = sa.select(sa.func.count()).where(is_in_front).correlate(None)
     oldest = _oldest(lanes, *unwalked).where(in_front.scalar_subquery() < _LIMIT)
     is_other = oldest.selected_columns.id.not_in(sa.select(walked.c.id).correlate(None))
-    every = sa.union_all(sa.select(walked), oldest.where(is_other), _admitted(*unwalked))
+    # Admission has its own rotation, and gives them in that order.
+    ids = sa.select(sa.cast(parameter("admitted"), ARRAY(sa.Uuid))).scalar_subquery()
+    admitted = _admitted(*unwalked[:-1], sa.func.array_position(ids, _e.id).label("hop"))
+    every = sa.union_all(sa.select(walked), oldest.where(is_other), admitted)
     u = every.subquery("candidates").c
     nth = sa.func.row_number().over(
         partition_by=(u.turn_key, u.queue, u.rank), order_by=(u.run_at, u.id)
     )
     c = sa.select(*u, nth.label("nth")).subquery("numbered_in_group").c
     hop = sa.case((c.turn_key.is_(None), ONE), else_=c.hop)
-    lot = sa.func.hashtextextended(sa.func.coalesce(c.lane, inline("")), _TOKEN)
+    if_admitted = sa.case((c.hop.is_not(None), as_text(c.turn_key)))
+    lot = sa.func.hashtextextended(sa.func.coalesce(c.lane, if_admitted, inline("")), _TOKEN)
     order = (c.nth, hop, lot, c.run_at, c.id)
-    return _by_queue_in_rotation(c, order, c.lane, c.hop, c.turn_key)
+    wanted = _by_queue_in_rotation(c, order, c.lane, c.hop, c.turn_key, c.queue, c.rank)
+    return wanted, _reached(walked, wanted)
+
+
+def _reached(walked: sa.CTE, wanted: sa.CTE) -> Query:
+    """A lane also moves past its next group if that was served in another lane. Otherwise the
+    groups behind would wait until that one had no older work anywhere."""
+    a, w = walked.c, wanted.c
+    is_served = (a.turn_key == w.turn_key) & (a.queue == w.queue) & (a.rank == w.rank)
+    p = sa.union_all(
+        sa.select(w.lane, w.hop, w.turn_key).where(w.lane.is_not(None)),
+        sa.select(a.lane, a.hop, a.turn_key).where(a.hop == ONE, is_served),
+    ).subquery("passed")
+    furthest = sa.func.max(array([p.c.hop, p.c.turn_key]), type_=ARRAY(sa.BigInteger))[inline(2)]
+    return sa.select(p.c.lane, furthest.label("key")).group_by(p.c.lane)
 
 
 def _locked(wanted: sa.FromClause) -> sa.CTE:
@@ -197,7 +218,7 @@ def _is_light(value: Column) -> Column:
 
 def _claim(*, rotates: bool) -> Query:
     lanes = open_lanes(unless_set=True)
-    wanted = _next_in_rotation(lanes) if rotates else _next_in_line(lanes)
+    wanted, of_lanes = _next_in_rotation(lanes) if rotates else (_next_in_line(lanes), None)
     # A rotation jumps about the table. In the order of ids, neighbours share their pages.
     by_id = sa.select(wanted.c.id).order_by(wanted.c.id).offset(ZERO).subquery("by_id")
     locked = _locked(by_id if rotates else wanted)
@@ -236,11 +257,8 @@ def _claim(*, rotates: bool) -> Query:
         *(c.run_at, NOW, c.key_seed, c.payload_lenient),
     )
     has_groups = sa.select(ONE).where(lanes.c.kind >= inline(GROUPED)).exists()
-    if not rotates:
+    if of_lanes is None:
         return sa.select(*fields, has_groups).order_by(c.rank, c.run_at, c.id)
-    w = wanted.c
-    furthest = sa.func.max(array([w.hop, w.turn_key]), type_=ARRAY(sa.BigInteger))[inline(2)]
-    of_lanes = sa.select(w.lane, furthest.label("key")).where(w.hop.is_not(None)).group_by(w.lane)
     reached = sa.select(as_text(sa.func.json_object_agg(*of_lanes.subquery().c)))
     rotation = (reached.scalar_subquery(), has_groups)
     return sa.select(*fields, *rotation).order_by(c.rank, c.run_at, c.id)

@@ -9,8 +9,10 @@ import sqlalchemy as sa
 from durable import Invocation
 from durable.models import Execution
 from durable.runtime.worker.workload import Workload
+from durable.services.runs.admission import Limiter
 from durable.services.runs.claim import claim
 from durable.services.runs.fairness import Cursors
+from durable.services.workers.register import register_tasks
 
 
 @pytest.fixture
@@ -90,3 +92,109 @@ def test_no_group_is_served_twice_before_every_other_has_been(app, engine, claim
         assert max(served.values()) - min(served[group] for group in groups) <= 1
 
     assert served == dict.fromkeys(groups, rounds)
+
+
+@pytest.mark.parametrize("groups", ["xy", "yx"])
+def test_a_groups_older_work_of_another_task_holds_up_no_rotation(app, claimed, groups):
+    big, small = groups
+    app.invoke_many("b", ["big"] * 100, queue="q", group=big)
+    app.invoke_many("a", ["big"] * 100, queue="q", group=big)
+    app.invoke("a", "small", queue="q", group=small)
+
+    assert "small" in claimed(1, 40)
+
+
+@pytest.fixture
+def admitted(app, puppeteer, engine):
+    """As `claimed`, for tasks whose limits are far off. Each claim is of one execution."""
+    for name in "ab":
+        app.task(lambda ctx, _: None, name=name, queue="q", concurrency=1000)
+    with engine.begin() as conn:
+        register_tasks(conn, [], app.tasks)
+    limiter = Limiter(["q"], {name: task.limits for name, task in app.tasks.items()})
+
+    def admitted(times):
+        for token in range(times):
+            with engine.begin() as conn:
+                admission = limiter.admit(conn, 1)
+                claims = claim(conn, puppeteer.claimant, token, [], 1, list(admission.singles))
+                limiter.record_starts(conn, admission, claims)
+            yield from (each.payload.strip('"') for each in claims)
+
+    return admitted
+
+
+@pytest.mark.parametrize("groups", ["xy", "yx"])
+@pytest.mark.parametrize("backlogs", ["b", "ba"])
+def test_groups_are_served_in_rotation_across_limited_tasks(app, admitted, groups, backlogs):
+    big, small = groups
+    for task in backlogs:
+        app.invoke_many(task, ["big"] * 100, group=big)
+    app.invoke("a", "small", group=small)
+
+    assert "small" in admitted(40)
+
+
+@pytest.mark.parametrize("groups", ["xyz", "xzy", "yxz", "yzx", "zxy", "zyx"])
+def test_a_group_with_no_room_does_not_stop_the_rotation(app, admitted, groups):
+    big, small, paused = groups
+    app.set_limit(app.tasks["a"], group=paused, concurrency=0)
+    for payload, group in (("big", big), ("small", small), ("paused", paused)):
+        app.invoke_many("a", [payload] * 20, group=group)
+
+    served = Counter(admitted(12))
+    assert (served.total(), served["paused"]) == (12, 0)
+    assert min(served["big"], served["small"]) >= 4
+
+
+def test_one_groups_work_is_admitted_oldest_first_across_tasks(app, admitted):
+    for n, task in enumerate("abbabaab"):
+        app.invoke(task, str(n), group="x")
+
+    assert "".join(admitted(8)) == "01234567"
+
+
+@pytest.mark.parametrize("big_group", [None, "x"])
+@pytest.mark.parametrize("big_limits", [{}, {"concurrency": 1000}])
+def test_a_small_tenants_limited_task_passes_any_backlog(
+    app, drain, monkeypatch, big_group, big_limits
+):
+    monkeypatch.setattr(Workload, "starts_soon", lambda self: 0)
+    order = []
+    big = app.task(lambda ctx: order.append("big"), name="big", **big_limits)
+    small = app.task(lambda ctx: order.append("small"), name="small", concurrency=1000)
+    app.invoke_many(big, [None] * 50, group=big_group)
+    app.invoke(small, group="y")
+    drain(concurrency=1)
+
+    assert order.index("small") < 40
+
+
+def test_a_groups_batch_is_not_passed_for_ever_by_later_work(app, drain, monkeypatch):
+    monkeypatch.setattr(Workload, "starts_soon", lambda self: 0)
+    order = []
+
+    @app.batch_task(size=2, wait="1h")
+    def gather(ctx, members):
+        order.append("batch")
+
+    app.invoke_many(gather, [1, 2], group="y")
+    later = app.task(lambda ctx: order.append("later"), name="later", concurrency=1000)
+    app.invoke_many(later, [None] * 50, group="x")
+    drain(concurrency=1)
+
+    assert order.index("batch") < 40
+
+
+@pytest.mark.parametrize("groups", ["xy", "yx"])
+def test_a_groups_older_unlimited_work_holds_up_no_limited_task(app, drain, monkeypatch, groups):
+    monkeypatch.setattr(Workload, "starts_soon", lambda self: 0)
+    order = []
+    free = app.task(lambda ctx, who: order.append(who), name="free")
+    capped = app.task(lambda ctx, who: order.append(who), name="capped", concurrency=1000)
+    app.invoke_many(free, ["big"] * 80, group=groups[0])
+    app.invoke(capped, "big", group=groups[0])
+    app.invoke(capped, "small", group=groups[1])
+    drain(concurrency=1)
+
+    assert order.index("small") < 70
