@@ -68,6 +68,16 @@ def test_a_holder_is_counted_after_the_clock_has_been_set_back(engine, puppeteer
         assert [counts(conn, floors) for _ in range(2)] == [(1, 1), (1, 1)]
 
 
+def test_an_ask_that_is_sent_again_has_one_ticket_and_the_same_answer(engine, puppeteer):
+    floors, one = HolderFloors(), Limit("one", None, 1)
+    asks = [ask(puppeteer.running())._replace(limit=one) for _ in range(2)]
+    for ending in ("rollback", "commit", "commit"):
+        with engine.connect() as conn:
+            assert decide(conn, asks, floors)[0] == [Decision.GRANTED, Decision.WAIT]
+            assert conn.exec_driver_sql("SELECT count(*) FROM durable.permits").scalar() == 2
+            getattr(conn, ending)()
+
+
 def test_a_claim_of_the_last_release_is_counted(engine, puppeteer):
     floors = HolderFloors()
     puppeteer.running()
