@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from pydantic_core import to_json
 from sqlalchemy.dialects.postgresql import JSONB
 
-from durable.sql.expressions import NOW, Column, Timestamp, inline, interval, parameter
+from durable.sql.expressions import LEASE_NOW, NOW, Column, Timestamp, inline, interval, parameter
 
 # Seconds. A claim that does not know of the limit takes no lock, and commits some time after its
 # `claimed_at`. One that takes longer than the margin is counted when the floors are forgotten.
@@ -25,8 +25,9 @@ def from_its_floor(allowance: Column, taken_at: Column) -> sa.ColumnElement[bool
     given = sa.select(sa.cast(parameter("floors"), JSONB)).correlate(None).scalar_subquery()
     its = given.op("->")(allowance)
     at, age = (its.op("->>")(inline(n)) for n in (0, 1))
-    # By its age as well, in case the server's clock has been set back.
-    floor = sa.func.least(sa.cast(at, Timestamp), NOW - interval(sa.cast(age, sa.Double)))
+    # By its age as well, in case the clock has been set back, as a test's is when it is reset.
+    by_age = sa.func.least(NOW, LEASE_NOW) - interval(sa.cast(age, sa.Double))
+    floor = sa.func.least(sa.cast(at, Timestamp), by_age)
     margin = interval(sa.literal_column(str(_MARGIN)))
     return taken_at >= sa.func.coalesce(floor - margin, sa.cast(inline("-infinity"), Timestamp))
 

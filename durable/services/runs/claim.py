@@ -185,11 +185,14 @@ def _next_in_rotation(lanes: sa.CTE) -> tuple[sa.CTE, Query]:
 def _reached(walked: sa.CTE, wanted: sa.CTE) -> Query:
     """A lane also moves past its next group if that was served in another lane. Otherwise the
     groups behind would wait until that one had no older work anywhere."""
-    a, w = walked.c, wanted.c
-    is_served = (a.turn_key == w.turn_key) & (a.queue == w.queue) & (a.rank == w.rank)
+    w, group = wanted.c, ("queue", "rank", "turn_key")
+    # Distinct, or each row of a group would be joined to every other.
+    served = sa.select(*(w[name] for name in group)).distinct().subquery("served").c
+    firsts = sa.select(*(walked.c[name] for name in (*group, "lane"))).where(walked.c.hop == ONE)
+    a = firsts.distinct().subquery("next_groups").c
     p = sa.union_all(
         sa.select(w.lane, w.hop, w.turn_key).where(w.lane.is_not(None)),
-        sa.select(a.lane, a.hop, a.turn_key).where(a.hop == ONE, is_served),
+        sa.select(a.lane, ONE, a.turn_key).where(*(a[name] == served[name] for name in group)),
     ).subquery("passed")
     furthest = sa.func.max(array([p.c.hop, p.c.turn_key]), type_=ARRAY(sa.BigInteger))[inline(2)]
     return sa.select(p.c.lane, furthest.label("key")).group_by(p.c.lane)

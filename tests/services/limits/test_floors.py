@@ -42,6 +42,8 @@ def counts(conn, floors):
 @pytest.mark.parametrize("seed", range(4))
 def test_no_holder_is_missed_as_holders_come_and_go(engine, puppeteer, seed):
     rng, counters, held, seen = random.Random(seed), [HolderFloors(), HolderFloors()], [], Counter()
+    with engine.begin() as conn:
+        clock.advance(conn, -timedelta(days=9))  # no floor is later than the real time
     for _ in range(60):
         if held and rng.random() < 0.45:
             puppeteer.settle(held.pop(rng.randrange(len(held))).completion())
@@ -57,14 +59,17 @@ def test_no_holder_is_missed_as_holders_come_and_go(engine, puppeteer, seed):
     assert len(seen) > 2
 
 
-def test_a_holder_is_counted_after_the_clock_has_been_set_back(engine, puppeteer):
+@pytest.mark.parametrize("ahead", [timedelta(0), timedelta(hours=1)])
+def test_a_holder_is_counted_after_the_clock_has_been_set_back(engine, puppeteer, ahead):
     floors = HolderFloors()
     with engine.begin() as conn:
+        clock.advance(conn, ahead)
         assert counts(conn, floors) == (0, 0)
         clock.advance(conn, -timedelta(hours=1))
     puppet = puppeteer.running()
     with engine.begin() as conn:
         decide(conn, [ask(puppet)])
+        clock.advance(conn, ahead)
         assert [counts(conn, floors) for _ in range(2)] == [(1, 1), (1, 1)]
 
 
@@ -80,6 +85,8 @@ def test_an_ask_that_is_sent_again_has_one_ticket_and_the_same_answer(engine, pu
 
 def test_a_claim_of_the_last_release_is_counted(engine, puppeteer):
     floors = HolderFloors()
+    with engine.begin() as conn:
+        clock.advance(conn, -timedelta(hours=1))
     puppeteer.running()
     with engine.begin() as conn:
         conn.exec_driver_sql("UPDATE durable.executions SET claimed_at = NULL")
@@ -93,8 +100,8 @@ def test_a_slow_claim_that_took_no_lock_is_counted_once_the_floors_are_forgotten
     floors, handle = HolderFloors(), app.invoke("puppet", queue="stage")
     with engine.begin() as slow:
         puppeteer.claim(slow, handle.id)
+        slow.exec_driver_sql("UPDATE durable.executions SET claimed_at = now() - interval '1h'")
         with engine.begin() as conn:
-            clock.advance(conn, timedelta(seconds=5))
             assert counts(conn, floors)[0] == 0
 
     later = flooring.time.monotonic() + flooring._KEPT_FOR
@@ -109,6 +116,7 @@ def test_admitting_and_granting_do_not_read_the_dead_entries_of_past_holders(
     app.task(lambda ctx: None, name="puppet", queue="stage")
     with engine.begin() as conn:
         register_tasks(conn, [], app.tasks)
+        clock.advance(conn, -timedelta(hours=1))
     limiter, floors = Limiter(["stage"], LIMITS), HolderFloors()
 
     def come_and_go(count):
