@@ -88,9 +88,11 @@ def of_function(fn: Callable[..., Any], parameter: str) -> Any:
     if not inspect.isroutine(fn) and not hasattr(fn, "__wrapped__"):
         fn = type(fn).__call__
     try:
-        annotation = getattr(fn, "__annotations__", {}).get(parameter, Any)
+        own = fn.__annotations__
     except Exception:  # from Python 3.14, that evaluates them all
-        annotation = _annotations(inspect.unwrap(fn)).get(parameter, Any)
+        own = None
+    # From 3.14 too, `wraps` leaves behind annotations that were assigned to the inner function.
+    annotation = (own or _annotations(inspect.unwrap(fn))).get(parameter, Any)
     if annotation is None or isinstance(annotation, type):
         return annotation
     return _resolved(annotation, getattr(inspect.unwrap(fn), "__globals__", {}), {})
