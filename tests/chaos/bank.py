@@ -491,9 +491,12 @@ def build(url, journal, release=NEW):
         await ctx.sleep("breathe", "20ms")
 
     async def delegate(ctx, number):
-        couriers = [courier.bind(number, nth) for nth in range(2)]
+        # Linked, or a cancel just before the emit would leave one waiting for ever.
         children = await asyncio.gather(
-            *(ctx.invoke(f"courier {n}", each) for n, each in enumerate(couriers))
+            *(
+                ctx.invoke(f"courier {n}", courier.bind(number, n), cancel_with_parent=True)
+                for n in range(2)
+            )
         )
         await asyncio.gather(
             ctx.emit("dispatch", "dispatched", {"number": number}, to=children[1]),

@@ -15,7 +15,7 @@ from tests.support.barriers import PATIENCE
 _CANCELLED_AT_RANDOM = 0.1
 _THEN_RETRIED = 0.4
 # A retry lifts the deadline that ends the first, and the others' children go with the cancel.
-_NOT_RETRIED = ("overdue", "screened", "raced")
+_NOT_RETRIED = ("overdue", "screened", "raced", "delegated")
 _LOOSE_RECEIPTS = 5
 _BEGAN = datetime.now(UTC)
 
