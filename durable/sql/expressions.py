@@ -125,14 +125,23 @@ def packed(rows: Sequence[Mapping[str, Any]], name: str = "batch") -> dict[str, 
     return {f"p_{name}": to_json(rows).decode()}
 
 
+def given_ids(name: str) -> Column:
+    """The array that `packed_ids` gives, parsed once."""
+    return sa.select(sa.cast(parameter(name), ARRAY(sa.Uuid))).scalar_subquery()
+
+
 def among(column: Column, name: str = "ids") -> sa.ColumnElement[bool]:
     """`column` is one of the ids given by `packed_ids`."""
-    ids = sa.select(sa.cast(parameter(name), ARRAY(sa.Uuid))).scalar_subquery()
-    return column == sa.any_(sa.cast(ids, ARRAY(sa.Uuid)))
+    return column == sa.any_(sa.cast(given_ids(name), ARRAY(sa.Uuid)))
 
 
 def packed_ids(ids: Iterable[UUID], name: str = "ids") -> dict[str, Any]:
     return {f"p_{name}": "{" + ",".join([each.hex for each in ids]) + "}"}
+
+
+def given_names(name: str) -> sa.FromClause:
+    """A row for each text in a list, with the one column `name`."""
+    return sa.func.unnest(parameter(name, ARRAY(sa.Text))).table_valued("name").render_derived()
 
 
 def among_names(column: Column, name: str) -> sa.ColumnElement[bool]:

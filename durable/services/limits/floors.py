@@ -1,7 +1,7 @@
 """Where a count of an allowance's holders may start, so that it passes few dead index entries.
 
-Unlike the floors of queues, these hide nothing. Places are taken under the allowance's lock, and so
-whoever holds one was either found by the last count under that lock, or has taken it since.
+Admitted work takes its place under the allowance's lock. So whoever holds one was either found by
+the last count under that lock, or has taken it since.
 """
 
 import time

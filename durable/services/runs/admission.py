@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.limits import Limit
 from durable.models.execution import has_indexed_group
@@ -34,6 +33,7 @@ from durable.sql.expressions import (
     among,
     among_names,
     found,
+    given_names,
     lateral,
     packed,
     packed_ids,
@@ -112,7 +112,7 @@ _resumes_in_group = _e.resuming & among_names(_e.group, "groups")
 _HEADS, _UNINDEXED_FRONTS = _heads(), _fronts(_has_indexed_group.is_not(True) | _resumes_in_group)
 _FIRST_FREE = skip_locked(sa.select(_e.id).where(among(_e.id)).order_by(*PLACE).limit(ONE))
 _RECORD_STARTS, _FRONTS_IN_ROTATION = recording_starts(), _fronts_in_rotation()
-_names = sa.func.unnest(parameter("tasks", ARRAY(sa.Text))).table_valued("name").render_derived()
+_names = given_names("tasks")
 _WITH_A_SETTING = sa.select(_names.c.name).where(found(settings_of_task(_names.c.name)))
 
 

@@ -26,6 +26,7 @@ from durable.sql.expressions import (
     Query,
     among,
     as_text,
+    given_ids,
     inline,
     lateral,
     looked_up,
@@ -166,7 +167,7 @@ def _next_in_rotation(lanes: sa.CTE) -> tuple[sa.CTE, Query]:
     oldest = _oldest(lanes, *unwalked).where(in_front.scalar_subquery() < _LIMIT)
     is_other = oldest.selected_columns.id.not_in(sa.select(walked.c.id).correlate(None))
     # Admission has its own rotation, and gives them in that order.
-    ids = sa.select(sa.cast(parameter("admitted"), ARRAY(sa.Uuid))).scalar_subquery()
+    ids = given_ids("admitted")
     admitted = _admitted(*unwalked[:-1], sa.func.array_position(ids, _e.id).label("hop"))
     every = sa.union_all(sa.select(walked), oldest.where(is_other), admitted)
     u = every.subquery("candidates").c

@@ -6,14 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY
 
 from durable.limits import Limit
 from durable.models.execution import claimed_since
 from durable.services.limits.allowance import Allowance, allowances, as_allowance, asking
 from durable.services.limits.figures import WHOLE, settings_of_task
 from durable.services.limits.floors import HolderFloors, from_its_floor
-from durable.sql.expressions import NOW, Query, Row, count_of, inline, lateral, parameter
+from durable.sql.expressions import (
+    NOW,
+    Query,
+    Row,
+    count_of,
+    given_names,
+    inline,
+    lateral,
+)
 from durable.sql.tables import executions, limit_settings
 from durable.tasks import Batching, Limits
 from durable.values.calendar import Window
@@ -30,7 +37,7 @@ def _of_tasks() -> Query:
 
 
 def _running() -> Query:
-    names = sa.func.unnest(parameter("tasks", ARRAY(sa.Text))).table_valued("name").render_derived()
+    names = given_names("tasks")
     since = claimed_since(_e.claimed_at, _e.created_at)
     groups = lateral(
         sa.select(_e.group, sa.func.count(), sa.func.min(since))

@@ -25,12 +25,9 @@ from durable.services.workers.poll import poll_work
 from durable.sql.floors import NO_FLOORS, Segment
 from durable.sql.ids import first_id_at
 from tests.support.barriers import PATIENCE, eventually
+from tests.support.blocks import blocks_read
 
 LONG_AGO = datetime(2001, 1, 1, tzinfo=UTC)
-BLOCKS = sa.text("""
-    SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class
-    WHERE relnamespace = 'durable'::regnamespace
-""")
 TURNS_BLOCKS = sa.text(
     "SELECT pg_stat_get_xact_blocks_fetched('durable.executions_turns'::regclass)"
 )
@@ -122,13 +119,7 @@ def test_no_scan_reads_the_dead_entries_below_its_floor(
         ctx.state.rung += 1
 
     def blocks(scan, floors):
-        for _ in range(3):  # the first are planned
-            with pool.transaction() as conn:
-                before = conn.scalar(BLOCKS)
-                scan(conn, floors)
-                read = conn.scalar(BLOCKS) - before
-                conn.rollback()
-        return read
+        return blocks_read(pool, lambda conn: scan(conn, floors))
 
     claimant, tasks = puppeteer.claimant._replace(queues=["q"]), list(app.tasks)
     for priority in (0, 5):

@@ -7,7 +7,6 @@ from datetime import timedelta
 from uuid import uuid4
 
 import pytest
-import sqlalchemy as sa
 
 from durable.limits import Limit
 from durable.runtime.worker.connections import worker_pool
@@ -21,13 +20,10 @@ from durable.services.runs.admission import Limiter
 from durable.services.runs.room import read_task_rooms
 from durable.services.workers.register import register_tasks
 from durable.tasks import Limits
+from tests.support.blocks import blocks_read
 
 SHARED = Limit("shared", None, 10_000)
 LIMITS = {"puppet": Limits(concurrency=10_000)}
-BLOCKS = sa.text("""
-    SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class
-    WHERE relnamespace = 'durable'::regnamespace
-""")
 
 
 def ask(puppet, key="step"):
@@ -130,19 +126,10 @@ def test_admitting_and_granting_do_not_read_the_dead_entries_of_past_holders(
             puppeteer.settle(*(each.completion() for each in puppets), conn=conn)
             clock.advance(conn, timedelta(seconds=1))
 
-    def blocks(action):
-        for _ in range(3):  # the first are planned, and find the floor
-            with pool.transaction() as conn:
-                before = conn.scalar(BLOCKS)
-                action(conn)
-                read = conn.scalar(BLOCKS) - before
-                conn.rollback()
-        return read
-
     def both():
         asker = puppeteer.running()
-        admitting = blocks(lambda conn: limiter.admit(conn, 1))
-        granting = blocks(lambda conn: decide(conn, [ask(asker)], floors))
+        admitting = blocks_read(pool, lambda conn: limiter.admit(conn, 1))
+        granting = blocks_read(pool, lambda conn: decide(conn, [ask(asker)], floors))
         puppeteer.settle(asker.completion())
         return admitting, granting
 
