@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import PGconn, Ping
 
 from durable.errors import ConfigurationError
 
@@ -41,12 +42,14 @@ def pgbouncer(url: str, pool_size: int) -> Iterator[str]:
         config = Path(folder, "pgbouncer.ini")
         config.write_text(CONFIG.format(**server, folder=folder, pool_size=pool_size))
         config.chmod(0o644)
+        bounced = f"postgresql://{server['user']}@/{server['dbname']}?host={folder}&port=6432"
         with subprocess.Popen([PROGRAM, config], user=owner) as process:
             try:
-                while not Path(folder, ".s.PGSQL.6432").exists():
+                # Its socket exists a moment before it listens there.
+                while PGconn.ping(bounced.encode()) != Ping.OK:
                     if process.poll() is not None:
                         raise ConfigurationError("PgBouncer did not start")
                     time.sleep(0.01)
-                yield f"postgresql://{server['user']}@/{server['dbname']}?host={folder}&port=6432"
+                yield bounced
             finally:
                 process.terminate()
