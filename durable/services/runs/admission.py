@@ -300,6 +300,8 @@ class Limiter:
         asked = self._lanes_of([name]) | {"p_limit": threads}
         asked |= self._skipping | self._cursors.packed()
         walked = conn.execute(_FRONTS_IN_ROTATION, asked).all()
+        # While the task's rate is spent, a lane of new work has no turns to give or to lose.
+        walked = [row for row in walked if room.whole.room(resuming=row.resuming) > 0]
         fitting = sorted(room.in_groups_with_room(walked), key=lambda row: row.hop)
         first = {row.lane: row.hop for row in reversed(fitting)}
         # A group that has no room gives up its turn, or the rotation would stop in front of it.

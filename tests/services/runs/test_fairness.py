@@ -147,6 +147,29 @@ def test_a_group_with_no_room_does_not_stop_the_rotation(app, admitted, groups):
     assert min(served["big"], served["small"]) >= 4
 
 
+@pytest.mark.parametrize("groups", ["xy", "yx"])
+@pytest.mark.parametrize("meanwhile", ["served in another task", "without room"])
+def test_a_group_keeps_its_turn_while_its_tasks_rate_is_spent(
+    app, admitted, clock, groups, meanwhile
+):
+    big, small = groups
+    app.set_limit(app.tasks["a"], rate=(1, "1h"))
+    app.invoke_many("a", ["big"] * 10, group=big)
+    assert list(admitted(1)) == ["big"]
+    app.invoke("a", "small", group=small)
+
+    if meanwhile == "served in another task":
+        app.invoke("b", "other", group=small)
+        assert list(admitted(1)) == ["other"]
+    else:
+        app.set_limit(app.tasks["a"], group=small, concurrency=0)
+        assert list(admitted(1)) == []
+        app.reset_limit(app.tasks["a"], group=small)
+    clock.advance("2h")
+
+    assert list(admitted(1)) == ["small"]
+
+
 def test_one_groups_work_is_admitted_oldest_first_across_tasks(app, admitted):
     for n, task in enumerate("abbabaab"):
         app.invoke(task, str(n), group="x")
