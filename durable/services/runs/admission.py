@@ -211,6 +211,9 @@ class Limiter:
             count *= 2
             last = _place(admitted[threads - 1]) if len(admitted) >= threads else None
         self._line.put_back(admitted)
+        # A group keeps its turn if its task's room went to other work.
+        had_room = {(row.task, row.rank, row.turn_key) for row in admitted}
+        self._next_up = [r for r in self._next_up if (r.task, r.rank, r.turn_key) in had_room]
         singles = {row.id: row for row in _by_turns(admitted, unwalked_hop=1)[:threads]}
         contended |= not is_complete and len(singles) < threads
         return Admission(singles, batches, rates, contended, has_backlog, awaits_a_run)

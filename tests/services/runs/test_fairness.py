@@ -106,18 +106,18 @@ def test_a_groups_older_work_of_another_task_holds_up_no_rotation(app, claimed, 
 
 @pytest.fixture
 def admitted(app, puppeteer, engine):
-    """As `claimed`, for tasks whose limits are far off. Each claim is of one execution."""
+    """As `claimed`, for tasks whose limits are far off. Each claim is of `size` executions."""
     for name in "ab":
         app.task(lambda ctx, _: None, name=name, queue="q", concurrency=1000)
     with engine.begin() as conn:
         register_tasks(conn, [], app.tasks)
     limiter = Limiter(["q"], {name: task.limits for name, task in app.tasks.items()})
 
-    def admitted(times):
+    def admitted(times, size=1):
         for token in range(times):
             with engine.begin() as conn:
-                admission = limiter.admit(conn, 1)
-                claims = claim(conn, puppeteer.claimant, token, [], 1, list(admission.singles))
+                admission = limiter.admit(conn, size)
+                claims = claim(conn, puppeteer.claimant, token, [], size, list(admission.singles))
                 limiter.record_starts(conn, admission, claims)
             yield from (each.payload.strip('"') for each in claims)
 
@@ -165,6 +165,25 @@ def test_a_group_keeps_its_turn_while_its_tasks_rate_is_spent(
         app.set_limit(app.tasks["a"], group=small, concurrency=0)
         assert list(admitted(1)) == []
         app.reset_limit(app.tasks["a"], group=small)
+    clock.advance("2h")
+
+    assert list(admitted(1)) == ["small"]
+
+
+@pytest.mark.parametrize("groups", ["xy", "yx"])
+def test_a_group_keeps_its_turn_while_urgent_work_takes_its_tasks_room(
+    app, admitted, clock, groups
+):
+    big, small = groups
+    app.set_limit(app.tasks["a"], rate=(1, "1h"))
+    app.invoke_many("a", ["big"] * 10, group=big)
+    assert list(admitted(1)) == ["big"]
+    app.invoke("a", "small", group=small)
+
+    app.invoke("a", "urgent", priority=1)
+    app.invoke("b", "other", group=small)
+    clock.advance("2h")
+    assert list(admitted(1, size=2)) == ["urgent", "other"]
     clock.advance("2h")
 
     assert list(admitted(1)) == ["small"]
