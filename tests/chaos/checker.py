@@ -289,8 +289,10 @@ def no_deadlock(evidence):
 
 
 def only_the_old_release_blocked_any(evidence):
+    # It meets a newer release's step, or a migration has stopped it from spending a shared rate.
+    by_it = r'new step "bill \d" .* stored "levy|a permit .*"workers_need_a_newer_release'
     for line in evidence.worker_log.splitlines():
-        if " is blocked: " in line and not re.search(r'new step "bill \d" .* stored "levy', line):
+        if " is blocked: " in line and not re.search(by_it, line):
             yield line
 
 
