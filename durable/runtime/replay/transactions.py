@@ -250,9 +250,10 @@ class _Try:
             raise self._attempt.timed_out()
 
     def _has_committed(self) -> bool:
-        past_this_step = VerifyClaim(self._run.fence._replace(after=self._key))
-        saved: Saved = self._run.writer.commit(past_this_step)
-        return saved.verdict != Verdict.GONE
+        """A look can see a commit that the standby lacks. Committing a lock waits until it has."""
+        run, past_this_step = self._run, self._run.fence._replace(after=self._key)
+        checks = (VerifyClaim(past_this_step), LockClaim(past_this_step))
+        return all(run.writer.commit(each).verdict != Verdict.GONE for each in checks)
 
     def _fail(self, error: BaseException) -> NoReturn:
         run, causes = self._run, list(driver_errors(error))
