@@ -122,7 +122,8 @@ async def store_input(run: Run) -> None:
 
 async def admit(run: Run, key: str, stored: StoredStep | None = None) -> None:
     """Interrupt the handler unless this call, which has no outcome yet, may go ahead."""
-    if run.sequencer:
+    # A last try starts a step in doubt at once, as a replayed failure may get its call cancelled.
+    if run.sequencer and not (run.claim.last_try and stored and stored.is_in_doubt):
         await run.sequencer.await_replay()
     if run.claim.last_try and (stored is None or stored.status == StepStatus.WAITING):
         if run.sequencer:

@@ -33,6 +33,12 @@ class LoopScheduler(Scheduler):
         return bool(self.running or self._slot)
 
     @property
+    def has_unstarted(self) -> bool:
+        """One that is running counts if it has a limit, as it may yet be refused its permit."""
+        unsure = (it.group.held or it.call.options.get("limit") for it in self.running)
+        return self._has_ready or bool(self.later) or any(unsure)
+
+    @property
     def _has_ready(self) -> bool:
         return bool(self._ready or self._for_threads)
 

@@ -115,7 +115,7 @@ async def _replay(run: Run, key: str, branches: list[Branch]) -> list[Branch]:
             branch.outcome, branch.has_failed = run.journal.as_raised(error), True
     if run.claim.last_try:
         if undecided and run.sequencer:
-            await run.sequencer.await_replay()
+            run.sequencer.order.leave_line(key)  # its branches in doubt start at once
         return undecided
     if new := next((each.key for each in undecided if each.key not in run.journal.steps), None):
         _refuse_a_renamed_branch(run, key, new)

@@ -341,6 +341,11 @@ class Sequencer:
             return self._admit_new_work()
         if self._scheduler and self._scheduler.start_next(is_beside_one=bool(self._lone)):
             return True
+        if self._run.claim.last_try and self._scheduler and self._scheduler.has_unstarted:
+            # An outcome could make the handler cancel a step in doubt that is yet to start.
+            if not (is_busy := self._scheduler.is_busy):
+                self._scheduler.give_up(self._context.copy())
+            return not is_busy
         if due := self._next_outcome():
             self._hand_out(due)
             return True

@@ -14,6 +14,7 @@ from durable import (
     ExecutionFailed,
     PermanentError,
     Retry,
+    RetryAfter,
     StepFailed,
     Worker,
     testing,
@@ -364,6 +365,45 @@ def test_a_cancel_gives_each_step_in_doubt_its_last_try_and_starts_no_other(app,
 
     assert app.get_execution(handle).status == "cancelled"
     assert (sorted(tries), sorted(refunded)) == (["a", "a", "b", "b", "harmless"], ["a", "b"])
+
+
+@pytest.mark.parametrize("kind", ["async", "plain", "limited", "branches"])
+def test_steps_in_doubt_get_their_last_try_though_a_siblings_failure_cancels_them(app, kind):
+    tries, refunded = [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+    options = {"compensate": refund}
+    if kind == "limited":  # so that the last tries must wait
+        options["limit"] = app.limit("cards", rate=(3, "70s"))
+
+    def charge(name):
+        tries.append(name)
+        if tries.count(name) == 1:
+            raise TimeoutError
+        return name
+
+    async def charge_async(name):
+        return charge(name)
+
+    async def decline_in_the_end():
+        tries.append("check")
+        raise PermanentError("no") if tries.count("check") > 1 else RetryAfter("1m")
+
+    @app.task(retry=Retry(delay="1h"))
+    async def workflow(ctx):
+        async with asyncio.TaskGroup() as group:
+            if kind == "branches":
+                calls = [Call(charge_async, name, **options) for name in "abc"]
+                group.create_task(ctx.parallel("charges", calls, concurrency=1))
+            for name in "abc" if kind != "branches" else ():
+                fn = charge if kind == "plain" else charge_async
+                group.create_task(ctx.step(name, fn, name, **options))
+            group.create_task(ctx.step("check", decline_in_the_end))
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead="30m", concurrency=1)
+
+    assert app.get_execution(handle).status == "failed"
+    assert (sorted(tries), sorted(refunded)) == ([*"aabbcc", "check", "check"], [*"abc"])
 
 
 def test_overlapping_steps_wait_for_a_limit_together(app):
