@@ -268,7 +268,9 @@ class Sequencer:
         assert call is not None
         self._open()
         self._scheduler = self._scheduler or LoopScheduler(self._run, self.advance)
-        call.group = group = self._scheduler.add(branches, concurrency, call.future.cancelled)
+        # A step in doubt gets its last try even if its call is cancelled.
+        is_cancelled = (lambda: False) if self._run.claim.last_try else call.future.cancelled
+        call.group = group = self._scheduler.add(branches, concurrency, is_cancelled)
         self._step_aside(call)
         if not self._is_advancing:
             self._loop.post(self.advance)
@@ -321,16 +323,35 @@ class Sequencer:
     def _is_running_a_step(self) -> bool:
         return bool(self._lone or (self._scheduler and self._scheduler.running))
 
+    @property
+    def _owes_a_last_try(self) -> bool:
+        run, scheduler = self._run, self._scheduler
+        may_try = run.claim.last_try and not (run.outcome or run.misuse)
+        return bool(may_try and scheduler and scheduler.has_unstarted)
+
+    def _start_a_last_try(self) -> bool:
+        """Or give the run up until one has its permit."""
+        scheduler = self._scheduler
+        assert scheduler is not None
+        if scheduler.start_next(is_beside_one=False):
+            return True
+        if scheduler.is_busy:
+            return False
+        scheduler.give_up(self._context.copy())
+        return True
+
     def _do_next(self) -> bool:
         """Do one thing, the most urgent first. False if there is nothing to do but wait."""
         if self._floor:
             return False
         if self._has_ended or self._run.outcome or self._run.misuse:
-            return self._wind_down()
+            return self._start_a_last_try() if self._owes_a_last_try else self._wind_down()
         if self._is_settling or not (self._pending or self._for_the_replay):
             return False
         # A wait lets the steps that were cut off by a failure end first.
-        if self._for_the_floor and not (self._wait and self._is_running_a_step):
+        if self._for_the_floor and not (
+            self._wait and (self._is_running_a_step or self._owes_a_last_try)
+        ):
             self._floor = call = self._for_the_floor.pop(0)
             if call.admitted:
                 call.admitted.keep(None)
@@ -341,11 +362,9 @@ class Sequencer:
             return self._admit_new_work()
         if self._scheduler and self._scheduler.start_next(is_beside_one=bool(self._lone)):
             return True
-        if self._run.claim.last_try and self._scheduler and self._scheduler.has_unstarted:
-            # An outcome could make the handler cancel a step in doubt that is yet to start.
-            if not (is_busy := self._scheduler.is_busy):
-                self._scheduler.give_up(self._context.copy())
-            return not is_busy
+        # An outcome could end the run, but a running step may need the handler to get it.
+        if self._owes_a_last_try and not self._is_running_a_step:
+            return self._start_a_last_try()
         if due := self._next_outcome():
             self._hand_out(due)
             return True

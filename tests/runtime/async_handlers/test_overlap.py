@@ -406,6 +406,58 @@ def test_steps_in_doubt_get_their_last_try_though_a_siblings_failure_cancels_the
     assert (sorted(tries), sorted(refunded)) == ([*"aabbcc", "check", "check"], [*"abc"])
 
 
+@pytest.mark.parametrize("kind", ["limited", "branches"])
+@pytest.mark.parametrize("then", ["fails", "sleeps"])
+def test_a_last_try_may_wait_for_what_the_handler_does_with_a_stored_outcome(app, kind, then):
+    tries, refunded = [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+    options = {"compensate": refund, "timeout": f"{PATIENCE}s"}
+    if kind == "limited":
+        options["limit"] = app.limit("cards", concurrency=2)
+
+    async def decline_in_the_end():
+        tries.append("check")
+        raise PermanentError("no") if tries.count("check") > 1 else RetryAfter("1m")
+
+    @app.task(retry=Retry(delay="1h"))
+    async def workflow(ctx):
+        latches = Latches()
+
+        async def charge(name):
+            await latches.wait("logged in")
+            tries.append(name)
+            if tries.count(name) == 1:
+                raise TimeoutError
+            return name
+
+        async def log_in():
+            await ctx.step("log in", echo, 1)
+            latches.open("logged in")
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                if kind == "branches":
+                    calls = [Call(charge, name, **options) for name in "ab"]
+                    group.create_task(ctx.parallel("charges", calls, concurrency=1))
+                for name in "ab" if kind == "limited" else ():
+                    group.create_task(ctx.step(name, charge, name, **options))
+                group.create_task(log_in())
+                group.create_task(ctx.step("check", decline_in_the_end))
+        except* (PermanentError, StepFailed):
+            if then == "sleeps":
+                await ctx.sleep("nap", "1d")
+            raise
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead="30m")
+    if then == "sleeps":
+        app.cancel(handle)
+        testing.drain(app)
+
+    assert app.get_execution(handle).status == ("failed" if then == "fails" else "cancelled")
+    assert (sorted(tries), sorted(refunded)) == ([*"aabb", "check", "check"], [*"ab"])
+
+
 def test_overlapping_steps_wait_for_a_limit_together(app):
     limit = app.limit("crm", rate=(1, "1m"))
 
