@@ -100,7 +100,7 @@ class Program:
             left += getattr(node, "parts", ())
 
 
-def make_program(random):
+def make_program(random, compensated=0.25):
     trouble = random.choice([0, 0.1, 0.3])
 
     def work():
@@ -110,7 +110,7 @@ def make_program(random):
             stumbles=random.randint(1, MOST_TRIES) if random.random() < trouble else 0,
             declines=random.random() < trouble,
             backoff=random.choice(["1ms", "1m"]),
-            is_compensated=random.random() < 0.25,
+            is_compensated=random.random() < compensated,
             is_limited=random.random() < 0.15,
         )
 

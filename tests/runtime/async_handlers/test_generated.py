@@ -88,10 +88,29 @@ class Stage:
                 raise
 
     def try_program(self, program, lives):
+        self._play(program, lives, cancel_after=_NEVER)
+        self._check_ending()
+        self._check_tries()
+        self._check_effects()
+
+    def try_cancelling(self, seed):
+        random = Random(seed)
+        program = make_program(random, compensated=0.8)
+        lives = iter(lambda: random.randint(1, 12), None)
+        try:
+            self._play(program, lives, cancel_after=random.randint(1, 4))
+            self._check_effects()
+        except AssertionError as error:
+            error.add_note(f"ASYNC_SEED={seed // 3}, cancelled")
+            raise
+
+    def _play(self, program, lives, cancel_after):
         self._program, self._runs = program, []
         self._undone.clear()
         self._id = self._app.invoke("generated").id
         for _ in range(_MOST_ROUNDS):
+            if len(self._runs) == cancel_after:
+                self._app.cancel(self._id)
             if not (open_ones := self._rows(Execution, Execution.ended_at.is_(None))):
                 break
             assert [row.blocked_reason for row in open_ones if row.blocked_reason] == []
@@ -100,9 +119,6 @@ class Stage:
             elif not self.worker.do_chores():
                 self._clock.advance("1h")
         assert not open_ones, "it never ended"
-        self._check_ending()
-        self._check_tries()
-        self._check_effects()
         self.counts.update(executions=1, runs=len(self._runs), steps=len(self._steps()))
 
     def _run_once(self, execution_id, life):
@@ -111,7 +127,9 @@ class Stage:
         self.worker.run(execution_id)
         if execution_id == self._id:
             assert not stored & {key for key, *_ in self._run.tries}, "a stored step ran again"
-            for earlier in self._runs[-2:-1]:
+            is_last_try = self._run.ctx._run.claim.last_try
+            self.counts["last tries"] += len(self._run.tries) if is_last_try else 0
+            for earlier in self._runs[-2:-1] if not is_last_try else ():
                 assert self._run.seen[: len(earlier.seen)] == earlier.seen, "another order"
             with self._engine.begin() as conn:  # or so many kills would fail it as the culprit
                 conn.execute(sa.update(Execution).filter_by(id=self._id).values(losses=0))
@@ -171,7 +189,13 @@ class Stage:
         # Whatever may have had an effect stands, or is undone once, or is shown to an operator.
         works = {key: work for run in self._runs for key, work, *_ in run.tries}
         owed = {key for key, work in works.items() if work.is_compensated}
-        assert sorted(self._undone) == sorted(owed & done.keys() if self._program.fails else ())
+        [row] = self._rows(Execution, Execution.id == self._id)
+        if row.status == "completed":
+            assert self._undone == []
+        else:
+            assert sorted(self._undone) == sorted(owed & done.keys())
+            untried = [it.key for it in self._steps() if it.compensate and it.status == "started"]
+            assert untried == [], "a step in doubt had no last try"
         shown = {row.origin["compensates"] for row in children if row.status == "failed"}
         for key in owed - done.keys():
             if kinds[key.split()[0]] != "transaction" and not works[key].declines:
@@ -191,6 +215,13 @@ def test_every_replay_sees_what_earlier_runs_saw_and_repeats_nothing(stage):
 
     print(f"{len(_SEEDS)} seeds:", ", ".join(f"{n} {what}" for what, n in stage.counts.items()))
     assert stage.counts["kills"] > stage.counts["executions"]
+
+
+def test_a_cancel_gives_every_step_in_doubt_its_last_try(stage):
+    for seed in range(3 * _SEEDS.start, 3 * _SEEDS.stop):
+        stage.try_cancelling(seed)
+
+    assert stage.counts["last tries"]
 
 
 def test_it_fails_if_the_order_of_outcomes_is_not_stored(stage, monkeypatch):
