@@ -406,6 +406,36 @@ def test_steps_in_doubt_get_their_last_try_though_a_siblings_failure_cancels_the
     assert (sorted(tries), sorted(refunded)) == ([*"aabbcc", "check", "check"], [*"abc"])
 
 
+@pytest.mark.parametrize("names", ["ab", "ba"])
+@pytest.mark.parametrize("join", ["gather", "task group"])
+def test_an_unstorable_result_leaves_a_step_beside_it_its_last_try(app, names, join):
+    latches, tries, refunded = Latches(), [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+
+    async def charge(name):
+        tries.append(name)
+        if name == "a":
+            return await latches.wait("b has been tried", object())
+        if tries.count(name) == 1:
+            latches.open("b has been tried")
+            raise TimeoutError
+        return name
+
+    @app.task
+    async def workflow(ctx):
+        calls = [ctx.step(name, charge, name, compensate=refund) for name in names]
+        if join == "gather":
+            return await asyncio.gather(*calls)
+        async with asyncio.TaskGroup() as group:
+            return [group.create_task(call) for call in calls]
+
+    handle = app.invoke(workflow)
+    testing.drain(app)
+
+    assert 'step "a" took effect' in app.get_execution(handle).error
+    assert (sorted(tries), refunded) == ([*"abb"], ["b"])
+
+
 @pytest.mark.parametrize("kind", ["limited", "branches"])
 @pytest.mark.parametrize("then", ["fails", "sleeps"])
 def test_a_last_try_may_wait_for_what_the_handler_does_with_a_stored_outcome(app, kind, then):

@@ -1,6 +1,6 @@
 """A compensable step whose outcome was never stored is undone all the same, or shown."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -206,6 +206,34 @@ def test_an_unstorable_result_has_happened_and_no_handler_can_hide_it(app, drain
     app.retry(handle, from_step="charge-0")
     drain()
     assert (handle.result(0), app.get_execution(owed).status) == ("charge-7", "failed")
+
+
+@pytest.mark.parametrize("when", ["at once", "in its own last try"])
+@pytest.mark.parametrize("step", [1, -1], ids=["before it", "after it"])
+def test_an_unstorable_branch_leaves_another_its_last_try(app, drain, bank, when, step):
+    faults = [] if when == "at once" else [TimeoutError]
+
+    def reserve():
+        if faults:
+            raise faults.pop()
+        eventually(lambda: bank.calls)
+        return object()
+
+    @app.task
+    def pay_once(ctx):
+        calls = [Call(reserve, compensate="refund"), Call(bank.charge, ctx, compensate="refund")]
+        with suppress(StepFailed):
+            ctx.parallel("all", calls[::step], concurrency=2 if when == "at once" else 1)
+        ctx.step("ship", bank.shipped.append, "parcel")
+
+    handle = interrupted(app, bank, raising(TimeoutError()), task=pay_once)
+    app.cancel(handle)  # too late if it has failed
+    drain()
+
+    assert app.get_execution(handle).status == ("failed" if when == "at once" else "cancelled")
+    assert (bank.calls, bank.refunds, bank.shipped) == (2, ["charge-7"], [])
+    [owed] = app.list_executions(owed=True)
+    assert "its result could not be stored" in owed.error
 
 
 @pytest.mark.parametrize("is_branch", [False, True])
