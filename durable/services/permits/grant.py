@@ -29,6 +29,7 @@ from durable.services.steps.save import LockClaim, save_steps
 from durable.sql.expressions import (
     NOW,
     ONE,
+    ZERO,
     Query,
     Timestamp,
     among,
@@ -36,6 +37,7 @@ from durable.sql.expressions import (
     cell_key,
     inline,
     insert_from,
+    interval,
     lateral,
     looked_up,
     materialized,
@@ -44,7 +46,7 @@ from durable.sql.expressions import (
     parameter,
     unindexed,
 )
-from durable.sql.ids import ticket_id
+from durable.sql.ids import GROUP_SPAN, ticket_id
 from durable.sql.tables import executions, limits, permits
 
 # For room that nobody announces: a holder's worker was lost, or an offer was not taken up.
@@ -118,6 +120,24 @@ def _issue() -> sa.Insert:
     return insert_from(permits, values, sa.select(*values.values()))
 
 
+def _note_lines() -> sa.Insert:
+    """A row that will still do is left alone. Under an old snapshot, lookups pass every version."""
+    c = limit_batch("checks", check_at=Timestamp, last_served=sa.BigInteger).c
+    judged = (*FIGURES, "check_at", "last_served")
+    columns = ("id", "name", "key", *judged)
+    lines = insert_from(limits, columns, sa.select(*(c[name] for name in columns)))
+    new, early = lines.excluded, interval(inline(str(_CHECK_EVERY.total_seconds() / 2)))
+    moved = sa.func.coalesce(new.last_served, ZERO) - sa.func.coalesce(_l.last_served, ZERO)
+    will_do = sa.and_(
+        *(_l[name].is_not_distinct_from(new[name]) for name in FIGURES),
+        _l.check_at > parameter("now", Timestamp),
+        _l.check_at.between(new.check_at - early, new.check_at),
+        sa.func.abs(moved) < inline(GROUP_SPAN // 2),  # the rotation is still at the same group
+    )
+    renewed = {name: new[name] for name in judged}
+    return lines.on_conflict_do_update(limits.primary_key, set_=renewed, where=~will_do)
+
+
 def _record() -> sa.Update:
     t = batch(id=sa.BigInteger, is_offered=sa.Boolean, token=sa.BigInteger, try_id=sa.Uuid).c
     changed = (
@@ -125,16 +145,11 @@ def _record() -> sa.Update:
         .where(looked_up(_p.id, t.id))
         .values(offered_at=sa.case((t.is_offered, NOW)), claim_token=t.token, try_id=t.try_id)
     )
-    c = limit_batch("checks", check_at=Timestamp, last_served=sa.BigInteger).c
-    judged = (*FIGURES, "check_at", "last_served")
-    columns = ("id", "name", "key", *judged)
-    checks = insert_from(limits, columns, sa.select(*(c[name] for name in columns)))
-    renewed = {name: checks.excluded[name] for name in judged}
     is_dead = _p.id == sa.any_(parameter("dead", ARRAY(sa.BigInteger)))
     return changed.add_cte(
         _issue().cte("issued"),
         recording_starts().cte("started"),
-        checks.on_conflict_do_update(limits.primary_key, set_=renewed).cte("checked"),
+        _note_lines().cte("checked"),
         sa.delete(limits).where(among(_l.id, "idle")).cte("idle"),
         remove_unlocked(permits, is_dead).cte("dead"),
     )
@@ -380,7 +395,8 @@ class _Plan:
         given = packed(list(self._changes.values())) | packed(new, "new")
         given |= packed(starts, "starts") | packed(due, "checks")
         given |= packed_ids((id_ for id_, at in checks.items() if not at), "idle")
-        self._conn.execute(_RECORD, given | {"p_dead": self.dead})
+        now = max(room.now for room in rooms.values())
+        self._conn.execute(_RECORD, given | {"p_dead": self.dead, "p_now": now})
         if waits := [
             {"id": a.fence.id, "key": a.wait_key}
             for n, a in self._asks.items()

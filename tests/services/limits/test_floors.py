@@ -7,8 +7,10 @@ from datetime import timedelta
 from uuid import uuid4
 
 import pytest
+import sqlalchemy as sa
 
 from durable.limits import Limit
+from durable.models import LimitRecord
 from durable.runtime.worker.connections import worker_pool
 from durable.services import clock
 from durable.services.executions.fence import Fence
@@ -19,6 +21,7 @@ from durable.services.permits.room import read_rooms
 from durable.services.runs.admission import Limiter
 from durable.services.runs.room import read_task_rooms
 from durable.services.workers.register import register_tasks
+from durable.sql.expressions import NOW
 from durable.tasks import Limits
 from tests.support.blocks import blocks_read
 
@@ -143,3 +146,21 @@ def test_admitting_and_granting_do_not_read_the_dead_entries_of_past_holders(
         after = both()
 
     assert [late - early < 15 for early, late in zip(before, after, strict=True)] == [True, True]
+
+
+def test_a_lines_row_gains_a_version_only_as_its_check_draws_near(engine, puppeteer):
+    scarce, versions = Limit("scarce", None, 1), set()
+    asks = [ask(puppeteer.running())._replace(limit=scarce) for _ in range(30)]
+    row = sa.select(sa.column("ctid"), LimitRecord.check_at, NOW)
+    with engine.begin() as conn:
+        decide(conn, asks[:2])
+        began = conn.scalar(sa.select(NOW))
+        for n, each in enumerate(asks[2:]):
+            assert decide(conn, [each])[0] == [Decision.WAIT]
+            version, check_at, now = conn.execute(row).one()
+            assert check_at <= now + timedelta(seconds=1)
+            versions.add(version)
+            if n == 20:
+                clock.advance(conn, timedelta(seconds=2))
+    assert 2 <= len(versions) <= 2 + (now - began) / timedelta(seconds=0.5)
+    assert check_at > began + timedelta(seconds=2)
