@@ -55,6 +55,7 @@ class Admission(NamedTuple):
     singles: dict[UUID, Row]  # with one member of each batch, which stands in line for it
     batches: dict[UUID, list[UUID]]  # by that member: the others, to claim if it is claimed
     rates: dict[UUID, list[Limit]]  # by execution: those that claiming it would spend
+    next_up: list[Row]  # of each lane: its next group that has room, which the rotation may pass
     contended: bool  # some tasks could not be looked at, so ask again soon
     has_backlog: bool
     awaits_a_run: bool  # one of the backlogged tasks is running, and its end may make room
@@ -162,7 +163,6 @@ class Limiter:
         self._settings_good_until = 0.0
         self._skipping, self._floors = skipping(()), NO_FLOORS
         self._cursors, self._holder_floors = Cursors(), HolderFloors()
-        self._next_up: list[Row] = []  # of the latest admission: each lane's next group, if it fits
         self._last_group: dict[tuple[str, str], str] = {}
         self._next_full_scan: dict[tuple[str, str], float] = {}
 
@@ -193,11 +193,12 @@ class Limiter:
         floors: Floors = NO_FLOORS,
     ) -> Admission:
         """Claim what this returns in the same transaction, then call `record_starts`."""
-        self._skipping, self._floors, self._next_up = skipping(skipped), floors, []
+        self._skipping, self._floors = skipping(skipped), floors
         is_complete = self._line.refresh(conn, floors)
         admitted: list[Row] = []
         batches: dict[UUID, list[UUID]] = {}
         rates: dict[UUID, list[Limit]] = {}
+        next_up: list[Row] = []
         contended = has_backlog = awaits_a_run = False
         count, last = max(threads, _FEW), None
         while names := self._line.take(count, before=last):
@@ -205,18 +206,17 @@ class Limiter:
             admitted = _in_order([*admitted, *some.singles.values()])
             batches |= some.batches
             rates |= some.rates
+            next_up += some.next_up
             contended |= some.contended
             has_backlog |= some.has_backlog
             awaits_a_run |= some.awaits_a_run
             count *= 2
             last = _place(admitted[threads - 1]) if len(admitted) >= threads else None
         self._line.put_back(admitted)
-        # A group keeps its turn if its task's room went to other work.
-        had_room = {(row.task, row.rank, row.turn_key) for row in admitted}
-        self._next_up = [r for r in self._next_up if (r.task, r.rank, r.turn_key) in had_room]
         singles = {row.id: row for row in _by_turns(admitted, unwalked_hop=1)[:threads]}
         contended |= not is_complete and len(singles) < threads
-        return Admission(singles, batches, rates, contended, has_backlog, awaits_a_run)
+        next_up = _having_their_turn(next_up, admitted, singles.values())
+        return Admission(singles, batches, rates, next_up, contended, has_backlog, awaits_a_run)
 
     def _lanes_of(self, names: list[str]) -> dict[str, Any]:
         return lanes_of(self._queues, names, self._floors)
@@ -235,6 +235,7 @@ class Limiter:
             singles={},
             batches={},
             rates={},
+            next_up=[],
             contended=not all(row.locked for row in backlogs),
             has_backlog=bool(backlogs),
             awaits_a_run=any(room.whole.running for room in rooms.values()),
@@ -247,7 +248,8 @@ class Limiter:
                 if gathers_until(batching, front, backlogs[0].now):
                     continue
             elif any(row.turn_key is not None for row in front):
-                front = self._in_rotation(conn, room, name, front, threads)
+                front, next_up = self._in_rotation(conn, room, name, front, threads)
+                admission.next_up.extend(next_up)
             taken = self._take(
                 conn, room, front, lanes[name], batching.size if batching else threads
             )
@@ -298,8 +300,8 @@ class Limiter:
 
     def _in_rotation(
         self, conn: sa.Connection, room: TaskRoom, name: str, oldest: list[Row], threads: int
-    ) -> list[Row]:
-        """In the order that a claim gives the executions of a task with no limit."""
+    ) -> tuple[list[Row], list[Row]]:
+        """Its rows in the order that a claim gives a task with no limit, and those `next_up`."""
         asked = self._lanes_of([name]) | {"p_limit": threads}
         asked |= self._skipping | self._cursors.packed()
         walked = conn.execute(_FRONTS_IN_ROTATION, asked).all()
@@ -309,9 +311,9 @@ class Limiter:
         first = {row.lane: row.hop for row in reversed(fitting)}
         # A group that has no room gives up its turn, or the rotation would stop in front of it.
         self._move_past(row for row in walked if row.hop < first.get(row.lane, threads + 1))
-        self._next_up += [row for row in fitting if row.hop == first[row.lane]]
+        next_up = [row for row in fitting if row.hop == first[row.lane]]
         rows = {row.id: row for row in (*oldest, *walked)}
-        return _by_turns(rows.values(), unwalked_hop=threads + 1)
+        return _by_turns(rows.values(), unwalked_hop=threads + 1), next_up
 
     def _move_past(self, rows: Iterable[Row]) -> None:
         self._cursors.advance((r.lane, r.hop, r.turn_key) for r in rows if hasattr(r, "hop"))
@@ -320,9 +322,7 @@ class Limiter:
         self, conn: sa.Connection, admission: Admission, claims: Sequence[Claim]
     ) -> None:
         rows = [row for claim in claims if (row := admission.singles.get(claim.id))]
-        # A group has had its turn in any lane, even if the claim preferred its older work.
-        put_up = {(row.rank, row.turn_key) for row in admission.singles.values()}
-        self._move_past([*rows, *(r for r in self._next_up if (r.rank, r.turn_key) in put_up)])
+        self._move_past([*rows, *admission.next_up])
         spenders: dict[Limit, list[UUID]] = defaultdict(list)
         for claim in claims:
             for limit in admission.rates.get(claim.id, ()):
@@ -387,6 +387,14 @@ def _by_turns(rows: Iterable[Row], unwalked_hop: int) -> list[Row]:
         return row.rank, served[row.rank, row.turn_key], hop, lots[getattr(row, "lane", None)]
 
     return sorted(_in_order(rows), key=order)
+
+
+def _having_their_turn(rows: list[Row], admitted: list[Row], put_up: Iterable[Row]) -> list[Row]:
+    """A group that is put up in any lane has its turn, even if the claim prefers its older work.
+    It keeps its turn at a task whose room went to other work."""
+    groups = {(row.rank, row.turn_key) for row in put_up}
+    had_room = {(r.task, r.rank, r.turn_key) for r in admitted if (r.rank, r.turn_key) in groups}
+    return [row for row in rows if (row.task, row.rank, row.turn_key) in had_room]
 
 
 def _by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:
