@@ -1,8 +1,10 @@
+import tempfile
 from contextlib import closing
 from functools import partial
 
 import pytest
 
+from durable.local import LocalPostgres
 from tests.faults import shop as shops
 from tests.faults.processes import Journal, WorkerProcess
 from tests.faults.proxy import Proxy
@@ -36,6 +38,16 @@ def spawn(url, shop, journal, tmp_path):
     for worker in spawned:
         worker.kill()
         print(worker.log.read_text())
+
+
+@pytest.fixture
+def own_server():
+    """One that the test may stop or configure."""
+    with (
+        tempfile.TemporaryDirectory(prefix="durable-test-") as folder,
+        LocalPostgres(folder, settings={"fsync": "off"}) as server,
+    ):
+        yield server
 
 
 @pytest.fixture

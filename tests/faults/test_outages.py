@@ -2,7 +2,6 @@
 
 import os
 import socket
-import tempfile
 import time
 from contextlib import closing
 from datetime import timedelta
@@ -14,7 +13,6 @@ import sqlalchemy as sa
 
 from durable import DatabaseUnavailable, Durable, Retry
 from durable.db.urls import parse_url
-from durable.local import LocalPostgres
 from durable.models import Event, Execution, LeaseRecord
 from durable.runtime.worker import connections
 from tests.faults import shop as shops
@@ -32,13 +30,11 @@ def remote(proxy, journal, shop):
         yield app
 
 
-def test_the_same_workers_carry_on_after_an_outage_longer_than_a_lease(journal, tmp_path):
-    lease = 3
-    with (
-        tempfile.TemporaryDirectory(prefix="durable-test-") as folder,
-        LocalPostgres(folder, settings={"fsync": "off"}) as server,
-        closing(shops.build(server.url, journal)) as shop,
-    ):
+def test_the_same_workers_carry_on_after_an_outage_longer_than_a_lease(
+    own_server, journal, tmp_path
+):
+    server, lease = own_server, 3
+    with closing(shops.build(server.url, journal)) as shop:
         shop.migrate()
         shops.metadata.create_all(engine := shop.database.engine)
         build = partial(shops.build, server.url, journal, ["charge"])

@@ -1,15 +1,12 @@
 """The synchronous standby is away, so commits wait for it."""
 
-import tempfile
 import threading
 from contextlib import closing
 
 import psycopg
-import pytest
 import sqlalchemy as sa
 
 from durable import Durable
-from durable.local import LocalPostgres
 from tests.support.barriers import PATIENCE, backend_pid, eventually
 
 # Who has locked the execution's row, and now waits for the standby.
@@ -19,20 +16,11 @@ COMMITTING = """
 """
 
 
-@pytest.fixture
-def server():
-    with (
-        tempfile.TemporaryDirectory(prefix="durable-test-") as folder,
-        LocalPostgres(folder, settings={"fsync": "off"}) as server,
-    ):
-        yield server
-
-
 def test_a_transaction_that_is_cut_off_in_its_commit_does_not_return_before_the_standby_has_it(
-    server, start_worker
+    own_server, start_worker
 ):
-    pids, returned = [], threading.Event()
-    with psycopg.connect(server.url, autocommit=True) as admin, closing(Durable(server.url)) as app:
+    url, pids, returned = own_server.url, [], threading.Event()
+    with psycopg.connect(url, autocommit=True) as admin, closing(Durable(url)) as app:
 
         def configure(setting):
             admin.execute(f"ALTER SYSTEM SET {setting}")
