@@ -35,6 +35,7 @@ from durable.sql.expressions import (
     among,
     batch,
     cell_key,
+    found,
     inline,
     insert_from,
     interval,
@@ -125,17 +126,20 @@ def _note_lines() -> sa.Insert:
     c = limit_batch("checks", check_at=Timestamp, last_served=sa.BigInteger).c
     judged = (*FIGURES, "check_at", "last_served")
     columns = ("id", "name", "key", *judged)
-    lines = insert_from(limits, columns, sa.select(*(c[name] for name in columns)))
-    new, early = lines.excluded, interval(inline(str(_CHECK_EVERY.total_seconds() / 2)))
-    moved = sa.func.coalesce(new.last_served, ZERO) - sa.func.coalesce(_l.last_served, ZERO)
+    early = interval(inline(str(_CHECK_EVERY.total_seconds() / 2)))
+    moved = sa.func.coalesce(c.last_served, ZERO) - sa.func.coalesce(_l.last_served, ZERO)
     will_do = sa.and_(
-        *(_l[name].is_not_distinct_from(new[name]) for name in FIGURES),
+        *(_l[name].is_not_distinct_from(c[name]) for name in FIGURES),
         _l.check_at > parameter("now", Timestamp),
-        _l.check_at.between(new.check_at - early, new.check_at),
+        _l.check_at.between(c.check_at - early, c.check_at),
         sa.func.abs(moved) < inline(GROUP_SPAN // 2),  # the rotation is still at the same group
     )
-    renewed = {name: new[name] for name in judged}
-    return lines.on_conflict_do_update(limits.primary_key, set_=renewed, where=~will_do)
+    # Not in ON CONFLICT, where Citus takes no parameter, and no time less an interval.
+    stored = sa.select(ONE).where(_l.id == c.id, unindexed(will_do)).correlate_except(limits)
+    outdated = sa.select(*(c[name] for name in columns)).where(~found(stored))
+    lines = insert_from(limits, columns, outdated)
+    renewed = {name: lines.excluded[name] for name in judged}
+    return lines.on_conflict_do_update(limits.primary_key, set_=renewed)
 
 
 def _record() -> sa.Update:
