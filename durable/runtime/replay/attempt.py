@@ -425,17 +425,18 @@ class Attempt:
         why = unstorable.why if isinstance(unstorable.why, InvalidValue) else cause.error
         what = "was rolled back, as" if rolled_back else "took effect, but"
         failure = cause._replace(error=names.storable_text(f'step "{self.key}" {what} {why}'))
-        text = json.dumps(failure._asdict())
         await save(
             self.run,
             self._write(
                 status=StepStatus.FAILED,
-                result=text,
+                result=json.dumps(failure._asdict()),
                 detail={UNSTORABLE: None if rolled_back else unstorable.shown},
                 compensate=None if rolled_back else self.compensate,
             ),
         )
-        _fail_execution(self.run, self.key, text)
+        if self.run.claim.last_try:  # the next run passes over it, to any other step in doubt
+            self.run.give_way()
+        _fail_execution(self.run, self.key, failure)
 
     def _write(self, **details: Unpack[StepDetails]) -> StepWrite:
         step: NewStep = {
@@ -483,16 +484,14 @@ def _compensation(run: Run, given: TaskRef | None) -> str | None:
 async def replay(run: Run, key: str, codec: Codec, stored: StoredStep) -> Any:
     if stored.status == StepStatus.COMPLETED:
         return await load(run, key, codec, stored)
-    if UNSTORABLE in (stored.detail or {}):
-        _fail_execution(run, key, stored.result)
+    if stored.is_unstorable:
+        _fail_execution(run, key, Failure(**json.loads(stored.result)))
     raise _failure(run, key, stored.result)
 
 
-def _fail_execution(run: Run, key: str, text: str) -> NoReturn:
+def _fail_execution(run: Run, key: str, failure: Failure) -> NoReturn:
     """Past any `except Exception`, which would take the step for one that has not happened."""
-    if run.claim.last_try:  # which can start nothing new, and must reach the steps in doubt
-        raise _failure(run, key, text)
-    run.interrupt(run.failure(Failure(**json.loads(text)), 1, key))
+    run.interrupt(run.failure(failure, 1, key))
 
 
 def _failure(run: Run, key: str, text: str, attempts: int = 0) -> Exception:

@@ -28,6 +28,8 @@ class Journal:
     _last_position = -1
 
     def __init__(self, claim: Claim, steps: dict[str, StoredStep]) -> None:
+        if claim.last_try:  # coming to such a step would end the run before the steps in doubt
+            steps = {key: step for key, step in steps.items() if not step.is_unstorable}
         self.steps = steps
         self.reached: set[str] = set()  # the keys that this run has used
         self.patches: dict[str, list[bool]] = {}  # the answers so far, by name

@@ -11,6 +11,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 
 from durable.models import NOTES, STARTS_CHILDREN, StepKind, StepStatus
 from durable.services.executions.fence import VERDICTS, Fence, Verdict, claims, fenced, may_go_on
+from durable.services.executions.followups import UNSTORABLE
 from durable.sql.contention import Busy
 from durable.sql.expressions import (
     ZERO,
@@ -43,6 +44,10 @@ class StoredStep(NamedTuple):
     def is_in_doubt(self) -> bool:
         """It may have had an effect that needs undoing, and there is no result to undo it with."""
         return self.compensate is not None and self.status != StepStatus.COMPLETED
+
+    @property
+    def is_unstorable(self) -> bool:
+        return UNSTORABLE in (self.detail or ())
 
 
 class StepOutcome(TypedDict, total=False):

@@ -408,22 +408,28 @@ def test_steps_in_doubt_get_their_last_try_though_a_siblings_failure_cancels_the
 
 @pytest.mark.parametrize("names", ["ab", "ba"])
 @pytest.mark.parametrize("join", ["gather", "task group"])
-def test_an_unstorable_result_leaves_a_step_beside_it_its_last_try(app, names, join):
-    latches, tries, refunded = Latches(), [], []
+@pytest.mark.parametrize("when", ["at once", "in its own last try"])
+def test_an_unstorable_result_leaves_a_step_beside_it_its_last_try(app, names, join, when):
+    latches, tries, refunded, caught = Latches(), [], [], []
+    doubted = "b" if when == "at once" else "ab"
     refund = app.task(lambda name: refunded.append(name), name="refund")
 
     async def charge(name):
         tries.append(name)
-        if name == "a":
-            return await latches.wait("b has been tried", object())
-        if tries.count(name) == 1:
-            latches.open("b has been tried")
+        latches.open(name)
+        if name in doubted and tries.count(name) == 1:
             raise TimeoutError
-        return name
+        return await latches.wait("b", object()) if name == "a" else name
 
-    @app.task
+    async def pay(ctx, name):
+        try:
+            await ctx.step(name, charge, name, compensate=refund)
+        except Exception:
+            caught.append(name)
+
+    @app.task(retry=Retry(delay="1h"))
     async def workflow(ctx):
-        calls = [ctx.step(name, charge, name, compensate=refund) for name in names]
+        calls = [pay(ctx, name) for name in names]
         if join == "gather":
             return await asyncio.gather(*calls)
         async with asyncio.TaskGroup() as group:
@@ -431,9 +437,12 @@ def test_an_unstorable_result_leaves_a_step_beside_it_its_last_try(app, names, j
 
     handle = app.invoke(workflow)
     testing.drain(app)
+    app.cancel(handle)  # too late if it has failed
+    testing.drain(app)
 
-    assert 'step "a" took effect' in app.get_execution(handle).error
-    assert (sorted(tries), refunded) == ([*"abb"], ["b"])
+    assert (sorted(tries), refunded, caught) == (sorted("ab" + doubted), ["b"], [])
+    [owed] = app.list_executions(owed=True)
+    assert 'step "a" took effect' in owed.error
 
 
 @pytest.mark.parametrize("kind", ["limited", "branches"])

@@ -1,6 +1,6 @@
 """A compensable step whose outcome was never stored is undone all the same, or shown."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 
@@ -219,12 +219,13 @@ def test_an_unstorable_branch_leaves_another_its_last_try(app, drain, bank, when
         eventually(lambda: bank.calls)
         return object()
 
-    @app.task
+    @app.task(retry=Retry(delay="1h"))
     def pay_once(ctx):
         calls = [Call(reserve, compensate="refund"), Call(bank.charge, ctx, compensate="refund")]
-        with suppress(StepFailed):
+        try:
             ctx.parallel("all", calls[::step], concurrency=2 if when == "at once" else 1)
-        ctx.step("ship", bank.shipped.append, "parcel")
+        except Exception:
+            bank.shipped.append("paid another way")
 
     handle = interrupted(app, bank, raising(TimeoutError()), task=pay_once)
     app.cancel(handle)  # too late if it has failed
