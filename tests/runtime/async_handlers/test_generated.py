@@ -105,7 +105,7 @@ class Stage:
             raise
 
     def _play(self, program, lives, cancel_after):
-        self._program, self._runs = program, []
+        self._program, self._runs, self._cancel_after = program, [], cancel_after
         self._undone.clear()
         self._id = self._app.invoke("generated").id
         for _ in range(_MOST_ROUNDS):
@@ -127,9 +127,10 @@ class Stage:
         self.worker.run(execution_id)
         if execution_id == self._id:
             assert not stored & {key for key, *_ in self._run.tries}, "a stored step ran again"
-            is_last_try = self._run.ctx._run.claim.last_try
-            self.counts["last tries"] += len(self._run.tries) if is_last_try else 0
-            for earlier in self._runs[-2:-1] if not is_last_try else ():
+            if self._run.ctx._run.claim.last_try:
+                self.counts["last tries"] += len(self._run.tries)
+            is_cancelled = len(self._runs) > self._cancel_after
+            for earlier in () if is_cancelled else self._runs[-2:-1]:
                 assert self._run.seen[: len(earlier.seen)] == earlier.seen, "another order"
             with self._engine.begin() as conn:  # or so many kills would fail it as the culprit
                 conn.execute(sa.update(Execution).filter_by(id=self._id).values(losses=0))
