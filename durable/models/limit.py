@@ -51,7 +51,8 @@ class LimitRecord(Base):
     rate_count: Mapped[int | None]
     rate_period: Mapped[timedelta | None]
     check_at: Mapped[datetime]  # when there may be room, though no step has said so
-    last_served: Mapped[int | None] = mapped_column(sa.BigInteger)  # the id of a permit
+    # Among the ids of the group that was served last, and below those that it has waiting.
+    last_served: Mapped[int | None] = mapped_column(sa.BigInteger)
 
     __table_args__ = (Index("limits_due", "check_at"),)
 

@@ -24,7 +24,7 @@ from durable.services.limits.allowance import recording_starts
 from durable.services.limits.figures import FIGURES, as_limit, as_member, limit_batch
 from durable.services.limits.floors import HolderFloors
 from durable.services.locks import remove_unlocked
-from durable.services.permits.room import IS_LIVE, IS_OFFER, Room, read_rooms
+from durable.services.permits.room import IS_LIVE, IS_OFFER, Room, its_line, read_rooms
 from durable.services.steps.save import LockClaim, save_steps
 from durable.sql.expressions import (
     NOW,
@@ -122,21 +122,21 @@ def _issue() -> sa.Insert:
 
 
 def _note_lines() -> sa.Insert:
-    """A row that will still do is left alone. Under an old snapshot, lookups pass every version."""
+    """A row that will still do is left alone. Under an old snapshot, writes pass every version."""
     c = limit_batch("checks", check_at=Timestamp, last_served=sa.BigInteger).c
     judged = (*FIGURES, "check_at", "last_served")
     columns = ("id", "name", "key", *judged)
     early = interval(inline(str(_CHECK_EVERY.total_seconds() / 2)))
-    moved = sa.func.coalesce(c.last_served, ZERO) - sa.func.coalesce(_l.last_served, ZERO)
-    will_do = sa.and_(
-        *(_l[name].is_not_distinct_from(c[name]) for name in FIGURES),
-        _l.check_at > parameter("now", Timestamp),
-        _l.check_at.between(c.check_at - early, c.check_at),
-        sa.func.abs(moved) < inline(GROUP_SPAN // 2),  # the rotation is still at the same group
+    stored = its_line(c.id).subquery("stored").c
+    moved = sa.func.coalesce(c.last_served, ZERO) - sa.func.coalesce(stored.last_served, ZERO)
+    will_do = sa.select(ONE).where(
+        *(stored[name].is_not_distinct_from(c[name]) for name in FIGURES),
+        stored.check_at > NOW,
+        stored.check_at.between(c.check_at - early, c.check_at),
+        moved.between(ZERO, inline(GROUP_SPAN // 2)),  # the same group, and no lower floor
     )
     # Not in ON CONFLICT, where Citus takes no parameter, and no time less an interval.
-    stored = sa.select(ONE).where(_l.id == c.id, unindexed(will_do)).correlate_except(limits)
-    outdated = sa.select(*(c[name] for name in columns)).where(~found(stored))
+    outdated = sa.select(*(c[name] for name in columns)).where(~found(will_do))
     lines = insert_from(limits, columns, outdated)
     renewed = {name: lines.excluded[name] for name in judged}
     return lines.on_conflict_do_update(limits.primary_key, set_=renewed)
@@ -354,10 +354,16 @@ class _Plan:
             if room.unpromised > 0 and not room.may_have_more:
                 self._grant(room, new)
                 room.last_served = new
-        refused = (a for n, a in self._asks.items() if n not in self.granted)
-        is_served = all(t.id in self._changes for t in room.waiting) and not room.may_have_more
-        if is_served and not any(ask.limit.id == room.limit.id for ask in refused):
-            return None
+        unserved = [t.id for t in room.waiting if t.id not in self._changes]
+        unserved += (
+            ticket
+            for ticket, n in self._askers.items()
+            if n not in self.granted and self._asks[n].limit.id == room.limit.id
+        )
+        room.move_floor(unserved)
+        if not unserved and not room.may_have_more:
+            # Only a look that finds nobody has been below the floor.
+            return room.now if room.waiting else None
         if room.unpromised > 0:
             return room.now if any(not t.may_run for t in room.waiting) else room.now + _SOON
         if room.limit.concurrency == 0:
@@ -399,8 +405,7 @@ class _Plan:
         given = packed(list(self._changes.values())) | packed(new, "new")
         given |= packed(starts, "starts") | packed(due, "checks")
         given |= packed_ids((id_ for id_, at in checks.items() if not at), "idle")
-        now = max(room.now for room in rooms.values())
-        self._conn.execute(_RECORD, given | {"p_dead": self.dead, "p_now": now})
+        self._conn.execute(_RECORD, given | {"p_dead": self.dead})
         if waits := [
             {"id": a.fence.id, "key": a.wait_key}
             for n, a in self._asks.items()

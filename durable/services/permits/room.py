@@ -1,7 +1,7 @@
 """How much room each shared limit has, and who is next in its line. Nothing here writes."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -52,7 +52,7 @@ class Room:
     allowance: Allowance
     now: datetime
     offered: set[int]  # tickets that have a place kept for them
-    last_served: int | None  # the ticket from which the rotation between groups goes on
+    last_served: int | None  # the rotation between groups goes on from here
     waiting: list[Ticket] = field(default_factory=list)  # the next few
     may_have_more: bool = False  # behind those
 
@@ -64,6 +64,13 @@ class Room:
     def unpromised(self) -> float:
         return self.allowance.room() - len(self.offered)
 
+    def move_floor(self, unserved: Iterable[int]) -> None:
+        """Bring `last_served` to just below the oldest ticket that its group has left."""
+        if (floor := self.last_served) is not None:
+            above = [t.id for t in self.waiting if 0 < t.id - floor <= GROUP_SPAN]
+            first = min(above, default=floor + 1)
+            self.last_served = min([first, *(t for t in unserved if t > floor - GROUP_SPAN)]) - 1
+
 
 def its_execution(ticket: sa.FromClause, *conditions: Column) -> sa.ColumnElement[bool]:
     its = sa.select(ONE).where(_e.id == ticket.c.execution_id, *conditions)
@@ -74,9 +81,14 @@ IS_LIVE = its_execution(permits, _e.claim_token == _p.claim_token)
 IS_OPEN = unindexed(_e.ended_at.is_(None))
 
 
+def its_line(limit_id: Column) -> Query:
+    """Spelled as a range, to be read backwards: old snapshots keep the versions that come first."""
+    its = sa.select(limits).where(limits.c.id.between(limit_id, limit_id))
+    return its.order_by(limits.c.id.desc()).limit(ONE).correlate_except(limits)
+
+
 def _last_served(limit_id: Column) -> Column:
-    its = sa.select(limits.c.last_served).where(limits.c.id == limit_id)
-    return its.correlate_except(limits).scalar_subquery()
+    return its_line(limit_id).with_only_columns(limits.c.last_served).scalar_subquery()
 
 
 def _next_in_line(asked: sa.FromClause) -> Query:
@@ -84,6 +96,9 @@ def _next_in_line(asked: sa.FromClause) -> Query:
 
     A group's tickets have ids that lie together (see `ticket_id`), so this hops from one group's
     oldest ticket to the next group's. It starts after `last_served`, and goes round once.
+
+    That is also the floor of its own group, whose dead entries lie below it. They are read only if
+    the group has nothing above, so a floor that is too high can reorder tickets, but loses none.
     """
     a, span = asked.c, inline(GROUP_SPAN)
     start = sa.func.coalesce(a.last_served + span, ZERO)
@@ -93,12 +108,21 @@ def _next_in_line(asked: sa.FromClause) -> Query:
     def end_of_the_lap(ticket: Column) -> Column:
         return sa.case((ticket > start, inline(LAST_ID)), else_=start)
 
-    first = first_of(waiting.where(_p.id > start), waiting)
+    def round_to_the_start(after: Column) -> tuple[Query, ...]:
+        floor, ahead = a.last_served, waiting.where(_p.id > after)
+        return (
+            ahead.where(_p.id <= floor - span),
+            ahead.where(_p.id > floor, _p.id <= start),
+            ahead.where(_p.id > floor - span, _p.id <= floor),
+        )
+
+    first = first_of(waiting.where(_p.id > start), *round_to_the_start(ZERO))
     walk = sa.select(first, ONE.label("hop")).correlate(asked)
     heads = walk.cte("heads", recursive=True, nesting=True)
+    is_outward, past_its_group = heads.c.id > start, heads.c.id + span
     following = first_of(
-        waiting.where(_p.id > heads.c.id + span, _p.id <= end_of_the_lap(heads.c.id)),
-        waiting.where(heads.c.id > start, _p.id <= start),
+        waiting.where(is_outward, _p.id > past_its_group),
+        *round_to_the_start(sa.case((is_outward, ZERO), else_=past_its_group)),
     )
     heads = heads.union_all(
         sa.select(following, heads.c.hop + ONE)
@@ -163,9 +187,12 @@ def _rooms() -> Query:
 
 def _ahead() -> Query:
     limit_id, most = parameter("limit", sa.Uuid), parameter("most", sa.Integer)
-    asked = sa.select(
-        limit_id.label("id"), most.label("listed"), _last_served(limit_id).label("last_served")
-    ).subquery("asked")
+    columns = (
+        limit_id.label("id"),
+        most.label("listed"),
+        _last_served(limit_id).label("last_served"),
+    )
+    asked = sa.select(*columns).offset(ZERO).subquery("asked")
     line = _next_in_line(asked).lateral("line")
     its_place = sa.func.min(line.c.place).filter(line.c.id == parameter("ticket", sa.BigInteger))
     ahead = sa.func.coalesce(its_place - ONE, sa.func.count())
