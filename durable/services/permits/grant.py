@@ -336,6 +336,7 @@ class _Plan:
 
     def _serve_waiting(self, room: Room, wakeable: set[UUID]) -> datetime | None:
         """Returns when to look at this limit again, if anyone may still be waiting."""
+        may_have_missed = bool(room.above_floor())  # or else the look went below the floor too
         for ticket in room.waiting:
             if not ticket.is_open:
                 self.dead.append(ticket.id)
@@ -362,8 +363,7 @@ class _Plan:
         )
         room.move_floor(unserved)
         if not unserved and not room.may_have_more:
-            # Only a look that finds nobody has been below the floor.
-            return room.now if room.waiting else None
+            return room.now if may_have_missed else None
         if room.unpromised > 0:
             return room.now if any(not t.may_run for t in room.waiting) else room.now + _SOON
         if room.limit.concurrency == 0:

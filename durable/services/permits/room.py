@@ -64,11 +64,16 @@ class Room:
     def unpromised(self) -> float:
         return self.allowance.room() - len(self.offered)
 
+    def above_floor(self) -> list[int]:
+        """The listed tickets of the group that was served last."""
+        if (floor := self.last_served) is None:
+            return []
+        return [t.id for t in self.waiting if 0 < t.id - floor <= GROUP_SPAN]
+
     def move_floor(self, unserved: Iterable[int]) -> None:
         """Bring `last_served` to just below the oldest ticket that its group has left."""
         if (floor := self.last_served) is not None:
-            above = [t.id for t in self.waiting if 0 < t.id - floor <= GROUP_SPAN]
-            first = min(above, default=floor + 1)
+            first = min(self.above_floor(), default=floor + 1)
             self.last_served = min([first, *(t for t in unserved if t > floor - GROUP_SPAN)]) - 1
 
 

@@ -100,6 +100,17 @@ def test_a_line_with_a_ticket_below_its_floor_is_checked_again(engine, puppeteer
         assert conn.execute(WAITING).all() == []
 
 
+def test_a_line_that_was_read_whole_is_closed_with_its_last_offer(engine, puppeteer):
+    holder, only = (ask(puppeteer.running()) for _ in range(2))
+    with engine.begin() as conn:
+        decide(conn, [holder])
+        decide(conn, [only])
+
+        decide(conn, [GiveBack(holder)])
+
+        assert conn.scalars(sa.select(LimitRecord.id)).all() == []
+
+
 def test_a_look_at_the_line_does_not_read_the_tickets_that_have_been_served(app, engine, puppeteer):
     wide = Limit("wide", None, 200)
 
