@@ -49,6 +49,10 @@ class Journal:
         return any(step.is_in_doubt for step in self.steps.values())
 
     @property
+    def has_unreached_doubts(self) -> bool:
+        return any(it.is_in_doubt and key not in self.reached for key, it in self.steps.items())
+
+    @property
     def goes_further(self) -> bool:
         """An earlier run had already passed this point."""
         if self.history is None:

@@ -183,6 +183,8 @@ class Sequencer:
 
     def _join_others(self, call: _Call, waits: bool) -> None:
         self._open()
+        if self._run.claim.last_try:  # no wait begins in it, and a misuse would cut it short
+            return
         rivals = self._pending if waits else [self._wait] if self._wait else []
         if other := next(filter(_Call.is_wanted, rivals), None):
             self._refuse(overlapping_wait(call.name, other.name))
@@ -226,7 +228,8 @@ class Sequencer:
 
     async def await_replay(self) -> None:
         """Part of the engine, on any thread. New work follows all that earlier runs have stored."""
-        if self.order.is_replaying or self._is_behind:
+        would_stop_the_run = self._run.claim.last_try and not self._loop.is_current
+        if self.order.is_replaying or self._is_behind or would_stop_the_run:
             promise: Promise[None] = Promise()
             self._loop.post(self._hold_back, future := _CURRENT_CALL.get(None), promise)
             await reply_to(promise)
@@ -329,6 +332,10 @@ class Sequencer:
         may_try = run.claim.last_try and not (run.outcome or run.misuse)
         return bool(may_try and scheduler and scheduler.has_unstarted)
 
+    @property
+    def _is_making_last_tries(self) -> bool:
+        return self._run.claim.last_try and (self._is_running_a_step or self._owes_a_last_try)
+
     def _start_a_last_try(self) -> bool:
         """Or give the run up until one has its permit."""
         scheduler = self._scheduler
@@ -358,7 +365,9 @@ class Sequencer:
             else:
                 self._begin(call)
             return True
-        if self._for_the_replay and not (self.order.is_replaying or self._may_yet_catch_up()):
+        if self._for_the_replay and not (
+            self.order.is_replaying or self._is_making_last_tries or self._may_yet_catch_up()
+        ):
             return self._admit_new_work()
         if self._scheduler and self._scheduler.start_next(is_beside_one=bool(self._lone)):
             return True
@@ -373,7 +382,8 @@ class Sequencer:
         if self.order.is_replaying:
             return self._unblock_replay()
         if self._for_the_replay:
-            self._start_timer(self._lose_patience)
+            if not self._is_making_last_tries:
+                self._start_timer(self._lose_patience)
             return False
         return self._leave_if_idle()
 
@@ -510,6 +520,9 @@ class Sequencer:
         if not (idle := next(filter(_Call.is_wanted, undecided), None)):
             return False
         if self._is_still_settling():
+            return False
+        if self._run.claim.last_try and self._run.journal.has_unreached_doubts:
+            self._start_timer(partial(self._scheduler.give_up, idle.context))
             return False
         self._scheduler.give_up(idle.context)
         return True

@@ -497,6 +497,92 @@ def test_a_last_try_may_wait_for_what_the_handler_does_with_a_stored_outcome(app
     assert (sorted(tries), sorted(refunded)) == ([*"aabb", "check", "check"], [*"ab"])
 
 
+@pytest.mark.filterwarnings("ignore:.* is blocked")
+@pytest.mark.parametrize("kind", ["plain", "limited", "branches"])
+@pytest.mark.parametrize("then", ["invokes", "sleeps", "continues"])
+def test_what_a_sibling_does_about_its_failure_cuts_no_last_try_short(app, kind, then):
+    tries, refunded, children = [], [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+    child = app.task(lambda: children.append(1), name="child")
+    options = {"compensate": refund}
+    if kind == "limited":
+        options["limit"] = app.limit("cards", concurrency=1)
+
+    def charge(name):
+        tries.append(name)
+        if tries.count(name) == 1:
+            raise TimeoutError
+        return name
+
+    async def decline_in_the_end():
+        tries.append("check")
+        raise PermanentError("no") if tries.count("check") > 1 else RetryAfter("1m")
+
+    async def check(ctx):
+        try:
+            await ctx.step("check", decline_in_the_end)
+        except (PermanentError, StepFailed):
+            if then == "invokes":
+                await app.ainvoke(child)
+            else:  # a misuse, so it is a blocked execution that is cancelled
+                await (ctx.sleep("nap", "1d") if then == "sleeps" else ctx.continue_as_new())
+
+    @app.task(retry=Retry(delay="1h"))
+    async def workflow(ctx):
+        if kind == "branches":
+            calls = [Call(charge, name, **options) for name in "ab"]
+            charges = [ctx.parallel("charges", calls, concurrency=1)]
+        else:
+            charges = [ctx.step(name, charge, name, **options) for name in "ab"]
+        await asyncio.gather(*charges, check(ctx))
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead="90s")
+    invoked = len(children)
+    app.cancel(handle)
+    testing.drain(app, skip_ahead="1m", concurrency=1)
+
+    assert (sorted(tries), sorted(refunded)) == ([*"aabb", "check", "check"], [*"ab"])
+    assert (app.get_execution(handle).status, len(children)) == ("cancelled", invoked)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("sibling", ["unstorable", "unstorable branch", "backing off"])
+def test_a_last_try_waits_for_a_task_that_is_slow_to_come_to_its_step(app, sibling, strict):
+    latches, tries, refunded = Latches(), [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+
+    async def charge():
+        tries.append("b")
+        latches.open("tried")
+        if len(tries) == 1:
+            raise TimeoutError
+        return "b"
+
+    async def other():
+        await latches.wait("tried")
+        if sibling == "backing off":
+            raise TimeoutError
+        return object()
+
+    async def pay(ctx):
+        await asyncio.sleep(0.1)
+        await ctx.step("b", charge, compensate=refund)
+
+    @app.task(retry=Retry(delay="1h"), strict_replay=strict)
+    async def workflow(ctx):
+        is_a_branch = sibling == "unstorable branch"
+        first = ctx.parallel("a", [other]) if is_a_branch else ctx.step("a", other)
+        await asyncio.gather(first, pay(ctx))
+
+    handle = app.invoke(workflow)
+    testing.drain(app)
+    app.cancel(handle)  # too late if it has failed
+    testing.drain(app)
+
+    assert (tries, refunded) == ([*"bb"], ["b"])
+
+
 def test_overlapping_steps_wait_for_a_limit_together(app):
     limit = app.limit("crm", rate=(1, "1m"))
 
