@@ -1,7 +1,7 @@
 """Calls such as `app.invoke` in a handler's body, which every replay would otherwise repeat.
 
-They are noted as they are made, and stored as one step when a keyed call follows. So a handler
-that makes no keyed call after them stores nothing.
+They are noted as they are made, and stored as one step when a keyed call follows, or when the run
+is given up. So a handler that ends with no keyed call after them stores nothing.
 """
 
 import hashlib
@@ -27,7 +27,8 @@ class AppCall(NamedTuple):
 
 
 class _Stored(NamedTuple):
-    before: str  # the key that came next. Once a replay is past it, a like call is a new one
+    # The key that came next or, if none did, how many had been reached.
+    before: str | int  # once a replay is past it, a like call is a new one
     raced: bool  # unless that key may be another task's, which a replay can reach sooner
     result: Any
 
@@ -39,6 +40,8 @@ def digest_of(arguments: object) -> str:
 
 class AppCalls:
     """One run's: those that earlier runs stored, and those that it has made since."""
+
+    _raced = False
 
     def __init__(self, records: Iterable[StoredStep], reached: set[str]) -> None:
         self.unstored: list[tuple[AppCall, Within]] = []
@@ -58,14 +61,33 @@ class AppCalls:
         same = alike.get(digest)
         while same:
             call = same.popleft()
-            if call.raced or call.before not in self._reached:
+            if call.raced or self._is_ahead(call):
                 return AppCall(what, digest, call.result)
-        if any(each.before not in self._reached for calls in alike.values() for each in calls):
+        if any(self._is_ahead(each) for calls in alike.values() for each in calls):
             raise UsageError(
                 f"{what} is called outside any step, and with other arguments than before this "
                 "replay: move it into a ctx.transaction, or use ctx.invoke, ctx.emit or ctx.cancel"
             )
         return None
+
+    def _is_ahead(self, call: _Stored) -> bool:
+        if isinstance(call.before, int):
+            return len(self._reached) <= call.before
+        return call.before not in self._reached
+
+    def prepare_to_unwind(self, *, raced: bool) -> None:
+        """Note which transactions have ended, as those that are open will be rolled back."""
+        self._raced = raced
+        self.unstored = [
+            (call, None if isinstance(within, sa.Transaction) and not within.is_active else within)
+            for call, within in self.unstored
+        ]
+
+    def last_record(self) -> dict[str, Any] | None:
+        """For a handler that has been unwound: the calls which that cannot have rolled back."""
+        made = [call for call, within in self.unstored if within is None]
+        record = {"before": len(self._reached), "calls": made, "open": [], "raced": self._raced}
+        return record if made else None
 
     def take_record(self, before: str, *, is_refused: bool, raced: bool) -> dict[str, Any] | None:
         """What there is to store. An ambient transaction is open only if that `is_refused`."""

@@ -14,7 +14,7 @@ from durable.runtime.replay import output
 from durable.runtime.replay.clearance import may_be_a_signals_doing, require_claim
 from durable.runtime.replay.context import AsyncContext, AsyncEntityContext, Context, EntityContext
 from durable.runtime.replay.journal import StoredFailure
-from durable.runtime.replay.keyed import fetch, revise, store_input
+from durable.runtime.replay.keyed import fetch, revise, store_input, store_last_app_calls
 from durable.runtime.replay.middleware import call_wrapped
 from durable.runtime.replay.payloads import is_compensation, read_payload
 from durable.runtime.replay.reports import report, report_backoff
@@ -52,8 +52,21 @@ async def execute(run: Run) -> Outcome:
     try:
         result = await call_handler(run)
     except BaseException as error:
-        return await failed(run, run.journal.as_raised(error))
-    return await completed(run, result) if run.outbox else _completed(run, result)
+        outcome = await failed(run, run.journal.as_raised(error))
+    else:
+        outcome = await completed(run, result) if run.outbox else _completed(run, result)
+    if run.app_calls and _resumes_in_place(outcome):
+        with suppress(Interrupt):
+            await store_last_app_calls(run)
+    return outcome
+
+
+def _resumes_in_place(outcome: Outcome) -> bool:
+    """After an error of its own, a handler instead repeats what followed its last keyed call."""
+    match outcome:
+        case Ending() | Release(transition=Backoff(step_key=None) | Rerun(step_key=None)):
+            return False
+    return True
 
 
 async def call_handler(run: Run) -> Any:

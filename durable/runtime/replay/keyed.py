@@ -110,6 +110,12 @@ async def _store_app_calls(run: Run, key: str) -> None:
         await save_note(run, unique, StepKind.CALLS, record)
 
 
+async def store_last_app_calls(run: Run) -> None:
+    """Those that no keyed call has followed, in a run that another will resume."""
+    if run.app_calls and (record := run.app_calls.last_record()):
+        await save_note(run, f"calls {run.claim.runs}.last", StepKind.CALLS, record)
+
+
 async def store_input(run: Run) -> None:
     """What validation filled in. It is left until another run may follow, as few do."""
     if run.state and (state := run.state.unsaved) is not None:

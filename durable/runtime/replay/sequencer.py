@@ -78,6 +78,7 @@ class Sequencer:
     _is_settling = False  # the handler's tasks are being given time
     _is_settled = True  # they have been given it since the last outcome
     _is_advancing = False
+    _is_patient = True  # a last try waits for a task that has yet to come to its step in doubt
     _is_given_up = False  # we have cancelled the handler's task
     _has_returned = False  # the handler has, without an error
     _has_ended = False  # it has returned or raised
@@ -521,11 +522,16 @@ class Sequencer:
             return False
         if self._is_still_settling():
             return False
-        if self._run.claim.last_try and self._run.journal.has_unreached_doubts:
-            self._start_timer(partial(self._scheduler.give_up, idle.context))
+        if self._run.claim.last_try and self._is_patient and self._run.journal.has_unreached_doubts:
+            self._start_timer(self._stop_waiting_for_doubts)
             return False
         self._scheduler.give_up(idle.context)
         return True
+
+    def _stop_waiting_for_doubts(self) -> None:
+        self._stop_timer()
+        self._is_patient = False
+        self.advance()
 
     def _wind_down(self) -> bool:
         """The run is over. Once no step is running, cancel the handler, or let the run end."""
@@ -548,6 +554,8 @@ class Sequencer:
         """Its calls do not raise Interrupt instead, as `gather` might return that as a value."""
         if not (self._is_given_up or self._has_ended or self._has_returned) and self.task:
             self._is_given_up = True
+            if self._run.app_calls:
+                self._run.app_calls.prepare_to_unwind(raced=self.has_other_tasks)
             self.task.cancel()
         calls, self._pending = self._pending, {}
         for call in calls:

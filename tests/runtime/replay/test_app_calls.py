@@ -1,12 +1,13 @@
 """A call on the app in a handler's body takes effect once, however often the handler replays."""
 
 import itertools
+from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from durable import Retry
+from durable import Retry, StepFailed
 from durable.models import Event
 from durable.testing import drain
 
@@ -130,3 +131,56 @@ def test_a_batch_that_calls_and_then_sleeps_is_refused(app):
 
     assert "give the call a dedupe_key" in app.get_execution(handle).error
     assert payloads(app) == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.* is blocked")
+@pytest.mark.parametrize("fault", ["a key used twice", "a result that cannot be stored"])
+def test_a_call_is_not_repeated_by_each_try_of_a_blocked_execution(app, fault):
+    is_mended = []
+
+    @app.task
+    def workflow(ctx):
+        ctx.step("charge", int)
+        app.invoke("mail", 1)
+        if is_mended:
+            app.invoke("mail", 2)
+            return naps(ctx)
+        return ctx.step("charge", int) if fault == "a key used twice" else object()
+
+    handle = app.invoke(workflow)
+    for _ in range(3):
+        drain(app)
+    blocked = app.get_execution(handle)
+    assert (bool(blocked.blocked_reason), blocked.runs) == (True, 3)
+    is_mended.append(True)
+    drain(app, skip_ahead=True)
+
+    assert (handle.result(0), payloads(app)) == (None, [1, 2])
+
+
+@pytest.mark.parametrize("call", ["invoke", "emit"])
+@pytest.mark.parametrize("last_try", ["succeeds", "fails"])
+def test_no_keyed_call_follows_a_last_try(app, engine, last_try, call):
+    tries, refunded = [], []
+    refund = app.task(lambda _: refunded.append(1), name="refund")
+
+    def charge():
+        tries.append(1)
+        if len(tries) == 1 or last_try == "fails":
+            raise TimeoutError
+
+    @app.task(retry=Retry(delay="1h"))
+    def workflow(ctx):
+        app.invoke("mail", 1, dedupe_key="ordered")
+        with suppress(StepFailed):
+            ctx.step("charge", charge, compensate=refund)
+        getattr(app, call)("mail", 2, dedupe_key="shipped")
+
+    handle = app.invoke(workflow)
+    drain(app)
+    app.cancel(handle)
+    drain(app)
+
+    assert (len(tries), len(refunded), payloads(app)) == (2, last_try == "succeeds", [1])
+    with engine.connect() as conn:
+        assert conn.scalars(sa.select(Event.id)).all() == []

@@ -1,0 +1,131 @@
+"""Awaited calls on the app in a handler's body, when another task has the run given up."""
+
+import asyncio
+import itertools
+
+import pytest
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.pool import NullPool
+
+from durable import Retry, testing
+from tests.runtime.async_handlers.support import Latches, echo
+
+HOURLY = Retry(delay="1h", attempts=9)
+
+
+def payloads(app):
+    return sorted(each.payload for each in app.list_executions(task="mail"))
+
+
+def failing(times, latches):
+    tries = itertools.count(1)
+
+    async def flaky():
+        await latches.wait("called")
+        if next(tries) <= times:
+            raise TimeoutError
+
+    return flaky
+
+
+@pytest.mark.parametrize("sibling", ["backs off", "waits for a limit"])
+def test_a_call_is_made_once_however_often_a_sibling_suspends_the_run(app, sibling):
+    latches, handles, hourly = Latches(), set(), app.limit("hourly", rate=(1, "1h"))
+    flaky = failing(3, latches)
+
+    async def notify():
+        handles.add((await app.ainvoke("mail", 1)).id)
+        await app.ainvoke("mail", 1)
+        latches.open("called")
+
+    async def plod(ctx):
+        if sibling == "backs off":
+            return await ctx.step("flaky", flaky)
+        await asyncio.gather(
+            *(ctx.step(key, latches.wait, "called", limit=hourly) for key in "abc")
+        )
+
+    @app.task(retry=HOURLY)
+    async def workflow(ctx):
+        await asyncio.gather(plod(ctx), notify())
+        await ctx.step("last", echo, 1)
+        await app.ainvoke("mail", 2)
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert app.get_execution(handle).runs >= 3
+    assert (handle.result(0), payloads(app), len(handles)) == (None, [1, 1, 2], 1)
+
+
+@pytest.mark.parametrize("commits", ["before the run is given up", "in the next run"])
+def test_a_call_in_a_transaction_is_repeated_only_if_it_was_rolled_back(app, engine, commits):
+    latches, own = Latches(), create_async_engine(engine.url, poolclass=NullPool)
+    flaky = failing(1, latches)
+
+    async def notify(ctx):
+        async with AsyncSession(own) as session, session.begin():
+            await app.ainvoke("mail", 1, session=session)
+            if commits == "in the next run" and ctx.run_number == 1:
+                latches.open("called")
+                await latches.wait("never")
+        latches.open("called")
+
+    @app.task(retry=HOURLY)
+    async def workflow(ctx):
+        await asyncio.gather(ctx.step("flaky", flaky), notify(ctx))
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert (handle.result(0), app.get_execution(handle).runs, payloads(app)) == (None, 2, [1])
+
+
+@pytest.mark.filterwarnings("ignore:.* is blocked")
+def test_a_call_that_differs_after_a_siblings_backoff_is_refused(app):
+    latches, numbers = Latches(), itertools.count()
+    flaky = failing(1, latches)
+
+    async def notify():
+        await app.ainvoke("mail", next(numbers))
+        latches.open("called")
+
+    @app.task(retry=HOURLY)
+    async def workflow(ctx):
+        await ctx.step("first", echo, 1)
+        await asyncio.gather(ctx.step("flaky", flaky), notify())
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead="3h")
+
+    assert "with other arguments than before" in app.get_execution(handle).blocked_reason
+    assert payloads(app) == [0]
+
+
+def test_a_keyed_call_after_one_last_try_lets_the_other_end(app):
+    latches, tries, refunded = Latches(), [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+
+    async def charge(name):
+        tries.append(name)
+        if tries.count(name) == 1:
+            raise TimeoutError
+        if name == "slow":
+            await latches.wait("paid")
+        return name
+
+    async def buy(ctx):
+        await ctx.step("quick", charge, "quick", compensate=refund)
+        latches.open("paid")
+        await app.ainvoke("mail", 1, dedupe_key="receipt")
+
+    @app.task(retry=HOURLY)
+    async def workflow(ctx):
+        await asyncio.gather(buy(ctx), ctx.step("slow", charge, "slow", compensate=refund))
+
+    handle = app.invoke(workflow)
+    testing.drain(app)
+    app.cancel(handle)
+    testing.drain(app)
+
+    assert (sorted(refunded), payloads(app)) == (["quick", "slow"], [])
