@@ -103,15 +103,12 @@ def _next_in_line(asked: sa.FromClause) -> Query:
     oldest ticket to the next group's. It starts after `last_served`, and goes round once.
 
     That is also the floor of its own group, whose dead entries lie below it. They are read only if
-    the group has nothing above, so a floor that is too high can reorder tickets, but loses none.
+    the group has nothing above, so a floor that is too high holds a ticket back until then.
     """
     a, span = asked.c, inline(GROUP_SPAN)
     start = sa.func.coalesce(a.last_served + span, ZERO)
     waiting = sa.select(_p.id).where(_p.limit_id == a.id, _p.offered_at.is_(None))
     waiting = waiting.order_by(_p.id).correlate_except(permits)
-
-    def end_of_the_lap(ticket: Column) -> Column:
-        return sa.case((ticket > start, inline(LAST_ID)), else_=start)
 
     def round_to_the_start(after: Column) -> tuple[Query, ...]:
         floor, ahead = a.last_served, waiting.where(_p.id > after)
@@ -138,9 +135,10 @@ def _next_in_line(asked: sa.FromClause) -> Query:
     most = (a.listed - sa.func.count().over() + ONE).label("most")  # every other group has one
     groups = sa.select(heads, most).correlate(asked).subquery("groups")
     g = groups.c
+    end_of_the_lap = sa.case((g.id > start, inline(LAST_ID)), else_=start)
     of_group = (
         waiting.add_columns(_p.execution_id)
-        .where(_p.id.between(g.id, sa.func.least(g.id + span, end_of_the_lap(g.id))))
+        .where(_p.id.between(g.id, sa.func.least(g.id + span, end_of_the_lap)))
         .limit(g.most)
         .lateral("of_group")
     )
