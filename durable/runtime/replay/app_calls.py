@@ -41,7 +41,7 @@ def digest_of(arguments: object) -> str:
 class AppCalls:
     """One run's: those that earlier runs stored, and those that it has made since."""
 
-    _raced = False
+    is_raced = False  # the handler was given up with other tasks under way
 
     def __init__(self, records: Iterable[StoredStep], reached: set[str]) -> None:
         self.unstored: list[tuple[AppCall, Within]] = []
@@ -75,18 +75,10 @@ class AppCalls:
             return len(self._reached) <= call.before
         return call.before not in self._reached
 
-    def prepare_to_unwind(self, *, raced: bool) -> None:
-        """Note which transactions have ended, as those that are open will be rolled back."""
-        self._raced = raced
-        self.unstored = [
-            (call, None if isinstance(within, sa.Transaction) and not within.is_active else within)
-            for call, within in self.unstored
-        ]
-
     def last_record(self) -> dict[str, Any] | None:
-        """For a handler that has been unwound: the calls which that cannot have rolled back."""
+        """The calls that joined no transaction. One that has ended may have been rolled back."""
         made = [call for call, within in self.unstored if within is None]
-        record = {"before": len(self._reached), "calls": made, "open": [], "raced": self._raced}
+        record = {"before": len(self._reached), "calls": made, "open": [], "raced": self.is_raced}
         return record if made else None
 
     def take_record(self, before: str, *, is_refused: bool, raced: bool) -> dict[str, Any] | None:

@@ -555,7 +555,7 @@ class Sequencer:
         if not (self._is_given_up or self._has_ended or self._has_returned) and self.task:
             self._is_given_up = True
             if self._run.app_calls:
-                self._run.app_calls.prepare_to_unwind(raced=self.has_other_tasks)
+                self._run.app_calls.is_raced = self.has_other_tasks
             self.task.cancel()
         calls, self._pending = self._pending, {}
         for call in calls:

@@ -58,18 +58,23 @@ def test_a_call_is_made_once_however_often_a_sibling_suspends_the_run(app, sibli
     assert (handle.result(0), payloads(app), len(handles)) == (None, [1, 1, 2], 1)
 
 
-@pytest.mark.parametrize("commits", ["before the run is given up", "in the next run"])
-def test_a_call_in_a_transaction_is_repeated_only_if_it_was_rolled_back(app, engine, commits):
+@pytest.mark.parametrize("undone", ["by the unwinding", "before that", "with its savepoint"])
+def test_a_call_that_was_rolled_back_is_made_again(app, engine, undone):
     latches, own = Latches(), create_async_engine(engine.url, poolclass=NullPool)
     flaky = failing(1, latches)
 
     async def notify(ctx):
-        async with AsyncSession(own) as session, session.begin():
+        async with AsyncSession(own) as session:
+            begin = session.begin_nested if undone == "with its savepoint" else session.begin
+            transaction = await begin()
             await app.ainvoke("mail", 1, session=session)
-            if commits == "in the next run" and ctx.run_number == 1:
+            if ctx.run_number == 1:
+                if undone != "by the unwinding":
+                    await transaction.rollback()
+                    await session.commit()
                 latches.open("called")
                 await latches.wait("never")
-        latches.open("called")
+            await session.commit()
 
     @app.task(retry=HOURLY)
     async def workflow(ctx):
