@@ -63,7 +63,9 @@ class AppCalls:
             call = same.popleft()
             if call.raced or self._is_ahead(call):
                 return AppCall(what, digest, call.result)
-        if any(self._is_ahead(each) for calls in alike.values() for each in calls):
+        # With no key after it, a call may be another task's, or on a path that is not taken again.
+        others = (each for calls in alike.values() for each in calls)
+        if any(isinstance(each.before, str) and self._is_ahead(each) for each in others):
             raise UsageError(
                 f"{what} is called outside any step, and with other arguments than before this "
                 "replay: move it into a ctx.transaction, or use ctx.invoke, ctx.emit or ctx.cancel"

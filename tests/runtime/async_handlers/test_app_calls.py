@@ -86,25 +86,29 @@ def test_a_call_that_was_rolled_back_is_made_again(app, engine, undone):
     assert (handle.result(0), app.get_execution(handle).runs, payloads(app)) == (None, 2, [1])
 
 
-@pytest.mark.filterwarnings("ignore:.* is blocked")
-def test_a_call_that_differs_after_a_siblings_backoff_is_refused(app):
-    latches, numbers = Latches(), itertools.count()
+def test_another_tasks_call_may_come_first_after_a_backoff(app):
+    latches = Latches()
     flaky = failing(1, latches)
 
-    async def notify():
-        await app.ainvoke("mail", next(numbers))
+    async def notify(ctx):
+        if ctx.run_number > 1:
+            await latches.wait("overtaken")
+        await app.ainvoke("mail", 1)
         latches.open("called")
+
+    async def plod(ctx):
+        await ctx.step("flaky", flaky)
+        await app.ainvoke("mail", 2)
+        latches.open("overtaken")
 
     @app.task(retry=HOURLY)
     async def workflow(ctx):
-        await ctx.step("first", echo, 1)
-        await asyncio.gather(ctx.step("flaky", flaky), notify())
+        await asyncio.gather(plod(ctx), notify(ctx))
 
     handle = app.invoke(workflow)
     testing.drain(app, skip_ahead="3h")
 
-    assert "with other arguments than before" in app.get_execution(handle).blocked_reason
-    assert payloads(app) == [0]
+    assert (handle.result(0), payloads(app)) == (None, [1, 2])
 
 
 def test_a_keyed_call_after_one_last_try_lets_the_other_end(app):

@@ -184,3 +184,24 @@ def test_no_keyed_call_follows_a_last_try(app, engine, last_try, call):
     assert (len(tries), len(refunded), payloads(app)) == (2, last_try == "succeeds", [1])
     with engine.connect() as conn:
         assert conn.scalars(sa.select(Event.id)).all() == []
+
+
+@pytest.mark.filterwarnings("ignore:.* is blocked")
+def test_a_call_that_reported_a_mistake_does_not_block_the_mended_code(app):
+    is_mended = []
+
+    @app.task
+    def workflow(ctx):
+        ctx.step("charge", int)
+        try:
+            app.invoke("mail", 2 if is_mended else object())
+        except Exception:
+            app.invoke("mail", 1)
+            raise
+
+    handle = app.invoke(workflow)
+    drain(app)
+    is_mended.append(True)
+    drain(app)
+
+    assert (handle.result(0), payloads(app)) == (None, [1, 2])
