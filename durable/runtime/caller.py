@@ -54,9 +54,10 @@ def replayed_run() -> Run | None:
 def _stop_after_a_last_try() -> None:
     """Each run repeats a call that has a `dedupe_key`, but what follows a last try is new work."""
     if (run := replayed_run()) and run.claim.last_try and run.journal.has_new_outcomes:
-        if not run.writer.loop.is_current:
-            run.drive(admit(run, "a call on the app"))  # which lets other last tries end first
-        run.release(Stop())
+        if run.sequencer and not run.writer.loop.is_current:
+            run.drive(run.sequencer.await_replay())  # which lets other last tries end first
+        if not run.journal.has_unreached_doubts:  # or else this call may be on the way to one
+            run.release(Stop())
 
 
 def _earlier_calls(run: Run) -> AppCalls:

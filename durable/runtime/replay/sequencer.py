@@ -337,6 +337,11 @@ class Sequencer:
     def _is_making_last_tries(self) -> bool:
         return self._run.claim.last_try and (self._is_running_a_step or self._owes_a_last_try)
 
+    @property
+    def _awaits_a_doubt(self) -> bool:
+        run = self._run
+        return run.claim.last_try and self._is_patient and run.journal.has_unreached_doubts
+
     def _start_a_last_try(self) -> bool:
         """Or give the run up until one has its permit."""
         scheduler = self._scheduler
@@ -390,12 +395,15 @@ class Sequencer:
 
     def _may_yet_catch_up(self) -> bool:
         """A step that had only begun has no place in the line, and another task may come to it."""
+        if self._run.claim.last_try:
+            return self._awaits_a_doubt
         return self._is_behind and (
             any(each.is_in_a_task for each in self._pending)
             or self.order.lacks_a_call(self._run.journal.reached)
         )
 
     def _lose_patience(self) -> None:
+        self._is_patient = False
         self._admit_new_work()
         self.advance()
 
@@ -522,16 +530,11 @@ class Sequencer:
             return False
         if self._is_still_settling():
             return False
-        if self._run.claim.last_try and self._is_patient and self._run.journal.has_unreached_doubts:
-            self._start_timer(self._stop_waiting_for_doubts)
+        if self._awaits_a_doubt:
+            self._start_timer(self._lose_patience)
             return False
         self._scheduler.give_up(idle.context)
         return True
-
-    def _stop_waiting_for_doubts(self) -> None:
-        self._stop_timer()
-        self._is_patient = False
-        self.advance()
 
     def _wind_down(self) -> bool:
         """The run is over. Once no step is running, cancel the handler, or let the run end."""

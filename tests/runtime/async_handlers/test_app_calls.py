@@ -138,3 +138,43 @@ def test_a_keyed_call_after_one_last_try_lets_the_other_end(app):
     testing.drain(app)
 
     assert (sorted(refunded), payloads(app)) == (["quick", "slow"], [])
+
+
+@pytest.mark.parametrize("call", ["is new", "is new and has a key", "leads to the other"])
+def test_a_call_after_one_last_try_does_not_cost_a_slow_task_its_own(app, call):
+    latches, tries, refunded = Latches(), [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+
+    async def charge(name):
+        tries.append(name)
+        latches.open(name)
+        if tries.count(name) == 1:
+            raise TimeoutError
+        return name
+
+    async def quick(ctx):
+        await latches.wait("slow")
+        await ctx.step("quick", charge, "quick", compensate=refund)
+        latches.open("paid")
+        if call != "leads to the other":
+            await app.ainvoke("mail", 2, dedupe_key=None if call == "is new" else "receipt")
+
+    async def slow(ctx):
+        if ctx.run_number > 1:
+            await latches.wait("paid")
+            await asyncio.sleep(0.1)
+        if call == "leads to the other":
+            await app.ainvoke("mail", 1, dedupe_key="ordered")
+        await ctx.step("slow", charge, "slow", compensate=refund)
+
+    @app.task(retry=HOURLY)
+    async def workflow(ctx):
+        await asyncio.gather(quick(ctx), slow(ctx))
+
+    handle = app.invoke(workflow)
+    testing.drain(app)
+    app.cancel(handle)
+    testing.drain(app)
+
+    assert sorted(refunded) == ["quick", "slow"]
+    assert 2 not in payloads(app)
