@@ -22,7 +22,6 @@ from durable.runtime.replay.writes import catch_up
 from durable.services.events.emit import publish, publish_at_once
 from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
-from durable.services.runs.outcomes import Stop
 from durable.sql.expressions import Sharing
 from durable.sql.fitness import explaining_refusals
 from durable.sql.transaction import SessionLike, connection_of, joined, owner_of
@@ -49,15 +48,6 @@ def replayed_run() -> Run | None:
     if run is None or run.open_steps.current or run.outcome or IN_MIDDLEWARE.get():
         return None
     return run
-
-
-def _stop_after_a_last_try() -> None:
-    """Each run repeats a call that has a `dedupe_key`, but what follows a last try is new work."""
-    if (run := replayed_run()) and run.claim.last_try and run.journal.has_new_outcomes:
-        if run.sequencer and not run.writer.loop.is_current:
-            run.drive(run.sequencer.await_replay())  # which lets other last tries end first
-        if not run.journal.has_unreached_doubts:  # or else this call may be on the way to one
-            run.release(Stop())
 
 
 def _earlier_calls(run: Run) -> AppCalls:
@@ -149,7 +139,6 @@ class Caller(Application):
     ) -> T:
         """A call that joins no transaction mostly needs none, which spares two round trips."""
         _catch_up()
-        _stop_after_a_last_try()
         database, is_joined = self.database, session is not None or OPEN_TRANSACTION.get()
         if not (is_joined or (self.ambient and self.ambient.join())):
             with explaining_refusals(database.schema):

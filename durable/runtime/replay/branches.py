@@ -130,7 +130,8 @@ class Scheduler:
                 branch.outcome, branch.has_failed = error, True
             else:
                 group.escaped = group.escaped or error
-            group.undecided -= 1
+            if not self._run.withholds_outcomes:
+                group.undecided -= 1
             if not group.undecided:
                 group.decided.keep(None)
         self._make_ready(group)

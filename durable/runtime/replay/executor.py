@@ -55,18 +55,11 @@ async def execute(run: Run) -> Outcome:
         outcome = await failed(run, run.journal.as_raised(error))
     else:
         outcome = await completed(run, result) if run.outbox else _completed(run, result)
-    if run.app_calls and _resumes_in_place(outcome):
+    # Otherwise the handler has been unwound at a keyed call, or is meant to do its work again.
+    if run.app_calls and (run.app_calls.is_raced or _name_of(outcome) == "blocked"):
         with suppress(Interrupt):
             await store_last_app_calls(run)
     return outcome
-
-
-def _resumes_in_place(outcome: Outcome) -> bool:
-    """After an error of its own, a handler instead repeats what followed its last keyed call."""
-    match outcome:
-        case Ending() | Release(transition=Backoff(step_key=None) | Rerun(step_key=None)):
-            return False
-    return True
 
 
 async def call_handler(run: Run) -> Any:

@@ -49,11 +49,6 @@ class Journal:
         return any(step.is_in_doubt for step in self.steps.values())
 
     @property
-    def has_new_outcomes(self) -> bool:
-        """The handler may now be somewhere that no earlier run has been."""
-        return self.last_stored is not None and self.steps[self.last_stored].kind not in NOTES
-
-    @property
     def has_unreached_doubts(self) -> bool:
         return any(it.is_in_doubt and key not in self.reached for key, it in self.steps.items())
 

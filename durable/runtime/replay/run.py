@@ -180,6 +180,15 @@ class Run:
         return self.outcome is not None or self.misuse is not None or self.guard.must_stop
 
     @property
+    def withholds_outcomes(self) -> bool:
+        """What a handler did with a last try's outcome would be new work. It gets that only if it
+        has no other way to come to a step in doubt."""
+        if not self.claim.last_try:
+            return False
+        has_other_tasks = bool(self.sequencer and self.sequencer.has_other_tasks)
+        return has_other_tasks or not self.journal.has_unreached_doubts
+
+    @property
     def cuts_steps_short(self) -> bool:
         return self.misuse is not None or (self.outcome is not None and not self.is_yielding)
 

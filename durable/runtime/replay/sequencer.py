@@ -523,7 +523,8 @@ class Sequencer:
 
     def _leave_if_idle(self) -> bool:
         """Each pending call is backing off, waits for a permit, or may not start."""
-        if not self._scheduler or self._scheduler.is_busy or self.order.line:
+        is_due = self.order.line and not self._run.withholds_outcomes
+        if not self._scheduler or self._scheduler.is_busy or is_due:
             return False
         undecided = (it for it in self._pending if it.group and not it.group.decided.is_kept)
         if not (idle := next(filter(_Call.is_wanted, undecided), None)):

@@ -13,7 +13,7 @@ from durable.runtime.replay.clearance import await_permit, require_claim
 from durable.runtime.replay.keyed import begin
 from durable.runtime.replay.run import Run
 from durable.runtime.replay.writes import new_step, save
-from durable.services.runs.outcomes import Suspend
+from durable.services.runs.outcomes import Stop, Suspend
 
 
 async def step(run: Run, key: str, call: StepCall, kind: type[Attempt] = Attempt) -> Any:
@@ -27,6 +27,9 @@ async def step(run: Run, key: str, call: StepCall, kind: type[Attempt] = Attempt
             return await kind(run, key, call, codec, position).make()
         except Later as raised:
             later = raised
+        finally:
+            if run.withholds_outcomes and not later:
+                run.release(Stop())
         if not sequencer:
             if isinstance(later.transition, Suspend):
                 await_permit(run, later.transition)

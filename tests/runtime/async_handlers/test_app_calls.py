@@ -111,7 +111,7 @@ def test_another_tasks_call_may_come_first_after_a_backoff(app):
     assert (handle.result(0), payloads(app)) == (None, [1, 2])
 
 
-def test_a_keyed_call_after_one_last_try_lets_the_other_end(app):
+def test_only_the_task_of_a_last_try_is_held_back_while_another_is_under_way(app):
     latches, tries, refunded = Latches(), [], []
     refund = app.task(lambda name: refunded.append(name), name="refund")
 
@@ -120,24 +120,31 @@ def test_a_keyed_call_after_one_last_try_lets_the_other_end(app):
         if tries.count(name) == 1:
             raise TimeoutError
         if name == "slow":
-            await latches.wait("paid")
+            await latches.wait("ordered")
+        latches.open(name)
         return name
+
+    async def order(ctx):
+        if ctx.run_number > 1:
+            await latches.wait("quick")
+            await app.ainvoke("mail", 0, dedupe_key="order")
+            latches.open("ordered")
 
     async def buy(ctx):
         await ctx.step("quick", charge, "quick", compensate=refund)
-        latches.open("paid")
         await app.ainvoke("mail", 1, dedupe_key="receipt")
 
     @app.task(retry=HOURLY)
     async def workflow(ctx):
-        await asyncio.gather(buy(ctx), ctx.step("slow", charge, "slow", compensate=refund))
+        slow = ctx.step("slow", charge, "slow", compensate=refund)
+        await asyncio.gather(buy(ctx), slow, order(ctx))
 
     handle = app.invoke(workflow)
     testing.drain(app)
     app.cancel(handle)
     testing.drain(app)
 
-    assert (sorted(refunded), payloads(app)) == (["quick", "slow"], [])
+    assert (sorted(refunded), payloads(app)) == (["quick", "slow"], [0])
 
 
 @pytest.mark.parametrize("call", ["is new", "is new and has a key", "leads to the other"])
@@ -155,13 +162,12 @@ def test_a_call_after_one_last_try_does_not_cost_a_slow_task_its_own(app, call):
     async def quick(ctx):
         await latches.wait("slow")
         await ctx.step("quick", charge, "quick", compensate=refund)
-        latches.open("paid")
         if call != "leads to the other":
             await app.ainvoke("mail", 2, dedupe_key=None if call == "is new" else "receipt")
 
     async def slow(ctx):
         if ctx.run_number > 1:
-            await latches.wait("paid")
+            await latches.wait("quick")
             await asyncio.sleep(0.1)
         if call == "leads to the other":
             await app.ainvoke("mail", 1, dedupe_key="ordered")

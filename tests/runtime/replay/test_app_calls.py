@@ -2,14 +2,16 @@
 
 import itertools
 from contextlib import suppress
+from contextvars import Context
 
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from durable import Retry, StepFailed
+from durable import Call, Retry, StepFailed
 from durable.models import Event
 from durable.testing import drain
+from tests.support.barriers import eventually
 
 pytestmark = pytest.mark.both_drivers(slow=True)
 
@@ -160,7 +162,8 @@ def test_a_call_is_not_repeated_by_each_try_of_a_blocked_execution(app, fault):
 
 @pytest.mark.parametrize("call", ["invoke", "emit"])
 @pytest.mark.parametrize("last_try", ["succeeds", "fails"])
-def test_no_keyed_call_follows_a_last_try(app, engine, last_try, call):
+@pytest.mark.parametrize("is_a_branch", [False, True])
+def test_no_call_follows_a_last_try(app, engine, is_a_branch, last_try, call):
     tries, refunded = [], []
     refund = app.task(lambda _: refunded.append(1), name="refund")
 
@@ -173,7 +176,10 @@ def test_no_keyed_call_follows_a_last_try(app, engine, last_try, call):
     def workflow(ctx):
         app.invoke("mail", 1, dedupe_key="ordered")
         with suppress(StepFailed):
-            ctx.step("charge", charge, compensate=refund)
+            if is_a_branch:
+                ctx.parallel("charges", [Call(charge, compensate=refund)])
+            else:
+                ctx.step("charge", charge, compensate=refund)
         getattr(app, call)("mail", 2, dedupe_key="shipped")
 
     handle = app.invoke(workflow)
@@ -205,3 +211,50 @@ def test_a_call_that_reported_a_mistake_does_not_block_the_mended_code(app):
     drain(app)
 
     assert (handle.result(0), payloads(app)) == (None, [1, 2])
+
+
+def test_a_task_with_no_steps_loses_no_call_to_a_pause(app):
+    unsent = [1, 2, 3, 4]
+
+    @app.task
+    def sweep(ctx):
+        while unsent:
+            app.invoke("mail", 0)
+            if unsent.pop() == 3:
+                Context().run(app.pause, handle)
+                eventually(ctx.checkpoint)
+
+    handle = app.invoke(sweep)
+    drain(app)
+    assert unsent == [1, 2]
+    app.resume(handle)
+    drain(app)
+
+    assert payloads(app) == [0] * 4
+
+
+def test_a_last_try_leads_on_to_the_next_step_in_doubt_and_no_further(app):
+    keys, tries, refunded = ["second"], [], []
+    refund = app.task(lambda key: refunded.append(key), name="refund")
+
+    def charge(key):
+        tries.append(key)
+        if tries.count(key) == 1:
+            raise TimeoutError
+        return key
+
+    @app.task(retry=Retry(delay="1h"), strict_replay=False)
+    def workflow(ctx):
+        for key in keys:
+            ctx.step(key, charge, key, compensate=refund)
+        app.invoke("mail", 1, dedupe_key="shipped")
+
+    handle = app.invoke(workflow)
+    drain(app)
+    keys.insert(0, "first")  # as by a deploy
+    app.retry(handle)
+    drain(app)
+    app.cancel(handle)
+    drain(app)
+
+    assert (sorted(refunded), payloads(app)) == (["first", "second"], [])
