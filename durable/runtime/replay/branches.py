@@ -83,6 +83,7 @@ class Scheduler:
     def __init__(self, run: Run) -> None:
         self.running: set[Branch] = set()
         self.later: list[Branch] = []
+        self.withheld: list[Group] = []  # once for each outcome of a last try
         self._run = run
         self._ready: deque[Branch] = deque()
 
@@ -130,11 +131,18 @@ class Scheduler:
                 branch.outcome, branch.has_failed = error, True
             else:
                 group.escaped = group.escaped or error
+            self.withheld.append(group)
             if not self._run.withholds_outcomes:
-                group.undecided -= 1
+                self.decide()
+        self._make_ready(group)
+
+    def decide(self) -> None:
+        """Count the outcomes so far. A call that has them all goes on."""
+        groups, self.withheld = self.withheld, []
+        for group in groups:
+            group.undecided -= 1
             if not group.undecided:
                 group.decided.keep(None)
-        self._make_ready(group)
 
     async def offers(self) -> set[Branch]:
         """Those that should ask for their permits again."""

@@ -403,8 +403,12 @@ class Sequencer:
         )
 
     def _lose_patience(self) -> None:
-        self._is_patient = False
-        self._admit_new_work()
+        if self._awaits_a_doubt and self._scheduler and self._scheduler.withheld:
+            self._stop_timer()
+            self._scheduler.decide()  # the way to that step may lead through one of them
+        else:
+            self._is_patient = False
+            self._admit_new_work()
         self.advance()
 
     def _admit_new_work(self) -> bool:

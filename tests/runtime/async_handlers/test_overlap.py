@@ -583,6 +583,35 @@ def test_a_last_try_waits_for_a_task_that_is_slow_to_come_to_its_step(app, sibli
     assert (tries, refunded) == ([*"bb"], ["b"])
 
 
+def test_a_last_try_makes_way_for_a_step_in_doubt_behind_a_semaphore(app, monkeypatch):
+    monkeypatch.setattr(sequencer, "PATIENCE", 0.05)
+    tries, refunded = [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+
+    async def charge(name):
+        tries.append(name)
+        if tries.count(name) == 1:
+            raise TimeoutError
+        return name
+
+    @app.task(retry=Retry(delay="1h"))
+    async def workflow(ctx):
+        room = asyncio.Semaphore(2)
+
+        async def pay(name):
+            async with room:
+                await ctx.step(name, charge, name, compensate=refund)
+
+        await asyncio.gather(*map(pay, "abc" if ctx.run_number == 1 else "acb"))
+
+    handle = app.invoke(workflow)
+    testing.drain(app)
+    app.cancel(handle)
+    testing.drain(app)
+
+    assert (sorted(tries), sorted(refunded)) == ([*"aabb"], [*"ab"])
+
+
 def test_overlapping_steps_wait_for_a_limit_together(app):
     limit = app.limit("crm", rate=(1, "1m"))
 
