@@ -132,7 +132,7 @@ class Scheduler:
             else:
                 group.escaped = group.escaped or error
             self.withheld.append(group)
-            if not self._run.withholds_outcomes:
+            if group.escaped or not self._run.withholds_outcomes:
                 self.decide()
         self._make_ready(group)
 

@@ -181,8 +181,8 @@ class Run:
 
     @property
     def withholds_outcomes(self) -> bool:
-        """What a handler did with a last try's outcome would be new work. It gets that only if it
-        has no other way to come to a step in doubt."""
+        """What a handler did with a last try's outcome would be new work. It gets that at once only
+        if it has no other way to come to a step in doubt."""
         if not self.claim.last_try:
             return False
         has_other_tasks = bool(self.sequencer and self.sequencer.has_other_tasks)

@@ -387,6 +387,8 @@ class Sequencer:
             return False
         if self.order.is_replaying:
             return self._unblock_replay()
+        if self._scheduler and self._scheduler.withheld and self._scheduler.running:
+            self._start_timer(self._lose_patience)
         if self._for_the_replay:
             if not self._is_making_last_tries:
                 self._start_timer(self._lose_patience)
@@ -403,9 +405,9 @@ class Sequencer:
         )
 
     def _lose_patience(self) -> None:
-        if self._awaits_a_doubt and self._scheduler and self._scheduler.withheld:
+        if self._scheduler and self._scheduler.withheld:
             self._stop_timer()
-            self._scheduler.decide()  # the way to that step may lead through one of them
+            self._scheduler.decide()  # another last try may need the handler to get them
         else:
             self._is_patient = False
             self._admit_new_work()

@@ -28,7 +28,7 @@ async def step(run: Run, key: str, call: StepCall, kind: type[Attempt] = Attempt
         except Later as raised:
             later = raised
         finally:
-            if run.withholds_outcomes and not later:
+            if run.withholds_outcomes and run.journal.last_stored == key:
                 run.release(Stop())
         if not sequencer:
             if isinstance(later.transition, Suspend):

@@ -612,6 +612,33 @@ def test_a_last_try_makes_way_for_a_step_in_doubt_behind_a_semaphore(app, monkey
     assert (sorted(tries), sorted(refunded)) == ([*"aabb"], [*"ab"])
 
 
+def test_a_last_try_may_wait_for_what_the_handler_does_with_another(app, monkeypatch):
+    monkeypatch.setattr(sequencer, "PATIENCE", 0.05)
+    latches, tries, refunded = Latches(), [], []
+    refund = app.task(lambda name: refunded.append(name), name="refund")
+
+    async def charge(name):
+        tries.append(name)
+        if tries.count(name) == 1:
+            raise TimeoutError
+        return name if name == "a" else await asyncio.wait_for(latches.wait("a", name), PATIENCE)
+
+    @app.task(retry=Retry(delay="1h"))
+    async def workflow(ctx):
+        async def pay(name):
+            await ctx.step(name, charge, name, compensate=refund)
+            latches.open(name)
+
+        await asyncio.gather(*map(pay, "ab"))
+
+    handle = app.invoke(workflow)
+    testing.drain(app)
+    app.cancel(handle)
+    testing.drain(app)
+
+    assert sorted(refunded) == [*"ab"]
+
+
 def test_overlapping_steps_wait_for_a_limit_together(app):
     limit = app.limit("crm", rate=(1, "1m"))
 
