@@ -12,6 +12,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from durable.models import Execution, Schedule
+from durable.sql.tables import leases
 from tests.chaos import bank, checker
 from tests.chaos.customer import Customer, insist
 from tests.chaos.evidence import Evidence
@@ -102,6 +103,7 @@ def run(
             customer.resume_amended()
             customer.repeat_what_may_be_lost(servers.losses)
             _await_at_most(0, _unfinished, apps, lambda: (fleet.supervise(), customer.mend()))
+            (logs / "left.txt").write_text("".join(insist(_what_is_left, cell) for cell in apps))
         evidence = Evidence(apps, customer, journal, servers, fleet)
     return Report(
         seconds=time.monotonic() - began,
@@ -184,6 +186,23 @@ _unfinished = sa.or_(
     Execution.entity_id.in_(sa.select(Schedule.entity_id)),
     (Execution.task == "payout") & (Execution.status == "failed"),
 )
+
+
+def _what_is_left(cell):
+    """Who has each unfinished execution, and which sessions might hold it. Ask while they live."""
+    e, locker = Execution, sa.literal_column("xmax::text")
+    queries = (
+        sa.select(e.id, e.task, e.status, e.ready, e.run_at, e.worker_id, locker).where(
+            _unfinished
+        ),
+        sa.select(leases.c.name, leases.c.expires_at, sa.func.now()),
+        sa.text(
+            "SELECT pid, backend_xid::text, xact_start, state, wait_event, pg_blocking_pids(pid), "
+            "left(query, 200) FROM pg_stat_activity WHERE xact_start IS NOT NULL"
+        ),
+    )
+    with cell.database.pool.transaction() as conn:
+        return "".join(f"{' '.join(map(str, row))}\n" for it in queries for row in conn.execute(it))
 
 
 def _await_at_most(most, condition, cells, meanwhile):
