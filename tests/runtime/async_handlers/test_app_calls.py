@@ -9,6 +9,7 @@ from sqlalchemy.pool import NullPool
 
 from durable import Retry, testing
 from tests.runtime.async_handlers.support import Latches, echo
+from tests.support.cards import Cards
 
 HOURLY = Retry(delay="1h", attempts=9)
 
@@ -112,13 +113,10 @@ def test_another_tasks_call_may_come_first_after_a_backoff(app):
 
 
 def test_only_the_task_of_a_last_try_is_held_back_while_another_is_under_way(app):
-    latches, tries, refunded = Latches(), [], []
-    refund = app.task(lambda name: refunded.append(name), name="refund")
+    latches, cards = Latches(), Cards(app)
 
     async def charge(name):
-        tries.append(name)
-        if tries.count(name) == 1:
-            raise TimeoutError
+        cards.charge(name)
         if name == "slow":
             await latches.wait("ordered")
         latches.open(name)
@@ -131,12 +129,12 @@ def test_only_the_task_of_a_last_try_is_held_back_while_another_is_under_way(app
             latches.open("ordered")
 
     async def buy(ctx):
-        await ctx.step("quick", charge, "quick", compensate=refund)
+        await ctx.step("quick", charge, "quick", compensate=cards.refund)
         await app.ainvoke("mail", 1, dedupe_key="receipt")
 
     @app.task(retry=HOURLY)
     async def workflow(ctx):
-        slow = ctx.step("slow", charge, "slow", compensate=refund)
+        slow = ctx.step("slow", charge, "slow", compensate=cards.refund)
         await asyncio.gather(buy(ctx), slow, order(ctx))
 
     handle = app.invoke(workflow)
@@ -144,24 +142,20 @@ def test_only_the_task_of_a_last_try_is_held_back_while_another_is_under_way(app
     app.cancel(handle)
     testing.drain(app)
 
-    assert (sorted(refunded), payloads(app)) == (["quick", "slow"], [0])
+    assert (sorted(cards.refunded), payloads(app)) == (["quick", "slow"], [0])
 
 
 @pytest.mark.parametrize("call", ["is new", "is new and has a key", "leads to the other"])
 def test_a_call_after_one_last_try_does_not_cost_a_slow_task_its_own(app, call):
-    latches, tries, refunded = Latches(), [], []
-    refund = app.task(lambda name: refunded.append(name), name="refund")
+    latches, cards = Latches(), Cards(app)
 
     async def charge(name):
-        tries.append(name)
         latches.open(name)
-        if tries.count(name) == 1:
-            raise TimeoutError
-        return name
+        return cards.charge(name)
 
     async def quick(ctx):
         await latches.wait("slow")
-        await ctx.step("quick", charge, "quick", compensate=refund)
+        await ctx.step("quick", charge, "quick", compensate=cards.refund)
         if call != "leads to the other":
             await app.ainvoke("mail", 2, dedupe_key=None if call == "is new" else "receipt")
 
@@ -171,7 +165,7 @@ def test_a_call_after_one_last_try_does_not_cost_a_slow_task_its_own(app, call):
             await asyncio.sleep(0.1)
         if call == "leads to the other":
             await app.ainvoke("mail", 1, dedupe_key="ordered")
-        await ctx.step("slow", charge, "slow", compensate=refund)
+        await ctx.step("slow", charge, "slow", compensate=cards.refund)
 
     @app.task(retry=HOURLY)
     async def workflow(ctx):
@@ -182,5 +176,5 @@ def test_a_call_after_one_last_try_does_not_cost_a_slow_task_its_own(app, call):
     app.cancel(handle)
     testing.drain(app)
 
-    assert sorted(refunded) == ["quick", "slow"]
+    assert sorted(cards.refunded) == ["quick", "slow"]
     assert 2 not in payloads(app)

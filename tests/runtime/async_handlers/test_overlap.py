@@ -22,6 +22,7 @@ from durable import (
 from durable.runtime.replay import sequencer
 from tests.runtime.async_handlers.support import Latches, decline, echo, passes, statuses
 from tests.support.barriers import PATIENCE, eventually
+from tests.support.cards import Cards
 
 
 def test_steps_run_at_once_and_a_replay_hands_them_out_in_the_order_that_they_ended(app):
@@ -342,20 +343,13 @@ def test_a_retry_leaves_alone_a_failure_that_the_handler_has_made_up_for(app, dr
 
 
 def test_a_cancel_gives_each_step_in_doubt_its_last_try_and_starts_no_other(app, drain):
-    tries, refunded = [], []
-    refund = app.task(lambda name: refunded.append(name), name="refund")
-
-    async def charge(name):
-        tries.append(name)
-        if tries.count(name) == 1:
-            raise TimeoutError
-        return name
+    cards = Cards(app)
 
     @app.task(retry=Retry(delay="1h"))
     async def workflow(ctx):
         await asyncio.gather(
-            ctx.step("harmless", charge, "harmless"),
-            *(ctx.step(name, charge, name, compensate=refund) for name in "ab"),
+            ctx.step("harmless", cards.acharge, "harmless"),
+            *(ctx.step(name, cards.acharge, name, compensate=cards.refund) for name in "ab"),
         )
 
     handle = app.invoke(workflow)
@@ -364,7 +358,10 @@ def test_a_cancel_gives_each_step_in_doubt_its_last_try_and_starts_no_other(app,
     drain()
 
     assert app.get_execution(handle).status == "cancelled"
-    assert (sorted(tries), sorted(refunded)) == (["a", "a", "b", "b", "harmless"], ["a", "b"])
+    assert (sorted(cards.tries), sorted(cards.refunded)) == (
+        ["a", "a", "b", "b", "harmless"],
+        ["a", "b"],
+    )
 
 
 @pytest.mark.parametrize("kind", ["async", "plain", "limited", "branches"])
@@ -501,22 +498,15 @@ def test_a_last_try_may_wait_for_what_the_handler_does_with_a_stored_outcome(app
 @pytest.mark.parametrize("kind", ["plain", "limited", "branches"])
 @pytest.mark.parametrize("then", ["invokes", "sleeps", "continues"])
 def test_what_a_sibling_does_about_its_failure_cuts_no_last_try_short(app, kind, then):
-    tries, refunded, children = [], [], []
-    refund = app.task(lambda name: refunded.append(name), name="refund")
+    children, cards = [], Cards(app)
     child = app.task(lambda: children.append(1), name="child")
-    options = {"compensate": refund}
+    options = {"compensate": cards.refund}
     if kind == "limited":
         options["limit"] = app.limit("cards", concurrency=1)
 
-    def charge(name):
-        tries.append(name)
-        if tries.count(name) == 1:
-            raise TimeoutError
-        return name
-
     async def decline_in_the_end():
-        tries.append("check")
-        raise PermanentError("no") if tries.count("check") > 1 else RetryAfter("1m")
+        cards.tries.append("check")
+        raise PermanentError("no") if cards.tries.count("check") > 1 else RetryAfter("1m")
 
     async def check(ctx):
         try:
@@ -530,10 +520,10 @@ def test_what_a_sibling_does_about_its_failure_cuts_no_last_try_short(app, kind,
     @app.task(retry=Retry(delay="1h"))
     async def workflow(ctx):
         if kind == "branches":
-            calls = [Call(charge, name, **options) for name in "ab"]
+            calls = [Call(cards.charge, name, **options) for name in "ab"]
             charges = [ctx.parallel("charges", calls, concurrency=1)]
         else:
-            charges = [ctx.step(name, charge, name, **options) for name in "ab"]
+            charges = [ctx.step(name, cards.charge, name, **options) for name in "ab"]
         await asyncio.gather(*charges, check(ctx))
 
     handle = app.invoke(workflow)
@@ -542,7 +532,7 @@ def test_what_a_sibling_does_about_its_failure_cuts_no_last_try_short(app, kind,
     app.cancel(handle)
     testing.drain(app, skip_ahead="1m", concurrency=1)
 
-    assert (sorted(tries), sorted(refunded)) == ([*"aabb", "check", "check"], [*"ab"])
+    assert (sorted(cards.tries), sorted(cards.refunded)) == ([*"aabb", "check", "check"], [*"ab"])
     assert (app.get_execution(handle).status, len(children)) == ("cancelled", invoked)
 
 
@@ -585,14 +575,7 @@ def test_a_last_try_waits_for_a_task_that_is_slow_to_come_to_its_step(app, sibli
 
 def test_a_last_try_makes_way_for_a_step_in_doubt_behind_a_semaphore(app, monkeypatch):
     monkeypatch.setattr(sequencer, "PATIENCE", 0.05)
-    tries, refunded = [], []
-    refund = app.task(lambda name: refunded.append(name), name="refund")
-
-    async def charge(name):
-        tries.append(name)
-        if tries.count(name) == 1:
-            raise TimeoutError
-        return name
+    cards = Cards(app)
 
     @app.task(retry=Retry(delay="1h"))
     async def workflow(ctx):
@@ -600,7 +583,7 @@ def test_a_last_try_makes_way_for_a_step_in_doubt_behind_a_semaphore(app, monkey
 
         async def pay(name):
             async with room:
-                await ctx.step(name, charge, name, compensate=refund)
+                await ctx.step(name, cards.acharge, name, compensate=cards.refund)
 
         await asyncio.gather(*map(pay, "abc" if ctx.run_number == 1 else "acb"))
 
@@ -609,24 +592,21 @@ def test_a_last_try_makes_way_for_a_step_in_doubt_behind_a_semaphore(app, monkey
     app.cancel(handle)
     testing.drain(app)
 
-    assert (sorted(tries), sorted(refunded)) == ([*"aabb"], [*"ab"])
+    assert (sorted(cards.tries), sorted(cards.refunded)) == ([*"aabb"], [*"ab"])
 
 
 def test_a_last_try_may_wait_for_what_the_handler_does_with_another(app, monkeypatch):
     monkeypatch.setattr(sequencer, "PATIENCE", 0.05)
-    latches, tries, refunded = Latches(), [], []
-    refund = app.task(lambda name: refunded.append(name), name="refund")
+    latches, cards = Latches(), Cards(app)
 
     async def charge(name):
-        tries.append(name)
-        if tries.count(name) == 1:
-            raise TimeoutError
+        cards.charge(name)
         return name if name == "a" else await asyncio.wait_for(latches.wait("a", name), PATIENCE)
 
     @app.task(retry=Retry(delay="1h"))
     async def workflow(ctx):
         async def pay(name):
-            await ctx.step(name, charge, name, compensate=refund)
+            await ctx.step(name, charge, name, compensate=cards.refund)
             latches.open(name)
 
         await asyncio.gather(*map(pay, "ab"))
@@ -636,7 +616,7 @@ def test_a_last_try_may_wait_for_what_the_handler_does_with_another(app, monkeyp
     app.cancel(handle)
     testing.drain(app)
 
-    assert sorted(refunded) == [*"ab"]
+    assert sorted(cards.refunded) == [*"ab"]
 
 
 def test_overlapping_steps_wait_for_a_limit_together(app):

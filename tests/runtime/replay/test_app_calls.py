@@ -12,6 +12,7 @@ from durable import Call, Retry, StepFailed
 from durable.models import Event
 from durable.testing import drain
 from tests.support.barriers import eventually
+from tests.support.cards import Cards
 
 pytestmark = pytest.mark.both_drivers(slow=True)
 
@@ -234,19 +235,12 @@ def test_a_task_with_no_steps_loses_no_call_to_a_pause(app):
 
 
 def test_a_last_try_leads_on_to_the_next_step_in_doubt_and_no_further(app):
-    keys, tries, refunded = ["second"], [], []
-    refund = app.task(lambda key: refunded.append(key), name="refund")
-
-    def charge(key):
-        tries.append(key)
-        if tries.count(key) == 1:
-            raise TimeoutError
-        return key
+    keys, cards = ["second"], Cards(app)
 
     @app.task(retry=Retry(delay="1h"), strict_replay=False)
     def workflow(ctx):
         for key in keys:
-            ctx.step(key, charge, key, compensate=refund)
+            ctx.step(key, cards.charge, key, compensate=cards.refund)
         app.invoke("mail", 1, dedupe_key="shipped")
 
     handle = app.invoke(workflow)
@@ -257,4 +251,4 @@ def test_a_last_try_leads_on_to_the_next_step_in_doubt_and_no_further(app):
     app.cancel(handle)
     drain(app)
 
-    assert (sorted(refunded), payloads(app)) == (["first", "second"], [])
+    assert (sorted(cards.refunded), payloads(app)) == (["first", "second"], [])
