@@ -3,12 +3,12 @@
 import json
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cached_property
 from uuid import UUID, uuid5
 
 from durable.errors import ConfigurationError, InvalidValue
 from durable.values import names
 from durable.values.durations import Duration, positive_duration
+from durable.values.lazy import cached_property
 
 Rate = tuple[int, timedelta]
 

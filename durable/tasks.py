@@ -5,7 +5,6 @@ import random
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import time, timedelta
-from functools import cached_property
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -32,6 +31,7 @@ from durable.values.codec import PLAIN, Codec, codec_for, codec_of
 from durable.values.durations import Duration, duration, optional_duration, positive_duration, spell
 from durable.values.encoding import hints
 from durable.values.failures import is_permanent, is_wholly
+from durable.values.lazy import cached_property
 from durable.values.states import StateCodec
 from durable.values.timetables import TimetableOptions, timetable
 

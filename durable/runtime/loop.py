@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
-from functools import cached_property
 from queue import SimpleQueue
 from typing import Any
 
 from durable.runtime.idle import IdleWatch
 from durable.runtime.promise import Slots
+from durable.values.lazy import cached_property
 
 Caught = tuple[Any, BaseException | None]
 """A result or an error. If raised, StopIteration would upset a coroutine, and SystemExit a loop."""

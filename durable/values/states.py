@@ -7,7 +7,6 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from copy import copy
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -22,6 +21,7 @@ from durable.values.encoding.scalars import SCALARS, Unstorable
 from durable.values.encoding.shapes import Shape, has_fields, shape_of
 from durable.values.encoding.validation import carry_over, mismatch
 from durable.values.encoding.walking import items_of, mapped
+from durable.values.lazy import cached_property
 
 _WHAT = "ctx.state"
 _ABSENT = object()

@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.chaos import bank
 from tests.chaos.servers import listing
 from tests.chaos.supervised import SupervisedProcess
-from tests.faults.processes import WorkerProcess
+from tests.faults.processes import SHOW_STACKS, WorkerProcess
 from tests.faults.proxy import Proxy
 
 _SIGNALS = ("sigkill", "sigterm", "sigstop")
@@ -121,6 +121,12 @@ class Fleet(ExitStack):
         self.release = bank.NEW
         while self.roll():
             time.sleep(0.02)
+
+    def show_stacks(self):
+        """In their logs, to tell where one is stuck."""
+        for post in self._posts:
+            if not post.is_supervised and post.has_begun:
+                post.worker.signal(SHOW_STACKS)
 
     def read_log(self):
         return "".join(post.log.read_text() for post in self._posts)

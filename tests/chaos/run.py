@@ -104,6 +104,7 @@ def run(
             customer.repeat_what_may_be_lost(servers.losses)
             _await_at_most(0, _unfinished, apps, lambda: (fleet.supervise(), customer.mend()))
             (logs / "left.txt").write_text("".join(insist(_what_is_left, cell) for cell in apps))
+            fleet.show_stacks()
         evidence = Evidence(apps, customer, journal, servers, fleet)
     return Report(
         seconds=time.monotonic() - began,

@@ -1,5 +1,6 @@
 """Workers in processes of their own, and a record that outlives them."""
 
+import faulthandler
 import json
 import logging
 import multiprocessing
@@ -22,6 +23,7 @@ FORKS.set_forkserver_preload(
         "pytest",
     ]
 )
+SHOW_STACKS = signal.SIGUSR2  # it has a worker write them to its log
 
 
 class Journal:
@@ -73,6 +75,7 @@ def _work(build, log, options):
     with open(log, "a") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    faulthandler.register(SHOW_STACKS, 2)
     logging.basicConfig(format="%(asctime)s %(process)d %(levelname)s %(message)s", level="INFO")
     threading.Thread(target=_follow_parent, daemon=True).start()
     Worker(build(), **options).run()

@@ -7,7 +7,6 @@ interrupt changes nothing, and its next call on `ctx` raises it again.
 import asyncio
 from contextvars import ContextVar
 from datetime import datetime
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard, TypeVar
 from uuid import UUID
 
@@ -48,6 +47,7 @@ from durable.services.steps.save import Saved, StepWrite, StoredStep
 from durable.tasks import Retry, Task
 from durable.values import names
 from durable.values.failures import Failure, describe
+from durable.values.lazy import cached_property
 
 if TYPE_CHECKING:
     from durable.runtime.replay.rounds import Rounds

@@ -14,6 +14,7 @@ from pydantic_core import PydanticUndefined, SchemaValidator, core_schema
 from durable.values.encoding import hints
 from durable.values.encoding.shapes import Shape, shape_of, union, unqualified
 from durable.values.encoding.tagged import TAG, Unstorable
+from durable.values.lazy import cached_property
 
 _MISSING = object()
 
@@ -140,7 +141,7 @@ class Layout:
             )
         self._validators: dict[tuple[frozenset[str], ...], SchemaValidator] = {}
 
-    @functools.cached_property
+    @cached_property
     def has_rules(self) -> bool:
         """Whether validation may refuse a field that has the right types."""
         is_bare = all(field.shape.is_bare for field in self.fields.values())

@@ -5,7 +5,7 @@ import typing
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -13,6 +13,7 @@ import pydantic
 
 from durable.values.encoding import hints, lookup
 from durable.values.encoding.scalars import SCALARS
+from durable.values.lazy import cached_property
 from durable.values.was import Was
 
 _BUILT_IN = {*SCALARS, str, int, dict, list, tuple, set, frozenset}

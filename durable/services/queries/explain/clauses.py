@@ -1,7 +1,6 @@
 """What one execution is doing, as the words that follow its name."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 from uuid import UUID
 
@@ -20,6 +19,7 @@ from durable.services.queries.overview import WorkerInfo, list_workers
 from durable.sql.expressions import Row, now, parameter
 from durable.sql.tables import executions, steps, subscriptions
 from durable.values.display import counted, stamp
+from durable.values.lazy import cached_property
 from durable.values.matching import Pattern
 
 _MOST_BRANCHES = 3  # that are named
