@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 from uuid import UUID
 
 import sqlalchemy as sa
 
+from durable.db.commits import Fate, Write, follow
 from durable.db.notifier import ANYTHING
 from durable.errors import UsageError
 from durable.models import StepKind
 from durable.runtime.application import Application
-from durable.runtime.replay.app_calls import AppCall, AppCalls, Within, digest_of
+from durable.runtime.replay.app_calls import AppCall, AppCalls, digest_of
 from durable.runtime.replay.handle import Handle
 from durable.runtime.replay.keyed import admit, fetch
 from durable.runtime.replay.middleware import IN_MIDDLEWARE
@@ -65,6 +67,9 @@ class AmbientTransaction(Protocol):
         """Whether other connections may be unable to see what this thread has written."""
 
     def after_commit(self, callback: Callable[[], None]) -> None: ...
+
+    def follow(self) -> Write:
+        """A write that is made now, in the transaction that is open."""
 
     async def on_its_thread(self, call: Callable[[], T]) -> T:
         """Make a blocking call for async code, where that code's transaction can be joined."""
@@ -175,20 +180,21 @@ class Caller(Application):
         if self.cell and self.cell != run.app.schema:
             what = f'{what} in cell "{self.cell}"'
         calls = run.app_calls = run.app_calls or _earlier_calls(run)
-        if replayed := calls.replay(what, digest := digest_of(arguments)):
+        digest = digest_of(arguments)
+        if replayed := calls.replay(what, digest, partial(self._follow, session)):
             return cast(T, replayed.result)
         if what not in calls.left_open:
             run.drive(admit(run, what))
         result = act()
-        calls.unstored.append((AppCall(what, digest, result), self._joined_by(session)))
+        calls.unstored.append((AppCall(what, digest, result), self._follow(session)))
         return result
 
-    def _joined_by(self, session: SessionLike | None) -> Within:
-        if session is None:
-            return "ambient" if self.ambient and self.ambient.join() else None
-        conn = connection_of(owner_of(session))
-        raw: Any = conn.connection.dbapi_connection
-        return None if raw.autocommit else conn.get_transaction()
+    def _follow(self, session: SessionLike | None) -> Write:
+        if session is not None:
+            return follow(connection_of(owner_of(session)))
+        if self.ambient and self.ambient.join():
+            return self.ambient.follow()
+        return Write(Fate.COMMITTED)
 
     def _connection(self, session: SessionLike | None) -> AbstractContextManager[sa.Connection]:
         return self._writing(session, ())

@@ -44,6 +44,8 @@ PRIVATE = {
         "run_and_clear_commit_hooks": "test_with_autocommit_off_steps_and_the_handlers_end_commit",
         "validate_no_broken_transaction": "test_a_step_whose_transaction_cannot_commit_fails",
         "closed_in_transaction": "test_leaving_the_steps_transaction_is_refused_and_keeps_nothing",
+        "run_on_commit": "test_a_call_in_the_body_counts_only_if_its_atomic_commits",
+        "commit_on_exit": "test_with_autocommit_off_a_call_in_the_body_is_made_once",
         "rollback_exc": "test_a_caught_error_of_the_orm_fails_the_step_and_is_no_misuse",
     },
     "psycopg": {

@@ -1,23 +1,21 @@
 """Calls such as `app.invoke` in a handler's body, which every replay would otherwise repeat.
 
 They are noted as they are made, and stored as one step when a keyed call follows, or when the run
-is given up. So a handler that ends with no keyed call after them stores nothing.
+is given up. So a handler that ends with no keyed call after them stores nothing. A call that joins
+a transaction counts only once that has committed.
 """
 
 import hashlib
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
-import sqlalchemy as sa
-
+from durable.db.commits import Fate, Write
 from durable.errors import UsageError
 from durable.services.steps.save import StoredStep
 from durable.values.encoding.encode import without_unknown_keys
 from durable.values.encoding.secrets import without_secrets
-
-Within = sa.Transaction | Literal["ambient"] | None  # the transaction that a call has joined
 
 
 class AppCall(NamedTuple):
@@ -44,25 +42,34 @@ class AppCalls:
     is_raced = False  # the handler was given up with other tasks under way
 
     def __init__(self, records: Iterable[StoredStep], reached: set[str]) -> None:
-        self.unstored: list[tuple[AppCall, Within]] = []
+        self.unstored: list[tuple[AppCall, Write]] = []
         self._reached = reached  # the run's own set of keys, which grows
         self._stored: dict[str, dict[str, deque[_Stored]]] = defaultdict(dict)  # by what, digest
-        # Made before in a transaction that a suspension rolled back, so they are no new work.
+        self._replayed: dict[tuple[str, str], list[tuple[_Stored, Write]]] = defaultdict(list)
+        # Made before in a transaction that did not commit, so they are no new work.
         self.left_open: set[str] = set()
+        self._unmade: set[str] = set()  # their digests
         for step in sorted(records, key=lambda step: step.position):
             record = json.loads(step.result)
             self.left_open.update(record["open"])
+            self._unmade.update(record.get("unmade", ()))
             for what, digest, result in record["calls"]:
                 call = _Stored(record["before"], record.get("raced", False), result)
                 self._stored[what].setdefault(digest, deque()).append(call)
 
-    def replay(self, what: str, digest: str) -> AppCall | None:
-        alike = self._stored[what]
-        same = alike.get(digest)
+    def replay(self, what: str, digest: str, follow: Callable[[], Write]) -> AppCall | None:
+        alike, replayed = self._stored[what], self._replayed[what, digest]
+        same = alike.setdefault(digest, deque())
+        # The handler is trying a transaction again, and this is the call that it had in it.
+        while replayed and replayed[-1][1].fate is Fate.ROLLED_BACK:
+            same.appendleft(replayed.pop()[0])
         while same:
             call = same.popleft()
             if call.raced or self._is_ahead(call):
+                replayed.append((call, follow()))
                 return AppCall(what, digest, call.result)
+        if digest in self._unmade:
+            return None
         # With no key after it, a call may be another task's, or on a path that is not taken again.
         others = (each for calls in alike.values() for each in calls)
         if any(isinstance(each.before, str) and self._is_ahead(each) for each in others):
@@ -77,23 +84,23 @@ class AppCalls:
             return len(self._reached) <= call.before
         return call.before not in self._reached
 
-    def last_record(self) -> dict[str, Any] | None:
-        """The calls that joined no transaction. One that has ended may have been rolled back."""
-        made = [call for call, within in self.unstored if within is None]
-        record = {"before": len(self._reached), "calls": made, "open": [], "raced": self.is_raced}
-        return record if made else None
-
-    def take_record(self, before: str, *, is_refused: bool, raced: bool) -> dict[str, Any] | None:
-        """What there is to store. An ambient transaction is open only if that `is_refused`."""
-
-        def is_open(within: Within) -> bool:
-            return is_refused if within == "ambient" else bool(within and within.is_active)
-
-        made = [call for call, within in self.unstored if not is_open(within)]
-        self.unstored = [each for each in self.unstored if is_open(each[1])]
+    def take_record(
+        self, before: str | int, *, raced: bool, is_going_on: bool
+    ) -> dict[str, Any] | None:
+        """What there is to store. Unless the run `is_going_on`, what is open will be undone."""
+        kept = (Fate.COMMITTED, Fate.UNTOLD) if is_going_on else (Fate.COMMITTED,)
+        calls, self.unstored, made = self.unstored, [], []
+        for call, write in calls:
+            if write.fate in kept:
+                made.append(call)
+            else:
+                self.unstored.append((call, write))
         newly_open = {call.what for call, _ in self.unstored} - self.left_open
+        if not (made or (newly_open and is_going_on)):
+            return None
+        digests = {call.digest for call, _ in self.unstored} - self._unmade
         self.left_open |= newly_open
-        record: dict[str, Any] = {"before": before, "calls": made, "open": sorted(newly_open)}
-        if raced:
-            record["raced"] = True
-        return record if made or (newly_open and not is_refused) else None
+        self._unmade |= digests
+        record = {"before": before, "calls": made, "open": sorted(newly_open)}
+        optional = {"raced": raced, "unmade": sorted(digests)}
+        return record | {name: value for name, value in optional.items() if value}

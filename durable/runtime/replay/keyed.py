@@ -105,14 +105,15 @@ async def _store_app_calls(run: Run, key: str) -> None:
             "it again afterwards: give the call a dedupe_key, or make it after the last sleep"
         )
     raced = bool(run.sequencer and run.sequencer.has_other_tasks)
-    if record := calls.take_record(key, is_refused=run.misuse is not None, raced=raced):
+    if record := calls.take_record(key, raced=raced, is_going_on=run.misuse is None):
         unique = f"calls {run.claim.runs}.{len(run.journal.reached)}"
         await save_note(run, unique, StepKind.CALLS, record)
 
 
 async def store_last_app_calls(run: Run) -> None:
     """Those that no keyed call has followed, in a run that another will resume."""
-    if run.app_calls and (record := run.app_calls.last_record()):
+    calls, reached = run.app_calls, len(run.journal.reached)
+    if calls and (record := calls.take_record(reached, raced=calls.is_raced, is_going_on=False)):
         await save_note(run, f"calls {run.claim.runs}.last", StepKind.CALLS, record)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
@@ -36,6 +36,43 @@ def test_a_keyed_call_inside_atomic_is_refused(perform, call):
 
     assert (nested.status, nested.steps, len(app.list_executions())) == ("failed", [], 1)
     assert 'step "next" inside atomic()' in nested.error
+
+
+@pytest.mark.parametrize("rollbacks", [(2, 0, 0), (1, 1, 1), (0, 1, 0)])
+@pytest.mark.parametrize("around", [nullcontext, transaction.atomic])
+def test_a_call_in_the_body_counts_only_if_its_atomic_commits(perform, rollbacks, around):
+    committed = []
+
+    @perform
+    def orders(ctx):
+        with suppress(ZeroDivisionError), around():
+            for fails in [n < rollbacks[ctx.run_number - 1] for n in range(2)]:
+                with transaction.atomic():
+                    transaction.on_commit(lambda: 1 / 0)
+                    mail = app.invoke("mail")
+                    transaction.set_rollback(fails)
+                    committed.extend([] if fails else [mail.id])
+                if not fails:
+                    break
+        ctx.sleep("first", "1s")
+        ctx.sleep("second", "1s")
+
+    [mail] = app.list_executions(task="mail")
+    assert (orders.status, set(committed)) == ("completed", {mail.id})
+
+
+@pytest.mark.parametrize("around", [nullcontext, transaction.atomic])
+def test_with_autocommit_off_a_call_in_the_body_is_made_once(perform, around):
+    @perform
+    def manual(ctx):
+        transaction.set_autocommit(False)
+        with around():
+            app.invoke("mail")
+        transaction.commit()
+        transaction.rollback()
+        ctx.sleep("nap", "1s")
+
+    assert (manual.status, len(app.list_executions(task="mail"))) == ("completed", 1)
 
 
 def test_with_autocommit_off_steps_and_the_handlers_end_commit(perform):

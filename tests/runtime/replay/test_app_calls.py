@@ -81,7 +81,7 @@ def test_a_call_that_a_replay_leaves_out_does_not_stand_in_for_a_later_one(app):
 
 
 @pytest.mark.parametrize("commits_first", [True, False])
-def test_a_call_in_a_session_counts_only_once_that_has_ended(app, engine, commits_first):
+def test_a_call_in_a_session_counts_only_once_that_has_committed(app, engine, commits_first):
     @app.task
     def workflow(ctx):
         with Session(engine) as session:
@@ -95,6 +95,102 @@ def test_a_call_in_a_session_counts_only_once_that_has_ended(app, engine, commit
     drain(app, skip_ahead=True)
 
     assert payloads(app) == [1]
+
+
+def roll_back(conn, call):
+    call()
+    conn.rollback()
+
+
+def roll_back_its_savepoint(conn, call):
+    outer = conn.begin_nested()
+    with conn.begin_nested():
+        call()
+    outer.rollback()
+    conn.commit()
+
+
+def commit_after_an_error(conn, call):
+    call()
+    with suppress(sa.exc.DataError):
+        conn.execute(sa.text("SELECT 1 / 0"))
+    conn.commit()
+
+
+def fail_to_commit(conn, call):
+    call()
+    conn.execute(sa.text("CREATE TEMP TABLE pair (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)"))
+    conn.execute(sa.text("INSERT INTO pair VALUES (1), (1)"))
+    with pytest.raises(sa.exc.IntegrityError):
+        conn.commit()
+    conn.rollback()
+
+
+def commit(conn, call):
+    """With all that might pass for a rollback."""
+    call()
+    with suppress(sa.exc.DataError), conn.begin_nested():
+        conn.execute(sa.text("SELECT 1 / 0"))
+    conn.commit()
+    with suppress(sa.exc.DataError):
+        conn.execute(sa.text("SELECT 1 / 0"))
+    conn.rollback()
+
+
+@pytest.mark.parametrize("connect", [Session, sa.Connection])
+@pytest.mark.parametrize(
+    "undo", [roll_back, roll_back_its_savepoint, commit_after_an_error, fail_to_commit]
+)
+def test_a_call_that_was_rolled_back_is_made_by_the_replay_that_commits(app, engine, connect, undo):
+    handles = []
+
+    @app.task
+    def workflow(ctx):
+        with connect(engine) as conn:
+            end = commit if handles else undo
+            end(conn, lambda: handles.append(app.invoke("mail", 1, session=conn)))
+        naps(ctx)
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert handle.result(0) is None
+    assert [each.id for each in app.list_executions(task="mail")] == [handles[1].id]
+    assert handles[2:] == [handles[1]]
+
+
+@pytest.mark.parametrize("connect", [Session, sa.Connection])
+@pytest.mark.parametrize("rollbacks", [(1, 1, 1), (1, 0, 2), (0, 1, 0)])
+def test_a_transaction_that_is_tried_again_makes_its_call_once(app, engine, connect, rollbacks):
+    committed = []
+
+    @app.task
+    def workflow(ctx):
+        with connect(engine) as conn:
+            for _ in range(rollbacks[ctx.run_number - 1]):
+                roll_back(conn, lambda: app.invoke("mail", 1, session=conn))
+            commit(conn, lambda: committed.append(app.invoke("mail", 1, session=conn).id))
+        naps(ctx)
+
+    app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert [each.id for each in app.list_executions(task="mail")] * 3 == committed
+
+
+def test_a_call_that_is_rolled_back_is_not_taken_for_a_changed_one(app, engine):
+    @app.task
+    def workflow(ctx):
+        for month in range(2):
+            with Session(engine) as session:
+                roll_back(session, lambda: app.invoke("mail", -month - 1, session=session))  # noqa: B023
+            app.invoke("mail", month)
+            ctx.sleep(f"month {month}", "1h")
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert (handle.result(0), payloads(app)) == (None, [0, 1])
 
 
 @pytest.mark.plain_only("its middleware is plain")
@@ -138,13 +234,15 @@ def test_a_batch_that_calls_and_then_sleeps_is_refused(app):
 
 @pytest.mark.filterwarnings("ignore:.* is blocked")
 @pytest.mark.parametrize("fault", ["a key used twice", "a result that cannot be stored"])
-def test_a_call_is_not_repeated_by_each_try_of_a_blocked_execution(app, fault):
+def test_a_call_is_not_repeated_by_each_try_of_a_blocked_execution(app, engine, fault):
     is_mended = []
 
     @app.task
     def workflow(ctx):
         ctx.step("charge", int)
         app.invoke("mail", 1)
+        with Session(engine) as session, session.begin():
+            app.invoke("mail", 1, session=session)
         if is_mended:
             app.invoke("mail", 2)
             return naps(ctx)
@@ -158,7 +256,7 @@ def test_a_call_is_not_repeated_by_each_try_of_a_blocked_execution(app, fault):
     is_mended.append(True)
     drain(app, skip_ahead=True)
 
-    assert (handle.result(0), payloads(app)) == (None, [1, 2])
+    assert (handle.result(0), payloads(app)) == (None, [1, 1, 2])
 
 
 @pytest.mark.parametrize("call", ["invoke", "emit"])
