@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from datetime import timedelta
 from functools import partial
+from itertools import pairwise
 
 import psycopg
 import pytest
@@ -15,6 +16,7 @@ from durable import DatabaseUnavailable, Durable, Retry
 from durable.db.urls import parse_url
 from durable.models import Event, Execution, LeaseRecord
 from durable.runtime.worker import connections
+from durable.runtime.worker.maintenance import loop
 from tests.faults import shop as shops
 from tests.faults.processes import WorkerProcess
 from tests.faults.shop import await_serving, claimed, pids, reservations, scalars
@@ -152,6 +154,22 @@ def test_a_lost_reply_strands_nothing_and_repeats_nothing(
     assert scalars(engine, sa.select(Event.name)) == ["news"]
     assert scalars(engine, sa.select(Execution.attempts + Execution.losses)) == [0, 0]
     assert claimed(engine) == []
+
+
+def test_a_worker_stops_looking_for_a_lost_claim_at_every_round(
+    shop, remote, proxy, start_worker, monkeypatch
+):
+    rounds, poll_work, held_by = [], loop.poll_work, loop.held_by
+    monkeypatch.setattr(loop, "poll_work", lambda *it: rounds.append("poll") or poll_work(*it))
+    monkeypatch.setattr(loop, "held_by", lambda *it: rounds.append("look") or held_by(*it))
+    remote.task(lambda ctx, payload: payload, name="echo")
+    proxy.lose_reply(b"in the claim")
+    order = shop.invoke("echo", "in the claim")
+    start_worker(remote, lease="1s")
+
+    assert (order.result(SOON), proxy.replies_lost) == ("in the claim", 1)
+    rounds.clear()
+    eventually(lambda: ("poll", "poll") in pairwise(rounds.copy()))
 
 
 def test_a_worker_cut_off_by_silence_starts_no_step_and_works_again_afterwards(

@@ -1,6 +1,7 @@
 """Claiming: as much as there are places for, plus what will start in the next moments."""
 
 import logging
+import math
 import random
 import threading
 import time
@@ -62,6 +63,7 @@ class Dispatcher:
         self.asked_at = 0.0  # when the last claim that was answered began
         self.empty_at = 0.0  # the same, of one that found nothing, and no limit about to lift
         self.unanswered: set[int] = set()  # tokens of claims that may have committed unseen
+        self.unanswered_at = -math.inf  # when the last of them failed
         self.under_way: int | None = None  # the token of a claim that is not yet accounted for
         self.turns, self._keeper = Turns(pool, keeper), keeper
         self._serves_entities = any(task.entity for task in tasks.values())
@@ -195,6 +197,7 @@ class Dispatcher:
                 self._set_culprits_aside(token, room, error)
             finally:
                 self.unanswered.add(token)
+                self.unanswered_at = time.monotonic()
             return room
         self._writer.count_claims(sum(map(len, groups)))
         self._writer.unsettled.update([(each.id, token) for group in groups for each in group])

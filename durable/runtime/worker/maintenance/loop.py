@@ -119,7 +119,8 @@ class Maintenance:
         runs = [run for job in jobs for run in job.runs]
         is_due = time.monotonic() > self._watched_at + self._heartbeat.lease.renew_every
         # A busy worker holds thousands of claims, so all are read only to find the strays.
-        is_due |= any(each.unanswered for each in self._dispatchers)
+        lately = time.monotonic() - self._heartbeat.lease.ttl.total_seconds()
+        is_due |= any(each.unanswered_at > lately for each in self._dispatchers)
         ids = None if is_due else [run.claim.id for run in runs]
         if ids == []:
             return
