@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import takewhile
 from typing import NamedTuple
 from uuid import UUID
 
@@ -188,7 +189,7 @@ def _rooms() -> Query:
     )
 
 
-def _ahead() -> Query:
+def _line() -> Query:
     limit_id, most = parameter("limit", sa.Uuid), parameter("most", sa.Integer)
     columns = (
         limit_id.label("id"),
@@ -197,12 +198,11 @@ def _ahead() -> Query:
     )
     asked = sa.select(*columns).offset(ZERO).subquery("asked")
     line = _next_in_line(asked).lateral("line")
-    its_place = sa.func.min(line.c.place).filter(line.c.id == parameter("ticket", sa.BigInteger))
-    ahead = sa.func.coalesce(its_place - ONE, sa.func.count())
-    return sa.select(ahead).join_from(asked, line, sa.true())
+    listed = sa.select(line.c.id, its_execution(line, IS_OPEN))
+    return listed.join_from(asked, line, sa.true()).order_by(line.c.place)
 
 
-_ROOMS, _AHEAD = _rooms(), _ahead()
+_ROOMS, _LINE = _rooms(), _line()
 
 
 def read_rooms(
@@ -228,5 +228,6 @@ def read_rooms(
 
 def count_ahead(conn: sa.Connection, limit_id: UUID, ticket: int, most: int) -> int:
     """How many tickets will be served before this one, as the line stands."""
-    asked = {"p_limit": limit_id, "p_ticket": ticket, "p_most": most}
-    return int(conn.execute(_AHEAD, asked).scalar_one())
+    line = conn.execute(_LINE, {"p_limit": limit_id, "p_most": most}).all()
+    ahead = [is_open for _, is_open in takewhile(lambda row: row.id != ticket, line)]
+    return most if len(ahead) == most else sum(ahead)

@@ -42,6 +42,7 @@ def test_waiting_steps_hold_no_thread_and_keep_their_turn(app, gate, start_worke
     stats = app.queue_stats()["default"]
     assert (stats.limited, stats.startable) == (5, 0)
     app.cancel(handles.pop(1))
+    assert app.explain(handles[2]).endswith("with 1 step ahead of it.")
     gate.open()
     for handle in handles:
         handle.result("30s")
