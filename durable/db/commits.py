@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 from psycopg.pq import TransactionStatus
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 
 class Fate(Enum):
@@ -19,6 +20,7 @@ class Fate(Enum):
 @dataclass
 class Write:
     fate: Fate = Fate.OPEN
+    is_sent: bool = True  # a replayed one may leave the connection idle
     savepoints: int = 0  # those that came after it, and are still open
 
     def end(self, fate: Fate) -> None:
@@ -40,35 +42,42 @@ def follow(conn: sa.Connection) -> Write:
         _writes[conn] = []
         for name, listener in _LISTENERS.items():
             sa.event.listen(conn, name, listener)
-        if not sa.event.contains(conn.engine, "handle_error", _failed):
-            sa.event.listen(conn.engine, "handle_error", _failed)
-    _writes[conn].append(write := Write())
+    _writes[conn].append(write := Write(is_sent=_status(conn) == TransactionStatus.INTRANS))
     return write
 
 
+def _status(conn: sa.Connection) -> TransactionStatus:
+    raw: Any = None if conn.closed or conn.invalidated else conn.connection.driver_connection
+    return TransactionStatus(raw.info.transaction_status) if raw else TransactionStatus.UNKNOWN
+
+
 def _committing(conn: sa.Connection, *_: object) -> None:
-    raw: Any = None if conn.invalidated else conn.connection.driver_connection
     # After an error that was caught, the server rolls back instead, and nothing is raised.
-    is_sound = raw and raw.info.transaction_status != TransactionStatus.INERROR
+    is_sound = _status(conn) not in (TransactionStatus.INERROR, TransactionStatus.UNKNOWN)
     for write in _writes[conn]:
         write.end(Fate.COMMITTED if is_sound else Fate.ROLLED_BACK)
 
 
+# On the class, so that it comes before any listener of the host's, which may raise.
+@sa.event.listens_for(PGDialect_psycopg, "handle_error")
 def _failed(context: sa.engine.ExceptionContext) -> None:
     """SQLAlchemy tells of a commit before it is made, so an error may yet follow."""
-    for write in _writes.get(context.connection, ()) if context.connection else ():
-        if write.fate is Fate.COMMITTED:
-            write.fate = Fate.ROLLED_BACK
+    if (conn := context.connection) and context.statement is None and conn.in_transaction():
+        for write in _writes.get(conn, ()):
+            if write.fate is Fate.COMMITTED:
+                write.fate = Fate.ROLLED_BACK
 
 
 def _rolling_back(conn: sa.Connection, *_: object) -> None:
+    has_ended = _status(conn) == TransactionStatus.IDLE  # by hand, or on the driver
     for write in _writes[conn]:
-        write.end(Fate.ROLLED_BACK)
+        write.end(Fate.UNTOLD if has_ended and write.is_sent else Fate.ROLLED_BACK)
 
 
 def _opening_savepoint(conn: sa.Connection, *_: object) -> None:
-    for write in _writes[conn]:
-        write.savepoints += 1
+    if _status(conn) != TransactionStatus.INERROR:  # or the server will refuse it
+        for write in _writes[conn]:
+            write.savepoints += 1
 
 
 def _releasing_savepoint(conn: sa.Connection, *_: object) -> None:

@@ -181,7 +181,10 @@ class Caller(Application):
             what = f'{what} in cell "{self.cell}"'
         calls = run.app_calls = run.app_calls or _earlier_calls(run)
         digest = digest_of(arguments)
-        if replayed := calls.replay(what, digest, partial(self._follow, session)):
+        replayed = calls.replay(what, digest, partial(self._follow, session))
+        if run.is_dry:  # it cannot make again what was rolled back
+            replayed = replayed or calls.unmade.get((what, digest))
+        if replayed:
             return cast(T, replayed.result)
         if what not in calls.left_open:
             run.drive(admit(run, what))

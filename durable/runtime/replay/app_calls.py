@@ -48,11 +48,11 @@ class AppCalls:
         self._replayed: dict[tuple[str, str], list[tuple[_Stored, Write]]] = defaultdict(list)
         # Made before in a transaction that did not commit, so they are no new work.
         self.left_open: set[str] = set()
-        self._unmade: set[str] = set()  # their digests
+        self.unmade: dict[tuple[str, str], AppCall] = {}  # by what and digest
         for step in sorted(records, key=lambda step: step.position):
             record = json.loads(step.result)
             self.left_open.update(record["open"])
-            self._unmade.update(record.get("unmade", ()))
+            self.unmade |= {(it[0], it[1]): AppCall(*it) for it in record.get("unmade", ())}
             for what, digest, result in record["calls"]:
                 call = _Stored(record["before"], record.get("raced", False), result)
                 self._stored[what].setdefault(digest, deque()).append(call)
@@ -62,13 +62,13 @@ class AppCalls:
         same = alike.setdefault(digest, deque())
         # The handler is trying a transaction again, and this is the call that it had in it.
         while replayed and replayed[-1][1].fate is Fate.ROLLED_BACK:
-            same.appendleft(replayed.pop()[0])
+            same.appendleft(replayed.pop()[0]._replace(raced=False))
         while same:
             call = same.popleft()
             if call.raced or self._is_ahead(call):
                 replayed.append((call, follow()))
                 return AppCall(what, digest, call.result)
-        if digest in self._unmade:
+        if (what, digest) in self.unmade:
             return None
         # With no key after it, a call may be another task's, or on a path that is not taken again.
         others = (each for calls in alike.values() for each in calls)
@@ -98,9 +98,9 @@ class AppCalls:
         newly_open = {call.what for call, _ in self.unstored} - self.left_open
         if not (made or (newly_open and is_going_on)):
             return None
-        digests = {call.digest for call, _ in self.unstored} - self._unmade
+        unmade = {call[:2]: call for call, _ in self.unstored if call[:2] not in self.unmade}
         self.left_open |= newly_open
-        self._unmade |= digests
+        self.unmade |= unmade
         record = {"before": before, "calls": made, "open": sorted(newly_open)}
-        optional = {"raced": raced, "unmade": sorted(digests)}
+        optional = {"raced": raced, "unmade": [*unmade.values()]}
         return record | {name: value for name, value in optional.items() if value}

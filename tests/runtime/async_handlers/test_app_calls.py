@@ -87,6 +87,25 @@ def test_a_call_that_was_rolled_back_is_made_again(app, engine, undone):
     assert (handle.result(0), app.get_execution(handle).runs, payloads(app)) == (None, 2, [1])
 
 
+def test_a_replayed_call_that_is_rolled_back_stands_in_for_no_later_one(app, engine):
+    own, billed = create_async_engine(engine.url, poolclass=NullPool), set()
+
+    @app.task
+    async def workflow(ctx):
+        for month in range(3):
+            async with AsyncSession(own) as session:
+                await app.ainvoke("mail", 1, session=session)
+                await (session.rollback() if month in billed else session.commit())
+                billed.add(month)
+            await asyncio.gather(*(ctx.step(f"{key} {month}", int) for key in "ab"))
+            await ctx.sleep(f"month {month}", "1h")
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert (handle.result(0), payloads(app)) == (None, [1, 1, 1])
+
+
 def test_another_tasks_call_may_come_first_after_a_backoff(app):
     latches = Latches()
     flaky = failing(1, latches)

@@ -126,20 +126,38 @@ def fail_to_commit(conn, call):
     conn.rollback()
 
 
+def fail_to_open_a_savepoint(conn, call):
+    with suppress(sa.exc.InternalError), conn.begin_nested():
+        call()
+        with suppress(sa.exc.DataError):
+            conn.execute(sa.text("SELECT 1 / 0"))
+        with conn.begin_nested():
+            conn.execute(sa.text("SELECT 1"))
+    conn.commit()
+
+
 def commit(conn, call):
     """With all that might pass for a rollback."""
     call()
     with suppress(sa.exc.DataError), conn.begin_nested():
         conn.execute(sa.text("SELECT 1 / 0"))
     conn.commit()
-    with suppress(sa.exc.DataError):
-        conn.execute(sa.text("SELECT 1 / 0"))
+    for mistake in (sa.select(sa.literal("maybe", sa.Boolean)), sa.text("SELECT 1 / 0")):
+        with suppress(sa.exc.StatementError):
+            conn.execute(mistake)
     conn.rollback()
 
 
 @pytest.mark.parametrize("connect", [Session, sa.Connection])
 @pytest.mark.parametrize(
-    "undo", [roll_back, roll_back_its_savepoint, commit_after_an_error, fail_to_commit]
+    "undo",
+    [
+        roll_back,
+        roll_back_its_savepoint,
+        commit_after_an_error,
+        fail_to_commit,
+        fail_to_open_a_savepoint,
+    ],
 )
 def test_a_call_that_was_rolled_back_is_made_by_the_replay_that_commits(app, engine, connect, undo):
     handles = []
@@ -176,6 +194,74 @@ def test_a_transaction_that_is_tried_again_makes_its_call_once(app, engine, conn
     drain(app, skip_ahead=True)
 
     assert [each.id for each in app.list_executions(task="mail")] * 3 == committed
+
+
+def test_a_listener_of_the_hosts_hides_no_failed_commit(app, engine):
+    own = sa.create_engine(engine.url, poolclass=sa.NullPool)
+
+    @sa.event.listens_for(own, "handle_error")
+    def translate(context):
+        raise context.sqlalchemy_exception
+
+    @app.task
+    def workflow(ctx):
+        with Session(own) as session:
+            end = fail_to_commit if ctx.run_number == 1 else commit
+            end(session, lambda: app.invoke("mail", 1, session=session))
+        naps(ctx)
+
+    app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert payloads(app) == [1]
+
+
+def test_a_commit_on_the_driver_is_not_taken_for_a_rollback(app, engine):
+    @app.task
+    def workflow(ctx):
+        with engine.connect() as conn:
+            app.invoke("mail", 1, session=conn)
+            conn.connection.commit()
+        naps(ctx)
+
+    app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert payloads(app) == [1]
+
+
+def test_a_fetch_that_fails_after_the_commit_takes_nothing_back(app, engine):
+    @app.task
+    def workflow(ctx):
+        with Session(engine) as session:
+            numbers = sa.select(sa.func.generate_series(1, 50))
+            rows = session.execute(numbers.execution_options(yield_per=2))
+            app.invoke("mail", 1, session=session)
+            session.commit()
+            with pytest.raises(sa.exc.DBAPIError):
+                rows.all()
+        naps(ctx)
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert (handle.result(0), payloads(app)) == (None, [1])
+
+
+def test_a_check_goes_on_past_a_call_that_was_rolled_back(app, engine):
+    victim, keys = app.invoke(app.task(naps)), ["nap"]
+
+    @app.task
+    def workflow(ctx):
+        with Session(engine) as session:
+            roll_back(session, lambda: app.cancel(victim, session=session))
+        ctx.sleep(keys[-1], "1h")
+
+    app.invoke(workflow)
+    drain(app)
+    assert app.check() == []
+    keys.append("renamed")
+    assert [problem.cause for problem in app.check()] == ["divergence"]
 
 
 def test_a_call_that_is_rolled_back_is_not_taken_for_a_changed_one(app, engine):
