@@ -52,6 +52,9 @@ class Codec:
         # What fits this needs no note, and has no renamed field.
         self._exact = shape.exact if shape.has_typed_dicts else self._shape
 
+    def is_like(self, other: "Codec") -> bool:
+        return self is other
+
     def store(self, value: Any, what: str, *, classes: bool = False) -> Stored:
         """Validate a value, and write it. With `classes`, it may record them by name."""
         try:
@@ -188,6 +191,10 @@ class TypedCodec(Codec):
         super().__init__(shape_of(annotation), insists=True)
         self._annotation = type(None) if annotation is None else annotation
         self._validator, self._keys = adapter.validator, KeyCheck(adapter.core_schema)
+
+    def is_like(self, other: Codec) -> bool:
+        """The cache may give two for one annotation: to threads that race, or once it is full."""
+        return isinstance(other, TypedCodec) and self._annotation == other._annotation
 
     def unknown_key(self, given: Any, valid: Any, what: str) -> InvalidValue | None:
         if EXCUSES.get().ignores_unknown_keys:

@@ -90,7 +90,7 @@ def _as_payload(run: Run, stored: str | None) -> Given:
     if stored is None and task.payload_is_optional:
         return _NOTHING
     codec = task.payload_codec
-    is_valid = bool((source := _failed_task(run)) and source.payload_codec is codec)
+    is_valid = bool((source := _failed_task(run)) and source.payload_codec.is_like(codec))
     value = _read(run, codec, stored or "null", is_valid, str)
     if parameter.kind == parameter.KEYWORD_ONLY:
         return (), {parameter.name: value}
@@ -119,12 +119,12 @@ def _as_dead_letter(run: Run, stored: str, names: Collection[str]) -> Given:
     task, source = run.task, _failed_task(run)
     if not task.limits.batching and (taken := task.argument_names.intersection(names)):
         is_valid = source is not None and all(
-            codec_of(source.handler, name) is codec_of(task.handler, name) for name in taken
+            codec_of(source.handler, name).is_like(codec_of(task.handler, name)) for name in taken
         )
         return _by_name(run, arguments.only(stored, taken), taken, is_valid)
     # A lone argument is a payload, to a dead letter that was written for the same type.
     first, codec = source and source.signature.payload, task.payload_codec
-    is_same = source and source.payload_codec is codec and isinstance(codec, TypedCodec)
+    is_same = source and source.payload_codec.is_like(codec) and isinstance(codec, TypedCodec)
     if source and first and is_same and [*names] == [first.name]:
         given = _read(run, source.arguments_codec, stored, True, arguments.marked)
         return [given[first.name]], None
