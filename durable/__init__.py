@@ -1,6 +1,7 @@
 """Durable execution for Python on nothing but PostgreSQL."""
 
 from importlib import import_module
+from threading import RLock
 from typing import TYPE_CHECKING, Any
 
 from durable.errors import (
@@ -147,8 +148,10 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
+    _importing = RLock()  # threads that enter a package by different modules see it half made
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'durable' has no attribute {name!r}")
-        return getattr(import_module(f"durable.{_HOMES[name]}"), name)
+        with _importing:
+            return getattr(import_module(f"durable.{_HOMES[name]}"), name)

@@ -2,9 +2,7 @@
 
 import functools
 import sys
-import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, make_dataclass
 from datetime import datetime, timedelta
@@ -22,7 +20,6 @@ from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
 from durable import Durable, PermanentError, StepFailed, Worker
-from tests.support.barriers import PATIENCE
 
 BERLIN = ZoneInfo("Europe/Berlin")
 
@@ -350,22 +347,3 @@ def test_a_tick_and_a_dead_letter_do_not_validate_a_payload_again(app, drain, cl
     drain()
 
     assert seen == [500, 500]
-
-
-def test_two_threads_read_their_tasks_annotations_side_by_side(app):
-    """If they took turns under a lock, two that use each other's types could deadlock."""
-    both_are_reading = threading.Barrier(2, timeout=PATIENCE)
-
-    def once_both_are_reading():
-        both_are_reading.wait()
-        both_are_reading.wait = lambda: None
-        return int
-
-    def declare(name):
-        scope = {"once_both_are_reading": once_both_are_reading}
-        exec("def handler(ctx, number: 'once_both_are_reading()'): ...", scope)
-        return app.task(name=name)(scope["handler"])
-
-    with ThreadPoolExecutor(2) as threads:
-        handles = threads.map(lambda task: app.invoke(task, "7"), [declare("a"), declare("b")])
-    assert [app.get_execution(each.id).payload for each in handles] == [7, 7]

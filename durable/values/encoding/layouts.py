@@ -8,6 +8,7 @@ from types import MemberDescriptorType
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AliasChoices, AliasPath, BaseModel, RootModel
+from pydantic.dataclasses import rebuild_dataclass
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined, SchemaValidator, core_schema
 
@@ -164,6 +165,8 @@ class Layout:
                 default = functools.partial(defaults.get, name) if name in defaults else None
                 yield _field(name, known.get(name, Any), default)
             return
+        if self.validates_itself and not cls.__pydantic_complete__:
+            rebuild_dataclass(cls, raise_errors=False)
         for field in dataclasses.fields(cls):
             if self.validates_itself and not arguments:
                 yield _pydantic_field(field.name, cls.__pydantic_fields__[field.name])

@@ -28,7 +28,7 @@ def remember(cls: type) -> str:
 
 
 def is_listed(cls: type) -> bool:
-    return listed(cls.__module__, cls.__qualname__) is cls
+    return _within(sys.modules.get(cls.__module__), cls.__qualname__) is cls
 
 
 def short_name(name: str) -> str:
@@ -66,17 +66,22 @@ def is_same_project(name: str, cls: type) -> bool:
 
 
 def listed(module: str, path: str) -> Any:
-    with suppress(Exception, SystemExit):  # importing may do anything
-        found = _module(module)
-        for part in path.split("."):
-            found = inspect.getattr_static(found, part)
-        return found
-    return None
+    found = _within(sys.modules.get(module), path)
+    may_yet_be_listed = path.replace(".", "").isidentifier()
+    if found is None and (may_yet_be_listed or module not in sys.modules):
+        with suppress(Exception, SystemExit):  # importing may do anything
+            return _within(_module(module), path)
+    return found
+
+
+def _within(found: Any, path: str) -> Any:
+    for part in path.split("."):
+        found = inspect.getattr_static(found, part, None)
+    return found
 
 
 def _module(name: str) -> Any:
-    if name in sys.modules:
-        return sys.modules[name]
+    """It waits for any other thread that is half-way through importing it."""
     script = sys.modules["__main__"]
     spec, file = getattr(script, "__spec__", None), getattr(script, "__file__", "")
     if name in (*_SCRIPTS, spec.name if spec else Path(file).stem):
