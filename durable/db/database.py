@@ -37,6 +37,8 @@ class _Server:
 
     def __init__(self, source: Source, schema: str) -> None:
         self._source = source if source is None or callable(source) else _checked(source)
+        if isinstance(self._source, sa.Engine):
+            add_hook(self._source)  # now, as it would fail a thread that is in the engine's hooks
         self._lock = threading.Lock()
         self._engine: sa.Engine | None = None
         self._owns_engine = False

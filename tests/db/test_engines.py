@@ -159,6 +159,46 @@ def test_a_hook_added_late_is_used_and_our_bounds_stay_ours(new_engine, new_app)
         assert "keepalives_idle" not in theirs
 
 
+def test_our_first_call_does_not_fail_a_thread_that_is_in_a_hook(
+    new_engine, new_app, gate, threads
+):
+    engine = new_engine()
+
+    @sa.event.listens_for(engine, "do_connect")
+    def fetch_a_token(*_):
+        if threading.current_thread() is not threading.main_thread():
+            gate.pass_through()
+
+    app, theirs = new_app(engine), threads.submit(engine.connect)
+    gate.await_arrival()
+    assert app.list_executions() == []
+    gate.open()
+    with theirs.result() as conn:
+        assert conn.scalar(sa.select(1)) == 1
+
+
+def test_the_host_waits_while_our_first_connection_sets_up_its_dialect(
+    new_engine, new_app, gate, threads, monkeypatch
+):
+    engine = new_engine()
+    app, initialize = new_app(engine), engine.dialect.initialize
+    monkeypatch.setattr(
+        engine.dialect, "initialize", lambda it: gate.pass_through() or initialize(it)
+    )
+
+    def server_version():
+        with engine.connect():
+            return engine.dialect.server_version_info
+
+    ours = threads.submit(app.list_executions)
+    gate.await_arrival()
+    theirs = threads.submit(server_version)
+    with pytest.raises(TimeoutError):
+        theirs.result(0.3)
+    gate.open()
+    assert (ours.result(), theirs.result() > (13,)) == ([], True)
+
+
 def test_a_worker_rides_out_a_hook_that_fails(engine, new_engine, new_app, start_worker):
     hosts, failing, failures = new_engine(), threading.Event(), []
 
