@@ -1,7 +1,6 @@
 """Durable execution for Python on nothing but PostgreSQL."""
 
 from importlib import import_module
-from threading import RLock
 from typing import TYPE_CHECKING, Any
 
 from durable.errors import (
@@ -148,10 +147,9 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    _importing = RLock()  # threads that enter a package by different modules see it half made
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'durable' has no attribute {name!r}")
-        with _importing:
-            return getattr(import_module(f"durable.{_HOMES[name]}"), name)
+        import_module("durable.app")  # threads that came in by different modules could deadlock
+        return getattr(import_module(f"durable.{_HOMES[name]}"), name)

@@ -90,7 +90,8 @@ def exclusive_connection(engine: sa.Engine) -> Iterator[sa.Connection]:
 def _pool_apart(engine: sa.Engine) -> sa.Pool:
     """An empty pool like the engine's, which never holds a connection that the host has too."""
     pool: Any = engine.pool.recreate()
-    pool.dispatch = engine.pool.dispatch  # so that each waits while the other sets up the dialect
+    if engine.dialect.server_version_info is None:  # each must wait while the other sets it up
+        pool.dispatch.connect = engine.pool.dispatch.connect
     create = pool._invoke_creator
 
     def create_unshared(record: Any) -> Any:

@@ -194,7 +194,8 @@ class TypedCodec(Codec):
 
     def is_like(self, other: Codec) -> bool:
         """The cache may give two for one annotation: to threads that race, or once it is full."""
-        return isinstance(other, TypedCodec) and self._annotation == other._annotation
+        ours, theirs = self._annotation, other._annotation if isinstance(other, TypedCodec) else Any
+        return bool(ours == theirs) and repr(ours) == repr(theirs)
 
     def unknown_key(self, given: Any, valid: Any, what: str) -> InvalidValue | None:
         if EXCUSES.get().ignores_unknown_keys:

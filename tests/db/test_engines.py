@@ -199,6 +199,18 @@ def test_the_host_waits_while_our_first_connection_sets_up_its_dialect(
     assert (ours.result(), theirs.result() > (13,)) == ([], True)
 
 
+def test_a_hosts_connect_hook_may_call_the_app(new_engine, new_app):
+    engine, found = new_engine(), []
+    app = new_app(engine)
+
+    @sa.event.listens_for(engine, "connect", once=True)
+    def look(*_):
+        found.append(app.list_executions())
+
+    engine.connect().close()
+    assert found == [[]]
+
+
 def test_a_worker_rides_out_a_hook_that_fails(engine, new_engine, new_app, start_worker):
     hosts, failing, failures = new_engine(), threading.Event(), []
 

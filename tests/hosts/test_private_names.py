@@ -104,6 +104,7 @@ NOT_LISTED = {
     "_asdict",
     "_current_frames",
     "_field_defaults",
+    "_initializing",
     "_is_protocol",
 }
 

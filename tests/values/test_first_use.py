@@ -85,11 +85,24 @@ def test_a_class_is_found_while_another_thread_imports_its_module(
     module.write_text(f"import sys; sys.modules['the_gate'].pass_through()\n{source}")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "the_gate", gate)
-    monkeypatch.setattr(lookup, "import_module", lambda name: gate.open() or import_module(name))
+    monkeypatch.setattr(lookup, "sleep", lambda _: gate.open())
     threads.submit(import_module, "slow_library")
     gate.await_arrival()
 
     assert repr(PLAIN.load(stored, classes=True).value) == "Receipt(number=1)"
+
+
+def test_a_module_that_waits_for_a_worker_as_it_is_imported_does_not_hang_it(tmp_path, monkeypatch):
+    (tmp_path / "draining_library.py").write_text(
+        """if True:
+        from concurrent.futures import ThreadPoolExecutor
+        from durable.values.encoding.lookup import listed
+        found = ThreadPoolExecutor().submit(listed, __name__, "Renamed").result(30)
+        """
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(lookup, "_LONGEST_IMPORT", 0.01)
+    assert import_module("draining_library").found is None
 
 
 def test_threads_may_each_import_another_name_first():

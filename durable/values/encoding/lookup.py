@@ -4,14 +4,17 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from time import monotonic, sleep
 from typing import Any
 
 Test = Callable[[type], bool]
 
 _SCRIPTS = ("__main__", "__mp_main__")
 _MOST_REMEMBERED = 1024
+_LONGEST_IMPORT = 5.0  # seconds
 _remembered: dict[str, type] = {}
 
 
@@ -66,12 +69,20 @@ def is_same_project(name: str, cls: type) -> bool:
 
 
 def listed(module: str, path: str) -> Any:
-    found = _within(sys.modules.get(module), path)
-    may_yet_be_listed = path.replace(".", "").isidentifier()
-    if found is None and (may_yet_be_listed or module not in sys.modules):
-        with suppress(Exception, SystemExit):  # importing may do anything
-            return _within(_module(module), path)
-    return found
+    with suppress(Exception, SystemExit):  # importing may do anything
+        home = _module(module)
+        if _within(home, path) is None and path.replace(".", "").isidentifier():
+            _await_import(home)
+        return _within(home, path)
+    return None
+
+
+@cache
+def _await_import(module: Any) -> None:
+    """Another thread may be half-way through it. But that one may be waiting for us, in a drain."""
+    give_up = monotonic() + _LONGEST_IMPORT
+    while getattr(module.__spec__, "_initializing", False) and monotonic() < give_up:
+        sleep(0.005)
 
 
 def _within(found: Any, path: str) -> Any:
@@ -81,7 +92,8 @@ def _within(found: Any, path: str) -> Any:
 
 
 def _module(name: str) -> Any:
-    """It waits for any other thread that is half-way through importing it."""
+    if name in sys.modules:
+        return sys.modules[name]
     script = sys.modules["__main__"]
     spec, file = getattr(script, "__spec__", None), getattr(script, "__file__", "")
     if name in (*_SCRIPTS, spec.name if spec else Path(file).stem):
