@@ -80,11 +80,12 @@ def test_nothing_is_deleted_after_the_lease_is_lost_and_a_later_call_finishes(ap
 def test_the_guard_shares_the_heartbeats_renewal_and_its_failure(
     app, engine, storage, threads, monkeypatch
 ):
-    guard_has_joined = threading.Event()
+    guard_has_joined, renewals = threading.Event(), []
 
     class WatchedFuture(lease_module.Future):
         def result(self):
             if not self.done():
+                renewals.append(self)
                 guard_has_joined.set()
             return super().result()
 
@@ -98,7 +99,7 @@ def test_the_guard_shares_the_heartbeats_renewal_and_its_failure(
         eventually(guard_has_joined.is_set)
         waiters.extend(blocked_by(engine, rival_pid))
         rival.execute(sa.select(sa.func.pg_cancel_backend(waiters[0])))
-        eventually(lambda: waiters[0] not in blocked_by(engine, rival_pid) or reaping.done())
+        eventually(renewals[-1].done)  # the next one may already wait, on the same backend
         rival.rollback()
 
     monkeypatch.setattr(Lease, "renew_every", 0.05)

@@ -30,9 +30,8 @@ def django_variables(url):
 LONG = "three_years or 20000_rows"
 
 
-@pytest.mark.parametrize(
-    ("chosen", "count"), [(f"not ({LONG})", 27), pytest.param(LONG, 2, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("chosen", "count"), [(f"not ({LONG})", 27), (LONG, 2)])
 def test_the_flask_shops_own_tests_pass(postgres, chosen, count):
     output = run_pytest("-k", chosen, cwd=FLASK_SHOP, DURABLE_TEST_SERVER_URL=postgres.url)
 

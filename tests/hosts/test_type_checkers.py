@@ -235,7 +235,10 @@ async def async_parent(ctx: AsyncContext) -> None:
 
 @pytest.mark.parametrize(
     "checker",
-    [("mypy", "--follow-imports=silent"), ("pyright", "--pythonpath", sys.executable)],
+    [
+        pytest.param(("mypy", "--follow-imports=silent"), marks=pytest.mark.slow),
+        ("pyright", "--pythonpath", sys.executable),
+    ],
     ids=lambda checker: checker[0],
 )
 def test_wrong_arguments_payloads_and_results_are_rejected(pytestconfig, tmp_path, checker):

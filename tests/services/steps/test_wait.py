@@ -17,7 +17,7 @@ from durable import (
 from durable.models import Execution, Subscription
 from tests.support.barriers import backend_pid, blocked_by, eventually
 
-pytestmark = pytest.mark.both_drivers
+pytestmark = pytest.mark.both_drivers(slow=True)
 
 
 @pytest.fixture
