@@ -4,7 +4,6 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import takewhile
 from typing import NamedTuple
 from uuid import UUID
 
@@ -189,7 +188,7 @@ def _rooms() -> Query:
     )
 
 
-def _line() -> Query:
+def _ahead() -> Query:
     limit_id, most = parameter("limit", sa.Uuid), parameter("most", sa.Integer)
     columns = (
         limit_id.label("id"),
@@ -198,11 +197,18 @@ def _line() -> Query:
     )
     asked = sa.select(*columns).offset(ZERO).subquery("asked")
     line = _next_in_line(asked).lateral("line")
-    listed = sa.select(line.c.id, its_execution(line, IS_OPEN))
-    return listed.join_from(asked, line, sa.true()).order_by(line.c.place)
+    is_its_own = line.c.id == parameter("ticket", sa.BigInteger)
+    listed = sa.select(
+        its_execution(line, IS_OPEN).label("is_open"),
+        sa.func.bool_or(is_its_own).over(order_by=line.c.place).label("is_reached"),
+    )
+    ahead = listed.join_from(asked, line, sa.true()).subquery("ahead").c
+    return sa.select(sa.func.count(), sa.func.count().filter(ahead.is_open)).where(
+        ~ahead.is_reached
+    )
 
 
-_ROOMS, _LINE = _rooms(), _line()
+_ROOMS, _AHEAD = _rooms(), _ahead()
 
 
 def read_rooms(
@@ -228,6 +234,6 @@ def read_rooms(
 
 def count_ahead(conn: sa.Connection, limit_id: UUID, ticket: int, most: int) -> int:
     """How many tickets will be served before this one, as the line stands."""
-    line = conn.execute(_LINE, {"p_limit": limit_id, "p_most": most}).all()
-    ahead = [is_open for _, is_open in takewhile(lambda row: row.id != ticket, line)]
-    return most if len(ahead) == most else sum(ahead)
+    asked = {"p_limit": limit_id, "p_ticket": ticket, "p_most": most}
+    listed, still_open = conn.execute(_AHEAD, asked).one()
+    return most if listed == most else int(still_open)

@@ -71,9 +71,10 @@ def is_same_project(name: str, cls: type) -> bool:
 def listed(module: str, path: str) -> Any:
     with suppress(Exception, SystemExit):  # importing may do anything
         home = _module(module)
-        if _within(home, path) is None and path.replace(".", "").isidentifier():
+        if (found := _within(home, path)) is None and path.replace(".", "").isidentifier():
             _await_import(home)
-        return _within(home, path)
+            return _within(home, path)
+        return found
     return None
 
 
