@@ -8,7 +8,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from durable.db.commits import Fate, Write, follow
+from durable.db.commits import Write, follow
 from durable.db.notifier import ANYTHING
 from durable.errors import UsageError
 from durable.models import StepKind
@@ -26,7 +26,7 @@ from durable.services.executions.invoke import submit, submit_at_once
 from durable.services.executions.options import Invoked, InvokeOptions, Request, requests
 from durable.sql.expressions import Sharing
 from durable.sql.fitness import explaining_refusals
-from durable.sql.transaction import SessionLike, connection_of, joined, owner_of
+from durable.sql.transaction import SessionLike, connection_of, joined
 from durable.tasks import TaskRef
 from durable.values.encoding.keys import CURRENT_KEYS
 
@@ -67,9 +67,6 @@ class AmbientTransaction(Protocol):
         """Whether other connections may be unable to see what this thread has written."""
 
     def after_commit(self, callback: Callable[[], None]) -> None: ...
-
-    def follow(self) -> Write:
-        """A write that is made now, in the transaction that is open."""
 
     async def on_its_thread(self, call: Callable[[], T]) -> T:
         """Make a blocking call for async code, where that code's transaction can be joined."""
@@ -181,10 +178,7 @@ class Caller(Application):
             what = f'{what} in cell "{self.cell}"'
         calls = run.app_calls = run.app_calls or _earlier_calls(run)
         digest = digest_of(arguments)
-        replayed = calls.replay(what, digest, partial(self._follow, session))
-        if run.is_dry:  # it cannot make again what was rolled back
-            replayed = replayed or calls.unmade.get((what, digest))
-        if replayed:
+        if replayed := calls.replay(what, digest, partial(self._follow, session), dry=run.is_dry):
             return cast(T, replayed.result)
         if what not in calls.left_open:
             run.drive(admit(run, what))
@@ -194,10 +188,11 @@ class Caller(Application):
 
     def _follow(self, session: SessionLike | None) -> Write:
         if session is not None:
-            return follow(connection_of(owner_of(session)))
-        if self.ambient and self.ambient.join():
-            return self.ambient.follow()
-        return Write(Fate.COMMITTED)
+            return follow(connection_of(session))
+        if self.ambient and (theirs := self.ambient.join()):
+            with theirs as lent:
+                return follow(lent)
+        return Write()
 
     def _connection(self, session: SessionLike | None) -> AbstractContextManager[sa.Connection]:
         return self._writing(session, ())

@@ -44,12 +44,14 @@ PRIVATE = {
         "run_and_clear_commit_hooks": "test_with_autocommit_off_steps_and_the_handlers_end_commit",
         "validate_no_broken_transaction": "test_a_step_whose_transaction_cannot_commit_fails",
         "closed_in_transaction": "test_leaving_the_steps_transaction_is_refused_and_keeps_nothing",
-        "run_on_commit": "test_a_call_in_the_body_counts_only_if_its_atomic_commits",
-        "commit_on_exit": "test_with_autocommit_off_a_call_in_the_body_is_made_once",
         "rollback_exc": "test_a_caught_error_of_the_orm_fails_the_step_and_is_no_misuse",
     },
     "psycopg": {
         "_pool": "test_a_pool_under_the_engine_keeps_its_connections_as_they_were",
+        **dict.fromkeys(
+            ("error_from_result", "generators"),
+            "test_a_call_that_was_rolled_back_is_made_by_the_replay_that_commits",
+        ),
         "lock": "test_a_copied_connection_has_the_role_of_the_pools",
         "wait": "test_a_worker_replaces_connections_that_stay_silent_for_good",
     },

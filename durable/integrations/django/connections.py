@@ -2,12 +2,10 @@
 
 import asyncio
 import os
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
-from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
@@ -21,7 +19,6 @@ from psycopg.types.datetime import TimestamptzLoader
 from psycopg.types.json import JsonbLoader
 
 from durable.db import urls
-from durable.db.commits import Fate, Write
 from durable.db.step_transaction import holds_writes
 from durable.errors import ConfigurationError, UsageError
 from durable.integrations.django.lent_threads import LENT
@@ -159,17 +156,6 @@ class DjangoTransactions:
         # Django does not tell of a commit made by hand. Workers then find the work by polling.
         if connections[self.alias].in_atomic_block:
             transaction.on_commit(callback, self.alias)
-
-    def follow(self) -> Write:
-        theirs = connections[self.alias]
-        if not (theirs.in_atomic_block and theirs.commit_on_exit):
-            return Write(Fate.UNTOLD)
-        write = Write()
-        transaction.on_commit(on_commit := partial(write.end, Fate.COMMITTED), self.alias)
-        weakref.finalize(on_commit, write.end, Fate.ROLLED_BACK)  # a rollback only drops it
-        hooks = theirs.run_on_commit
-        hooks.insert(0, hooks.pop())  # or a hook of the user's that raises would drop it too
-        return write
 
     @contextmanager
     def borrowed(self) -> Iterator[sa.Connection]:

@@ -48,16 +48,18 @@ class AppCalls:
         self._replayed: dict[tuple[str, str], list[tuple[_Stored, Write]]] = defaultdict(list)
         # Made before in a transaction that did not commit, so they are no new work.
         self.left_open: set[str] = set()
-        self.unmade: dict[tuple[str, str], AppCall] = {}  # by what and digest
+        self._unmade: dict[tuple[str, str], AppCall] = {}  # by what and digest
         for step in sorted(records, key=lambda step: step.position):
             record = json.loads(step.result)
             self.left_open.update(record["open"])
-            self.unmade |= {(it[0], it[1]): AppCall(*it) for it in record.get("unmade", ())}
+            self._unmade |= {(it[0], it[1]): AppCall(*it) for it in record.get("unmade", ())}
             for what, digest, result in record["calls"]:
                 call = _Stored(record["before"], record.get("raced", False), result)
                 self._stored[what].setdefault(digest, deque()).append(call)
 
-    def replay(self, what: str, digest: str, follow: Callable[[], Write]) -> AppCall | None:
+    def replay(
+        self, what: str, digest: str, follow: Callable[[], Write], *, dry: bool
+    ) -> AppCall | None:
         alike, replayed = self._stored[what], self._replayed[what, digest]
         same = alike.setdefault(digest, deque())
         # The handler is trying a transaction again, and this is the call that it had in it.
@@ -68,8 +70,8 @@ class AppCalls:
             if call.raced or self._is_ahead(call):
                 replayed.append((call, follow()))
                 return AppCall(what, digest, call.result)
-        if (what, digest) in self.unmade:
-            return None
+        if unmade := self._unmade.get((what, digest)):
+            return unmade if dry else None  # a dry run cannot make it again
         # With no key after it, a call may be another task's, or on a path that is not taken again.
         others = (each for calls in alike.values() for each in calls)
         if any(isinstance(each.before, str) and self._is_ahead(each) for each in others):
@@ -88,19 +90,18 @@ class AppCalls:
         self, before: str | int, *, raced: bool, is_going_on: bool
     ) -> dict[str, Any] | None:
         """What there is to store. Unless the run `is_going_on`, what is open will be undone."""
-        kept = (Fate.COMMITTED, Fate.UNTOLD) if is_going_on else (Fate.COMMITTED,)
         calls, self.unstored, made = self.unstored, [], []
         for call, write in calls:
-            if write.fate in kept:
+            if write.fate is Fate.COMMITTED:
                 made.append(call)
             else:
                 self.unstored.append((call, write))
         newly_open = {call.what for call, _ in self.unstored} - self.left_open
         if not (made or (newly_open and is_going_on)):
             return None
-        unmade = {call[:2]: call for call, _ in self.unstored if call[:2] not in self.unmade}
+        unmade = {call[:2]: call for call, _ in self.unstored if call[:2] not in self._unmade}
         self.left_open |= newly_open
-        self.unmade |= unmade
+        self._unmade |= unmade
         record = {"before": before, "calls": made, "open": sorted(newly_open)}
         optional = {"raced": raced, "unmade": [*unmade.values()]}
         return record | {name: value for name, value in optional.items() if value}

@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
-from django.db import connection, transaction
+from django.db import DataError, connection, transaction
 from django.http import StreamingHttpResponse
 from django.urls import path
 from notes import tasks
@@ -73,6 +73,43 @@ def test_with_autocommit_off_a_call_in_the_body_is_made_once(perform, around):
         ctx.sleep("nap", "1s")
 
     assert (manual.status, len(app.list_executions(task="mail"))) == ("completed", 1)
+
+
+def roll_back_by_hand(call):
+    transaction.set_autocommit(False)
+    call()
+    transaction.rollback()
+    transaction.set_autocommit(True)
+
+
+@transaction.atomic
+def roll_back_to_a_savepoint(call):
+    savepoint = transaction.savepoint()
+    call()
+    transaction.savepoint_rollback(savepoint)
+
+
+@transaction.atomic
+def catch_a_cursors_error(call):
+    call()
+    with suppress(DataError), connection.cursor() as cursor:
+        cursor.execute("SELECT 1 / 0")
+
+
+@pytest.mark.parametrize(
+    "undo", [roll_back_by_hand, roll_back_to_a_savepoint, catch_a_cursors_error]
+)
+def test_a_call_that_is_undone_without_djangos_hooks_is_made_by_the_replay(perform, undo):
+    @perform
+    def orders(ctx):
+        if ctx.run_number == 1:
+            undo(lambda: app.invoke("mail"))
+        else:
+            app.invoke("mail")
+        ctx.sleep("first", "1s")
+        ctx.sleep("second", "1s")
+
+    assert (orders.status, len(app.list_executions(task="mail"))) == ("completed", 1)
 
 
 def test_with_autocommit_off_steps_and_the_handlers_end_commit(perform):

@@ -136,6 +136,42 @@ def fail_to_open_a_savepoint(conn, call):
     conn.commit()
 
 
+def driver_of(conn):
+    return (conn.connection() if isinstance(conn, Session) else conn).connection.driver_connection
+
+
+def roll_back_in_sql(conn, call):
+    call()
+    conn.execute(sa.text("ROLLBACK"))
+    conn.commit()
+
+
+def roll_back_its_savepoint_in_sql(conn, call):
+    conn.execute(sa.text("SAVEPOINT mine"))
+    call()
+    conn.execute(sa.text("ROLLBACK TO mine"))
+    conn.commit()
+
+
+def roll_back_on_the_driver(conn, call):
+    call()
+    driver_of(conn).rollback()
+    conn.commit()
+
+
+def roll_back_its_savepoint_on_the_driver(conn, call):
+    conn.execute(sa.text("SELECT 1"))
+    with driver_of(conn).transaction(force_rollback=True):
+        call()
+    conn.commit()
+
+
+def lose_the_connection(conn, call):
+    call()
+    conn.invalidate()
+    conn.rollback()
+
+
 def commit(conn, call):
     """With all that might pass for a rollback."""
     call()
@@ -157,6 +193,11 @@ def commit(conn, call):
         commit_after_an_error,
         fail_to_commit,
         fail_to_open_a_savepoint,
+        roll_back_in_sql,
+        roll_back_its_savepoint_in_sql,
+        roll_back_on_the_driver,
+        roll_back_its_savepoint_on_the_driver,
+        lose_the_connection,
     ],
 )
 def test_a_call_that_was_rolled_back_is_made_by_the_replay_that_commits(app, engine, connect, undo):
@@ -178,15 +219,20 @@ def test_a_call_that_was_rolled_back_is_made_by_the_replay_that_commits(app, eng
 
 
 @pytest.mark.parametrize("connect", [Session, sa.Connection])
-@pytest.mark.parametrize("rollbacks", [(1, 1, 1), (1, 0, 2), (0, 1, 0)])
-def test_a_transaction_that_is_tried_again_makes_its_call_once(app, engine, connect, rollbacks):
+@pytest.mark.parametrize(
+    ("undo", "rollbacks"),
+    [(roll_back, (1, 1, 1)), (roll_back_in_sql, (1, 0, 2)), (lose_the_connection, (0, 1, 0))],
+)
+def test_a_transaction_that_is_tried_again_makes_its_call_once(
+    app, engine, connect, undo, rollbacks
+):
     committed = []
 
     @app.task
     def workflow(ctx):
         with connect(engine) as conn:
             for _ in range(rollbacks[ctx.run_number - 1]):
-                roll_back(conn, lambda: app.invoke("mail", 1, session=conn))
+                undo(conn, lambda: app.invoke("mail", 1, session=conn))
             commit(conn, lambda: committed.append(app.invoke("mail", 1, session=conn).id))
         naps(ctx)
 
@@ -216,18 +262,46 @@ def test_a_listener_of_the_hosts_hides_no_failed_commit(app, engine):
     assert payloads(app) == [1]
 
 
-def test_a_commit_on_the_driver_is_not_taken_for_a_rollback(app, engine):
+@pytest.mark.parametrize("then", ["nothing", "a statement", "a keyed call"])
+@pytest.mark.parametrize("how", ["on the driver", "COMMIT", "COMMIT AND CHAIN"])
+def test_a_commit_by_hand_is_not_taken_for_a_rollback(app, engine, how, then):
     @app.task
     def workflow(ctx):
         with engine.connect() as conn:
             app.invoke("mail", 1, session=conn)
-            conn.connection.commit()
+            conn.connection.commit() if how == "on the driver" else conn.execute(sa.text(how))
+            if then == "a statement":
+                conn.execute(sa.text("SELECT 1"))
+            elif then == "a keyed call":
+                ctx.sleep("within", "1h")
         naps(ctx)
 
-    app.invoke(workflow)
+    handle = app.invoke(workflow)
     drain(app, skip_ahead=True)
 
-    assert payloads(app) == [1]
+    assert (handle.result(0), payloads(app)) == (None, [1])
+
+
+def test_only_the_calls_after_a_savepoint_are_undone_with_it(app, engine):
+    waits = []
+
+    @app.task
+    def workflow(ctx):
+        with engine.connect() as conn:
+            waits.append(driver_of(conn).wait)
+            app.invoke("mail", 1, session=conn)
+            savepoint = conn.begin_nested()
+            app.invoke("mail", 2, session=conn)
+            savepoint.rollback() if ctx.run_number == 1 else savepoint.commit()
+            app.invoke("mail", 3, session=conn)
+            conn.commit()
+            assert driver_of(conn).wait == waits[-1]
+        naps(ctx)
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert (handle.result(0), payloads(app)) == (None, [1, 2, 3])
 
 
 def test_a_fetch_that_fails_after_the_commit_takes_nothing_back(app, engine):
