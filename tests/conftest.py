@@ -6,6 +6,7 @@ With DURABLE_TEST_CITUS_URL, that database is on Citus instead, and its schema i
 import gc
 import itertools
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -46,6 +47,19 @@ def pytest_generate_tests(metafunc):
     if (both := marked("both_drivers")) and not marked("plain_only"):
         marks = [pytest.mark.slow] if both.kwargs.get("slow") else []
         metafunc.parametrize("driver", ["plain", pytest.param("async", marks=marks)], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each case costs a database, so `make test` takes a test's first, middle and last."""
+    tests = defaultdict(list)
+    for item in items:
+        is_settled = item.get_closest_marker("slow") or item.get_closest_marker("every_case")
+        if "url" in item.fixturenames and not is_settled:
+            tests[item.path, item.originalname].append(item)
+    for cases in tests.values():
+        for case in {*cases} - {cases[0], cases[len(cases) // 2], cases[-1]}:
+            case.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

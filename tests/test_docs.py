@@ -50,6 +50,7 @@ def test_the_readmes_first_example_runs_on_an_empty_database(empty_url, tmp_path
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if page.stem != "README" and blocks(page)], ids=lambda p: p.name
 )
+@pytest.mark.every_case
 def test_a_pages_examples_run_in_order(page, url, tmp_path):
     if page.stem == "pydantic-ai":
         pytest.importorskip("pydantic_ai")
@@ -62,6 +63,7 @@ def test_fragments_are_python():
     assert [compile(text, page, "exec") for page, text in fragments]
 
 
+@pytest.mark.slow
 def test_the_order_example_ships_one_order_and_undoes_another(empty_url, tmp_path):
     assert run(ROOT / "examples/fulfil_order.py", empty_url, tmp_path).splitlines() == [
         "charged order 1",

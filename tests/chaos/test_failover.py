@@ -42,6 +42,7 @@ def reaches_a_standby(source):
         return raw.execute(_IS_STANDBY).fetchone()[0]
 
 
+@pytest.mark.slow
 def test_calls_leases_and_a_worker_find_the_primary_and_follow_it(pair, start_worker):
     with closing(Durable(listing(pair.urls))) as app:
 
@@ -64,6 +65,7 @@ def test_calls_leases_and_a_worker_find_the_primary_and_follow_it(pair, start_wo
         worker.stop()
 
 
+@pytest.mark.slow
 def test_a_supervised_worker_finds_the_primary_and_follows_it(pair, tmp_path):
     build = partial(bank.build, listing(pair.urls), Journal(tmp_path / "journal"), bank.NEW)
     worker = SupervisedProcess(build, tmp_path / "log", lease="5s", concurrency=2)

@@ -107,6 +107,7 @@ def test_no_message_holds_a_password(cli, tmp_path, postgres):
     assert "set DURABLE_DATABASE_URL" in unset.stderr
 
 
+@pytest.mark.slow
 def test_an_app_is_found_however_it_is_spelled_and_checks_the_payload(cli, app, project):
     project("shop", SHOP)
     for spec in ("shop:app", "shop", "./shop.py", "shop.py: app"):

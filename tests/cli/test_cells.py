@@ -96,6 +96,7 @@ def test_a_database_that_is_away_is_reported_once(cli, tmp_path):
     assert said.count("cannot connect") == 1
 
 
+@pytest.mark.slow
 def test_a_supervised_worker_is_healthy_without_one_cell_and_is_replaced_in_all(app, spawn):
     handles = [app.using(schema).invoke("wait") for schema in SCHEMAS]
     worker = spawn("worker", "shop", *BOTH, "--schema", "east", "--lease", "1h", "--health-port", 0)
@@ -116,6 +117,7 @@ def test_a_supervised_worker_is_healthy_without_one_cell_and_is_replaced_in_all(
     assert worker.exit_code() == 0
 
 
+@pytest.mark.slow
 def test_a_run_that_freezes_the_process_costs_the_other_cells_nothing(app, spawn):
     north, south = map(app.using, SCHEMAS)
     bystander = north.invoke("wait")

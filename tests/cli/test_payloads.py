@@ -74,6 +74,7 @@ def test_arguments_are_given_and_shown_by_name(app, cli, project, drain, with_th
 
 
 @pytest.mark.parametrize("argument", ["-", '"Köln €"'])
+@pytest.mark.slow
 def test_text_is_utf8_whatever_the_locale(app, url, argument):
     plain_c = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     printed = subprocess.check_output(

@@ -92,6 +92,7 @@ def test_a_worker_logs_inertly_and_exits_on_sigterm_even_over_a_stuck_thread(app
     assert not re.search("^2040", worker.output, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_drain_with_its_work_handed_back(app, spawn, door):
     handle = app.invoke("work")
     worker = spawn("worker", "shop:app", "--drain", "--shutdown-timeout", "0")

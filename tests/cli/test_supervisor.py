@@ -134,6 +134,7 @@ def test_a_drain_outlives_a_crash_and_a_thread_that_ignores_its_timeout(app, cli
     assert not is_running(spinner)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_silent_for_a_lease_is_killed(app, spawn):
     frozen = app.invoke("freeze")
     supervisor = spawn("worker", "shop", "--lease", "2s", "--shutdown-timeout", "0")
@@ -161,6 +162,7 @@ def test_workers_are_recycled_without_cutting_a_long_step_short(app, spawn):
     eventually(lambda: not is_running(first) and not is_running(second))
 
 
+@pytest.mark.slow
 def test_a_worker_retires_during_a_first_run_that_is_too_large_and_that_run_gets_on(app, spawn):
     large = app.invoke("bloat")
     supervisor = spawn("worker", "shop", "--lease", "1h", "--max-memory", "250MB")
@@ -205,6 +207,7 @@ def test_a_signal_to_the_process_group_spares_a_steps_subprocess(app, spawn):
     assert app.get_execution(handle).status == "completed"
 
 
+@pytest.mark.slow
 def test_health_follows_the_workers_and_not_the_database(app, url, engine, spawn, monkeypatch):
     def ask(path="/health"):
         connection = HTTPConnection("127.0.0.1", port, timeout=30)
@@ -237,6 +240,7 @@ def test_health_follows_the_workers_and_not_the_database(app, url, engine, spawn
     assert supervisor.output.count("starting another") == 1
 
 
+@pytest.mark.slow
 def test_a_hosts_worker_is_a_fresh_interpreter_with_the_hosts_options(app, url, project, spawn):
     project(
         "site_",
@@ -263,6 +267,7 @@ def test_a_hosts_worker_is_a_fresh_interpreter_with_the_hosts_options(app, url, 
     assert pid != supervisor.process.pid
 
 
+@pytest.mark.slow
 def test_call_command_starts_a_worker_that_shares_no_connection(app, url, project, spawn):
     address = sa.make_url(url)
     database = {"NAME": address.database, "USER": address.username, "HOST": address.query["host"]}
@@ -345,6 +350,7 @@ def test_limits_that_cannot_work_are_refused(cli):
     assert {size(text) for text in ("512MB", "512m", " 512 MiB", "512Mi", "0.5gb")} == {2**29}
 
 
+@pytest.mark.slow
 def test_gevents_patch_works_if_it_comes_first_and_is_refused_if_not(app, cli, project):
     patch = "from gevent import monkey; monkey.patch_all()"
     project("early", f"{patch}; from shop import app")

@@ -140,6 +140,7 @@ class Screen:
         expect(self.page.locator("main")).to_contain_text(text)
 
 
+@pytest.mark.slow
 def test_it_follows_the_colour_scheme_fits_a_phone_and_refreshes_itself(app, orders, browser):
     screen, reds = Screen(browser, 390), {}
     page = screen.page
@@ -307,6 +308,7 @@ def serving(site):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_form_on_another_site_cannot_cancel(app, browser):
     handle, page = app.invoke("fulfil"), browser.new_page()
     with listen(app, port=0) as url:
@@ -320,6 +322,7 @@ def test_a_form_on_another_site_cannot_cancel(app, browser):
     assert app.get_execution(handle).status == "pending"
 
 
+@pytest.mark.slow
 def test_no_payload_is_guessed_and_what_is_refused_stays_in_its_form(app, drain, browser):
     refund = app.task(lambda ctx, _: None, name="refund")
 
@@ -366,6 +369,7 @@ def test_no_payload_is_guessed_and_what_is_refused_stays_in_its_form(app, drain,
     assert (app.get_execution(handle).result, app.list_executions(task=refund)) == ("post", [])
 
 
+@pytest.mark.slow
 def test_a_login_leads_back_to_the_question_and_a_second_answer_does_nothing(app, browser):
     one, many, page = app.invoke("one"), app.invoke("many"), browser.new_page()
     has_expired = threading.Event()
@@ -417,6 +421,7 @@ def test_the_manuals_pictures(app, engine, clock, browser):
         screen.look("manual-overview")
 
 
+@pytest.mark.slow
 def test_an_order_is_held_hurried_and_forked(app, drain, browser):
     screen, mails = Screen(browser, 390), []
     page, click, says, look = screen.page, screen.click, screen.says, screen.look
@@ -476,6 +481,7 @@ def test_an_order_is_held_hurried_and_forked(app, drain, browser):
     assert (len(mails), len(app.list_executions())) == (3, 2)
 
 
+@pytest.mark.slow
 def test_a_live_page_keeps_what_is_open_and_says_when_it_is_paused(app, engine, browser):
     page = browser.new_page()
     rows, paused = page.locator("tbody tr"), page.get_by_text("Refreshing is paused")

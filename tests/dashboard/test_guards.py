@@ -83,6 +83,7 @@ def test_a_taken_port_is_named_and_is_free_again_afterwards(app):
         assert status_of(again, {}, f"/?{urlsplit(again).query}") == 200
 
 
+@pytest.mark.slow
 def test_serve_blocks_until_it_is_interrupted(url):
     program = """
 import signal, sys
@@ -189,6 +190,7 @@ def marked(place):
     return f"\"'><x-{place} x-y>{{{{7*7}}}}&amp;\u202e"
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_every_place(app, operator, drain, start_worker, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: marked("host"))
 

@@ -5,6 +5,7 @@ from contextlib import closing
 from datetime import timedelta
 from uuid import uuid4
 
+import pytest
 import sqlalchemy as sa
 
 from durable import Durable, PermanentError, Retry, services
@@ -90,6 +91,7 @@ def test_a_late_worker_is_marked_and_a_lost_one_stays_for_a_day(engine, operator
     assert statuses() == ["alive", "late"]
 
 
+@pytest.mark.slow
 def test_an_incident_is_read_and_handled(app, operator, drain):
     scene = incident(app)
 
@@ -216,6 +218,7 @@ def test_a_second_click_does_not_retry_what_has_failed_again(app, operator, drai
     assert (app.get_execution(handle).status, calls) == ("failed", [1, 1])
 
 
+@pytest.mark.slow
 def test_a_retry_that_a_child_rules_out_is_not_offered(app, operator, drain):
     undo = app.task(lambda ctx, _: None, name="undo")
 
@@ -241,6 +244,7 @@ def test_a_retry_that_a_child_rules_out_is_not_offered(app, operator, drain):
     assert app.get_execution(handle).status == "cancelled"
 
 
+@pytest.mark.slow
 def test_who_may_only_look_is_offered_nothing(app, url, engine, make):
     role = f"reader_{uuid4().hex}"
     with engine.begin() as conn:
@@ -265,6 +269,7 @@ def test_who_may_only_look_is_offered_nothing(app, url, engine, make):
     assert offers(only_retries) == [False, False, True, False, False, True]
 
 
+@pytest.mark.slow
 def test_a_schedule_shows_its_last_run_and_is_steered(app, engine, operator, drain, clock):
     def row():
         return operator.get("/schedules").rows[0]

@@ -21,6 +21,7 @@ def figures(page):
     return [(row["Status"], row["Allows"], row["Started"], row["Waiting"]) for row in page.rows]
 
 
+@pytest.mark.slow
 def test_a_limit_is_shown_changed_and_reset(app, operator):
     page = operator.get("/limits")
     assert page.rows[1]["Limit"] == f"crm {KEY} a key of the shared limit"

@@ -111,6 +111,7 @@ def test_backoffs_are_cut_short_in_bulk_once(app, operator, drain, flaky, calls,
         assert operator.post("/bulk/try_now", ids=bulk._packed([last.id]), runs=runs).status == 400
 
 
+@pytest.mark.slow
 def test_a_backoff_beside_a_wait_for_a_limit_is_found_and_hurried(app, operator, drain, calls):
     bank = app.limit("bank", rate=(1, "1d"))
 
@@ -150,6 +151,7 @@ def test_pausing_and_resuming_in_bulk(app, operator):
         assert count_of(operator.get("/executions", status="paused")) == 2 * (verb == "Pause")
 
 
+@pytest.mark.slow
 def test_a_fork_is_made_once_and_each_names_the_other(app, operator, drain, order, calls, threads):
     handle = app.invoke(order)
     drain()
@@ -283,6 +285,7 @@ def test_what_was_replaced_is_not_counted_for_a_retry(app, operator, drain, fail
     assert "Nothing to retry" in operator.get("/bulk/retry", status="failed").text
 
 
+@pytest.mark.slow
 def test_a_retry_of_a_child_says_that_its_parent_stays_failed(app, operator, failed_tree):
     [child], warning = app.list_executions(task="child"), "will run for a parent that has ended"
 

@@ -72,6 +72,7 @@ def test_a_restore_without_privileges_opens_the_functions_to_nobody(url, empty_u
         assert [each.result for each in restored.list_executions()] == [1] * 9
 
 
+@pytest.mark.slow
 def test_steps_keep_their_order_at_a_limit_when_sequences_are_left_behind(app, sql, drain, clock):
     hourly, order = app.limit("hourly", rate=(1, "1h")), []
     job = app.task(lambda ctx, n: ctx.step("call", order.append, n, limit=hourly), name="job")

@@ -112,6 +112,7 @@ class Story:
         assert self.books.losses == []
 
 
+@pytest.mark.slow
 def test_what_check_passes_harms_nothing(app, engine, clock):
     tally, reads = Counter(), 0
     for seed in SEEDS:

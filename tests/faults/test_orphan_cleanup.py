@@ -52,6 +52,7 @@ def always(prefix):
     return True
 
 
+@pytest.mark.slow
 def test_the_example_runs(url):
     environment = os.environ | {"DURABLE_DATABASE_URL": url}
     output = subprocess.check_output([sys.executable, orphan_cleanup.__file__], env=environment)

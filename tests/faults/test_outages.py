@@ -32,6 +32,7 @@ def remote(proxy, journal, shop):
         yield app
 
 
+@pytest.mark.slow
 def test_the_same_workers_carry_on_after_an_outage_longer_than_a_lease(
     own_server, journal, tmp_path
 ):
@@ -190,6 +191,7 @@ def test_a_worker_cut_off_by_silence_starts_no_step_and_works_again_afterwards(
     assert shop.get_execution(order).steps[1].result == os.getpid()
 
 
+@pytest.mark.slow
 def test_a_worker_replaces_connections_that_stay_silent_for_good(
     shop, remote, proxy, start_worker, monkeypatch
 ):

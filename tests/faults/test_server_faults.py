@@ -56,6 +56,7 @@ def rounds(drain, clock):
     ],
     ids=["body", "step", "timed step", "transaction", "branches"],
 )
+@pytest.mark.slow
 def test_work_waits_for_a_connection_and_spends_no_attempt(app, rounds, full, where):
     def query():
         with full.connect() as conn:
@@ -118,6 +119,7 @@ def test_a_function_that_exhausts_its_own_pool_fails_in_the_end(app, url, rounds
     assert (execution.status, execution.runs) == ("failed", 1 if unless else MAX_RERUNS + 1)
 
 
+@pytest.mark.slow
 def test_a_cancel_ends_a_step_that_never_gets_a_connection(app, rounds, full):
     task = app.task(lambda ctx: ctx.step("a", full.connect, compensate="refund"), name="pay")
     handle = app.invoke(task)
@@ -198,6 +200,7 @@ def test_a_transaction_that_the_server_cannot_store_spends_no_attempt(
         assert conn.scalar(sa.text("SELECT count(*) FROM entries")) == 1
 
 
+@pytest.mark.slow
 def test_a_function_that_fills_the_disk_every_time_fails_in_the_end(app, run_sql, rounds, book):
     handle = app.invoke(app.task(book, retry=ONCE), 5)
     refuse_inserts(run_sql, "entries", "disk_full")

@@ -115,6 +115,7 @@ def test_sigterm_at_fifty_random_moments_costs_nothing(shop, engine, journal, sp
     assert (len(runs), set(runs.values())) == (50 * 3 * steps, {1})
 
 
+@pytest.mark.slow
 def test_a_worker_stops_in_time_while_the_database_is_unreachable(
     shop, engine, proxy, journal, spawn
 ):

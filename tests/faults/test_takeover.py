@@ -98,6 +98,7 @@ def test_a_limited_task_moves_on_when_the_holder_of_its_slot_is_killed(
     assert [each.result(SOON) for each in queued] == [os.getpid()] * 3
 
 
+@pytest.mark.slow
 def test_a_step_of_several_leases_runs_once_while_handlers_hold_the_whole_pool(
     url, engine, gate, start_worker
 ):

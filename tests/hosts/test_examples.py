@@ -46,6 +46,7 @@ def test_the_agents_own_tests_pass(empty_url):
     assert "Ran 4 tests" in python("manage.py", "test", cwd=DJANGO_AGENT, **variables)
 
 
+@pytest.mark.slow
 def test_the_django_shops_own_tests_pass_and_leave_the_real_database_alone(empty_url):
     output = python("manage.py", "test", cwd=DJANGO_SHOP, **django_variables(empty_url))
 

@@ -147,6 +147,7 @@ def test_threads_that_race_to_the_first_use_share_one_engine(engine, threads):
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.parametrize("source", ["url", "engine"])
+@pytest.mark.slow
 def test_after_a_fork_each_process_has_its_own_connections(request, source):
     fork = multiprocessing.get_context("fork")
     reports, together = fork.Queue(), fork.Barrier(4)

@@ -241,6 +241,7 @@ async def async_parent(ctx: AsyncContext) -> None:
     ],
     ids=lambda checker: checker[0],
 )
+@pytest.mark.slow
 def test_wrong_arguments_payloads_and_results_are_rejected(pytestconfig, tmp_path, checker):
     (program := tmp_path / "program.py").write_text(TYPED_PROGRAM)
     command = [sys.executable, "-m", *checker, program]

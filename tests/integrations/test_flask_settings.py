@@ -117,6 +117,7 @@ def test_a_steps_own_setting_outlasts_its_commits_and_ends_with_it(durable):
     assert in_turn(durable, handler)[0].result == ["bolt", "acme", "bolt", "acme", ""]
 
 
+@pytest.mark.slow
 def test_nothing_that_a_run_leaves_in_its_session_reaches_the_next(durable):
     def leave(statement):
         def commit():

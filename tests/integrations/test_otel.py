@@ -311,6 +311,7 @@ def test_the_backlog_can_be_left_to_another_process(app):
     assert collector.values("durable.queue.executions") == {}
 
 
+@pytest.mark.slow
 def test_without_instrument_nothing_is_imported_or_stored(url):
     program = """
 import sys

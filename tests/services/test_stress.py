@@ -121,6 +121,7 @@ def check_the_counters(app, counters, sent, retried):
 
 
 @pytest.mark.timeout(120 + TREES)
+@pytest.mark.slow
 def test_random_trees_keep_the_invariants(app, engine, start_worker, threads, caplog):
     app.task(lambda ctx, payload: None, name="sequel")
     shared = {"retry": Retry(attempts=2, delay=0), "dead_letter": "sequel"}

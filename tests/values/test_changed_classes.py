@@ -393,6 +393,7 @@ def test_a_caller_without_the_task_may_still_send_the_old_name(release):
     assert sorted(seen) == [1, Decimal("1.123456789012345678")]
 
 
+@pytest.mark.slow
 def test_an_undeclared_key_of_a_typed_dict_blocks_nothing(release, clock, engine):
     app, reply = release(), as_typed_dict("Reply", id=(str, ""), note=(str, ""))
 
@@ -531,6 +532,7 @@ def test_a_wrong_was_is_refused():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_state_that_does_not_fit_is_a_misuse(wallets, kind):
     seat = kind("Seat", row=(Annotated[int, Field(ge=1)], 1))
     team = wallets(kind("Team", seats=(int, 0), taken=(list[seat], []), fee=(Decimal, Decimal(0))))
@@ -552,6 +554,7 @@ def test_a_state_that_does_not_fit_is_a_misuse(wallets, kind):
     assert (get(team.state, "seats"), get(team.state, "taken")) == (2, [seat(row=1)])
 
 
+@pytest.mark.slow
 def test_only_what_a_call_changes_is_validated_and_no_validator_changes_it(wallets, engine):
     class Trial(BaseModel):
         ends: pydantic.FutureDatetime | None = None
@@ -705,6 +708,7 @@ def test_a_call_from_0_2_0_is_not_blocked_by_an_undeclared_key_of_its_state(wall
 
 
 @pytest.mark.parametrize("kind", [as_dataclass, as_model])
+@pytest.mark.slow
 def test_an_item_that_only_moves_is_not_validated_again(wallets, kind):
     def deploy(hint):
         hold = kind("Hold", seats=(hint, 9))

@@ -214,6 +214,7 @@ def test_a_toolset_whose_calls_would_be_no_steps_is_refused_with_a_fix_that_work
     assert "support/1/double" in keys(app, mended)
 
 
+@pytest.mark.slow
 def test_operations_of_calls_side_by_side_keep_their_results_in_any_order(app):
     latches, seen = Latches(), []
 

@@ -68,6 +68,7 @@ def notices(app):
     return [each.error for each in app.list_executions(task="undo", status="failed")]
 
 
+@pytest.mark.slow
 def test_each_call_has_its_own_idempotency_key_on_every_try(app):
     agent, tries = agent_of(Script([("pay", {"order": 1}), ("pay", {"order": 2})])), []
     bank = app.limit("bank", concurrency=1)

@@ -210,6 +210,7 @@ def stage(app, engine, clock, monkeypatch):
         yield stage
 
 
+@pytest.mark.slow
 def test_every_replay_sees_what_earlier_runs_saw_and_repeats_nothing(stage):
     for seed in _SEEDS:
         stage.try_seed(seed)
@@ -218,6 +219,7 @@ def test_every_replay_sees_what_earlier_runs_saw_and_repeats_nothing(stage):
     assert stage.counts["kills"] > stage.counts["executions"]
 
 
+@pytest.mark.slow
 def test_a_cancel_gives_every_step_in_doubt_its_last_try(stage):
     for seed in range(3 * _SEEDS.start, 3 * _SEEDS.stop):
         stage.try_cancelling(seed)

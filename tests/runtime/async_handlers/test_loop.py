@@ -55,6 +55,7 @@ def test_one_loop_runs_all_async_code_and_outlives_its_workers(app, drain):
     assert len({handle.result(0) for handle in handles}) == 1
 
 
+@pytest.mark.slow
 def test_an_app_with_nothing_async_starts_no_loop_and_imports_no_more(url):
     program = f"""if True:
         import sys, threading

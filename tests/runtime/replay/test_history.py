@@ -40,6 +40,7 @@ def billing(done, extra=lambda ctx, month: None, key="bill"):
     return workflow
 
 
+@pytest.mark.slow
 def test_an_added_step_blocks_and_a_rollback_goes_on(app, months, done, caplog):
     handle = app.invoke("workflow")
     months(billing(done), 3)

@@ -223,6 +223,7 @@ def test_a_child_that_is_retried_alone_counts_against_its_map(app, child, let_go
     assert let_go(2) == [0, 3]
 
 
+@pytest.mark.slow
 def test_a_retry_gives_as_completed_its_time_anew(app, gather, let_go, clock):
     handle = app.invoke(gather, {"timeout": "1h"})
     let_go(2)

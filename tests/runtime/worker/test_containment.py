@@ -226,6 +226,7 @@ def test_a_refused_takeover_blocks_only_its_execution(app, engine, puppeteer, dr
     [("steps", ITS_STEP), ("executions", f"{POISON} AND NEW.ready")],
     ids=["step", "timer"],
 )
+@pytest.mark.slow
 def test_a_write_that_never_ends_blocks_only_its_execution(
     app, start_worker, trap, impatient, table, condition
 ):

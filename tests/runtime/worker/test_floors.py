@@ -107,6 +107,7 @@ def test_floors_hide_nothing_that_was_there_or_comes_later(app, engine, pool, wo
     assert rotation
 
 
+@pytest.mark.slow
 def test_no_scan_reads_the_dead_entries_below_its_floor(
     app, drain, clock, pool, puppeteer, old_snapshot
 ):

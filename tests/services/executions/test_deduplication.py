@@ -129,6 +129,7 @@ def test_a_successor_starts_after_the_old_handler_and_its_compensations(
     assert (ended.status, ended.error) == expected
 
 
+@pytest.mark.slow
 def test_rival_supersedes_never_run_two_holders_at_once(app, start_worker, threads):
     running, overlaps = set(), []
 

@@ -181,6 +181,7 @@ class Model:
 
 
 @pytest.mark.timeout(120 + RUNS)
+@pytest.mark.slow
 def test_each_tick_runs_once_and_none_after_its_timer_was_removed(app, caplog):
     caplog.set_level(logging.CRITICAL, "durable")
     with closing(HandWorker(app)) as hand:

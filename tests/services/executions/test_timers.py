@@ -298,6 +298,7 @@ def test_a_dropped_tick_is_never_retried_and_a_failed_one_keeps_its_retry(app, d
 
 
 @pytest.mark.parametrize(("timing", "removes_all"), [(DAILY, False), ({"delay": "1d"}, True)])
+@pytest.mark.slow
 def test_no_tick_outlives_its_timer_whenever_it_is_fired(
     app, engine, desk, clock, puppeteer, timers, timing, removes_all
 ):

@@ -150,6 +150,7 @@ class World:
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.slow
 def test_no_limit_is_exceeded_or_left_unused(app, engine, clock, start_worker, seed):
     rng, pause = random.Random(seed), threading.Event()
     other = app.task(lambda ctx: pause.wait(0.1), name="other")

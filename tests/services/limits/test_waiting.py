@@ -61,6 +61,7 @@ def test_calls_to_an_entity_keep_their_places_in_a_busy_queue(app, start_worker,
     assert [each.result("20s") for each in handles] == list(range(1, 11))
 
 
+@pytest.mark.slow
 def test_a_limit_is_used_while_a_burst_is_still_being_suspended(app, start_worker):
     crm = app.limit("crm", concurrency=2)
     job = app.task(
@@ -110,6 +111,7 @@ def test_a_last_try_that_is_offered_a_permit_passes_the_work_that_came_later(app
     assert order == ["last try", *["other"] * 5]
 
 
+@pytest.mark.slow
 def test_a_shared_limit_serves_groups_in_rotation(app):
     api, asked, order = app.limit("api", rate=(2, "1m")), {}, []
 

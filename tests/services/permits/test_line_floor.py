@@ -30,6 +30,7 @@ def ask(puppet, limit=ONE_AT_A_TIME, key="step"):
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 6))]
 )
+@pytest.mark.slow
 def test_each_group_is_listed_whole_and_oldest_first(engine, puppeteer, seed):
     rng, limit, groups = random.Random(seed), Limit("scarce", None, 2), "aaab"[: 3 + seed % 2]
     asks, group_of, held, seen = {}, {}, [], Counter()

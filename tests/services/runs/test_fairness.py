@@ -60,6 +60,7 @@ def test_every_group_is_reached_whatever_its_task_queue_or_neighbours(app, claim
 
 @pytest.mark.parametrize("limits", [{}, {"concurrency": 1}])
 @pytest.mark.parametrize("groups", ["ab", "ba"])  # either may be first in the rotation
+@pytest.mark.slow
 def test_a_small_tenant_passes_the_children_of_a_big_one(app, drain, monkeypatch, limits, groups):
     monkeypatch.setattr(Workload, "starts_soon", lambda self: 0)  # so nothing is claimed ahead
     order = []

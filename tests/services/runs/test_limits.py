@@ -146,6 +146,7 @@ def test_a_small_queue_does_not_wait_for_a_large_one(app, drain):
     assert order.index("small") < 50
 
 
+@pytest.mark.slow
 def test_a_rate_limit_bounds_starts_in_any_period_and_not_resumptions(app, drain_together, clock):
     limited = app.task(lambda ctx: ctx.sleep("nap", "10m"), name="limited", rate_limit=(5, "1h"))
     app.invoke_many(limited, [None] * 2)
