@@ -16,15 +16,23 @@ from psycopg.errors import error_from_result
 from psycopg.generators import execute
 from psycopg.pq import ExecStatus, TransactionStatus
 
+from durable.db.step_transaction import ask
 from durable.sql.transaction import connection_of, owner_of
 
 T = TypeVar("T")
 
-# A rollback to a savepoint takes the setting back to the last write that is left.
+# A rollback to a savepoint takes the setting back to the last write that is left. RESET ALL empties
+# it too, but leaves the cursor that came with the first write, and the setting is then put back.
 _MARK = "SELECT pg_current_xact_id()::text, set_config('durable.last_write', '{number}', true)"
+_CURSOR = "durable_write_{number}"
 _QUESTION = """
-    SELECT pg_xact_status('{xid}'), CASE WHEN pg_current_xact_id_if_assigned() = '{xid}'
-        THEN '0' || current_setting('durable.last_write', true) END
+    SELECT pg_xact_status('{xid}'), CASE
+        WHEN pg_current_xact_id_if_assigned() IS DISTINCT FROM '{xid}' THEN NULL
+        WHEN current_setting('durable.last_write') <> '' THEN current_setting('durable.last_write')
+        WHEN EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE name = '{cursor}')
+        THEN set_config('durable.last_write', '{last}', true)
+        ELSE '0'
+    END
 """
 _numbers = itertools.count(1)
 
@@ -33,6 +41,10 @@ class Fate(Enum):
     OPEN = auto()
     COMMITTED = auto()
     ROLLED_BACK = auto()
+
+
+# These need no question, which behind a pooler would wait for another server connection.
+_ENDINGS = {"_commit_gen": Fate.COMMITTED, "_rollback_gen": Fate.ROLLED_BACK}
 
 
 class Write:
@@ -55,10 +67,15 @@ def follow(conn: sa.Connection) -> Write:
     raw = lent.connection  # psycopg's own, even if `lent` wraps it
     if raw.autocommit and raw.info.transaction_status == TransactionStatus.IDLE:
         return Write()
+    if not conn.in_transaction():
+        conn.begin()
+    ours: Any = conn.connection.driver_connection  # for an async owner, a view
     number = next(_numbers)
-    xid = conn.exec_driver_sql(_MARK.format(number=number)).one()[0]
+    xid = ask(ours.connection, _MARK.format(number=number))[0]
     if not (isinstance(raw.wait, _Watch) and raw.wait.xid == xid):
-        raw.wait = _Watch(raw, xid)
+        cursor = _CURSOR.format(number=number)
+        ask(ours.connection, f"SELECT; DECLARE {cursor} CURSOR FOR SELECT")  # `ask` wants a row
+        raw.wait = _Watch(raw, xid, cursor)
     raw.wait.writes[number] = write = Write(raw)
     return write
 
@@ -66,26 +83,34 @@ def follow(conn: sa.Connection) -> Write:
 class _Watch:
     """Stands in for a connection's `wait`, plain or async, while it has open writes."""
 
-    def __init__(self, raw: Any, xid: str) -> None:
+    def __init__(self, raw: Any, xid: str, cursor: str) -> None:
         self.xid, self.writes = xid, dict[int, Write]()
-        self._raw, self._wait = raw, raw.wait
+        self._raw, self._wait, self._cursor = raw, raw.wait, cursor
+        self._is_current = True  # until it is prepared for a two-phase commit
+        self._was_in_a_pipeline = False  # where nothing can be asked
 
     def __call__(self, exchange: PQGen[T], *args: Any, **kwargs: Any) -> Any:
         return self._wait(self._watched(exchange), *args, **kwargs)
 
     def _watched(self, exchange: PQGen[T]) -> PQGen[T]:
+        if self._was_in_a_pipeline:
+            yield from self._look()
+        has_failed = self._raw.pgconn.transaction_status == TransactionStatus.INERROR
         try:
             result = yield from exchange
         except psycopg.Error:  # a commit that fails ends the transaction too
             with suppress(psycopg.Error):
                 yield from self._look()
             raise
+        if self._is_current and (fate := _ENDINGS.get(getattr(exchange, "__name__", ""))):
+            self._end(Fate.ROLLED_BACK if has_failed else fate)
         yield from self._look()
         return result
 
     def _look(self) -> PQGen[None]:
         pgconn = self._raw.pgconn
-        if self.writes and not pgconn.pipeline_status:
+        self._was_in_a_pipeline = bool(pgconn.pipeline_status)
+        if self.writes and not self._was_in_a_pipeline:
             if pgconn.transaction_status == TransactionStatus.INTRANS:
                 yield from self._ask()
             elif pgconn.transaction_status == TransactionStatus.IDLE:
@@ -95,13 +120,22 @@ class _Watch:
             self._raw.wait = self._wait
 
     def _ask(self) -> PQGen[None]:
-        self._raw.pgconn.send_query(_QUESTION.format(xid=self.xid).encode())
+        question = _QUESTION.format(xid=self.xid, cursor=self._cursor, last=self._last)
+        self._raw.pgconn.send_query(question.encode())
         answer = (yield from execute(self._raw.pgconn))[-1]
         if answer.status != ExecStatus.TUPLES_OK:
             raise error_from_result(answer)
-        status, last = answer.get_value(0, 0), answer.get_value(0, 1)
-        for number in [*self.writes]:
-            if status == b"committed":
-                self.writes.pop(number).end(Fate.COMMITTED)
-            elif status == b"aborted" or (last and number > int(last)):
-                self.writes.pop(number).end(Fate.ROLLED_BACK)
+        status, last_left = answer.get_value(0, 0), answer.get_value(0, 1)
+        self._is_current = last_left is not None
+        if last_left is not None:
+            self._end(Fate.ROLLED_BACK, after=int(last_left))
+        elif status != b"in progress":
+            self._end(Fate.COMMITTED if status == b"committed" else Fate.ROLLED_BACK)
+
+    @property
+    def _last(self) -> int:
+        return next(reversed(self.writes), 0)
+
+    def _end(self, fate: Fate, after: int = 0) -> None:
+        while self._last > after:
+            self.writes.popitem()[1].end(fate)

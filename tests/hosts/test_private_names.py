@@ -52,6 +52,9 @@ PRIVATE = {
             ("error_from_result", "generators"),
             "test_a_call_that_was_rolled_back_is_made_by_the_replay_that_commits",
         ),
+        **dict.fromkeys(
+            ("_commit_gen", "_rollback_gen"), "test_an_ordinary_ending_is_followed_by_no_question"
+        ),
         "lock": "test_a_copied_connection_has_the_role_of_the_pools",
         "wait": "test_a_worker_replaces_connections_that_stay_silent_for_good",
     },

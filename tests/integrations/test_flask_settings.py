@@ -157,3 +157,17 @@ def test_a_connection_keeps_its_place_in_the_pool_if_the_settings_were_local(dur
     backend = send("SELECT pg_backend_pid()")
     db.session.rollback()
     assert [each.result for each in in_turn(durable, handler, handler)] == [backend] * 2
+
+
+def test_a_call_in_the_body_leaves_no_setting_for_later_transactions(durable):
+    @durable.task
+    def workflow(ctx):
+        durable.invoke("mail", session=db.session)
+        db.session.commit()
+        send("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")
+        return db.session.scalar(sa.text("SHOW transaction_isolation"))
+
+    handle = durable.invoke(workflow)
+    Worker(durable).drain()
+
+    assert handle.result(0) == "serializable"

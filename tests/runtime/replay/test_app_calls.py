@@ -4,8 +4,10 @@ import itertools
 from contextlib import suppress
 from contextvars import Context
 
+import psycopg
 import pytest
 import sqlalchemy as sa
+from psycopg.rows import dict_row
 from sqlalchemy.orm import Session
 
 from durable import Call, Retry, StepFailed
@@ -166,6 +168,14 @@ def roll_back_its_savepoint_on_the_driver(conn, call):
     conn.commit()
 
 
+def roll_back_its_savepoint_in_a_pipeline(conn, call):
+    conn.execute(sa.text("SAVEPOINT mine"))
+    call()
+    with driver_of(conn).pipeline():
+        driver_of(conn).execute("ROLLBACK TO mine")
+    conn.commit()
+
+
 def lose_the_connection(conn, call):
     call()
     conn.invalidate()
@@ -197,6 +207,7 @@ def commit(conn, call):
         roll_back_its_savepoint_in_sql,
         roll_back_on_the_driver,
         roll_back_its_savepoint_on_the_driver,
+        roll_back_its_savepoint_in_a_pipeline,
         lose_the_connection,
     ],
 )
@@ -290,6 +301,7 @@ def test_only_the_calls_after_a_savepoint_are_undone_with_it(app, engine):
         with engine.connect() as conn:
             waits.append(driver_of(conn).wait)
             app.invoke("mail", 1, session=conn)
+            conn.execute(sa.text("RESET ALL"))
             savepoint = conn.begin_nested()
             app.invoke("mail", 2, session=conn)
             savepoint.rollback() if ctx.run_number == 1 else savepoint.commit()
@@ -302,6 +314,43 @@ def test_only_the_calls_after_a_savepoint_are_undone_with_it(app, engine):
     drain(app, skip_ahead=True)
 
     assert (handle.result(0), payloads(app)) == (None, [1, 2, 3])
+
+
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+def test_an_ordinary_ending_is_followed_by_no_question(app, engine, ending):
+    """Behind a pooler, one would wait for another server connection."""
+
+    @app.task
+    def workflow(ctx):
+        with engine.connect() as conn, engine.connect() as other:
+            app.invoke("mail", 1, session=conn)
+            getattr(conn, ending)()
+            last = sa.text("SELECT query FROM pg_stat_activity WHERE pid = :pid")
+            return other.scalar(last, {"pid": driver_of(conn).info.backend_pid})
+
+    handle = app.invoke(workflow)
+    drain(app)
+
+    assert handle.result(0) in (ending.upper(), "DEALLOCATE ALL")
+
+
+@pytest.mark.parametrize(
+    ("name", "factory"), [("row_factory", dict_row), ("cursor_factory", psycopg.RawCursor)]
+)
+def test_a_hosts_factories_hide_no_commit(app, engine, name, factory):
+    @app.task
+    def workflow(ctx):
+        with engine.connect() as conn:
+            setattr(driver_of(conn), name, factory)
+            app.invoke("mail", 1, session=conn)
+            conn.commit()
+            conn.invalidate()
+        naps(ctx)
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert (handle.result(0), payloads(app)) == (None, [1])
 
 
 def test_a_fetch_that_fails_after_the_commit_takes_nothing_back(app, engine):
