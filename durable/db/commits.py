@@ -22,14 +22,20 @@ from durable.sql.transaction import connection_of, owner_of
 T = TypeVar("T")
 
 # A rollback to a savepoint takes the setting back to the last write that is left. RESET ALL empties
-# it too, but leaves the cursor that came with the first write, and the setting is then put back.
-_MARK = "SELECT pg_current_xact_id()::text, set_config('durable.last_write', '{number}', true)"
-_CURSOR = "durable_write_{number}"
+# it too, but leaves the lock that came with the first write, and the setting is then put back.
+_LOCK = 0x64757261  # "dura"; our other advisory locks have one key, and so never meet it
+_MARK = """
+    SELECT pg_current_xact_id()::text, set_config('durable.last_write', '{number}', true),
+        pg_try_advisory_xact_lock_shared({lock}, 0)
+"""
 _QUESTION = """
     SELECT pg_xact_status('{xid}'), CASE
         WHEN pg_current_xact_id_if_assigned() IS DISTINCT FROM '{xid}' THEN NULL
         WHEN current_setting('durable.last_write') <> '' THEN current_setting('durable.last_write')
-        WHEN EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE name = '{cursor}')
+        WHEN EXISTS (
+            SELECT FROM pg_catalog.pg_locks
+            WHERE (locktype, pid, classid, objsubid) = ('advisory', pg_backend_pid(), {lock}, 2)
+        )
         THEN set_config('durable.last_write', '{last}', true)
         ELSE '0'
     END
@@ -71,11 +77,14 @@ def follow(conn: sa.Connection) -> Write:
         conn.begin()
     ours: Any = conn.connection.driver_connection  # for an async owner, a view
     number = next(_numbers)
-    xid = ask(ours.connection, _MARK.format(number=number))[0]
+    try:
+        xid = ask(ours.connection, _MARK.format(number=number, lock=_LOCK))[0]
+    except psycopg.Error as error:  # on a replay this stands for the call, and must fail like it
+        raise sa.exc.DBAPIError.instance(
+            None, None, error, psycopg.Error, connection_invalidated=raw.closed
+        ) from error
     if not (isinstance(raw.wait, _Watch) and raw.wait.xid == xid):
-        cursor = _CURSOR.format(number=number)
-        ask(ours.connection, f"SELECT; DECLARE {cursor} CURSOR FOR SELECT")  # `ask` wants a row
-        raw.wait = _Watch(raw, xid, cursor)
+        raw.wait = _Watch(raw, xid)
     raw.wait.writes[number] = write = Write(raw)
     return write
 
@@ -83,9 +92,9 @@ def follow(conn: sa.Connection) -> Write:
 class _Watch:
     """Stands in for a connection's `wait`, plain or async, while it has open writes."""
 
-    def __init__(self, raw: Any, xid: str, cursor: str) -> None:
+    def __init__(self, raw: Any, xid: str) -> None:
         self.xid, self.writes = xid, dict[int, Write]()
-        self._raw, self._wait, self._cursor = raw, raw.wait, cursor
+        self._raw, self._wait = raw, raw.wait
         self._is_current = True  # until it is prepared for a two-phase commit
         self._was_in_a_pipeline = False  # where nothing can be asked
 
@@ -102,8 +111,10 @@ class _Watch:
             with suppress(psycopg.Error):
                 yield from self._look()
             raise
-        if self._is_current and (fate := _ENDINGS.get(getattr(exchange, "__name__", ""))):
-            self._end(Fate.ROLLED_BACK if has_failed else fate)
+        fate = _ENDINGS.get(getattr(exchange, "__name__", ""))
+        # Nothing can be asked after a failure, and the SQL that failed may have committed first.
+        if fate and self._is_current and not has_failed:
+            self._end(fate)
         yield from self._look()
         return result
 
@@ -120,7 +131,7 @@ class _Watch:
             self._raw.wait = self._wait
 
     def _ask(self) -> PQGen[None]:
-        question = _QUESTION.format(xid=self.xid, cursor=self._cursor, last=self._last)
+        question = _QUESTION.format(xid=self.xid, lock=_LOCK, last=self._last)
         self._raw.pgconn.send_query(question.encode())
         answer = (yield from execute(self._raw.pgconn))[-1]
         if answer.status != ExecStatus.TUPLES_OK:

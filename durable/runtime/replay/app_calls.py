@@ -31,6 +31,14 @@ class _Stored(NamedTuple):
     result: Any
 
 
+class _Passed(NamedTuple):
+    """The last keyed call, and how many calls it left unstored."""
+
+    key: str
+    raced: bool
+    calls: int
+
+
 def digest_of(arguments: object) -> str:
     text = without_secrets(without_unknown_keys(json.dumps(arguments, default=str)))
     return hashlib.sha256(text.encode()).hexdigest()[:24]
@@ -40,6 +48,7 @@ class AppCalls:
     """One run's: those that earlier runs stored, and those that it has made since."""
 
     is_raced = False  # the handler was given up with other tasks under way
+    _passed = _Passed("", False, 0)
 
     def __init__(self, records: Iterable[StoredStep], reached: set[str]) -> None:
         self.unstored: list[tuple[AppCall, Write]] = []
@@ -66,10 +75,11 @@ class AppCalls:
         while replayed and replayed[-1][1].fate is Fate.ROLLED_BACK:
             same.appendleft(replayed.pop()[0]._replace(raced=False))
         while same:
-            call = same.popleft()
-            if call.raced or self._is_ahead(call):
-                replayed.append((call, follow()))
+            if same[0].raced or self._is_ahead(same[0]):
+                write = follow()  # first, as the handler may try again if this raises
+                replayed.append((call := same.popleft(), write))
                 return AppCall(what, digest, call.result)
+            same.popleft()
         if unmade := self._unmade.get((what, digest)):
             return unmade if dry else None  # a dry run cannot make it again
         # With no key after it, a call may be another task's, or on a path that is not taken again.
@@ -86,10 +96,20 @@ class AppCalls:
             return len(self._reached) <= call.before
         return call.before not in self._reached
 
-    def take_record(
-        self, before: str | int, *, raced: bool, is_going_on: bool
-    ) -> dict[str, Any] | None:
+    def take_record(self, key: str, *, raced: bool, is_going_on: bool) -> dict[str, Any] | None:
         """What there is to store. Unless the run `is_going_on`, what is open will be undone."""
+        record = self._take(key, raced, is_going_on)
+        self._passed = _Passed(key, raced, len(self.unstored))
+        return record
+
+    def take_last_record(self, *, is_blocked: bool) -> dict[str, Any] | None:
+        if self.is_raced or is_blocked:
+            return self._take(len(self._reached), self.is_raced, False)
+        # What no keyed call has followed is work to do again. The rest may have committed since.
+        del self.unstored[self._passed.calls :]
+        return self._take(self._passed.key, self._passed.raced, False)
+
+    def _take(self, before: str | int, raced: bool, is_going_on: bool) -> dict[str, Any] | None:
         calls, self.unstored, made = self.unstored, [], []
         for call, write in calls:
             if write.fate is Fate.COMMITTED:

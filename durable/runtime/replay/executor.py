@@ -55,10 +55,9 @@ async def execute(run: Run) -> Outcome:
         outcome = await failed(run, run.journal.as_raised(error))
     else:
         outcome = await completed(run, result) if run.outbox else _completed(run, result)
-    # Otherwise the handler has been unwound at a keyed call, or is meant to do its work again.
-    if run.app_calls and (run.app_calls.is_raced or _name_of(outcome) == "blocked"):
+    if run.app_calls and (run.app_calls.is_raced or isinstance(outcome, Release)):
         with suppress(Interrupt):
-            await store_last_app_calls(run)
+            await store_last_app_calls(run, is_blocked=_name_of(outcome) == "blocked")
     return outcome
 
 

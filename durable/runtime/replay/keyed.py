@@ -110,10 +110,9 @@ async def _store_app_calls(run: Run, key: str) -> None:
         await save_note(run, unique, StepKind.CALLS, record)
 
 
-async def store_last_app_calls(run: Run) -> None:
-    """Those that no keyed call has followed, in a run that another will resume."""
-    calls, reached = run.app_calls, len(run.journal.reached)
-    if calls and (record := calls.take_record(reached, raced=calls.is_raced, is_going_on=False)):
+async def store_last_app_calls(run: Run, *, is_blocked: bool) -> None:
+    """Those that no keyed call has stored, in a run that another will resume."""
+    if run.app_calls and (record := run.app_calls.take_last_record(is_blocked=is_blocked)):
         await save_note(run, f"calls {run.claim.runs}.last", StepKind.CALLS, record)
 
 

@@ -9,13 +9,10 @@ from sqlalchemy.pool import NullPool
 
 from durable import Retry, testing
 from tests.runtime.async_handlers.support import Latches, echo
+from tests.support.app_calls import payloads
 from tests.support.cards import Cards
 
 HOURLY = Retry(delay="1h", attempts=9)
-
-
-def payloads(app):
-    return sorted(each.payload for each in app.list_executions(task="mail"))
 
 
 def failing(times, latches):
