@@ -95,7 +95,7 @@ class _Watch:
     def __init__(self, raw: Any, xid: str) -> None:
         self.xid, self.writes = xid, dict[int, Write]()
         self._raw, self._wait = raw, raw.wait
-        self._is_current = True  # until it is prepared for a two-phase commit
+        self._is_current = True  # until it has ended, or is prepared for a two-phase commit
         self._was_in_a_pipeline = False  # where nothing can be asked
 
     def __call__(self, exchange: PQGen[T], *args: Any, **kwargs: Any) -> Any:
@@ -111,10 +111,11 @@ class _Watch:
             with suppress(psycopg.Error):
                 yield from self._look()
             raise
-        fate = _ENDINGS.get(getattr(exchange, "__name__", ""))
-        # Nothing can be asked after a failure, and the SQL that failed may have committed first.
-        if fate and self._is_current and not has_failed:
-            self._end(fate)
+        if fate := _ENDINGS.get(getattr(exchange, "__name__", "")):
+            # Nothing was asked after a failure, and the SQL that failed may have committed first.
+            if self._is_current and not has_failed:
+                self._end(fate)
+            self._is_current = False
         yield from self._look()
         return result
 

@@ -25,16 +25,17 @@ class AppCall(NamedTuple):
 
 
 class _Stored(NamedTuple):
-    # The key that came next or, if none did, how many had been reached.
+    # The key that came next and stored it or, if none did, how many had been reached.
     before: str | int  # once a replay is past it, a like call is a new one
     raced: bool  # unless that key may be another task's, which a replay can reach sooner
     result: Any
 
 
 class _Passed(NamedTuple):
-    """The last keyed call, and how many calls it left unstored."""
+    """Where the run stood before its last keyed call, and how many calls that left unstored."""
 
-    key: str
+    reached: int
+    position: int
     raced: bool
     calls: int
 
@@ -48,7 +49,7 @@ class AppCalls:
     """One run's: those that earlier runs stored, and those that it has made since."""
 
     is_raced = False  # the handler was given up with other tasks under way
-    _passed = _Passed("", False, 0)
+    _passed = _Passed(0, -1, False, 0)
 
     def __init__(self, records: Iterable[StoredStep], reached: set[str]) -> None:
         self.unstored: list[tuple[AppCall, Write]] = []
@@ -75,14 +76,17 @@ class AppCalls:
         while replayed and replayed[-1][1].fate is Fate.ROLLED_BACK:
             same.appendleft(replayed.pop()[0]._replace(raced=False))
         while same:
-            if same[0].raced or self._is_ahead(same[0]):
-                write = follow()  # first, as the handler may try again if this raises
-                replayed.append((call := same.popleft(), write))
+            call = same.popleft()  # at once, or another thread might take it too
+            if call.raced or self._is_ahead(call):
+                try:
+                    replayed.append((call, follow()))
+                except BaseException:  # the handler may try again
+                    same.appendleft(call._replace(raced=False))
+                    raise
                 return AppCall(what, digest, call.result)
-            same.popleft()
         if unmade := self._unmade.get((what, digest)):
             return unmade if dry else None  # a dry run cannot make it again
-        # With no key after it, a call may be another task's, or on a path that is not taken again.
+        # A call that no key stored may be another task's, or on a path that is not taken again.
         others = (each for calls in alike.values() for each in calls)
         if any(isinstance(each.before, str) and self._is_ahead(each) for each in others):
             raise UsageError(
@@ -96,18 +100,23 @@ class AppCalls:
             return len(self._reached) <= call.before
         return call.before not in self._reached
 
-    def take_record(self, key: str, *, raced: bool, is_going_on: bool) -> dict[str, Any] | None:
+    def take_record(
+        self, key: str, position: int, *, raced: bool, is_going_on: bool
+    ) -> dict[str, Any] | None:
         """What there is to store. Unless the run `is_going_on`, what is open will be undone."""
         record = self._take(key, raced, is_going_on)
-        self._passed = _Passed(key, raced, len(self.unstored))
+        self._passed = _Passed(len(self._reached) - 1, position, raced, len(self.unstored))
         return record
 
-    def take_last_record(self, *, is_blocked: bool) -> dict[str, Any] | None:
+    def take_last_record(
+        self, position: int, *, is_blocked: bool
+    ) -> tuple[dict[str, Any] | None, int]:
+        """What there is to store as the run ends, and its position among the steps."""
         if self.is_raced or is_blocked:
-            return self._take(len(self._reached), self.is_raced, False)
+            return self._take(len(self._reached), self.is_raced, False), position
         # What no keyed call has followed is work to do again. The rest may have committed since.
         del self.unstored[self._passed.calls :]
-        return self._take(self._passed.key, self._passed.raced, False)
+        return self._take(self._passed.reached, self._passed.raced, False), self._passed.position
 
     def _take(self, before: str | int, raced: bool, is_going_on: bool) -> dict[str, Any] | None:
         calls, self.unstored, made = self.unstored, [], []

@@ -105,14 +105,19 @@ async def _store_app_calls(run: Run, key: str) -> None:
             "it again afterwards: give the call a dedupe_key, or make it after the last sleep"
         )
     raced = bool(run.sequencer and run.sequencer.has_other_tasks)
-    if record := calls.take_record(key, raced=raced, is_going_on=run.misuse is None):
+    position = run.journal.position
+    if record := calls.take_record(key, position, raced=raced, is_going_on=run.misuse is None):
         unique = f"calls {run.claim.runs}.{len(run.journal.reached)}"
         await save_note(run, unique, StepKind.CALLS, record)
 
 
 async def store_last_app_calls(run: Run, *, is_blocked: bool) -> None:
     """Those that no keyed call has stored, in a run that another will resume."""
-    if run.app_calls and (record := run.app_calls.take_last_record(is_blocked=is_blocked)):
+    if not (calls := run.app_calls):
+        return
+    journal = run.journal
+    record, journal.position = calls.take_last_record(journal.position, is_blocked=is_blocked)
+    if record:
         await save_note(run, f"calls {run.claim.runs}.last", StepKind.CALLS, record)
 
 

@@ -2,9 +2,12 @@
 
 import asyncio
 import itertools
+from contextlib import suppress
 
 import pytest
+from sqlalchemy import create_engine, event
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import Session
 from sqlalchemy.pool import NullPool
 
 from durable import Retry, testing
@@ -194,3 +197,32 @@ def test_a_call_after_one_last_try_does_not_cost_a_slow_task_its_own(app, call):
 
     assert sorted(cards.refunded) == ["quick", "slow"]
     assert 2 not in payloads(app)
+
+
+def test_a_replayed_call_that_raises_is_not_taken_for_a_later_one(app, engine):
+    own = create_engine(engine.url, poolclass=NullPool)
+
+    def send(is_refused):
+        with Session(own) as session, session.begin():
+            if is_refused:
+                event.listen(own, "begin", lambda conn: 1 / 0, once=True)
+            app.invoke("mail", 1, session=session)
+
+    @app.task
+    async def workflow(ctx):
+        latches = Latches()
+
+        async def branch():
+            with suppress(ZeroDivisionError):
+                await asyncio.to_thread(send, ctx.run_number == 2)
+            await ctx.step("sent", echo, 1)
+            latches.open("sent")
+
+        await asyncio.gather(branch(), latches.wait("sent"))
+        await ctx.sleep("nap", "1h")
+        await app.ainvoke("mail", 1)
+
+    handle = app.invoke(workflow)
+    testing.drain(app, skip_ahead=True)
+
+    assert (handle.result(0), payloads(app)) == (None, [1, 1])

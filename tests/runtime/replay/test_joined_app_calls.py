@@ -1,6 +1,9 @@
 """A body's call that joins a transaction counts as made only if that commits."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 
 import psycopg
 import pytest
@@ -109,6 +112,18 @@ def roll_back_its_savepoint_in_a_pipeline(conn, call):
     conn.commit()
 
 
+def roll_back_a_failure_in_a_pipeline(conn, call):
+    call()
+    driver = driver_of(conn)
+    with suppress(psycopg.DataError):
+        driver.execute("SELECT 1 / 0")
+    with driver.pipeline():
+        driver.rollback()
+        driver.execute("SELECT 1")
+        driver.commit()
+    conn.commit()
+
+
 def lose_the_connection(conn, call):
     call()
     conn.invalidate()
@@ -141,6 +156,7 @@ def commit(conn, call):
         roll_back_on_the_driver,
         roll_back_its_savepoint_on_the_driver,
         roll_back_its_savepoint_in_a_pipeline,
+        roll_back_a_failure_in_a_pipeline,
         lose_the_connection,
     ],
 )
@@ -252,6 +268,95 @@ def test_a_call_counts_if_it_commits_after_the_runs_last_keyed_call(app, engine,
 
     assert (handle.result(0), app.get_execution(handle).runs) == (None, 3)
     assert payloads(app) == [1, 1]
+
+
+def mail_around_a_sleep(app, ctx, engine):
+    with Session(engine) as session:
+        try:
+            app.invoke("mail", 1, session=session)
+            ctx.sleep("within", "1h")
+        finally:
+            session.commit()
+
+
+@pytest.mark.parametrize(("from_step", "mails"), [("before", 2), ("within", 1), ("after", 1)])
+def test_a_call_that_commits_late_keeps_its_place_among_the_steps(app, engine, from_step, mails):
+    is_mended = False
+
+    @app.task(retry=Retry(attempts=1))
+    def workflow(ctx):
+        ctx.step("before", int)
+        mail_around_a_sleep(app, ctx, engine)
+        ctx.step("after", int)
+        assert is_mended
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+    is_mended = True
+    app.retry(handle, from_step=from_step)
+    drain(app, skip_ahead=True)
+
+    assert (handle.result(0), payloads(app)) == (None, [1] * mails)
+
+
+def test_a_call_that_commits_late_is_replayed_before_the_next_runs(app, engine):
+    """As text, the key of the ninth run's record comes after the tenth's."""
+
+    @app.task
+    def workflow(ctx):
+        for number in range(8):
+            ctx.sleep(f"sleep {number}", "1m")
+        mail_around_a_sleep(app, ctx, engine)
+        app.invoke("mail", 1)
+        naps(ctx)
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead="1d")
+
+    assert (handle.result(0), payloads(app)) == (None, [1, 1])
+
+
+def test_a_retry_may_send_other_rows_than_the_transaction_that_committed_late(app, engine):
+    outbox = [1]
+
+    @app.task(retry=Retry(delay=0))
+    def workflow(ctx):
+        with Session(engine) as session, session.begin():
+            app.invoke("mail", outbox.pop(), session=session)
+            ctx.step("inside", int)
+        if ctx.attempt == 1:
+            outbox.append(2)
+            raise TimeoutError
+
+    handle = app.invoke(workflow)
+    drain(app)
+
+    assert (handle.result(0), payloads(app)) == (None, [1, 2])
+
+
+def test_two_threads_do_not_replay_the_same_call(app, engine):
+    own, both = sa.create_engine(engine.url, poolclass=sa.NullPool), threading.Barrier(2)
+    sa.event.listen(own, "begin", lambda conn: both.wait(30))
+
+    def send(commits):
+        with Session(own) as session:
+            app.invoke("mail", 1, session=session)
+            if commits:
+                session.commit()
+
+    @app.task(retry=Retry(attempts=1))
+    def workflow(ctx):
+        app.emit("started")
+        with ThreadPoolExecutor(2) as pool:
+            sent = [pool.submit(copy_context().run, send, it) for it in (True, ctx.run_number > 1)]
+        for each in sent:
+            each.result()
+        ctx.sleep("nap", "1h")
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
+    assert (handle.result(0), payloads(app)) == (None, [1, 1])
 
 
 def test_a_retry_repeats_only_the_call_that_no_keyed_call_has_followed(app, engine):
