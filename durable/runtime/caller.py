@@ -176,7 +176,8 @@ class Caller(Application):
             )
         if self.cell and self.cell != run.app.schema:
             what = f'{what} in cell "{self.cell}"'
-        calls = run.app_calls = run.app_calls or _earlier_calls(run)
+        calls = run.app_calls or _earlier_calls(run)
+        calls = run.app_calls = run.app_calls or calls  # another thread may have been quicker
         digest = digest_of(arguments)
         if replayed := calls.replay(what, digest, partial(self._follow, session), dry=run.is_dry):
             return cast(T, replayed.result)

@@ -25,17 +25,18 @@ class AppCall(NamedTuple):
 
 
 class _Stored(NamedTuple):
-    # The key that came next and stored it or, if none did, how many had been reached.
+    # The key that came next or, if none did, how many had been reached.
     before: str | int  # once a replay is past it, a like call is a new one
     raced: bool  # unless that key may be another task's, which a replay can reach sooner
+    is_binding: bool  # a replay that makes another call in its place is refused
     result: Any
 
 
 class _Passed(NamedTuple):
-    """Where the run stood before its last keyed call, and how many calls that left unstored."""
+    """The last keyed call, and how many calls it left unstored."""
 
-    reached: int
-    position: int
+    key: str
+    position: int  # of the step before it
     raced: bool
     calls: int
 
@@ -49,7 +50,7 @@ class AppCalls:
     """One run's: those that earlier runs stored, and those that it has made since."""
 
     is_raced = False  # the handler was given up with other tasks under way
-    _passed = _Passed(0, -1, False, 0)
+    _passed = _Passed("", -1, False, 0)
 
     def __init__(self, records: Iterable[StoredStep], reached: set[str]) -> None:
         self.unstored: list[tuple[AppCall, Write]] = []
@@ -59,12 +60,17 @@ class AppCalls:
         # Made before in a transaction that did not commit, so they are no new work.
         self.left_open: set[str] = set()
         self._unmade: dict[tuple[str, str], AppCall] = {}  # by what and digest
-        for step in sorted(records, key=lambda step: step.position):
-            record = json.loads(step.result)
+        notes = [(step.position, {"number": 0} | json.loads(step.result)) for step in records]
+        # Not the run's number, which a fork counts from one again.
+        self._number: int = max((record["number"] for _, record in notes), default=0)
+        for _, record in sorted(notes, key=lambda note: (note[0], note[1]["number"])):
             self.left_open.update(record["open"])
             self._unmade |= {(it[0], it[1]): AppCall(*it) for it in record.get("unmade", ())}
+            # With no key after it, a call may be another task's, or on a path not taken again.
+            # One that was committed late may have been for rows that are gone by now.
+            is_binding = isinstance(record["before"], str) and not record.get("late")
             for what, digest, result in record["calls"]:
-                call = _Stored(record["before"], record.get("raced", False), result)
+                call = _Stored(record["before"], record.get("raced", False), is_binding, result)
                 self._stored[what].setdefault(digest, deque()).append(call)
 
     def replay(
@@ -86,9 +92,8 @@ class AppCalls:
                 return AppCall(what, digest, call.result)
         if unmade := self._unmade.get((what, digest)):
             return unmade if dry else None  # a dry run cannot make it again
-        # A call that no key stored may be another task's, or on a path that is not taken again.
         others = (each for calls in alike.values() for each in calls)
-        if any(isinstance(each.before, str) and self._is_ahead(each) for each in others):
+        if any(each.is_binding and self._is_ahead(each) for each in others):
             raise UsageError(
                 f"{what} is called outside any step, and with other arguments than before this "
                 "replay: move it into a ctx.transaction, or use ctx.invoke, ctx.emit or ctx.cancel"
@@ -105,7 +110,7 @@ class AppCalls:
     ) -> dict[str, Any] | None:
         """What there is to store. Unless the run `is_going_on`, what is open will be undone."""
         record = self._take(key, raced, is_going_on)
-        self._passed = _Passed(len(self._reached) - 1, position, raced, len(self.unstored))
+        self._passed = _Passed(key, position, raced, len(self.unstored))
         return record
 
     def take_last_record(
@@ -116,7 +121,8 @@ class AppCalls:
             return self._take(len(self._reached), self.is_raced, False), position
         # What no keyed call has followed is work to do again. The rest may have committed since.
         del self.unstored[self._passed.calls :]
-        return self._take(self._passed.reached, self._passed.raced, False), self._passed.position
+        record = self._take(self._passed.key, self._passed.raced, False)
+        return record and record | {"late": True}, self._passed.position
 
     def _take(self, before: str | int, raced: bool, is_going_on: bool) -> dict[str, Any] | None:
         calls, self.unstored, made = self.unstored, [], []
@@ -131,6 +137,7 @@ class AppCalls:
         unmade = {call[:2]: call for call, _ in self.unstored if call[:2] not in self._unmade}
         self.left_open |= newly_open
         self._unmade |= unmade
+        self._number += 1
         record = {"before": before, "calls": made, "open": sorted(newly_open)}
-        optional = {"raced": raced, "unmade": [*unmade.values()]}
+        optional = {"number": self._number, "raced": raced, "unmade": [*unmade.values()]}
         return record | {name: value for name, value in optional.items() if value}

@@ -107,8 +107,7 @@ async def _store_app_calls(run: Run, key: str) -> None:
     raced = bool(run.sequencer and run.sequencer.has_other_tasks)
     position = run.journal.position
     if record := calls.take_record(key, position, raced=raced, is_going_on=run.misuse is None):
-        unique = f"calls {run.claim.runs}.{len(run.journal.reached)}"
-        await save_note(run, unique, StepKind.CALLS, record)
+        await _save_calls(run, record)
 
 
 async def store_last_app_calls(run: Run, *, is_blocked: bool) -> None:
@@ -118,7 +117,12 @@ async def store_last_app_calls(run: Run, *, is_blocked: bool) -> None:
     journal = run.journal
     record, journal.position = calls.take_last_record(journal.position, is_blocked=is_blocked)
     if record:
-        await save_note(run, f"calls {run.claim.runs}.last", StepKind.CALLS, record)
+        await _save_calls(run, record)
+
+
+async def _save_calls(run: Run, record: dict[str, Any]) -> None:
+    # A fork may hold the records of 0.2.0, whose keys have a dot there.
+    await save_note(run, f"calls {run.claim.runs}:{record['number']}", StepKind.CALLS, record)
 
 
 async def store_input(run: Run) -> None:

@@ -12,6 +12,7 @@ from psycopg.rows import dict_row
 from sqlalchemy.orm import Session
 
 from durable import Retry
+from durable.runtime import caller
 from durable.testing import drain
 from tests.support.app_calls import naps, payloads
 
@@ -270,11 +271,11 @@ def test_a_call_counts_if_it_commits_after_the_runs_last_keyed_call(app, engine,
     assert payloads(app) == [1, 1]
 
 
-def mail_around_a_sleep(app, ctx, engine):
+def mail_around_a_sleep(app, ctx, engine, key="within"):
     with Session(engine) as session:
         try:
             app.invoke("mail", 1, session=session)
-            ctx.sleep("within", "1h")
+            ctx.sleep(key, "1h")
         finally:
             session.commit()
 
@@ -299,13 +300,17 @@ def test_a_call_that_commits_late_keeps_its_place_among_the_steps(app, engine, f
     assert (handle.result(0), payloads(app)) == (None, [1] * mails)
 
 
-def test_a_call_that_commits_late_is_replayed_before_the_next_runs(app, engine):
+def test_like_calls_are_replayed_in_the_order_of_their_runs(app, engine):
     """As text, the key of the ninth run's record comes after the tenth's."""
 
-    @app.task
+    @app.task(retry=Retry(delay=0))
     def workflow(ctx):
         for number in range(8):
             ctx.sleep(f"sleep {number}", "1m")
+        app.invoke("mail", 1)
+        ctx.patched("takes no position")
+        if ctx.run_number == 9:
+            raise TimeoutError
         mail_around_a_sleep(app, ctx, engine)
         app.invoke("mail", 1)
         naps(ctx)
@@ -313,7 +318,43 @@ def test_a_call_that_commits_late_is_replayed_before_the_next_runs(app, engine):
     handle = app.invoke(workflow)
     drain(app, skip_ahead="1d")
 
+    assert (handle.result(0), payloads(app)) == (None, [1, 1, 1])
+
+
+@pytest.mark.parametrize("deploy", ["adds a guard", "removes a step"])
+def test_a_call_that_commits_late_keeps_its_place_through_a_deploy(app, engine, deploy):
+    @app.task
+    def workflow(ctx):
+        change = deploy if ctx.run_number > 1 else None
+        if change == "adds a guard":
+            ctx.patched("audit")
+        if change == "removes a step":
+            ctx.sleep("within", "1h")
+        else:
+            ctx.step("before", int)
+            mail_around_a_sleep(app, ctx, engine)
+        app.invoke("mail", 1)
+        naps(ctx)
+
+    handle = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+
     assert (handle.result(0), payloads(app)) == (None, [1, 1])
+
+
+def test_a_fork_records_its_calls_beside_those_that_it_copied(app, engine):
+    @app.task
+    def workflow(ctx):
+        mail_around_a_sleep(app, ctx, engine, "first")
+        ctx.step("between", int)
+        mail_around_a_sleep(app, ctx, engine, "second")
+
+    original = app.invoke(workflow)
+    drain(app, skip_ahead=True)
+    fork = app.fork(original, "between")
+    drain(app, skip_ahead=True)
+
+    assert (fork.result(0), payloads(app)) == (None, [1, 1, 1])
 
 
 def test_a_retry_may_send_other_rows_than_the_transaction_that_committed_late(app, engine):
@@ -334,9 +375,11 @@ def test_a_retry_may_send_other_rows_than_the_transaction_that_committed_late(ap
     assert (handle.result(0), payloads(app)) == (None, [1, 2])
 
 
-def test_two_threads_do_not_replay_the_same_call(app, engine):
+def test_two_threads_share_one_record_and_replay_a_call_each(app, engine, monkeypatch):
     own, both = sa.create_engine(engine.url, poolclass=sa.NullPool), threading.Barrier(2)
     sa.event.listen(own, "begin", lambda conn: both.wait(30))
+    load = caller._earlier_calls
+    monkeypatch.setattr(caller, "_earlier_calls", lambda run: (load(run), both.wait(30))[0])
 
     def send(commits):
         with Session(own) as session:
@@ -346,7 +389,6 @@ def test_two_threads_do_not_replay_the_same_call(app, engine):
 
     @app.task(retry=Retry(attempts=1))
     def workflow(ctx):
-        app.emit("started")
         with ThreadPoolExecutor(2) as pool:
             sent = [pool.submit(copy_context().run, send, it) for it in (True, ctx.run_number > 1)]
         for each in sent:
