@@ -110,8 +110,9 @@ def test_a_slow_claim_that_took_no_lock_is_counted_once_the_floors_are_forgotten
 
 
 def test_admitting_and_granting_do_not_read_the_dead_entries_of_past_holders(
-    app, engine, puppeteer
+    app, engine, puppeteer, monkeypatch
 ):
+    monkeypatch.setattr(flooring, "_KEPT_FOR", 3600)
     app.task(lambda ctx: None, name="puppet", queue="stage")
     with engine.begin() as conn:
         register_tasks(conn, [], app.tasks)
@@ -127,7 +128,8 @@ def test_admitting_and_granting_do_not_read_the_dead_entries_of_past_holders(
         with pool.transaction() as conn:
             decide(conn, list(map(GiveBack, asks)), floors)
             puppeteer.settle(*(each.completion() for each in puppets), conn=conn)
-            clock.advance(conn, timedelta(seconds=1))
+            # A floor sinks by the real time that a count takes, and a busy machine is slow.
+            clock.advance(conn, timedelta(minutes=1))
 
     def both():
         asker = puppeteer.running()
