@@ -54,7 +54,7 @@ def replayed_run() -> Run | None:
 
 def _earlier_calls(run: Run) -> AppCalls:
     keys = [key for key, step in run.journal.steps.items() if step.kind == StepKind.CALLS]
-    return AppCalls([run.drive(fetch(run, key)) for key in keys], run.journal.reached)
+    return AppCalls([run.drive(fetch(run, key)) for key in keys], run.journal)
 
 
 class AmbientTransaction(Protocol):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from durable.db.commits import Fate, Write
 from durable.errors import UsageError
+from durable.runtime.replay.journal import Journal
 from durable.services.steps.save import StoredStep
 from durable.values.encoding.encode import without_unknown_keys
 from durable.values.encoding.secrets import without_secrets
@@ -24,8 +25,13 @@ class AppCall(NamedTuple):
     result: Any  # plain JSON
 
 
+class Record(NamedTuple):
+    position: int  # among the steps
+    content: dict[str, Any]
+
+
 class _Stored(NamedTuple):
-    # The key that came next or, if none did, how many had been reached.
+    # The key that came next or, if none did, how many steps had been reached.
     before: str | int  # once a replay is past it, a like call is a new one
     raced: bool  # unless that key may be another task's, which a replay can reach sooner
     is_binding: bool  # a replay that makes another call in its place is refused
@@ -52,9 +58,9 @@ class AppCalls:
     is_raced = False  # the handler was given up with other tasks under way
     _passed = _Passed("", -1, False, 0)
 
-    def __init__(self, records: Iterable[StoredStep], reached: set[str]) -> None:
+    def __init__(self, records: Iterable[StoredStep], journal: Journal) -> None:
         self.unstored: list[tuple[AppCall, Write]] = []
-        self._reached = reached  # the run's own set of keys, which grows
+        self._journal = journal
         self._stored: dict[str, dict[str, deque[_Stored]]] = defaultdict(dict)  # by what, digest
         self._replayed: dict[tuple[str, str], list[tuple[_Stored, Write]]] = defaultdict(list)
         # Made before in a transaction that did not commit, so they are no new work.
@@ -96,35 +102,32 @@ class AppCalls:
         if any(each.is_binding and self._is_ahead(each) for each in others):
             raise UsageError(
                 f"{what} is called outside any step, and with other arguments than before this "
-                "replay: move it into a ctx.transaction, or use ctx.invoke, ctx.emit or ctx.cancel"
+                "replay: move it into a ctx.transaction, or use ctx.invoke, ctx.emit or "
+                "ctx.cancel. Put that new step behind ctx.patched(), so this execution skips it"
             )
         return None
 
     def _is_ahead(self, call: _Stored) -> bool:
         if isinstance(call.before, int):
-            return len(self._reached) <= call.before
-        return call.before not in self._reached
+            return self._journal.steps_reached <= call.before
+        return call.before not in self._journal.reached
 
-    def take_record(
-        self, key: str, position: int, *, raced: bool, is_going_on: bool
-    ) -> dict[str, Any] | None:
+    def take_record(self, key: str, *, raced: bool, is_going_on: bool) -> Record | None:
         """What there is to store. Unless the run `is_going_on`, what is open will be undone."""
         record = self._take(key, raced, is_going_on)
-        self._passed = _Passed(key, position, raced, len(self.unstored))
+        self._passed = _Passed(key, self._journal.position, raced, len(self.unstored))
         return record
 
-    def take_last_record(
-        self, position: int, *, is_blocked: bool
-    ) -> tuple[dict[str, Any] | None, int]:
-        """What there is to store as the run ends, and its position among the steps."""
+    def take_last_record(self, *, is_blocked: bool) -> Record | None:
+        """What there is to store as the run ends."""
         if self.is_raced or is_blocked:
-            return self._take(len(self._reached), self.is_raced, False), position
+            return self._take(self._journal.steps_reached, self.is_raced, False)
         # What no keyed call has followed is work to do again. The rest may have committed since.
         del self.unstored[self._passed.calls :]
         record = self._take(self._passed.key, self._passed.raced, False)
-        return record and record | {"late": True}, self._passed.position
+        return record and Record(self._passed.position, record.content | {"late": True})
 
-    def _take(self, before: str | int, raced: bool, is_going_on: bool) -> dict[str, Any] | None:
+    def _take(self, before: str | int, raced: bool, is_going_on: bool) -> Record | None:
         calls, self.unstored, made = self.unstored, [], []
         for call, write in calls:
             if write.fate is Fate.COMMITTED:
@@ -139,5 +142,6 @@ class AppCalls:
         self._unmade |= unmade
         self._number += 1
         record = {"before": before, "calls": made, "open": sorted(newly_open)}
-        optional = {"number": self._number, "raced": raced, "unmade": [*unmade.values()]}
-        return record | {name: value for name, value in optional.items() if value}
+        optional = {"raced": raced, "unmade": [*unmade.values()]}
+        given = {name: value for name, value in optional.items() if value}
+        return Record(self._journal.position, {"number": self._number, **record, **given})

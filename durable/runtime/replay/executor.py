@@ -55,9 +55,9 @@ async def execute(run: Run) -> Outcome:
         outcome = await failed(run, run.journal.as_raised(error))
     else:
         outcome = await completed(run, result) if run.outbox else _completed(run, result)
-    if run.app_calls and (run.app_calls.is_raced or isinstance(outcome, Release)):
+    if run.app_calls and (name := _name_of(outcome)) != "completed":  # a failure may be retried
         with suppress(Interrupt):
-            await store_last_app_calls(run, is_blocked=_name_of(outcome) == "blocked")
+            await store_last_app_calls(run, is_blocked=name == "blocked")
     return outcome
 
 

@@ -64,6 +64,11 @@ class Journal:
         return bool(self.history and self.history.has_diverged)
 
     @property
+    def steps_reached(self) -> int:
+        """Guards are left out, as a deploy may add one anywhere."""
+        return len(self.reached) - sum(map(len, self.patches.values()))
+
+    @property
     def last_position(self) -> int:
         """An outcome's place may name one that a lost run gave to a step, and never stored."""
         if self._last_position < 0 and self.steps:

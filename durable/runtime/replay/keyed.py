@@ -7,6 +7,7 @@ from typing import Any
 from durable.errors import InvalidValue, UsageError
 from durable.models import BlockedBy, StepKind, StepStatus
 from durable.runtime.replay import output
+from durable.runtime.replay.app_calls import Record
 from durable.runtime.replay.clearance import yield_to_shutdown
 from durable.runtime.replay.driver import Blocking, reply_to
 from durable.runtime.replay.run import CURRENT_RUN, Run
@@ -105,24 +106,20 @@ async def _store_app_calls(run: Run, key: str) -> None:
             "it again afterwards: give the call a dedupe_key, or make it after the last sleep"
         )
     raced = bool(run.sequencer and run.sequencer.has_other_tasks)
-    position = run.journal.position
-    if record := calls.take_record(key, position, raced=raced, is_going_on=run.misuse is None):
+    if record := calls.take_record(key, raced=raced, is_going_on=run.misuse is None):
         await _save_calls(run, record)
 
 
 async def store_last_app_calls(run: Run, *, is_blocked: bool) -> None:
-    """Those that no keyed call has stored, in a run that another will resume."""
-    if not (calls := run.app_calls):
-        return
-    journal = run.journal
-    record, journal.position = calls.take_last_record(journal.position, is_blocked=is_blocked)
-    if record:
+    """Those that no keyed call has stored, in a run that another may resume."""
+    if run.app_calls and (record := run.app_calls.take_last_record(is_blocked=is_blocked)):
         await _save_calls(run, record)
 
 
-async def _save_calls(run: Run, record: dict[str, Any]) -> None:
+async def _save_calls(run: Run, record: Record) -> None:
     # A fork may hold the records of 0.2.0, whose keys have a dot there.
-    await save_note(run, f"calls {run.claim.runs}:{record['number']}", StepKind.CALLS, record)
+    key = f"calls {run.claim.runs}:{record.content['number']}"
+    await save_note(run, key, StepKind.CALLS, record.content, record.position)
 
 
 async def store_input(run: Run) -> None:

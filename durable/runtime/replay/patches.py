@@ -18,6 +18,6 @@ async def patched(run: Run, name: str, or_stored: str | None) -> bool:
         answer = has_run or stored.result == "true"
     else:
         answer = has_run or not run.journal.goes_further
-        await save_note(run, key, StepKind.PATCHED, answer)
+        await save_note(run, key, StepKind.PATCHED, answer, run.journal.position)
     answers.append(answer)
     return answer

@@ -44,8 +44,9 @@ async def save(run: Run, write: StepWrite) -> None:
         run.obey_the_stop()
 
 
-async def save_note(run: Run, key: str, kind: StepKind, result: object) -> None:
-    await save(run, new_step(run, key, kind, result=json.dumps(result)))
+async def save_note(run: Run, key: str, kind: StepKind, result: object, position: int) -> None:
+    note: NewStep = {"key": key, "kind": kind, "position": position, "result": json.dumps(result)}
+    await save(run, StepWrite(run.fence, note))
 
 
 async def save_behind(run: Run, write: StepWrite) -> None:

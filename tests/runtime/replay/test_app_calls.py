@@ -58,6 +58,28 @@ def test_a_call_that_differs_on_a_replay_is_refused_before_it_is_made(app):
     assert payloads(app) == [0]
 
 
+@pytest.mark.filterwarnings("ignore:.* is blocked")
+def test_the_advice_for_a_call_that_differs_ends_the_block_and_repeats_nothing(app):
+    is_mended = []
+
+    @app.task
+    def workflow(ctx):
+        if not is_mended:
+            app.invoke("mail", ctx.run_number)
+        elif ctx.patched("mail in a step"):
+            ctx.invoke("mail", "mail", 0)
+        naps(ctx)
+
+    blocked = app.invoke(workflow)
+    drain(app, skip_ahead="3h")
+    assert "behind ctx.patched()" in app.get_execution(blocked).blocked_reason
+    is_mended.append(True)
+    new = app.invoke(workflow)
+    drain(app, skip_ahead="1d")
+
+    assert (blocked.result(0), new.result(0), payloads(app)) == (None, None, [0, 1])
+
+
 def test_a_call_that_a_replay_leaves_out_does_not_stand_in_for_a_later_one(app):
     @app.task
     def workflow(ctx):
@@ -136,6 +158,46 @@ def test_a_call_is_not_repeated_by_each_try_of_a_blocked_execution(app, engine, 
     drain(app, skip_ahead=True)
 
     assert (handle.result(0), payloads(app)) == (None, [1, 1, 2])
+
+
+@pytest.mark.filterwarnings("ignore:.* is blocked")
+@pytest.mark.parametrize("guarded_from", [2, 3])
+def test_a_blocked_runs_call_keeps_its_place_when_a_deploy_adds_a_guard(app, guarded_from):
+    @app.task
+    def workflow(ctx):
+        if ctx.run_number >= guarded_from and ctx.patched("audit"):
+            ctx.step("audit", int)
+        ctx.step("charge", int)
+        app.invoke("mail", 1)
+        ctx.step("charge" if ctx.run_number == 1 else "ship", int)
+        naps(ctx)
+
+    handle = app.invoke(workflow)
+    drain(app)
+    assert "is used twice" in app.get_execution(handle).blocked_reason
+    drain(app, skip_ahead="1d")
+
+    assert (handle.result(0), payloads(app)) == (None, [1])
+
+
+@pytest.mark.filterwarnings("ignore:.* is blocked")
+def test_a_blocked_runs_call_does_not_stand_in_for_one_after_a_later_step(app):
+    @app.task
+    def workflow(ctx):
+        if ctx.run_number == 1:
+            ctx.patched("dropped by the deploy")
+        ctx.step("charge", int)
+        if ctx.run_number == 1:
+            app.invoke("mail", 1)
+            return object()
+        ctx.step("ship", int)
+        app.invoke("mail", 1)
+
+    handle = app.invoke(workflow)
+    drain(app)
+    drain(app)
+
+    assert (handle.result(0), payloads(app)) == (None, [1, 1])
 
 
 @pytest.mark.parametrize("call", ["invoke", "emit"])

@@ -401,17 +401,22 @@ def test_two_threads_share_one_record_and_replay_a_call_each(app, engine, monkey
     assert (handle.result(0), payloads(app)) == (None, [1, 1])
 
 
-def test_a_retry_repeats_only_the_call_that_no_keyed_call_has_followed(app, engine):
-    @app.task(retry=Retry(delay=0))
+@pytest.mark.every_case
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_retry_repeats_only_the_call_that_no_keyed_call_has_followed(app, engine, by_hand):
+    @app.task(retry=Retry(attempts=1 if by_hand else 2, delay=0))
     def workflow(ctx):
         with Session(engine) as session, session.begin():
             app.invoke("mail", 1, session=session)
             ctx.step("inside", int)
             app.invoke("mail", 2, session=session)
-        if ctx.attempt == 1:
+        if ctx.run_number == 1:
             raise TimeoutError
 
     handle = app.invoke(workflow)
+    if by_hand:
+        drain(app)
+        app.retry(handle)
     drain(app, skip_ahead=True)
 
     assert (handle.result(0), payloads(app)) == (None, [1, 2, 2])
