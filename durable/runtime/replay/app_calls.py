@@ -103,7 +103,7 @@ class AppCalls:
             raise UsageError(
                 f"{what} is called outside any step, and with other arguments than before this "
                 "replay: move it into a ctx.transaction, or use ctx.invoke, ctx.emit or "
-                "ctx.cancel. Put that new step behind ctx.patched(), so this execution skips it"
+                "ctx.cancel. That adds a step, so put it behind ctx.patched()"
             )
         return None
 
