@@ -131,6 +131,31 @@ def test_a_run_does_not_go_on_over_lost_stream_items(app, engine, drain, move):
     assert told == (["once", "upon"] if move == "an item" else ["once"])
 
 
+@pytest.mark.both_drivers
+@pytest.mark.parametrize("show", ["publish", "set_progress"])
+def test_nothing_is_shown_of_a_step_that_was_lost(app, engine, drain, show):
+    quotes = iter([100, 120])
+
+    def quote(ctx):
+        ctx.publish("asking")
+        return next(quotes)
+
+    @app.task
+    def tell(ctx):
+        price = ctx.step("quote", quote, ctx)
+        if price == 100:
+            lose(engine, sa.delete(Step))
+        getattr(ctx, show)(price)
+        return price
+
+    handle = app.invoke(tell)
+    drain()
+
+    shown = [item.value for item in app.stream(handle)], app.get_execution(handle).progress
+    assert handle.result(0) == 120
+    assert shown == ((["asking", 120], None) if show == "publish" else (["asking"], 120))
+
+
 def test_a_worker_frees_a_claim_whose_end_was_lost(app, engine, start_worker):
     claims = []
     held = (Execution.status, Execution.worker_id, Execution.claim_token, Execution.ended_at)

@@ -15,6 +15,7 @@ class Outbox:
     def __init__(self, claim: Claim) -> None:
         self.weight = 0  # characters that are not stored yet
         self.streamed: int | None = None  # the number of the last entry that this run has stored
+        self.after: str | None = None  # the last step that was stored before its latest value
         self.step_progress: dict[str, str | None] = {}  # as far as this run knows it
         self.held_back: dict[str, Progress] = {}  # to commit with a transactional step
         self.resumable: dict[str, Sequence[str]] = {}  # the items behind each step's progress
@@ -99,7 +100,7 @@ class Outbox:
         with self._lock:
             self._is_scheduled = False
             entries, progress = list(self._entries), list(self._progress.values())
-            fence = self._fence._replace(streamed=self.streamed)
+            fence = self._fence._replace(after=self.after, streamed=self.streamed)
             return Output(fence, self._generation, entries, self._marks["stream"], progress)
 
     def discard(self, output: Output) -> None:

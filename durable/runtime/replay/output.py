@@ -157,6 +157,7 @@ async def _load_resumable(run: Run, outbox: Outbox, key: str) -> None:
 async def _encoded(run: Run, value: Any, what: str, most: int) -> str:
     if (step := run.open_steps.current) and step.is_abandoned:
         raise Interrupt
+    last_stored = run.journal.last_stored  # first, as a step written behind is noted early
     await writes.catch_up(run)  # the value may tell of that step, and no replay would take it back
     has_caught_an_interrupt = run.outcome and not step
     if run.guard.gone or has_caught_an_interrupt:
@@ -169,4 +170,6 @@ async def _encoded(run: Run, value: Any, what: str, most: int) -> str:
             f"{what} takes {size:,} bytes, over the limit of {most // 1024} KiB: "
             "split it, or keep it elsewhere and pass a reference"
         )
+    if not run.is_dry:
+        outbox_of(run).after = last_stored  # a failover may yet lose that step
     return text
