@@ -1,12 +1,15 @@
 """A standby may have a run's claim and lack its last steps. Here those are deleted by hand."""
 
+import threading
+
 import pytest
 import sqlalchemy as sa
 
 from durable import PermanentError, Retry
 from durable.models import Execution, Step, Subscription
+from durable.runtime.replay import writes
 from durable.sql.tables import stream_items
-from tests.support.barriers import eventually
+from tests.support.barriers import Gate, eventually
 from tests.support.shop import Order
 
 
@@ -154,6 +157,38 @@ def test_nothing_is_shown_of_a_step_that_was_lost(app, engine, drain, show):
     shown = [item.value for item in app.stream(handle)], app.get_execution(handle).progress
     assert handle.result(0) == 120
     assert shown == ((["asking", 120], None) if show == "publish" else (["asking"], 120))
+
+
+def test_a_thread_that_was_overtaken_shows_nothing_of_a_lost_step(app, engine, drain, monkeypatch):
+    quotes, gate, catch_up = iter([100, 120]), Gate(), writes.catch_up
+
+    async def catch_up_slowly(run):
+        if threading.current_thread().name == "ticker":
+            gate.pass_through()
+        await catch_up(run)
+
+    monkeypatch.setattr(writes, "catch_up", catch_up_slowly)
+
+    @app.task
+    def tell(ctx):
+        ticker = threading.Thread(target=ctx.publish, args=("tick",), name="ticker")
+        ticker.start()
+        gate.await_arrival()
+        price = ctx.step("quote", next, quotes)
+        with engine.begin() as conn:  # holds the items back, as an outage would
+            conn.execute(sa.select(Execution.id).with_for_update())
+            ctx.publish(price)
+            gate.open()
+            ticker.join()
+            if price == 100:
+                conn.execute(sa.delete(Step))
+        return price
+
+    handle = app.invoke(tell)
+    drain()
+
+    prices = [item.value for item in app.stream(handle) if item.value != "tick"]
+    assert (handle.result(0), prices) == (120, [120])
 
 
 def test_a_worker_frees_a_claim_whose_end_was_lost(app, engine, start_worker):

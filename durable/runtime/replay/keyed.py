@@ -1,5 +1,6 @@
 """What every keyed call begins with: finding its stored step, or getting leave to do new work."""
 
+import json
 import threading
 import time
 from typing import Any
@@ -12,7 +13,7 @@ from durable.runtime.replay.clearance import yield_to_shutdown
 from durable.runtime.replay.driver import Blocking, reply_to
 from durable.runtime.replay.run import CURRENT_RUN, Run
 from durable.runtime.replay.state import STATE_KEY
-from durable.runtime.replay.writes import alone, amend, catch_up, new_step, save, save_note
+from durable.runtime.replay.writes import alone, amend, catch_up, new_step, save
 from durable.services.runs.claim import DEFERRED
 from durable.services.runs.load import load_result
 from durable.services.runs.outcomes import Requeue, Stop
@@ -119,7 +120,9 @@ async def store_last_app_calls(run: Run, *, is_blocked: bool) -> None:
 async def _save_calls(run: Run, record: Record) -> None:
     # A fork may hold the records of 0.2.0, whose keys have a dot there.
     key = f"calls {run.claim.runs}:{record.content['number']}"
-    await save_note(run, key, StepKind.CALLS, record.content, record.position)
+    write = new_step(run, key, StepKind.CALLS, result=json.dumps(record.content))
+    write.step["position"] = record.position
+    await save(run, write)
 
 
 async def store_input(run: Run) -> None:

@@ -1,5 +1,6 @@
 """What a run has published or reported, until it is stored."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +16,6 @@ class Outbox:
     def __init__(self, claim: Claim) -> None:
         self.weight = 0  # characters that are not stored yet
         self.streamed: int | None = None  # the number of the last entry that this run has stored
-        self.after: str | None = None  # the last step that was stored before its latest value
         self.step_progress: dict[str, str | None] = {}  # as far as this run knows it
         self.held_back: dict[str, Progress] = {}  # to commit with a transactional step
         self.resumable: dict[str, Sequence[str]] = {}  # the items behind each step's progress
@@ -25,6 +25,7 @@ class Outbox:
         self.has_left_the_replay = False  # some of those are new, whatever its next call is
         self._follows_a_failure = bool(claim.attempts or claim.retries or claim.has_snoozed)
         self._fence, self._generation = Fence(claim.id, claim.token), claim.generation
+        self._fence_as_of = -math.inf
         self._length = claim.shown.stream_length or 0
         self._marks = {"stream": claim.shown.stream_mark, "progress": claim.shown.progress_mark}
         self._calls: Counter[tuple[str, int]] = Counter()
@@ -64,6 +65,12 @@ class Outbox:
     def forget_skipped(self) -> None:
         self.skipped_items, self.skipped_progress, self.has_left_the_replay = [], None, False
 
+    def depend_on(self, last_stored: str | None, as_of: float) -> None:
+        """Nothing more is stored if a failover has lost that step."""
+        with self._lock:
+            if as_of >= self._fence_as_of:  # or its thread was overtaken, and knows an older step
+                self._fence, self._fence_as_of = self._fence._replace(after=last_stored), as_of
+
     def begin_try(self, key: str) -> None:
         self.held_back.pop(key, None)
         if self._published.pop(key, 0) or self._may_have_published:
@@ -100,7 +107,7 @@ class Outbox:
         with self._lock:
             self._is_scheduled = False
             entries, progress = list(self._entries), list(self._progress.values())
-            fence = self._fence._replace(after=self.after, streamed=self.streamed)
+            fence = self._fence._replace(streamed=self.streamed)
             return Output(fence, self._generation, entries, self._marks["stream"], progress)
 
     def discard(self, output: Output) -> None:

@@ -81,10 +81,10 @@ def _add_item(run: Run, outbox: Outbox, step_key: str | None, text: str) -> None
 
 async def publish(run: Run, value: Any) -> None:
     step = run.step_for("publish")
-    text = await _encoded(run, value, "a published value", MAX_ITEM_BYTES)
-    if run.is_dry:
+    outbox = await _ready_outbox(run)
+    text = _encoded(run, value, "a published value", MAX_ITEM_BYTES)
+    if outbox is None:
         return
-    outbox = outbox_of(run)
     if step:
         await _load_resumable(run, outbox, step.key)
     elif not outbox.mark("stream", _position(run)):
@@ -101,10 +101,10 @@ async def publish(run: Run, value: Any) -> None:
 
 async def set_progress(run: Run, value: Any) -> None:
     step = run.step_for("set_progress")
-    text = await _encoded(run, value, "the progress", MAX_PROGRESS_BYTES)
-    if run.is_dry:
+    outbox = await _ready_outbox(run)
+    text = _encoded(run, value, "the progress", MAX_PROGRESS_BYTES)
+    if outbox is None:
         return
-    outbox = outbox_of(run)
     if step is None:
         if not (mark := outbox.mark("progress", _position(run))):
             return outbox.skip(Progress(text, None))
@@ -154,15 +154,25 @@ async def _load_resumable(run: Run, outbox: Outbox, key: str) -> None:
         outbox.resumable[key] = items
 
 
-async def _encoded(run: Run, value: Any, what: str, most: int) -> str:
+async def _ready_outbox(run: Run) -> Outbox | None:
+    """A value may tell of the last step, so it must not outlive that. None in a dry run."""
     if (step := run.open_steps.current) and step.is_abandoned:
         raise Interrupt
-    last_stored = run.journal.last_stored  # first, as a step written behind is noted early
-    await writes.catch_up(run)  # the value may tell of that step, and no replay would take it back
+    # Before the wait, as the handler may note another step meanwhile that is not yet stored.
+    as_of, last_stored = time.monotonic(), run.journal.last_stored
+    await writes.catch_up(run)
     has_caught_an_interrupt = run.outcome and not step
     if run.guard.gone or has_caught_an_interrupt:
         run.check()
     run.guard.active_at = time.monotonic()
+    if run.is_dry:
+        return None
+    outbox = outbox_of(run)
+    outbox.depend_on(last_stored, as_of)
+    return outbox
+
+
+def _encoded(run: Run, value: Any, what: str, most: int) -> str:
     with run.app.keys.in_use():  # a thread that a step has started has no context
         text = PLAIN.store(value, what, classes=True).text
     if len(text) > most // 4 and (size := len(text.encode())) > most:
@@ -170,6 +180,4 @@ async def _encoded(run: Run, value: Any, what: str, most: int) -> str:
             f"{what} takes {size:,} bytes, over the limit of {most // 1024} KiB: "
             "split it, or keep it elsewhere and pass a reference"
         )
-    if not run.is_dry:
-        outbox_of(run).after = last_stored  # a failover may yet lose that step
     return text

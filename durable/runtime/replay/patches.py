@@ -1,9 +1,11 @@
 """`ctx.patched`: whether an execution takes the new path at a guard."""
 
+import json
+
 from durable.models import StepKind
 from durable.runtime.replay.keyed import enter
 from durable.runtime.replay.run import Run
-from durable.runtime.replay.writes import save_note
+from durable.runtime.replay.writes import new_step, save
 from durable.values import names
 
 
@@ -18,6 +20,6 @@ async def patched(run: Run, name: str, or_stored: str | None) -> bool:
         answer = has_run or stored.result == "true"
     else:
         answer = has_run or not run.journal.goes_further
-        await save_note(run, key, StepKind.PATCHED, answer, run.journal.position)
+        await save(run, new_step(run, key, StepKind.PATCHED, result=json.dumps(answer)))
     answers.append(answer)
     return answer

@@ -1,6 +1,5 @@
 """What a run sends through its writer's door, and what it makes of the replies."""
 
-import json
 import threading
 from collections.abc import Callable
 from typing import TypeVar, Unpack
@@ -42,11 +41,6 @@ async def save(run: Run, write: StepWrite) -> None:
         note_saved(run, write.step, await reply_to(write))
     elif not (await run.rounds.save(run, write)).is_stored:
         run.obey_the_stop()
-
-
-async def save_note(run: Run, key: str, kind: StepKind, result: object, position: int) -> None:
-    note: NewStep = {"key": key, "kind": kind, "position": position, "result": json.dumps(result)}
-    await save(run, StepWrite(run.fence, note))
 
 
 async def save_behind(run: Run, write: StepWrite) -> None:
