@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from durable import PermanentError, Retry
 from durable.models import Execution, Step, Subscription
 from durable.runtime.replay import writes
+from durable.runtime.replay.outbox import Outbox
 from durable.sql.tables import stream_items
-from tests.support.barriers import Gate, eventually
+from tests.support.barriers import PATIENCE, Gate, eventually
 from tests.support.shop import Order
 
 
@@ -167,7 +168,9 @@ def test_a_thread_that_was_overtaken_shows_nothing_of_a_lost_step(app, engine, d
             gate.pass_through()
         await catch_up(run)
 
+    is_lost, take = threading.Event(), Outbox.take
     monkeypatch.setattr(writes, "catch_up", catch_up_slowly)
+    monkeypatch.setattr(Outbox, "take", lambda it: is_lost.wait(PATIENCE) and take(it))
 
     @app.task
     def tell(ctx):
@@ -175,13 +178,12 @@ def test_a_thread_that_was_overtaken_shows_nothing_of_a_lost_step(app, engine, d
         ticker.start()
         gate.await_arrival()
         price = ctx.step("quote", next, quotes)
-        with engine.begin() as conn:  # holds the items back, as an outage would
-            conn.execute(sa.select(Execution.id).with_for_update())
-            ctx.publish(price)
-            gate.open()
-            ticker.join()
-            if price == 100:
-                conn.execute(sa.delete(Step))
+        ctx.publish(price)
+        gate.open()
+        ticker.join()
+        if price == 100:
+            lose(engine, sa.delete(Step))
+            is_lost.set()
         return price
 
     handle = app.invoke(tell)

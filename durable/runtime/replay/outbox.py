@@ -28,6 +28,7 @@ class Outbox:
         self._fence_as_of = -math.inf
         self._length = claim.shown.stream_length or 0
         self._marks = {"stream": claim.shown.stream_mark, "progress": claim.shown.progress_mark}
+        self._stream_mark = claim.shown.stream_mark  # of the last item that has been added
         self._calls: Counter[tuple[str, int]] = Counter()
         self._furthest: dict[str, int] = {}
         self._entries: list[Entry] = []
@@ -44,14 +45,15 @@ class Outbox:
 
     def mark(self, kind: str, position: int) -> list[int] | None:
         """Count a call in the handler's body. None if an earlier run has made it."""
-        # A step that was retried has a later position than the steps that were kept after it.
-        position = self._furthest[kind] = max(position, self._furthest.get(kind, position))
-        self._calls[kind, position] += 1
-        mark, reached = [position, self._calls[kind, position]], self._marks[kind]
-        if reached is not None and mark <= reached:
-            return None
-        self._marks[kind] = mark
-        return mark
+        with self._lock:
+            # A step that was retried has a later position than the steps that were kept after it.
+            position = self._furthest[kind] = max(position, self._furthest.get(kind, position))
+            self._calls[kind, position] += 1
+            mark, reached = [position, self._calls[kind, position]], self._marks[kind]
+            if reached is not None and mark <= reached:
+                return None
+            self._marks[kind] = mark
+            return mark
 
     def skip(self, shown: str | Progress) -> None:
         """After a failure the handler may be going another way, which only its next call tells."""
@@ -85,12 +87,17 @@ class Outbox:
         with self._lock:
             self._restart(key)
 
-    def add_item(self, step_key: str | None, text: str) -> bool:
+    def add_items(self, step_key: str | None, texts: Sequence[str]) -> bool:
         """True if the writer must be told, as it is not about to look anyway."""
         with self._lock:
-            self._publish(step_key, text)
-            was_scheduled, self._is_scheduled = self._is_scheduled, True
-            return not was_scheduled
+            for text in texts:
+                self._publish(step_key, text)
+            if step_key is None:  # not sooner, or a replay might skip an item that was not stored
+                self._stream_mark = self._marks["stream"]
+            if self._is_scheduled or not texts:
+                return False
+            self._is_scheduled = True
+            return True
 
     def add_progress(self, progress: Progress, items: Sequence[str] = ()) -> None:
         """`items` are its step's, and commit with it."""
@@ -108,7 +115,7 @@ class Outbox:
             self._is_scheduled = False
             entries, progress = list(self._entries), list(self._progress.values())
             fence = self._fence._replace(streamed=self.streamed)
-            return Output(fence, self._generation, entries, self._marks["stream"], progress)
+            return Output(fence, self._generation, entries, self._stream_mark, progress)
 
     def discard(self, output: Output) -> None:
         """It has been stored, or never will be."""

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from durable.errors import InvalidValue, UsageError
@@ -58,24 +59,25 @@ async def store(run: Run, *, is_replay: bool) -> None:
     """The handler has come to a keyed call or to its end, which shows whether it was replaying."""
     outbox = outbox_of(run)
     if not is_replay or outbox.has_left_the_replay:
-        await _show_skipped(run, outbox)
+        await _show_from_body(run, outbox)
     outbox.forget_skipped()
     await flush(run)
 
 
-async def _show_skipped(run: Run, outbox: Outbox) -> None:
-    """What it skipped was no replay after all, except for items that are shown already."""
+async def _show_from_body(run: Run, outbox: Outbox, *texts: str) -> None:
+    """First what it skipped, which was no replay after all, except for items shown already."""
     if items := outbox.skipped_items:
         id_, generation = run.claim.id, run.claim.generation
-        for text in await alone(run, lambda conn: from_first_new(conn, id_, generation, items)):
-            _add_item(run, outbox, None, text)
+        unshown = await alone(run, lambda conn: from_first_new(conn, id_, generation, items))
+        texts = (*unshown, *texts)
     if outbox.skipped_progress:
         outbox.add_progress(outbox.skipped_progress)
+    _add_items(run, outbox, None, texts)
     outbox.forget_skipped()
 
 
-def _add_item(run: Run, outbox: Outbox, step_key: str | None, text: str) -> None:
-    if outbox.add_item(step_key, text):
+def _add_items(run: Run, outbox: Outbox, step_key: str | None, texts: Sequence[str]) -> None:
+    if outbox.add_items(step_key, texts):
         run.writer.submit(outbox)
 
 
@@ -87,14 +89,14 @@ async def publish(run: Run, value: Any) -> None:
         return
     if step:
         await _load_resumable(run, outbox, step.key)
+        _add_items(run, outbox, step.key, [text])
     elif not outbox.mark("stream", _position(run)):
         return outbox.skip(text)
     elif outbox.skipped_items and run.writer.loop.is_current:  # it is shown with them, later
         outbox.has_left_the_replay = True
         return outbox.skip(text)
     else:
-        await _show_skipped(run, outbox)
-    _add_item(run, outbox, step.key if step else None, text)
+        await _show_from_body(run, outbox, text)
     if outbox.weight > _MOST_UNSTORED:
         await _send(run)
 
@@ -158,8 +160,8 @@ async def _ready_outbox(run: Run) -> Outbox | None:
     """A value may tell of the last step, so it must not outlive that. None in a dry run."""
     if (step := run.open_steps.current) and step.is_abandoned:
         raise Interrupt
-    # Before the wait, as the handler may note another step meanwhile that is not yet stored.
-    as_of, last_stored = time.monotonic(), run.journal.last_stored
+    as_of = time.monotonic()  # first, so that the step is no older than any value made by then
+    last_stored = run.journal.last_stored  # before the wait, as one written behind is noted early
     await writes.catch_up(run)
     has_caught_an_interrupt = run.outcome and not step
     if run.guard.gone or has_caught_an_interrupt:
