@@ -20,15 +20,16 @@ class Outbox:
         self.held_back: dict[str, Progress] = {}  # to commit with a transactional step
         self.resumable: dict[str, Sequence[str]] = {}  # the items behind each step's progress
         # What the handler has shown since its last keyed call, and was taken for a replay.
+        # After a failure it may be going another way, which only its next call tells.
         self.skipped_items: list[str] = []
         self.skipped_progress: Progress | None = None
-        self.has_left_the_replay = False  # some of those are new, whatever its next call is
+        self.new_items: list[str] = []  # the body's, which must follow any of those that are shown
         self._follows_a_failure = bool(claim.attempts or claim.retries or claim.has_snoozed)
         self._fence, self._generation = Fence(claim.id, claim.token), claim.generation
         self._fence_as_of = -math.inf
         self._length = claim.shown.stream_length or 0
         self._marks = {"stream": claim.shown.stream_mark, "progress": claim.shown.progress_mark}
-        self._stream_mark = claim.shown.stream_mark  # of the last item that has been added
+        self._stream_mark = claim.shown.stream_mark  # of the body's last item among the entries
         self._calls: Counter[tuple[str, int]] = Counter()
         self._furthest: dict[str, int] = {}
         self._entries: list[Entry] = []
@@ -43,29 +44,26 @@ class Outbox:
     def is_empty(self) -> bool:
         return not (self._entries or self._progress)
 
-    def mark(self, kind: str, position: int) -> list[int] | None:
-        """Count a call in the handler's body. None if an earlier run has made it."""
+    def offer_item(self, position: int, text: str) -> bool:
+        """From the handler's body. False if an earlier run has made this call."""
         with self._lock:
-            # A step that was retried has a later position than the steps that were kept after it.
-            position = self._furthest[kind] = max(position, self._furthest.get(kind, position))
-            self._calls[kind, position] += 1
-            mark, reached = [position, self._calls[kind, position]], self._marks[kind]
-            if reached is not None and mark <= reached:
-                return None
-            self._marks[kind] = mark
-            return mark
+            if mark := self._mark("stream", position):
+                self.new_items.append(text)
+            elif self._follows_a_failure:
+                self.skipped_items.append(text)
+            return mark is not None
 
-    def skip(self, shown: str | Progress) -> None:
-        """After a failure the handler may be going another way, which only its next call tells."""
-        if not self._follows_a_failure:
-            return
-        if isinstance(shown, Progress):
-            self.skipped_progress = shown
-        else:
-            self.skipped_items.append(shown)
+    def offer_progress(self, position: int, text: str) -> Progress | None:
+        """The same, but it gives what there is to add."""
+        with self._lock:
+            if mark := self._mark("progress", position):
+                return Progress(text, None, mark)
+            if self._follows_a_failure:
+                self.skipped_progress = Progress(text, None)
+            return None
 
     def forget_skipped(self) -> None:
-        self.skipped_items, self.skipped_progress, self.has_left_the_replay = [], None, False
+        self.skipped_items, self.skipped_progress = [], None
 
     def depend_on(self, last_stored: str | None, as_of: float) -> None:
         """Nothing more is stored if a failover has lost that step."""
@@ -87,17 +85,22 @@ class Outbox:
         with self._lock:
             self._restart(key)
 
-    def add_items(self, step_key: str | None, texts: Sequence[str]) -> bool:
+    def add_item(self, step_key: str, text: str) -> bool:
         """True if the writer must be told, as it is not about to look anyway."""
         with self._lock:
+            self._publish(step_key, text)
+            return self._schedule()
+
+    def add_offered(self, unshown: Sequence[str]) -> bool:
+        """The same for the body's items: first `unshown`, which were skipped, and then the new."""
+        with self._lock:
+            # Another thread may have added them already.
+            texts = [*unshown, *self.new_items] if self.skipped_items else self.new_items
             for text in texts:
-                self._publish(step_key, text)
-            if step_key is None:  # not sooner, or a replay might skip an item that was not stored
-                self._stream_mark = self._marks["stream"]
-            if self._is_scheduled or not texts:
-                return False
-            self._is_scheduled = True
-            return True
+                self._append(None, text)
+            self.skipped_items, self.new_items = [], []
+            self._stream_mark = self._marks["stream"]  # not sooner, or a replay might skip one
+            return bool(texts) and self._schedule()
 
     def add_progress(self, progress: Progress, items: Sequence[str] = ()) -> None:
         """`items` are its step's, and commit with it."""
@@ -127,6 +130,21 @@ class Outbox:
             for each in output.progress:
                 if self._progress.get(each.step_key) is each:
                     del self._progress[each.step_key]
+
+    def _mark(self, kind: str, position: int) -> list[int] | None:
+        """Count a call in the handler's body. None if an earlier run has made it."""
+        # A step that was retried has a later position than the steps that were kept after it.
+        position = self._furthest[kind] = max(position, self._furthest.get(kind, position))
+        self._calls[kind, position] += 1
+        mark, reached = [position, self._calls[kind, position]], self._marks[kind]
+        if reached is not None and mark <= reached:
+            return None
+        self._marks[kind] = mark
+        return mark
+
+    def _schedule(self) -> bool:
+        was_scheduled, self._is_scheduled = self._is_scheduled, True
+        return not was_scheduled
 
     def _publish(self, step_key: str | None, text: str) -> None:
         if step_key is not None:

@@ -58,27 +58,28 @@ def _position(run: Run) -> int:
 async def store(run: Run, *, is_replay: bool) -> None:
     """The handler has come to a keyed call or to its end, which shows whether it was replaying."""
     outbox = outbox_of(run)
-    if not is_replay or outbox.has_left_the_replay:
-        await _show_from_body(run, outbox)
+    if not is_replay or outbox.new_items:
+        await _show_offered(run, outbox)
     outbox.forget_skipped()
     await flush(run)
 
 
-async def _show_from_body(run: Run, outbox: Outbox, *texts: str) -> None:
-    """First what it skipped, which was no replay after all, except for items shown already."""
-    if items := outbox.skipped_items:
-        id_, generation = run.claim.id, run.claim.generation
-        unshown = await alone(run, lambda conn: from_first_new(conn, id_, generation, items))
-        texts = (*unshown, *texts)
+async def _show_offered(run: Run, outbox: Outbox) -> None:
+    """What it skipped was no replay after all, except for items that are shown already."""
+    skipped: list[str] = []
+    unshown: Sequence[str] = ()
+    while skipped != outbox.skipped_items:  # another task may skip more during the read
+        skipped = list(outbox.skipped_items)
+        unshown = await _unshown(run, skipped)
     if outbox.skipped_progress:
         outbox.add_progress(outbox.skipped_progress)
-    _add_items(run, outbox, None, texts)
-    outbox.forget_skipped()
-
-
-def _add_items(run: Run, outbox: Outbox, step_key: str | None, texts: Sequence[str]) -> None:
-    if outbox.add_items(step_key, texts):
+    if outbox.add_offered(unshown):
         run.writer.submit(outbox)
+
+
+async def _unshown(run: Run, items: Sequence[str]) -> Sequence[str]:
+    id_, generation = run.claim.id, run.claim.generation
+    return await alone(run, lambda conn: from_first_new(conn, id_, generation, items))
 
 
 async def publish(run: Run, value: Any) -> None:
@@ -89,14 +90,12 @@ async def publish(run: Run, value: Any) -> None:
         return
     if step:
         await _load_resumable(run, outbox, step.key)
-        _add_items(run, outbox, step.key, [text])
-    elif not outbox.mark("stream", _position(run)):
-        return outbox.skip(text)
-    elif outbox.skipped_items and run.writer.loop.is_current:  # it is shown with them, later
-        outbox.has_left_the_replay = True
-        return outbox.skip(text)
-    else:
-        await _show_from_body(run, outbox, text)
+        if outbox.add_item(step.key, text):
+            run.writer.submit(outbox)
+    elif not outbox.offer_item(_position(run), text):
+        return
+    elif not (outbox.skipped_items and run.writer.loop.is_current):  # or else `store` shows it
+        await _show_offered(run, outbox)
     if outbox.weight > _MOST_UNSTORED:
         await _send(run)
 
@@ -108,9 +107,9 @@ async def set_progress(run: Run, value: Any) -> None:
     if outbox is None:
         return
     if step is None:
-        if not (mark := outbox.mark("progress", _position(run))):
-            return outbox.skip(Progress(text, None))
-        outbox.add_progress(Progress(text, None, mark))
+        if not (new := outbox.offer_progress(_position(run), text)):
+            return
+        outbox.add_progress(new)
     elif step.is_transaction:
         outbox.held_back[step.key] = Progress(text, step.key)
     else:

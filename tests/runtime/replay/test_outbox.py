@@ -1,10 +1,14 @@
 """A handler, its threads and the writer share the outbox, and no order of theirs loses an item."""
 
+import asyncio
 import threading
 from collections import Counter
 from types import SimpleNamespace
 
-from durable.runtime.replay import outbox
+import pytest
+
+from durable import PermanentError
+from durable.runtime.replay import outbox, output
 from durable.runtime.replay.outbox import Outbox
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.services.runs.outcomes import Requeue
@@ -12,18 +16,19 @@ from tests.support.barriers import PATIENCE, Gate, eventually
 
 
 def test_a_replay_publishes_the_item_that_its_run_ended_in(app, drain, monkeypatch):
-    is_marked, take, mark = threading.Event(), Outbox.take, Outbox.mark
+    is_counted, take, offer_item = threading.Event(), Outbox.take, Outbox.offer_item
 
-    def mark_and_end(*arguments):
-        made = mark(*arguments)
-        if made and made[1] == 2 and not is_marked.is_set():
-            is_marked.set()
+    def offer_and_end(it, position, text):
+        is_new = offer_item(it, position, text)
+        if "upon" in text and not is_counted.is_set():
+            is_counted.set()
             eventually(lambda: app.get_execution(handle).stream_length)
+            it.new_items.clear()  # a crash would take them with it
             CURRENT_RUN.get().release(Requeue())
-        return made
+        return is_new
 
-    monkeypatch.setattr(Outbox, "take", lambda it: is_marked.wait(PATIENCE) and take(it))
-    monkeypatch.setattr(Outbox, "mark", mark_and_end)
+    monkeypatch.setattr(Outbox, "take", lambda it: is_counted.wait(PATIENCE) and take(it))
+    monkeypatch.setattr(Outbox, "offer_item", offer_and_end)
 
     @app.task
     def tell(ctx):
@@ -73,3 +78,56 @@ def test_one_threads_item_is_not_taken_for_a_replay_of_anothers(app, drain, monk
     drain()
 
     assert sorted(item.value for item in app.stream(handle)) == ["handler", "thread"]
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("published", [["begun"], ["begun", "failed"]])
+def test_a_task_publishes_while_a_retry_asks_what_was_shown(
+    app, drain, monkeypatch, published, steps
+):
+    down, gate, from_first_new = [True], Gate(), output.from_first_new
+
+    def answer_slowly(*arguments):
+        answer = from_first_new(*arguments)
+        gate.pass_through()
+        return answer
+
+    @app.task
+    async def tell(ctx):
+        async def tick():
+            await asyncio.to_thread(gate.await_arrival)
+            ctx.publish("tick")
+            ctx.publish("tock")
+            gate.open()
+
+        for item in published if down else ["begun"]:
+            ctx.publish(item)
+        if down:
+            raise PermanentError
+        await asyncio.gather(*(ctx.step(f"work {n}", int) for n in range(steps)), tick())
+
+    handle = app.invoke(tell)
+    drain()
+    down.clear()
+    monkeypatch.setattr(output, "from_first_new", answer_slowly)
+    app.retry(handle)
+    drain()
+
+    assert [item.value for item in app.stream(handle)] == [*published, "tick", "tock"]
+
+
+@pytest.mark.both_drivers
+def test_a_retry_shows_a_new_item_that_is_like_an_old_one(app, drain):
+    @app.task
+    def tell(ctx):
+        ctx.publish("tick")
+        if ctx.run_number == 1:
+            raise PermanentError
+        ctx.publish("tick")
+
+    handle = app.invoke(tell)
+    drain()
+    app.retry(handle)
+    drain()
+
+    assert [item.value for item in app.stream(handle)] == ["tick", "tick"]
