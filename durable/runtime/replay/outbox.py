@@ -91,15 +91,18 @@ class Outbox:
             self._publish(step_key, text)
             return self._schedule()
 
-    def add_offered(self, unshown: Sequence[str]) -> bool:
-        """The same for the body's items: first `unshown`, which were skipped, and then the new."""
+    def add_offered(self, skipped: list[str], unshown: Sequence[str]) -> bool:
+        """The same for the body's items: those of `skipped` that are `unshown`, then the new."""
         with self._lock:
-            # Another thread may have added them already.
-            texts = [*unshown, *self.new_items] if self.skipped_items else self.new_items
+            texts: list[str] = []
+            if self.skipped_items[: len(skipped)] == skipped:  # or another task has added them
+                del self.skipped_items[: len(skipped)]
+                texts += unshown
+            if not self.skipped_items:
+                texts, self.new_items = texts + self.new_items, []
+                self._stream_mark = self._marks["stream"]  # not sooner, or a replay might skip one
             for text in texts:
                 self._append(None, text)
-            self.skipped_items, self.new_items = [], []
-            self._stream_mark = self._marks["stream"]  # not sooner, or a replay might skip one
             return bool(texts) and self._schedule()
 
     def add_progress(self, progress: Progress, items: Sequence[str] = ()) -> None:

@@ -34,6 +34,8 @@ def outbox_of(run: Run) -> Outbox:
 
 async def flush(run: Run) -> None:
     """Returns once all that has been published or reported is stored."""
+    if run.outbox and run.outbox.new_items:
+        await _show_offered(run, run.outbox)
     if run.outbox and not run.outbox.is_empty:
         run.guard.hear(await reply_to(run.outbox))
 
@@ -58,28 +60,26 @@ def _position(run: Run) -> int:
 async def store(run: Run, *, is_replay: bool) -> None:
     """The handler has come to a keyed call or to its end, which shows whether it was replaying."""
     outbox = outbox_of(run)
-    if not is_replay or outbox.new_items:
+    if is_replay and not outbox.new_items:
+        outbox.forget_skipped()
+    else:
         await _show_offered(run, outbox)
-    outbox.forget_skipped()
     await flush(run)
 
 
 async def _show_offered(run: Run, outbox: Outbox) -> None:
     """What it skipped was no replay after all, except for items that are shown already."""
-    skipped: list[str] = []
     unshown: Sequence[str] = ()
-    while skipped != outbox.skipped_items:  # another task may skip more during the read
-        skipped = list(outbox.skipped_items)
-        unshown = await _unshown(run, skipped)
+    if skipped := list(outbox.skipped_items):
+        id_, generation = run.claim.id, run.claim.generation
+        unshown = await alone(run, lambda conn: from_first_new(conn, id_, generation, skipped))
     if outbox.skipped_progress:
         outbox.add_progress(outbox.skipped_progress)
-    if outbox.add_offered(unshown):
+    if outbox.add_offered(skipped, unshown):
         run.writer.submit(outbox)
-
-
-async def _unshown(run: Run, items: Sequence[str]) -> Sequence[str]:
-    id_, generation = run.claim.id, run.claim.generation
-    return await alone(run, lambda conn: from_first_new(conn, id_, generation, items))
+    # Another task skipped more during the read. This ends, as none is skipped after a new one.
+    if outbox.new_items and outbox.skipped_items:
+        await _show_offered(run, outbox)
 
 
 async def publish(run: Run, value: Any) -> None:
@@ -94,7 +94,7 @@ async def publish(run: Run, value: Any) -> None:
             run.writer.submit(outbox)
     elif not outbox.offer_item(_position(run), text):
         return
-    elif not (outbox.skipped_items and run.writer.loop.is_current):  # or else `store` shows it
+    elif not (outbox.skipped_items and run.writer.loop.is_current):  # or else `flush` shows it
         await _show_offered(run, outbox)
     if outbox.weight > _MOST_UNSTORED:
         await _send(run)

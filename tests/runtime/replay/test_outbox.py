@@ -131,3 +131,57 @@ def test_a_retry_shows_a_new_item_that_is_like_an_old_one(app, drain):
     drain()
 
     assert [item.value for item in app.stream(handle)] == ["tick", "tick"]
+
+
+def test_a_task_that_keeps_publishing_does_not_hold_up_a_retried_step(app, drain, monkeypatch):
+    down, ticks, worked_after, from_first_new = [True], [], [], output.from_first_new
+
+    def work():
+        if down:
+            raise PermanentError
+        worked_after.append(len(ticks))
+
+    @app.task
+    async def tell(ctx):
+        async def tick():
+            ticks.append(len(ticks))
+            ctx.publish(ticks[-1])
+
+        def answer_after_a_tick(*arguments):
+            if len(ticks) < 10:
+                asyncio.run_coroutine_threadsafe(tick(), loop).result(PATIENCE)
+            return from_first_new(*arguments)
+
+        loop = asyncio.get_running_loop()
+        monkeypatch.setattr(output, "from_first_new", answer_after_a_tick)
+        ctx.publish("begun")
+        try:
+            await ctx.step("work", work)
+        finally:
+            ctx.publish("failed" if down else "done")
+
+    handle = app.invoke(tell)
+    drain()
+    down.clear()
+    app.retry(handle)
+    drain()
+
+    shown = [item.value for item in app.stream(handle)]
+    assert (worked_after, shown[:3], shown.count("done")) == ([1], ["begun", "failed", 0], 1)
+
+
+def test_a_retry_that_awaits_its_item_finds_it_stored(app, drain):
+    @app.task
+    async def tell(ctx):
+        ctx.publish("begun")
+        if ctx.run_number == 1:
+            raise PermanentError
+        await ctx.publish("going on")
+        return (await app.aget_execution(ctx.execution_id)).stream_length
+
+    handle = app.invoke(tell)
+    drain()
+    app.retry(handle)
+    drain()
+
+    assert handle.result(0) == 2
