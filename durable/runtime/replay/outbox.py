@@ -4,10 +4,11 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from durable.services.executions.fence import Fence
 from durable.services.runs.claim import Claim
-from durable.services.steps.output import Entry, Output, Progress
+from durable.services.steps.output import Entry, Output, Progress, ShownItems
 
 
 class Outbox:
@@ -91,18 +92,14 @@ class Outbox:
             self._publish(step_key, text)
             return self._schedule()
 
-    def add_offered(self, skipped: list[str], unshown: Sequence[str]) -> bool:
-        """The same for the body's items: those of `skipped` that are `unshown`, then the new."""
+    def add_offered(self, shown: ShownItems) -> bool:
+        """The same for the body's items: the skipped from the first not `shown`, then the new."""
         with self._lock:
-            texts: list[str] = []
-            if self.skipped_items[: len(skipped)] == skipped:  # or another task has added them
-                del self.skipped_items[: len(skipped)]
-                texts += unshown
-            if not self.skipped_items:
-                texts, self.new_items = texts + self.new_items, []
-                self._stream_mark = self._marks["stream"]  # not sooner, or a replay might skip one
+            texts = [*dropwhile(shown.has, self.skipped_items), *self.new_items]
+            self.skipped_items, self.new_items = [], []
             for text in texts:
                 self._append(None, text)
+            self._stream_mark = self._marks["stream"]  # not sooner, or a replay might skip one
             return bool(texts) and self._schedule()
 
     def add_progress(self, progress: Progress, items: Sequence[str] = ()) -> None:

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from durable.errors import InvalidValue, UsageError
@@ -13,7 +12,8 @@ from durable.runtime.replay.run import Interrupt, Run
 from durable.runtime.replay.writes import alone
 from durable.services.steps.output import (
     Progress,
-    from_first_new,
+    ShownItems,
+    handlers_items,
     items_behind_progress,
     progress_of_step,
 )
@@ -34,14 +34,19 @@ def outbox_of(run: Run) -> Outbox:
 
 async def flush(run: Run) -> None:
     """Returns once all that has been published or reported is stored."""
-    if run.outbox and run.outbox.new_items:
-        await _show_offered(run, run.outbox)
     if run.outbox and not run.outbox.is_empty:
         run.guard.hear(await reply_to(run.outbox))
 
 
+async def confirm(run: Run) -> None:
+    """The same for an async handler, whose items may be waiting behind some that it skipped."""
+    if run.outbox and run.outbox.new_items:
+        await _show_offered(run, run.outbox)
+    await flush(run)
+
+
 async def _send(run: Run) -> None:
-    """The same, except that the event loop cannot wait."""
+    """As `flush`, except that the event loop cannot wait."""
     if not run.writer.loop.is_current:
         await flush(run)
     elif run.outbox:
@@ -69,17 +74,14 @@ async def store(run: Run, *, is_replay: bool) -> None:
 
 async def _show_offered(run: Run, outbox: Outbox) -> None:
     """What it skipped was no replay after all, except for items that are shown already."""
-    unshown: Sequence[str] = ()
-    if skipped := list(outbox.skipped_items):
+    shown = ShownItems()
+    if outbox.skipped_items:  # other tasks may add to them during the read
         id_, generation = run.claim.id, run.claim.generation
-        unshown = await alone(run, lambda conn: from_first_new(conn, id_, generation, skipped))
+        shown = await alone(run, lambda conn: handlers_items(conn, id_, generation))
     if outbox.skipped_progress:
         outbox.add_progress(outbox.skipped_progress)
-    if outbox.add_offered(skipped, unshown):
+    if outbox.add_offered(shown):
         run.writer.submit(outbox)
-    # Another task skipped more during the read. This ends, as none is skipped after a new one.
-    if outbox.new_items and outbox.skipped_items:
-        await _show_offered(run, outbox)
 
 
 async def publish(run: Run, value: Any) -> None:
@@ -94,7 +96,7 @@ async def publish(run: Run, value: Any) -> None:
             run.writer.submit(outbox)
     elif not outbox.offer_item(_position(run), text):
         return
-    elif not (outbox.skipped_items and run.writer.loop.is_current):  # or else `flush` shows it
+    elif not (outbox.skipped_items and run.writer.loop.is_current):  # the loop cannot wait to read
         await _show_offered(run, outbox)
     if outbox.weight > _MOST_UNSTORED:
         await _send(run)

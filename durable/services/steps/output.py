@@ -1,7 +1,6 @@
 """Storing what a run shows as it goes: stream items and progress. Sending twice does no harm."""
 
 from collections.abc import Mapping, Sequence
-from itertools import dropwhile
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -185,13 +184,24 @@ def items_behind_progress(
     return conn.scalars(_ITEMS_BEHIND_PROGRESS, asked).all()
 
 
-def from_first_new(
-    conn: sa.Connection, execution_id: UUID, generation: int, items: Sequence[str]
-) -> Sequence[str]:
-    """These items, from the first that the handler has not already published outside its steps."""
-    asked, after = {"p_id": execution_id, "p_generation": generation}, 0
-    unseen = set(map(without_secrets, items))
-    while unseen and (page := conn.execute(_HANDLERS_ITEMS, asked | {"p_after": after}).all()):
-        unseen.difference_update(without_secrets(text) for _, text in page)
+class ShownItems:
+    """Keeps their hashes, as a stream may be too large to hold."""
+
+    def __init__(self) -> None:
+        self._hashes: set[int] = set()
+
+    def add(self, text: str) -> None:
+        self._hashes.add(hash(without_secrets(text)))
+
+    def has(self, text: str) -> bool:
+        return hash(without_secrets(text)) in self._hashes
+
+
+def handlers_items(conn: sa.Connection, execution_id: UUID, generation: int) -> ShownItems:
+    """What the handler has published outside its steps."""
+    asked, after, shown = {"p_id": execution_id, "p_generation": generation}, 0, ShownItems()
+    while page := conn.execute(_HANDLERS_ITEMS, asked | {"p_after": after}).all():
+        for _, text in page:
+            shown.add(text)
         after = page[-1].number
-    return list(dropwhile(lambda text: without_secrets(text) not in unseen, items))
+    return shown

@@ -80,15 +80,17 @@ def test_one_threads_item_is_not_taken_for_a_replay_of_anothers(app, drain, monk
     assert sorted(item.value for item in app.stream(handle)) == ["handler", "thread"]
 
 
-@pytest.mark.parametrize("steps", [1, 2])
-@pytest.mark.parametrize("published", [["begun"], ["begun", "failed"]])
+@pytest.mark.parametrize("then", ["a step", "two steps", "a sleep"])
+@pytest.mark.parametrize(
+    "published", [["begun"], ["begun", "failed"], ["begun", "failed", "sorry"]]
+)
 def test_a_task_publishes_while_a_retry_asks_what_was_shown(
-    app, drain, monkeypatch, published, steps
+    app, drain, monkeypatch, published, then
 ):
-    down, gate, from_first_new = [True], Gate(), output.from_first_new
+    down, gate, handlers_items = [True], Gate(), output.handlers_items
 
     def answer_slowly(*arguments):
-        answer = from_first_new(*arguments)
+        answer = handlers_items(*arguments)
         gate.pass_through()
         return answer
 
@@ -104,14 +106,17 @@ def test_a_task_publishes_while_a_retry_asks_what_was_shown(
             ctx.publish(item)
         if down:
             raise PermanentError
-        await asyncio.gather(*(ctx.step(f"work {n}", int) for n in range(steps)), tick())
+        first = ctx.sleep("nap", "1h") if then == "a sleep" else ctx.step("work", int)
+        await asyncio.gather(first, tick(), *([ctx.step("more", int)] if "two" in then else []))
 
     handle = app.invoke(tell)
     drain()
     down.clear()
-    monkeypatch.setattr(output, "from_first_new", answer_slowly)
+    monkeypatch.setattr(output, "handlers_items", answer_slowly)
     app.retry(handle)
     drain()
+    if then == "a sleep":
+        app.cancel(handle)
 
     assert [item.value for item in app.stream(handle)] == [*published, "tick", "tock"]
 
@@ -134,7 +139,7 @@ def test_a_retry_shows_a_new_item_that_is_like_an_old_one(app, drain):
 
 
 def test_a_task_that_keeps_publishing_does_not_hold_up_a_retried_step(app, drain, monkeypatch):
-    down, ticks, worked_after, from_first_new = [True], [], [], output.from_first_new
+    down, ticks, worked_after, handlers_items = [True], [], [], output.handlers_items
 
     def work():
         if down:
@@ -150,10 +155,10 @@ def test_a_task_that_keeps_publishing_does_not_hold_up_a_retried_step(app, drain
         def answer_after_a_tick(*arguments):
             if len(ticks) < 10:
                 asyncio.run_coroutine_threadsafe(tick(), loop).result(PATIENCE)
-            return from_first_new(*arguments)
+            return handlers_items(*arguments)
 
         loop = asyncio.get_running_loop()
-        monkeypatch.setattr(output, "from_first_new", answer_after_a_tick)
+        monkeypatch.setattr(output, "handlers_items", answer_after_a_tick)
         ctx.publish("begun")
         try:
             await ctx.step("work", work)
