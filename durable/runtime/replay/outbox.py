@@ -92,10 +92,13 @@ class Outbox:
             self._publish(step_key, text)
             return self._schedule()
 
-    def add_offered(self, shown: ShownItems) -> bool:
+    def add_offered(self, shown: ShownItems | None) -> bool:
         """The same for the body's items: the skipped from the first not `shown`, then the new."""
         with self._lock:
-            texts = [*dropwhile(shown.has, self.skipped_items), *self.new_items]
+            if shown is None and self.skipped_items:  # a thread has just skipped its first
+                return False
+            unshown = dropwhile(shown.has, self.skipped_items) if shown else ()
+            texts = [*unshown, *self.new_items]
             self.skipped_items, self.new_items = [], []
             for text in texts:
                 self._append(None, text)

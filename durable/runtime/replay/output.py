@@ -12,7 +12,6 @@ from durable.runtime.replay.run import Interrupt, Run
 from durable.runtime.replay.writes import alone
 from durable.services.steps.output import (
     Progress,
-    ShownItems,
     handlers_items,
     items_behind_progress,
     progress_of_step,
@@ -40,7 +39,8 @@ async def flush(run: Run) -> None:
 
 async def confirm(run: Run) -> None:
     """The same for an async handler, whose items may be waiting behind some that it skipped."""
-    if run.outbox and run.outbox.new_items:
+    # Not in a step, which a failed read would interrupt.
+    if run.outbox and run.outbox.new_items and not run.open_steps.current:
         await _show_offered(run, run.outbox)
     await flush(run)
 
@@ -74,7 +74,7 @@ async def store(run: Run, *, is_replay: bool) -> None:
 
 async def _show_offered(run: Run, outbox: Outbox) -> None:
     """What it skipped was no replay after all, except for items that are shown already."""
-    shown = ShownItems()
+    shown = None
     if outbox.skipped_items:  # other tasks may add to them during the read
         id_, generation = run.claim.id, run.claim.generation
         shown = await alone(run, lambda conn: handlers_items(conn, id_, generation))

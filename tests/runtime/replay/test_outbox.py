@@ -190,3 +190,31 @@ def test_a_retry_that_awaits_its_item_finds_it_stored(app, drain):
     drain()
 
     assert handle.result(0) == 2
+
+
+def test_an_item_that_a_thread_replays_as_a_step_begins_is_not_doubled(app, drain, monkeypatch):
+    add_offered = Outbox.add_offered
+
+    @app.task
+    def tell(ctx):
+        def add_after_the_thread(it, shown):
+            monkeypatch.setattr(Outbox, "add_offered", add_offered)
+            thread.start()
+            thread.join()
+            return add_offered(it, shown)
+
+        thread = threading.Thread(target=ctx.publish, args=("begun",))
+        ctx.set_progress(0)
+        if ctx.run_number == 1:
+            thread.run()
+            raise PermanentError
+        monkeypatch.setattr(Outbox, "add_offered", add_after_the_thread)
+        ctx.step("work", int)
+        return thread.ident is not None
+
+    handle = app.invoke(tell)
+    drain()
+    app.retry(handle)
+    drain()
+
+    assert (handle.result(0), [item.value for item in app.stream(handle)]) == (True, ["begun"])
