@@ -265,12 +265,12 @@ def test_a_window_is_named_only_while_it_is_closed(app, idle_worker, clock, read
     reads(handle, "<any>, and a worker is about to take it.")
 
 
-def test_a_batch_that_is_gathering_says_how_full_it_is(app, start_worker, reads):
+def test_a_batch_that_is_gathering_says_how_full_it_is(app, idle_worker, reads):
     @app.batch_task(size=10, wait="1h")
     def index(ctx, documents):
         pass
 
-    start_worker()
+    idle_worker()
     handle, _ = app.invoke_many(index, [1, 2])
     reads(handle, "<any>, but its batch has 2 of 10 members, and gathers until <time>.")
 
