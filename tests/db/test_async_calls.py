@@ -318,6 +318,7 @@ def test_asyncpg_is_refused_with_the_fix(app, url):
             use()
 
 
+@pytest.mark.slow
 def test_without_a_session_it_needs_no_greenlet_and_survives_a_fork(url, stored):
     script = f"""
 import asyncio, os, sys
