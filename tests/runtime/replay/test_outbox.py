@@ -192,6 +192,45 @@ def test_a_retry_that_awaits_its_item_finds_it_stored(app, drain):
     assert handle.result(0) == 2
 
 
+def test_a_step_that_awaits_its_item_does_not_wait_for_the_handlers(app, drain, monkeypatch):
+    """Theirs need a read, and one that failed would interrupt the step's function."""
+    down, reads, handlers_items = [True], [], output.handlers_items
+
+    def count_reads(*arguments):
+        reads.append(arguments)
+        return handlers_items(*arguments)
+
+    @app.task
+    async def tell(ctx):
+        has_begun, has_ticked = asyncio.Event(), asyncio.Event()
+
+        async def tick():
+            await has_begun.wait()
+            for item in ["tick"] if down else ["tick", "tock"]:
+                ctx.publish(item)
+            has_ticked.set()
+
+        async def work():
+            has_begun.set()
+            await has_ticked.wait()
+            if down:
+                raise PermanentError
+            await ctx.publish("worked")
+            return len(reads)
+
+        return (await asyncio.gather(ctx.step("work", work), tick()))[0]
+
+    handle = app.invoke(tell)
+    drain()
+    down.clear()
+    monkeypatch.setattr(output, "handlers_items", count_reads)
+    app.retry(handle)
+    drain()
+
+    assert [item.value for item in app.stream(handle)] == ["tick", "worked", "tock"]
+    assert (handle.result(0), len(reads)) == (0, 1)
+
+
 def test_an_item_that_a_thread_replays_as_a_step_begins_is_not_doubled(app, drain, monkeypatch):
     add_offered = Outbox.add_offered
 
