@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from durable.errors import UsageError
-from durable.runtime.replay import steps
+from durable.runtime.replay import output, steps
 from durable.runtime.replay.clearance import require_lease, yield_to_shutdown
 from durable.runtime.replay.context import AsyncContext, Context
 from durable.runtime.replay.context.async_base import AsyncBaseContext, Confirmation
@@ -133,6 +133,7 @@ async def execute_batch(runs: Sequence[Run]) -> list[Outcome]:
                 now = (await reply_to(VerifyClaim(run.fence))).now
             run.guard.now = now or run.guard.now
             run.check_deadline()
+            await output.load_shown(run)
             [payloads[run]] = (await read_payload(run))[0] or [None]
         except BaseException as error:
             outcomes[run] = await failed(run, error)

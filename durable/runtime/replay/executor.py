@@ -68,6 +68,7 @@ async def call_handler(run: Run) -> Any:
     task, (args, kwargs) = run.task, await read_payload(run)
     if task.entity or run.claim.turn:
         await read_state(run)
+    await output.load_shown(run)
     ctx = _CONTEXTS[task.is_async][task.entity is not None](run)
     if task.signature.takes_context:
         args = (ctx, *args)

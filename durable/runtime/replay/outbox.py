@@ -4,7 +4,6 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from itertools import dropwhile
 
 from durable.services.executions.fence import Fence
 from durable.services.runs.claim import Claim
@@ -20,17 +19,17 @@ class Outbox:
         self.step_progress: dict[str, str | None] = {}  # as far as this run knows it
         self.held_back: dict[str, Progress] = {}  # to commit with a transactional step
         self.resumable: dict[str, Sequence[str]] = {}  # the items behind each step's progress
+        self.follows_a_failure = bool(claim.attempts or claim.retries or claim.has_snoozed)
+        self.shown: ShownItems | None = None  # the body's items in earlier runs, if it does
         # What the handler has shown since its last keyed call, and was taken for a replay.
         # After a failure it may be going another way, which only its next call tells.
-        self.skipped_items: list[str] = []
-        self.skipped_progress: Progress | None = None
-        self.new_items: list[str] = []  # the body's, which must follow any of those that are shown
-        self._follows_a_failure = bool(claim.attempts or claim.retries or claim.has_snoozed)
-        self._fence, self._generation = Fence(claim.id, claim.token), claim.generation
-        self._fence_as_of = -math.inf
+        self._skipped_items: list[str] = []  # from the first that is not `shown`
+        self._skipped_progress: Progress | None = None
+        self._claim = claim
+        self._last_stored: str | None = None
+        self._as_of = -math.inf
         self._length = claim.shown.stream_length or 0
         self._marks = {"stream": claim.shown.stream_mark, "progress": claim.shown.progress_mark}
-        self._stream_mark = claim.shown.stream_mark  # of the body's last item among the entries
         self._calls: Counter[tuple[str, int]] = Counter()
         self._furthest: dict[str, int] = {}
         self._entries: list[Entry] = []
@@ -46,31 +45,37 @@ class Outbox:
         return not (self._entries or self._progress)
 
     def offer_item(self, position: int, text: str) -> bool:
-        """From the handler's body. False if an earlier run has made this call."""
+        """As `add_item`, from the handler's body, where an earlier run may have made the call."""
         with self._lock:
-            if mark := self._mark("stream", position):
-                self.new_items.append(text)
-            elif self._follows_a_failure:
-                self.skipped_items.append(text)
-            return mark is not None
+            if self._mark("stream", position):
+                self._add_skipped()
+                self._append(None, text)
+                return self._schedule()
+            if self.shown and (self._skipped_items or not self.shown.has(text)):
+                self._skipped_items.append(text)
+            return False
 
-    def offer_progress(self, position: int, text: str) -> Progress | None:
-        """The same, but it gives what there is to add."""
+    def offer_progress(self, position: int, text: str) -> bool:
+        """False if an earlier run has made this call."""
         with self._lock:
             if mark := self._mark("progress", position):
-                return Progress(text, None, mark)
-            if self._follows_a_failure:
-                self.skipped_progress = Progress(text, None)
-            return None
+                self._set(Progress(text, None, mark))
+            elif self.follows_a_failure:
+                self._skipped_progress = Progress(text, None)
+            return mark is not None
 
-    def forget_skipped(self) -> None:
-        self.skipped_items, self.skipped_progress = [], None
+    def decide_skipped(self, *, is_replay: bool) -> None:
+        with self._lock:
+            if is_replay:
+                self._skipped_items, self._skipped_progress = [], None
+            else:
+                self._add_skipped()
 
     def depend_on(self, last_stored: str | None, as_of: float) -> None:
         """Nothing more is stored if a failover has lost that step."""
         with self._lock:
-            if as_of >= self._fence_as_of:  # or its thread was overtaken, and knows an older step
-                self._fence, self._fence_as_of = self._fence._replace(after=last_stored), as_of
+            if as_of >= self._as_of:  # or its thread was overtaken, and knows an older step
+                self._last_stored, self._as_of = last_stored, as_of
 
     def begin_try(self, key: str) -> None:
         self.held_back.pop(key, None)
@@ -92,36 +97,20 @@ class Outbox:
             self._publish(step_key, text)
             return self._schedule()
 
-    def add_offered(self, shown: ShownItems | None) -> bool:
-        """The same for the body's items: the skipped from the first not `shown`, then the new."""
+    def add_progress(self, step_key: str, text: str, items: Sequence[str] = ()) -> None:
+        """`items` are the step's, and commit with it."""
         with self._lock:
-            if shown is None and self.skipped_items:  # a thread has just skipped its first
-                return False
-            unshown = dropwhile(shown.has, self.skipped_items) if shown else ()
-            texts = [*unshown, *self.new_items]
-            self.skipped_items, self.new_items = [], []
-            for text in texts:
-                self._append(None, text)
-            self._stream_mark = self._marks["stream"]  # not sooner, or a replay might skip one
-            return bool(texts) and self._schedule()
-
-    def add_progress(self, progress: Progress, items: Sequence[str] = ()) -> None:
-        """`items` are its step's, and commit with it."""
-        with self._lock:
-            for text in items:
-                self._publish(progress.step_key, text)
-            if progress.step_key is not None:
-                progress = progress._replace(published=self._published[progress.step_key])
-            self.skipped_progress = None
-            self._progress.pop(progress.step_key, None)  # so that the latest comes last
-            self._progress[progress.step_key] = progress
+            for item in items:
+                self._publish(step_key, item)
+            self._set(Progress(text, step_key, published=self._published[step_key]))
 
     def take(self) -> Output:
         with self._lock:
             self._is_scheduled = False
             entries, progress = list(self._entries), list(self._progress.values())
-            fence = self._fence._replace(streamed=self.streamed)
-            return Output(fence, self._generation, entries, self._stream_mark, progress)
+            claim = self._claim
+            fence = Fence(claim.id, claim.token, after=self._last_stored, streamed=self.streamed)
+            return Output(fence, claim.generation, entries, self._marks["stream"], progress)
 
     def discard(self, output: Output) -> None:
         """It has been stored, or never will be."""
@@ -149,10 +138,21 @@ class Outbox:
         was_scheduled, self._is_scheduled = self._is_scheduled, True
         return not was_scheduled
 
-    def _publish(self, step_key: str | None, text: str) -> None:
-        if step_key is not None:
-            self._published[step_key] += 1
-            self._restart(step_key)
+    def _add_skipped(self) -> None:
+        for text in self._skipped_items:
+            self._append(None, text)
+        self._skipped_items = []
+        if self._skipped_progress:
+            self._set(self._skipped_progress)
+
+    def _set(self, progress: Progress) -> None:
+        self._skipped_progress = None
+        self._progress.pop(progress.step_key, None)  # so that the latest comes last
+        self._progress[progress.step_key] = progress
+
+    def _publish(self, step_key: str, text: str) -> None:
+        self._published[step_key] += 1
+        self._restart(step_key)
         self._append(step_key, text)
 
     def _restart(self, key: str) -> None:

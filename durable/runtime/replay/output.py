@@ -37,20 +37,19 @@ async def flush(run: Run) -> None:
         run.guard.hear(await reply_to(run.outbox))
 
 
-async def confirm(run: Run) -> None:
-    """The same for an async handler, whose items may be waiting behind some that it skipped."""
-    # Not in a step, which a failed read would interrupt.
-    if run.outbox and run.outbox.new_items and not run.open_steps.current:
-        await _show_offered(run, run.outbox)
-    await flush(run)
-
-
 async def _send(run: Run) -> None:
     """As `flush`, except that the event loop cannot wait."""
     if not run.writer.loop.is_current:
         await flush(run)
     elif run.outbox:
         run.writer.submit(run.outbox).then(run.guard.hear)
+
+
+async def load_shown(run: Run) -> None:
+    """Before the handler, as `publish` cannot wait for a read on the event loop."""
+    claim = run.claim
+    if claim.shown.stream_mark and not run.is_dry and (outbox := outbox_of(run)).follows_a_failure:
+        outbox.shown = await alone(run, lambda it: handlers_items(it, claim.id, claim.generation))
 
 
 async def preload(run: Run, key: str) -> None:
@@ -64,24 +63,8 @@ def _position(run: Run) -> int:
 
 async def store(run: Run, *, is_replay: bool) -> None:
     """The handler has come to a keyed call or to its end, which shows whether it was replaying."""
-    outbox = outbox_of(run)
-    if is_replay and not outbox.new_items:
-        outbox.forget_skipped()
-    else:
-        await _show_offered(run, outbox)
+    outbox_of(run).decide_skipped(is_replay=is_replay)
     await flush(run)
-
-
-async def _show_offered(run: Run, outbox: Outbox) -> None:
-    """What it skipped was no replay after all, except for items that are shown already."""
-    shown = None
-    if outbox.skipped_items:  # other tasks may add to them during the read
-        id_, generation = run.claim.id, run.claim.generation
-        shown = await alone(run, lambda conn: handlers_items(conn, id_, generation))
-    if outbox.skipped_progress:
-        outbox.add_progress(outbox.skipped_progress)
-    if outbox.add_offered(shown):
-        run.writer.submit(outbox)
 
 
 async def publish(run: Run, value: Any) -> None:
@@ -92,12 +75,8 @@ async def publish(run: Run, value: Any) -> None:
         return
     if step:
         await _load_resumable(run, outbox, step.key)
-        if outbox.add_item(step.key, text):
-            run.writer.submit(outbox)
-    elif not outbox.offer_item(_position(run), text):
-        return
-    elif not (outbox.skipped_items and run.writer.loop.is_current):  # the loop cannot wait to read
-        await _show_offered(run, outbox)
+    if outbox.add_item(step.key, text) if step else outbox.offer_item(_position(run), text):
+        run.writer.submit(outbox)
     if outbox.weight > _MOST_UNSTORED:
         await _send(run)
 
@@ -109,14 +88,13 @@ async def set_progress(run: Run, value: Any) -> None:
     if outbox is None:
         return
     if step is None:
-        if not (new := outbox.offer_progress(_position(run), text)):
+        if not outbox.offer_progress(_position(run), text):
             return
-        outbox.add_progress(new)
     elif step.is_transaction:
         outbox.held_back[step.key] = Progress(text, step.key)
     else:
         outbox.step_progress[step.key] = text
-        outbox.add_progress(Progress(text, step.key))
+        outbox.add_progress(step.key, text)
     await _send(run)
 
 
@@ -134,7 +112,7 @@ async def progress(run: Run) -> Any:
     await _load_resumable(run, outbox, key)
     if items := outbox.resumable.get(key):  # it resumes, so what it published up to there stands
         outbox.resumable[key] = ()
-        outbox.add_progress(Progress(text, key), items)
+        outbox.add_progress(key, text, items)
         await _send(run)
     try:
         return PLAIN.load(text, classes=True).value

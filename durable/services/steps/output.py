@@ -129,11 +129,11 @@ _ITEMS_BEHIND_PROGRESS = (
     .limit(sa.func.coalesce(_published, 0))
 )
 _HANDLERS_ITEMS = (
-    sa.select(_i.number, as_text(_i.value))
-    .where(_i.execution_id == parameter("id", sa.Uuid), _i.step_key.is_(None))
-    .where(_i.generation == parameter("generation", sa.Integer))
-    .where(_i.number > parameter("after", sa.BigInteger))
-    .order_by(_i.number)
+    sa.select(_i.number, _i.generation, as_text(_i.value))
+    .where(_i.execution_id == parameter("id", sa.Uuid))
+    .where(_i.step_key.is_(None) | (_i.generation != parameter("generation", sa.Integer)))
+    .where(_i.number < parameter("before", sa.BigInteger))
+    .order_by(_i.number.desc())
     .limit(200)
 )
 
@@ -198,10 +198,13 @@ class ShownItems:
 
 
 def handlers_items(conn: sa.Connection, execution_id: UUID, generation: int) -> ShownItems:
-    """What the handler has published outside its steps."""
-    asked, after, shown = {"p_id": execution_id, "p_generation": generation}, 0, ShownItems()
-    while page := conn.execute(_HANDLERS_ITEMS, asked | {"p_after": after}).all():
-        for _, text in page:
+    """What it has published outside its steps. Backwards, so as to stop at earlier generations."""
+    asked, shown = {"p_id": execution_id, "p_generation": generation}, ShownItems()
+    before = 2**63 - 1
+    while page := conn.execute(_HANDLERS_ITEMS, asked | {"p_before": before}).all():
+        for _, its_generation, text in page:
+            if its_generation != generation:
+                return shown
             shown.add(text)
-        after = page[-1].number
+        before = page[-1].number
     return shown

@@ -3,32 +3,35 @@
 import asyncio
 import threading
 from collections import Counter
+from contextlib import closing
+from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from durable import PermanentError
+from durable import PermanentError, Snooze
 from durable.runtime.replay import outbox, output
 from durable.runtime.replay.outbox import Outbox
 from durable.runtime.replay.run import CURRENT_RUN
+from durable.runtime.worker.connections import worker_pool
 from durable.services.runs.outcomes import Requeue
 from tests.support.barriers import PATIENCE, Gate, eventually
+from tests.support.blocks import blocks_read
 
 
 def test_a_replay_publishes_the_item_that_its_run_ended_in(app, drain, monkeypatch):
-    is_counted, take, offer_item = threading.Event(), Outbox.take, Outbox.offer_item
+    is_offered, take, offer_item = threading.Event(), Outbox.take, Outbox.offer_item
 
-    def offer_and_end(it, position, text):
-        is_new = offer_item(it, position, text)
-        if "upon" in text and not is_counted.is_set():
-            is_counted.set()
+    def end_instead(it, position, text):
+        if "upon" in text and not is_offered.is_set():
+            is_offered.set()
             eventually(lambda: app.get_execution(handle).stream_length)
-            it.new_items.clear()  # a crash would take them with it
             CURRENT_RUN.get().release(Requeue())
-        return is_new
+        return offer_item(it, position, text)
 
-    monkeypatch.setattr(Outbox, "take", lambda it: is_counted.wait(PATIENCE) and take(it))
-    monkeypatch.setattr(Outbox, "offer_item", offer_and_end)
+    monkeypatch.setattr(Outbox, "take", lambda it: is_offered.wait(PATIENCE) and take(it))
+    monkeypatch.setattr(Outbox, "offer_item", end_instead)
 
     @app.task
     def tell(ctx):
@@ -84,23 +87,14 @@ def test_one_threads_item_is_not_taken_for_a_replay_of_anothers(app, drain, monk
 @pytest.mark.parametrize(
     "published", [["begun"], ["begun", "failed"], ["begun", "failed", "sorry"]]
 )
-def test_a_task_publishes_while_a_retry_asks_what_was_shown(
-    app, drain, monkeypatch, published, then
-):
-    down, gate, handlers_items = [True], Gate(), output.handlers_items
-
-    def answer_slowly(*arguments):
-        answer = handlers_items(*arguments)
-        gate.pass_through()
-        return answer
+def test_a_task_publishes_as_a_retry_goes_another_way(app, drain, clock, published, then):
+    down = [True]
 
     @app.task
     async def tell(ctx):
         async def tick():
-            await asyncio.to_thread(gate.await_arrival)
             ctx.publish("tick")
             ctx.publish("tock")
-            gate.open()
 
         for item in published if down else ["begun"]:
             ctx.publish(item)
@@ -112,11 +106,10 @@ def test_a_task_publishes_while_a_retry_asks_what_was_shown(
     handle = app.invoke(tell)
     drain()
     down.clear()
-    monkeypatch.setattr(output, "handlers_items", answer_slowly)
     app.retry(handle)
     drain()
-    if then == "a sleep":
-        app.cancel(handle)
+    clock.advance("1h")
+    drain()
 
     assert [item.value for item in app.stream(handle)] == [*published, "tick", "tock"]
 
@@ -138,41 +131,25 @@ def test_a_retry_shows_a_new_item_that_is_like_an_old_one(app, drain):
     assert [item.value for item in app.stream(handle)] == ["tick", "tick"]
 
 
-def test_a_task_that_keeps_publishing_does_not_hold_up_a_retried_step(app, drain, monkeypatch):
-    down, ticks, worked_after, handlers_items = [True], [], [], output.handlers_items
-
-    def work():
-        if down:
-            raise PermanentError
-        worked_after.append(len(ticks))
-
+def test_a_retrys_new_item_is_stored_with_no_await(app, drain):
     @app.task
     async def tell(ctx):
-        async def tick():
-            ticks.append(len(ticks))
-            ctx.publish(ticks[-1])
+        def has_both():
+            return app.get_execution(handle).stream_length == 2
 
-        def answer_after_a_tick(*arguments):
-            if len(ticks) < 10:
-                asyncio.run_coroutine_threadsafe(tick(), loop).result(PATIENCE)
-            return handlers_items(*arguments)
-
-        loop = asyncio.get_running_loop()
-        monkeypatch.setattr(output, "handlers_items", answer_after_a_tick)
         ctx.publish("begun")
-        try:
-            await ctx.step("work", work)
-        finally:
-            ctx.publish("failed" if down else "done")
+        if ctx.run_number == 1:
+            raise PermanentError
+        ctx.publish("going on")
+        await asyncio.to_thread(eventually, has_both)
+        return has_both()
 
     handle = app.invoke(tell)
     drain()
-    down.clear()
     app.retry(handle)
     drain()
 
-    shown = [item.value for item in app.stream(handle)]
-    assert (worked_after, shown[:3], shown.count("done")) == ([1], ["begun", "failed", 0], 1)
+    assert handle.result(0) is True
 
 
 def test_a_retry_that_awaits_its_item_finds_it_stored(app, drain):
@@ -192,68 +169,94 @@ def test_a_retry_that_awaits_its_item_finds_it_stored(app, drain):
     assert handle.result(0) == 2
 
 
-def test_a_step_that_awaits_its_item_does_not_wait_for_the_handlers(app, drain, monkeypatch):
-    """Theirs need a read, and one that failed would interrupt the step's function."""
-    down, reads, handlers_items = [True], [], output.handlers_items
-
-    def count_reads(*arguments):
-        reads.append(arguments)
-        return handlers_items(*arguments)
-
+@pytest.mark.parametrize("error", [PermanentError(), ValueError(), Snooze("1m")], ids=repr)
+def test_a_retrys_new_item_does_not_wait_for_the_step_beside_it(app, drain, clock, error):
     @app.task
     async def tell(ctx):
         has_begun, has_ticked = asyncio.Event(), asyncio.Event()
 
         async def tick():
             await has_begun.wait()
-            for item in ["tick"] if down else ["tick", "tock"]:
+            for item in ["tick", "tock"][: ctx.run_number]:
                 ctx.publish(item)
             has_ticked.set()
 
         async def work():
             has_begun.set()
             await has_ticked.wait()
-            if down:
-                raise PermanentError
-            await ctx.publish("worked")
-            return len(reads)
+            if ctx.run_number == 1:
+                raise error
+            ctx.publish("worked")
 
-        return (await asyncio.gather(ctx.step("work", work), tick()))[0]
+        await asyncio.gather(ctx.step("work", work), tick())
+
+    handle = app.invoke(tell)
+    drain()
+    if isinstance(error, PermanentError):
+        app.retry(handle)
+    clock.advance("1h")
+    drain()
+
+    assert [item.value for item in app.stream(handle)] == ["tick", "tock", "worked"]
+
+
+def test_a_retried_member_of_a_batch_publishes_what_is_new(app, drain):
+    down = [True]
+
+    @app.batch_task(size=1, wait="1s")
+    def tell(ctx, payloads):
+        ctx.members[0].publish("begun")
+        ctx.members[0].publish("failed" if down else "done")
+        if down:
+            raise PermanentError
 
     handle = app.invoke(tell)
     drain()
     down.clear()
-    monkeypatch.setattr(output, "handlers_items", count_reads)
     app.retry(handle)
     drain()
 
-    assert [item.value for item in app.stream(handle)] == ["tick", "worked", "tock"]
-    assert (handle.result(0), len(reads)) == (0, 1)
+    assert [item.value for item in app.stream(handle)] == ["begun", "failed", "done"]
 
 
-def test_an_item_that_a_thread_replays_as_a_step_begins_is_not_doubled(app, drain, monkeypatch):
-    add_offered = Outbox.add_offered
+def test_only_a_run_that_follows_a_failure_reads_its_stream(app, drain, clock, monkeypatch):
+    reads, handlers_items = [], output.handlers_items
+    monkeypatch.setattr(output, "handlers_items", lambda *a: reads.append(a) or handlers_items(*a))
 
     @app.task
     def tell(ctx):
-        def add_after_the_thread(it, shown):
-            monkeypatch.setattr(Outbox, "add_offered", add_offered)
-            thread.start()
-            thread.join()
-            return add_offered(it, shown)
-
-        thread = threading.Thread(target=ctx.publish, args=("begun",))
-        ctx.set_progress(0)
-        if ctx.run_number == 1:
-            thread.run()
+        ctx.publish("begun")
+        ctx.sleep("nap", "1h")
+        if not reads:
             raise PermanentError
-        monkeypatch.setattr(Outbox, "add_offered", add_after_the_thread)
-        ctx.step("work", int)
-        return thread.ident is not None
 
     handle = app.invoke(tell)
+    drain()
+    clock.advance("1h")
     drain()
     app.retry(handle)
     drain()
 
-    assert (handle.result(0), [item.value for item in app.stream(handle)]) == (True, ["begun"])
+    assert (app.get_execution(handle).runs, handle.result(0), len(reads)) == (3, None, 1)
+
+
+def test_the_read_of_a_stream_stops_at_the_generation_before(app, drain):
+    @app.task
+    def tell(ctx, count):
+        if count:
+            ctx.step("talk", lambda: [ctx.publish("word" * 50) for _ in range(count)] and None)
+            ctx.publish("old")
+            ctx.continue_as_new(0)
+        for number in range(250):
+            ctx.publish(number)
+
+    def read(conn, handle):
+        shown = output.handlers_items(conn, handle.id, 2)
+        assert [shown.has(text) for text in ("0", "249", '"old"')] == [True, True, False]
+
+    handles = [app.invoke(tell, count) for count in (300, 10_000)]
+    drain()
+
+    with closing(worker_pool(app, timedelta(minutes=1))) as pool:
+        short, long = (blocks_read(pool, partial(read, handle=it)) for it in handles)
+    assert long < 2 * short

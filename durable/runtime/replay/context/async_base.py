@@ -62,9 +62,9 @@ class AsyncBaseContext(BaseContext):
     def set_progress(self, value: Any) -> Confirmation:  # type: ignore[override]
         """As for a plain handler. It is stored within moments, or await it to be sure."""
         super().set_progress(value)
-        return self._confirmation(output.confirm)
+        return self._confirmation(output.flush)
 
     def publish(self, value: Any) -> Confirmation:  # type: ignore[override]
         """As for a plain handler. Await it to wait until it is stored."""
         super().publish(value)
-        return self._confirmation(output.confirm)
+        return self._confirmation(output.flush)
