@@ -48,7 +48,9 @@ async def _send(run: Run) -> None:
 async def load_shown(run: Run) -> None:
     """Before the handler, as `publish` cannot wait for a read on the event loop."""
     claim = run.claim
-    if claim.shown.stream_mark and not run.is_dry and (outbox := outbox_of(run)).follows_a_failure:
+    if not claim.shown.stream_mark or run.is_dry or claim.last_try:  # a refused read would end it
+        return
+    if (outbox := outbox_of(run)).follows_a_failure:
         outbox.shown = await alone(run, lambda it: handlers_items(it, claim.id, claim.generation))
 
 

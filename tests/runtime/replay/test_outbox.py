@@ -9,12 +9,14 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
 
 from durable import PermanentError, Snooze
 from durable.runtime.replay import outbox, output
 from durable.runtime.replay.outbox import Outbox
 from durable.runtime.replay.run import CURRENT_RUN
 from durable.runtime.worker.connections import worker_pool
+from durable.runtime.worker.workload import Workload
 from durable.services.runs.outcomes import Requeue
 from tests.support.barriers import PATIENCE, Gate, eventually
 from tests.support.blocks import blocks_read
@@ -260,3 +262,56 @@ def test_the_read_of_a_stream_stops_at_the_generation_before(app, drain):
     with closing(worker_pool(app, timedelta(minutes=1))) as pool:
         short, long = (blocks_read(pool, partial(read, handle=it)) for it in handles)
     assert long < 2 * short
+
+
+def test_a_last_try_does_not_depend_on_the_read_of_its_stream(app, drain, monkeypatch):
+    charges, refunds = [], []
+
+    @app.task
+    def refund(ctx, charged):
+        refunds.append(charged)
+
+    def charge():
+        charges.append("ch_1")
+        if len(charges) == 1:
+            raise ConnectionError
+        return "ch_1"
+
+    @app.task
+    def pay(ctx):
+        ctx.publish("paying")
+        ctx.step("charge", charge, compensate=refund)
+
+    handle = app.invoke(pay)
+    drain()
+    monkeypatch.setattr(output, "handlers_items", lambda it, *_: it.execute(sa.text("SELECT 1/0")))
+    app.cancel(handle)
+    drain()
+
+    assert (refunds, [item.value for item in app.stream(handle)]) == (["ch_1"], ["paying"])
+
+
+def test_a_batch_that_is_stopped_during_the_read_is_not_called(
+    app, drain, start_worker, monkeypatch
+):
+    calls, has_ended, load_shown, end = [], threading.Event(), output.load_shown, Workload.end
+
+    @app.batch_task(size=1, wait="1s")
+    async def tell(ctx, payloads):
+        calls.append(payloads)
+        ctx.members[0].publish("begun")
+        raise PermanentError
+
+    async def load_and_lose(run):
+        await load_shown(run)
+        run.guard.stop(gone=True)  # as a timeout does
+
+    handle = app.invoke(tell)
+    drain()
+    app.retry(handle)
+    monkeypatch.setattr(output, "load_shown", load_and_lose)
+    monkeypatch.setattr(Workload, "end", lambda *a: (end(*a), has_ended.set())[0])
+    start_worker()
+
+    assert has_ended.wait(PATIENCE)
+    assert len(calls) == 1
