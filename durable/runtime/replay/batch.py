@@ -149,7 +149,6 @@ async def _call(members: list[Run], payloads: list[Any]) -> list[Outcome]:
     enter(lead := ctx._run)
     args = (ctx, payloads) if task.signature.takes_context else (payloads,)
     try:
-        lead.check()  # it may have timed out while its members were loaded
         results = await call_wrapped(ctx, partial(task.handler, *args))
         results = [None] * len(members) if results is None else results
         if not isinstance(results, list | tuple) or len(results) != len(members):

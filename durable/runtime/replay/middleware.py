@@ -37,6 +37,7 @@ def require_fit(app: Application) -> None:
 
 async def call_wrapped(ctx: BaseContext, handler: Callable[[], Any]) -> Any:
     run, hooks = ctx._run, ctx._run.app.hooks
+    run.check()  # it may have timed out while its input was read
     if not (hooks.around_run or hooks.middleware):
         return await _awaited(ctx, handler) if run.task.is_async else _call_handler(run, handler)
     async with HostStack() as stack:

@@ -291,22 +291,26 @@ def test_a_last_try_does_not_depend_on_the_read_of_its_stream(app, drain, monkey
     assert (refunds, [item.value for item in app.stream(handle)]) == (["ch_1"], ["paying"])
 
 
-def test_a_batch_that_is_stopped_during_the_read_is_not_called(
-    app, drain, start_worker, monkeypatch
+@pytest.mark.parametrize("kind", ["plain", "async", "plain batch", "async batch"])
+def test_a_handler_that_is_stopped_during_the_read_is_not_called(
+    app, drain, start_worker, monkeypatch, kind
 ):
     calls, has_ended, load_shown, end = [], threading.Event(), output.load_shown, Workload.end
 
-    @app.batch_task(size=1, wait="1s")
-    async def tell(ctx, payloads):
-        calls.append(payloads)
-        ctx.members[0].publish("begun")
+    def tell(ctx, payload):
+        calls.append(payload)
+        (ctx.members[0] if "batch" in kind else ctx).publish("begun")
         raise PermanentError
+
+    async def tell_async(ctx, payload):
+        tell(ctx, payload)
 
     async def load_and_lose(run):
         await load_shown(run)
         run.guard.stop(gone=True)  # as a timeout does
 
-    handle = app.invoke(tell)
+    declare = app.batch_task(size=1, wait="1s") if "batch" in kind else app.task
+    handle = app.invoke(declare(tell_async if "async" in kind else tell), 1)
     drain()
     app.retry(handle)
     monkeypatch.setattr(output, "load_shown", load_and_lose)
