@@ -142,8 +142,33 @@ class _Drain:
     def rounds(self) -> Iterator[bool]:
         """The worker is to be drained at each."""
         yield True
-        for _ in _skips(self._cells, self._end) if self._skips else ():
+        if self._skips:
+            yield from self._skip()
+
+    def _skip(self) -> Iterator[bool]:
+        """Moves the clock to one timer after another."""
+        for _ in range(MAX_SKIPS):
+            # The clock ticks, so a timer may fire as we look, and its run may set an earlier one.
+            settled, stop = self._count_settled(), _next_stop(self._cells, self._end)
             yield True
+            if self._count_settled() != settled:
+                continue
+            if stop is None:
+                return
+            wait = max(stop - Clock(self._cells[0]).now(), timedelta(0))
+            for conn in _each(self._cells):
+                clock.advance(conn, wait)
+            yield True
+            if stop == self._end:
+                return
+        raise UsageError(
+            f"there were still timers after skipping to {MAX_SKIPS} of them: for a workflow that "
+            'never ends, give a length of time that holds fewer, like skip_ahead="2d"'
+        )
+
+    def _count_settled(self) -> int:
+        assert self.worker._lifecycle is not None
+        return sum(each.settled for each in self.worker._lifecycle.workers)
 
     def verdict(self) -> list[str]:
         """Raises if the test is to fail, and otherwise gives what to warn of."""
@@ -170,27 +195,18 @@ def reset(app: Durable, schemas: GivenSchemas = None) -> None:
         empty(conn)
 
 
-def _skips(cells: list[Durable], end: datetime | None) -> Iterator[None]:
-    """Moves the clock to one timer after another, and yields at each."""
-    for _ in range(MAX_SKIPS):
-        left = None if end is None else end - Clock(cells[0]).now()
-        waits, is_pausing = [] if left is None else [left], False
-        for conn in _each(cells):
-            is_pausing |= is_any_pausing(conn)
-            if timer := next_timer(conn):
-                waits.append(timer - clock.now(conn))
-        if end is None and not is_pausing:
-            return
-        wait = min(waits, default=timedelta(0))  # the worker may just have fired the last timer
-        for conn in _each(cells):
-            clock.advance(conn, max(wait, timedelta(0)))
-        yield
-        if wait == left:
-            return
-    raise UsageError(
-        f"there were still timers after skipping to {MAX_SKIPS} of them: for a workflow that "
-        'never ends, give a length of time that holds fewer, like skip_ahead="2d"'
-    )
+def _next_stop(cells: list[Durable], end: datetime | None) -> datetime | None:
+    """The moment to skip to, by the first cell's clock. None if nothing needs only time."""
+    waits, is_pausing = [], False
+    for conn in _each(cells):
+        is_pausing |= is_any_pausing(conn)
+        if timer := next_timer(conn):
+            waits.append(timer - clock.now(conn))
+    if end is None and not is_pausing:
+        return None
+    now = Clock(cells[0]).now()
+    stops = [now + wait for wait in waits] + ([end] if end else [])
+    return min(stops, default=now)  # the worker may just have fired the last timer
 
 
 def _cells(app: Durable, schemas: GivenSchemas) -> list[Durable]:

@@ -1,9 +1,11 @@
+import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from durable import ExecutionFailed, Retry, UsageError, WaitTimeout
+from durable import ExecutionFailed, Retry, UsageError, WaitTimeout, Worker
 from durable.testing import Clock, drain, harness, reset
+from tests.support.barriers import PATIENCE
 
 pytestmark = pytest.mark.both_drivers(slow=True)
 
@@ -75,6 +77,38 @@ def test_timers_on_the_way_fire_in_their_order(app, timeout, outcome):
     handle = app.invoke(parent)
     drain(app, skip_ahead=True)
     assert handle.result(timeout=0) == outcome
+
+
+@pytest.mark.parametrize("skip_ahead", [True, "1d"])
+def test_a_timer_that_fires_between_two_skips_is_followed(app, clock, monkeypatch, skip_ahead):
+    is_awake, has_looked, look = threading.Event(), threading.Event(), harness.is_any_pausing
+
+    @app.task
+    def child(ctx):
+        ctx.sleep("first", "1h")
+        ctx.step("work", lambda: (is_awake.set(), has_looked.wait(PATIENCE)))
+        ctx.sleep("second", "1h")
+
+    @app.task
+    def parent(ctx):
+        return ctx.wait_for_any("race", {"child": ctx.invoke("child", child)}, timeout="150m").key
+
+    def look_while_it_works(conn):
+        if not is_awake.is_set():
+            clock.advance("1h")  # as the real clock does to a timer that is nearly due
+            assert is_awake.wait(PATIENCE)
+        return look(conn)
+
+    def drain_after_the_look(worker, drain=Worker.drain):
+        if is_awake.is_set():
+            has_looked.set()
+        drain(worker)
+
+    monkeypatch.setattr(harness, "is_any_pausing", look_while_it_works)
+    monkeypatch.setattr(Worker, "drain", drain_after_the_look)
+    handle = app.invoke(parent)
+    drain(app, skip_ahead=skip_ahead)
+    assert handle.result(timeout=0) == "child"
 
 
 def test_a_workflow_that_never_ends_is_skipped_by_a_length_of_time(app, clock, monkeypatch):
