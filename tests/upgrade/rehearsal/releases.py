@@ -42,12 +42,12 @@ class Release(ExitStack):
             "REHEARSAL_RELEASE": folder.name,
         }
 
-    def start(self, name, module, *arguments):
+    def start(self, name, module, *arguments, **env):
         with self._log(name).open("a") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", module, *map(str, arguments)],
                 cwd=self._folder,
-                env=self._env,
+                env=self._env | env,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

@@ -142,7 +142,8 @@ class Rehearsal(ExitStack):
         return {(name := f"worker-{n}"): release.start(name, *command) for n in range(WORKERS)}
 
     def _start_callers(self, release, name):
-        callers = release.start("callers", f"{_HERE}.callers")
+        impatient = f"-c lock_timeout={checks.LONGEST_CALL}s"
+        callers = release.start("callers", f"{_HERE}.callers", PGOPTIONS=impatient)
         eventually(lambda: any(call[0] == name for call in self._journal.read("call")))
         time.sleep(self._linger)
         return callers
