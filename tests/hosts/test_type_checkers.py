@@ -235,13 +235,11 @@ async def async_parent(ctx: AsyncContext) -> None:
 
 @pytest.mark.parametrize(
     "checker",
-    [
-        pytest.param(("mypy", "--follow-imports=silent"), marks=pytest.mark.slow),
-        ("pyright", "--pythonpath", sys.executable),
-    ],
+    [("mypy", "--follow-imports=silent"), ("pyright", "--pythonpath", sys.executable)],
     ids=lambda checker: checker[0],
 )
 @pytest.mark.slow
+@pytest.mark.timeout(400)  # with no cache, mypy reads every library
 def test_wrong_arguments_payloads_and_results_are_rejected(pytestconfig, tmp_path, checker):
     (program := tmp_path / "program.py").write_text(TYPED_PROGRAM)
     command = [sys.executable, "-m", *checker, program]
