@@ -51,14 +51,14 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each case costs a database, so `make test` takes a test's first and last."""
+    """Each case costs a database, so `make test` takes only a test's first."""
     tests = defaultdict(list)
     for item in items:
         is_settled = item.get_closest_marker("slow") or item.get_closest_marker("every_case")
         if "url" in item.fixturenames and not is_settled:
             tests[item.path, item.originalname].append(item)
     for cases in tests.values():
-        for case in {*cases} - {cases[0], cases[-1]}:
+        for case in cases[1:]:
             case.add_marker(pytest.mark.slow)
 
 

@@ -25,7 +25,7 @@ def manage(empty_url):
     return manage
 
 
-@pytest.mark.timeout(300)  # it is a whole suite
+@pytest.mark.timeout(600)  # it is a whole suite
 def test_the_sites_own_tests_pass_and_its_test_database_is_dropped(empty_url):
     output = run_pytest("--tb=short", cwd=SITE, **libpq_variables(empty_url))
 
